@@ -1,0 +1,42 @@
+"""Quantize a language model, and see what that did to it.
+
+The names in `__all__` are the public interface. Every module below this one is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from qworkbench.errors import Cancelled, QWorkbenchError, QWorkbenchWarning
+from qworkbench.recipe import Recipe
+from qworkbench.version import __version__
+
+if TYPE_CHECKING:
+    from qworkbench.study import Study
+    from qworkbench.variant import load
+    from qworkbench.widgets import Workbench
+
+__all__ = [
+    "Cancelled",
+    "QWorkbenchError",
+    "QWorkbenchWarning",
+    "Recipe",
+    "Study",
+    "Workbench",
+    "__version__",
+    "load",
+]
+
+# Imported on first use: torch takes seconds, and a compute host may have no widget libraries.
+_LAZY = {"Study": "study", "load": "variant", "Workbench": "widgets"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "widgets":
+        return import_module("qworkbench.widgets")
+    if name in _LAZY:
+        return getattr(import_module(f"qworkbench.{_LAZY[name]}"), name)
+    raise AttributeError(f"module 'qworkbench' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "widgets"]

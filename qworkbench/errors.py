@@ -1,0 +1,91 @@
+"""What can go wrong. Every error names its cause and a remedy."""
+
+import difflib
+import math
+import warnings
+from collections.abc import Iterable, Sequence
+from numbers import Integral, Real
+
+
+class QWorkbenchError(Exception):
+    """A problem that the user can mend. `cause` says what happened and `remedy` what to do."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause, remedy)
+        self.cause = cause
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        separator = "\n" if "\n" in self.cause else " "
+        return f"{self.cause}{separator}{self.remedy}".strip()
+
+
+class SettingError(QWorkbenchError, ValueError):
+    """An argument or a recipe is out of range, misspelt, or does not fit the model."""
+
+
+class TextError(QWorkbenchError):
+    """A text cannot be found, read or used."""
+
+
+class ModelError(QWorkbenchError):
+    """A model cannot be loaded, placed or taken apart."""
+
+
+class CheckpointError(QWorkbenchError):
+    """A checkpoint cannot be written or read."""
+
+
+class NumericalError(QWorkbenchError):
+    """A NaN or an infinity appeared."""
+
+
+class Cancelled(Exception):
+    """Work was stopped on request. A progress callback raises this to stop whatever called it."""
+
+
+class QWorkbenchWarning(UserWarning):
+    """Something that the user should know. The same words stay in the result's `notices`."""
+
+
+def warn(notices: Iterable[str]) -> None:
+    for notice in notices:
+        warnings.warn(notice, QWorkbenchWarning, stacklevel=3)
+
+
+def choices(given: object, known: Iterable[str]) -> str:
+    """A remedy for an unknown name: the nearest known one, or else a list of them."""
+    names = list(known)
+    near = difflib.get_close_matches(str(given).lower(), names, n=1)
+    return f"Did you mean {near[0]!r}?" if near else f"Choose from: {some(names, 12)}."
+
+
+def some(names: Sequence[str], most: int = 3) -> str:
+    """The first few of a list that may be long."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, cut down to fit inside one of our sentences."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".: ") if lines else type(error).__name__
+
+
+def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
+    """Check a count. True and False are ints to Python, but never what was meant."""
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        number = int(value)
+        if number >= least and (most is None or number <= most):
+            return number
+    span = f"of {least} or more" if most is None else f"from {least} to {most}"
+    raise SettingError(f"{name} cannot be {value!r}.", f"Give a whole number {span}.")
+
+
+def real_number(name: str, value: object, least: float, most: float = math.inf) -> float:
+    if isinstance(value, Real) and not isinstance(value, bool):
+        number = float(value)
+        if math.isfinite(number) and least <= number <= most:
+            return number
+    span = f"of {least:g} or more" if most == math.inf else f"from {least:g} to {most:g}"
+    raise SettingError(f"{name} cannot be {value!r}.", f"Give a number {span}.")

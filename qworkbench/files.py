@@ -1,0 +1,62 @@
+"""Read text and JSON files as people really save them: with a BOM, in UTF-16, with CRLF."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from qworkbench.errors import TextError
+
+# UTF-32's little-endian mark starts with UTF-16's, so it has to be tried first.
+_MARKS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+]
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise TextError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
+
+
+def decode(data: bytes, name: str) -> tuple[str, tuple[str, ...]]:
+    """The text in `data` with Unix line ends, and a notice if its encoding had to be guessed."""
+    marked = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
+    for encoding in [marked] if marked else ["utf-8", "windows-1252"]:
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            guess = f"{name} is not UTF-8, so it was read as Windows-1252. Save it as UTF-8 if that is wrong."
+            notices = (guess,) if encoding == "windows-1252" else ()
+            return text.replace("\r\n", "\n").replace("\r", "\n"), notices
+    raise TextError(f"{name} is not text in an encoding that can be recognised.", "Save it as UTF-8.")
+
+
+def parse_json(text: str, name: str, first_line: int = 1) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        record: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in record:
+                raise TextError(f"{name} gives {key!r} twice in one object.", "Keep one of them.")
+            record[key] = value
+        return record
+
+    try:
+        return json.loads(text, object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno + first_line - 1}, column {error.colno}"
+        raise TextError(f"{name} is not valid JSON: {error.msg} ({place}).", "Mend it there.") from error
+    except (RecursionError, ValueError) as error:
+        raise TextError(f"{name} is nested too deeply or holds a huge number.", "Check the file.") from error
+
+
+def read_json(path: Path) -> Any:
+    text, _ = decode(read_bytes(path), str(path))
+    return parse_json(text, str(path))

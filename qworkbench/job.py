@@ -1,0 +1,143 @@
+"""A job makes a variant one block at a time. The command line, the widgets and the tests all drive this."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+from qworkbench.errors import Cancelled, SettingError, warn
+from qworkbench.formats.provenance import Provenance
+from qworkbench.measure.layer_errors import ErrorMeter
+from qworkbench.models.devices import explaining_memory_errors
+from qworkbench.models.loaded import LoadedModel
+from qworkbench.models.structure import Structure
+from qworkbench.pipeline.walk import Walk
+from qworkbench.progress import OnProgress, Progress, reporting, silent
+from qworkbench.results.calibration import Calibration
+from qworkbench.results.layers import LayerErrors
+from qworkbench.results.plan import Plan
+from qworkbench.text.evaluation import Evaluation
+from qworkbench.variant import Variant
+
+
+class Job:
+    """Made by `Study.start`. To pause it, stop calling `step`: between steps nothing is held or hooked.
+
+    `state` is "ready" between steps and "running" in one, and ends as "finished", "cancelled" or "failed".
+    `blocks_done` counts up to `blocks`, and `variant` is None until then.
+    """
+
+    def __init__(
+        self,
+        *,
+        name: str,
+        colour: int,
+        plan: Plan,
+        calibration: Calibration | None,
+        original: LoadedModel,
+        structure: Structure,
+        held_out: Callable[[], Evaluation],
+        lock: AbstractContextManager[Any],
+        on_finish: Callable[[Variant], Variant],
+    ) -> None:
+        self.name = name
+        self.plan = plan
+        self.state = "ready"
+        self.blocks = len(structure.blocks)
+        self.blocks_done = 0
+        self.seconds = 0.0
+        self.variant: Variant | None = None
+        self._colour = colour
+        self._calibration = calibration
+        self._original = original
+        self._structure = structure
+        self._held_out = held_out
+        self._lock = lock
+        self._on_finish = on_finish
+        self._cancel = threading.Event()
+        self._walk: Walk | None = Walk(original, structure, plan, calibration)
+        self._meter: ErrorMeter | None = None
+
+    @property
+    def seconds_left(self) -> float | None:
+        """Estimated from the blocks so far; None before the first."""
+        return self.seconds / self.blocks_done * (self.blocks - self.blocks_done) if self.blocks_done else None
+
+    def step(self, *, progress: OnProgress | None = None) -> bool:
+        """Quantize the next block. Returns whether any is left."""
+        with self._lock:
+            if self.state == "finished":
+                return False
+            self.state = "running" if self._walk else self.state
+            walk = self._live_walk()
+            try:
+                self._quantize_block(walk, progress or silent)
+            except BaseException as error:
+                self._end("cancelled" if isinstance(error, Cancelled | KeyboardInterrupt) else "failed")
+                raise
+            return self.variant is None
+
+    def run(self, *, progress: OnProgress | None = None) -> Variant:
+        """Quantize all the blocks that are left. Interrupting the kernel cancels the job."""
+        with reporting(progress) as report:
+            while self.variant is None:
+                self.step(progress=report)
+        return self.variant
+
+    def cancel(self) -> None:
+        """Stop for good, from any thread. A running step raises `Cancelled` at its next batch."""
+        self._cancel.set()
+        if self.state == "ready":
+            self._end("cancelled")
+
+    def layer_errors(self) -> LayerErrors:
+        """The errors of the blocks that are finished, on held-out text. Each block is measured once."""
+        with self._lock:
+            if self._meter is None:
+                model = self.variant.model if self.variant else self._live_walk().model
+                models, colours = {self.name: model}, {self.name: self._colour}
+                self._meter = ErrorMeter(self._original.model, models, self._structure, self._held_out(), colours)
+            return self._meter.advance_to(self.blocks_done, silent)
+
+    def __repr__(self) -> str:
+        return f"<Job {self.name}: {self.state}, {self.blocks_done} of {self.blocks} blocks>"
+
+    def _quantize_block(self, walk: Walk, report: OnProgress) -> None:
+        def tick(fraction: float) -> None:
+            if self._cancel.is_set():
+                raise Cancelled(f"{self.name} was cancelled.")
+            report(Progress("Quantizing", self.blocks_done + fraction, self.blocks, "blocks"))
+
+        tick(0)
+        started = time.perf_counter()
+        with explaining_memory_errors("Calibrate on fewer or shorter samples, or use method='rtn'."):
+            walk.quantize_block(self.blocks_done, tick)
+        self.seconds += time.perf_counter() - started
+        self.blocks_done += 1
+        tick(0)
+        if self.blocks_done < self.blocks:
+            self.state = "ready"
+            return
+        earlier = (*(self._calibration.notices if self._calibration else ()), *self.plan.notices)
+        provenance = Provenance.of_job(
+            self._original.name, self.plan, self._calibration, (*earlier, *walk.notices)
+        )
+        self.variant = self._on_finish(Variant(self.name, replace(self._original, model=walk.model), provenance))
+        self.name = self.variant.name
+        self.state, self._walk = "finished", None
+        warn(walk.notices)
+
+    def _live_walk(self) -> Walk:
+        if self._walk is not None:
+            return self._walk
+        if self._cancel.is_set():
+            self.state = "cancelled"
+        if self.state == "cancelled":
+            raise Cancelled(f"{self.name} was cancelled. Start a new job with study.start(recipe).")
+        raise SettingError(f"The job {self.name} has failed.", "Start a new one with study.start(recipe).")
+
+    def _end(self, state: str) -> None:
+        """Let go of the half-made model and its activations."""
+        self.state, self._walk, self._meter = state, None, None

@@ -1,0 +1,49 @@
+"""Long work reports to a callback, and stops when that callback raises `Cancelled`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tqdm import tqdm
+
+
+@dataclass(frozen=True)
+class Progress:
+    """`done` of `total` units of a task. Where it makes sense, `partial` is the result so far."""
+
+    task: str
+    done: float
+    total: int
+    unit: str
+    partial: Any = None
+
+
+OnProgress = Callable[[Progress], None]
+
+
+def silent(event: Progress) -> None:
+    """The callback that shows nothing."""
+
+
+@contextmanager
+def reporting(callback: OnProgress | None, *, delay: float = 1.0) -> Iterator[OnProgress]:
+    """Yield the caller's callback. Without one, draw a bar on standard error after `delay` seconds."""
+    if callback is not None:
+        yield callback
+        return
+    bars: list[tqdm] = []
+
+    def draw(event: Progress) -> None:
+        if not bars:
+            layout = "{l_bar}{bar}| {n:.0f}/{total} {unit} [{elapsed}<{remaining}]"
+            bars.append(
+                tqdm(desc=event.task, total=event.total, unit=event.unit, delay=delay, bar_format=layout)
+            )
+        bars[0].update(event.done - bars[0].n)
+
+    try:
+        yield draw
+    finally:
+        for bar in bars:
+            bar.close()

@@ -1,0 +1,1 @@
+"""Results: plain, frozen data that can show itself as a table or a plot."""

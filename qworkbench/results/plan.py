@@ -1,0 +1,74 @@
+"""What a recipe would do to a model, known before any work; and what a save did."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from qworkbench.errors import SettingError
+from qworkbench.recipe import Recipe, Scheme
+from qworkbench.results.base import Shown, Table, size
+
+
+@dataclass(frozen=True, repr=False)
+class Plan(Shown):
+    """`recipe` has every setting spelt out, and `layers` holds the layers to be quantized.
+
+    bytes: the tensors of a checkpoint in `format`; `original_bytes` is the same for the float model.
+    bits_per_weight: over the quantized layers, scales and zero points included.
+    share: the fraction of the model's parameters that get quantized.
+    memory: an estimate of the bytes that the job needs besides the model itself.
+    suggestion: where there are conflicts, the nearest recipe without them, if one was found.
+    """
+
+    recipe: Recipe
+    format: str
+    layers: Mapping[str, Scheme]
+    skipped: tuple[str, ...]
+    bytes: int
+    original_bytes: int
+    bits_per_weight: float
+    share: float
+    memory: int
+    conflicts: tuple[str, ...]
+    notices: tuple[str, ...]
+    suggestion: Recipe | None = None
+
+    def check(self) -> None:
+        """Raise one error that lists every conflict."""
+        if self.conflicts:
+            listed = "".join(f"\n- {conflict}" for conflict in self.conflicts)
+            remedy = f"This one fits: {self.suggestion!r}" if self.suggestion else ""
+            raise SettingError(f"The recipe cannot run as it is:{listed}", remedy)
+
+    def table(self) -> Table:
+        rows = [
+            ("recipe", repr(self.recipe)),
+            ("layers", f"{len(self.layers)} quantized, {len(self.skipped)} skipped"),
+            ("parameters", f"{self.share:.0%} quantized, at {self.bits_per_weight:.2f} bits each"),
+            ("size", f"{size(self.bytes)} as {self.format}, from {size(self.original_bytes)}"),
+            ("working memory", f"about {size(self.memory)}"),
+            *(("conflict", conflict) for conflict in self.conflicts),
+        ]
+        if self.suggestion:
+            rows.append(("this fits", repr(self.suggestion)))
+        return Table((), rows, self.notices)
+
+
+@dataclass(frozen=True, repr=False)
+class Saved(Shown):
+    """A checkpoint that was written, reloaded and checked. `usage` is Python that loads it elsewhere."""
+
+    path: Path
+    format: str
+    kind: str
+    bytes: int
+    usage: str
+    notices: tuple[str, ...] = ()
+
+    def table(self) -> Table:
+        rows = [
+            ("saved", str(self.path)),
+            ("format", f"{self.format} ({self.kind})"),
+            ("size", size(self.bytes)),
+        ]
+        return Table((), rows, self.notices)

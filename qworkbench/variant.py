@@ -1,0 +1,130 @@
+"""A variant: a quantized model, and the record of where it came from."""
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from qworkbench.errors import CheckpointError, warn
+from qworkbench.formats.provenance import Provenance
+from qworkbench.formats.reading import read_checkpoint
+from qworkbench.formats.writing import write_checkpoint
+from qworkbench.models.loaded import LoadedModel
+from qworkbench.progress import OnProgress, reporting
+from qworkbench.recipe import Recipe
+from qworkbench.results.base import Shown, Table, size
+from qworkbench.results.chat import Message, Reply
+from qworkbench.results.plan import Saved
+from qworkbench.runtime.chat import Sampling, converse
+from qworkbench.runtime.packed_linear import packed_layers
+
+
+class Variant(Shown):
+    """Made by `Study.quantize` or `qw.load`. It works with or without a study."""
+
+    def __init__(self, name: str, loaded: LoadedModel, provenance: Provenance) -> None:
+        self._name = name
+        self._loaded = loaded
+        self._provenance = provenance
+        if self.kind == "packed":
+            loaded.model.save_pretrained = _refuse_save_pretrained
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def model(self) -> PreTrainedModel:
+        """An ordinary transformers model, whose quantized layers are packed."""
+        return self._loaded.model
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self._loaded.tokenizer
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """With every setting spelt out. None for a checkpoint that qworkbench did not make."""
+        return self._provenance.recipe
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        return self._provenance.notices
+
+    @property
+    def kind(self) -> str:
+        """ "packed"; "simulated" for rounded weights held in float; or "float" for an unquantized model."""
+        if packed_layers(self.model):
+            return "packed"
+        return "simulated" if self.recipe else "float"
+
+    @property
+    def bits_per_weight(self) -> float:
+        """Over the quantized layers, scales and zero points included. Float layers count in full."""
+        layers = packed_layers(self.model).values()
+        if not layers:
+            return float(torch.finfo(self._loaded.stored_dtype).bits)
+        weights = sum(layer.out_features * layer.in_features for layer in layers)
+        return sum(layer.stored_bits for layer in layers) / weights
+
+    @property
+    def bytes(self) -> int:
+        """The whole model's tensors as a checkpoint holds them, embeddings included."""
+        packed = sum(layer.stored_bits for layer in packed_layers(self.model).values()) // 8
+        return self._loaded.stored_bytes + packed
+
+    def chat(
+        self,
+        prompt: str | Sequence[Message],
+        *,
+        max_new_tokens: int = Sampling.max_new_tokens,
+        temperature: float = Sampling.temperature,
+        top_p: float = Sampling.top_p,
+        seed: int = Sampling.seed,
+        progress: OnProgress | None = None,
+    ) -> Reply:
+        """This model's reply alone. `Study.chat` puts it beside the original's."""
+        sampling = Sampling(max_new_tokens, temperature, top_p, seed)
+        with reporting(progress) as report:
+            return converse({self.name: self._loaded}, prompt, None, sampling, {}, report)[self.name]
+
+    def save(self, folder: str | PathLike[str], *, format: str | None = None, overwrite: bool = False) -> Saved:
+        """Write a checkpoint that stands alone. The folder appears only once it has been reloaded and checked.
+
+        format: "compressed-tensors", "gptq" or "dense". By default, compressed-tensors where it can
+        hold the model, and the GPTQ layout for the `Conv1D` layers of GPT-2.
+        """
+        saved = write_checkpoint(self._loaded, self._provenance, Path(folder), format, overwrite)
+        warn(saved.notices)
+        return saved
+
+    def table(self) -> Table:
+        rows = [
+            ("variant", f"{self.name} ({self.kind})"),
+            ("size", f"{size(self.bytes)}, {self.bits_per_weight:.2f} bits per weight"),
+        ]
+        if self.recipe:
+            rows.append(("recipe", repr(self.recipe)))
+        return Table((), rows, self.notices)
+
+
+def load(
+    checkpoint: str | PathLike[str],
+    *,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    trust_remote_code: bool = False,
+) -> Variant:
+    """Open a checkpoint, from a folder or the hub, as a variant. Packed layers stay packed."""
+    loaded, provenance = read_checkpoint(checkpoint, device, dtype, trust_remote_code)
+    return Variant(Path(checkpoint).resolve().name, loaded, provenance)
+
+
+def _refuse_save_pretrained(*args: object, **kwargs: object) -> NoReturn:
+    raise CheckpointError(
+        "save_pretrained does not know packed layers, and its checkpoint would reload with random weights.",
+        "Use variant.save(folder).",
+    )
