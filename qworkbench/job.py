@@ -121,9 +121,7 @@ class Job:
             self.state = "ready"
             return
         earlier = (*(self._calibration.notices if self._calibration else ()), *self.plan.notices)
-        provenance = Provenance.of_job(
-            self._original.name, self.plan, self._calibration, (*earlier, *walk.notices)
-        )
+        provenance = Provenance.of_job(self._original.name, self.plan, self._calibration, (*earlier, *walk.notices))
         self.variant = self._on_finish(Variant(self.name, replace(self._original, model=walk.model), provenance))
         self.name = self.variant.name
         self.state, self._walk = "finished", None

@@ -37,9 +37,7 @@ def reporting(callback: OnProgress | None, *, delay: float = 1.0) -> Iterator[On
     def draw(event: Progress) -> None:
         if not bars:
             layout = "{l_bar}{bar}| {n:.0f}/{total} {unit} [{elapsed}<{remaining}]"
-            bars.append(
-                tqdm(desc=event.task, total=event.total, unit=event.unit, delay=delay, bar_format=layout)
-            )
+            bars.append(tqdm(desc=event.task, total=event.total, unit=event.unit, delay=delay, bar_format=layout))
         bars[0].update(event.done - bars[0].n)
 
     try:

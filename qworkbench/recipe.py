@@ -107,8 +107,7 @@ class Recipe(metaclass=_RefusesUnknownSettings):
         shown = [
             f"{item.name}={getattr(self, item.name)!r}"
             for item in fields(self)
-            if item.name == "bits"
-            or getattr(self, item.name) != ({} if item.default is MISSING else item.default)
+            if item.name == "bits" or getattr(self, item.name) != ({} if item.default is MISSING else item.default)
         ]
         return f"Recipe({', '.join(shown)})"
 

@@ -29,7 +29,8 @@ from qworkbench.results.layers import LayerDetail, LayerErrors
 from qworkbench.results.model import ModelSummary
 from qworkbench.results.perplexity import Scores
 from qworkbench.results.plan import Plan
-from qworkbench.runtime.chat import Sampling, converse
+from qworkbench.runtime.chat import converse
+from qworkbench.runtime.generation import Sampling
 from qworkbench.text.calibration import DEFAULT_SAMPLES, make_calibration
 from qworkbench.text.evaluation import Evaluation, make_evaluation
 from qworkbench.variant import Variant
@@ -88,9 +89,7 @@ class Study(Shown):
 
     # Making variants
 
-    def calibrate(
-        self, text: Any = None, *, samples: int = DEFAULT_SAMPLES, seq_len: int | None = None
-    ) -> Calibration:
+    def calibrate(self, text: Any = None, *, samples: int = DEFAULT_SAMPLES, seq_len: int | None = None) -> Calibration:
         """Choose the tokens that methods learn from: a corpus name, a file, strings, chats or token ids."""
         calibration = make_calibration(text, self._original, self._structure.widest_input, samples, seq_len)
         with self._lock:

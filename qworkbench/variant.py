@@ -18,7 +18,8 @@ from qworkbench.recipe import Recipe
 from qworkbench.results.base import Shown, Table, size
 from qworkbench.results.chat import Message, Reply
 from qworkbench.results.plan import Saved
-from qworkbench.runtime.chat import Sampling, converse
+from qworkbench.runtime.chat import converse
+from qworkbench.runtime.generation import Sampling
 from qworkbench.runtime.packed_linear import packed_layers
 
 

@@ -1,0 +1,66 @@
+"""`qworkbench perplexity`: score a checkpoint, alone or against its original."""
+
+from dataclasses import asdict, replace
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from qworkbench.cli.options import TEXT_HELP, Device, Dtype, Json, Trust, print_json
+from qworkbench.errors import warn
+from qworkbench.progress import reporting
+
+
+def perplexity(
+    model: Annotated[str, Argument(help="A hub id or a folder, quantized or not.")],
+    against: Annotated[str | None, Option(help="The original, for KL and top-1 agreement.")] = None,
+    text: Annotated[str | None, Option(help=TEXT_HELP)] = None,
+    seq_len: Annotated[int | None, Option(help="The window. By default 2048, or the model's context.")] = None,
+    stride: Annotated[int | None, Option(help="Slide the window by this much, and keep the tail.")] = None,
+    windows: Annotated[int | None, Option(help="Score only this many, spread through the text.")] = None,
+    batch_size: Annotated[int, Option(help="Windows in each forward pass.")] = 1,
+    device: Device = None,
+    dtype: Dtype = None,
+    trust_remote_code: Trust = False,
+    as_json: Json = False,
+) -> None:
+    """Measure perplexity, and KL from the original."""
+    from qworkbench.measure.perplexity import score
+    from qworkbench.results.base import ORIGINAL
+    from qworkbench.text.evaluation import make_evaluation
+    from qworkbench.variant import load
+
+    name = f"./{model}" if model == ORIGINAL else model
+    sources = ({} if against is None else {ORIGINAL: against}) | {name: model}
+    loaded = {
+        label: load(source, device=device, dtype=dtype, trust_remote_code=trust_remote_code)._loaded
+        for label, source in sources.items()
+    }
+    reference = loaded.get(ORIGINAL, loaded[name])
+    reference.check_comparable(loaded[name])
+    evaluation = make_evaluation(text, reference, seq_len, stride, windows)
+    warn(evaluation.notices)
+    with reporting(None, delay=0) as bar:
+        scores = score({label: each.model for label, each in loaded.items()}, evaluation, batch_size, {}, bar)
+
+    if not as_json:
+        print(replace(scores, notices=()))
+        return
+    own, protocol = scores[name], scores.protocol
+    record: dict[str, Any] = {
+        "model": model,
+        "perplexity": own.perplexity,
+        "perplexity_stderr": own.perplexity_stderr,
+        "tokens": own.tokens,
+        "protocol": {**asdict(protocol), "partial": protocol.partial, "description": str(protocol)},
+        "notices": scores.notices,
+    }
+    if against is not None:
+        record |= {
+            "original_perplexity": scores[ORIGINAL].perplexity,
+            "difference_interval": scores.difference(name).interval,
+            "kl": own.kl,
+            "kl_stderr": own.kl_stderr,
+            "top1_agreement": own.top1_agreement,
+            "top1_stderr": own.top1_stderr,
+        }
+    print_json(record)

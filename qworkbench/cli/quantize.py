@@ -1,0 +1,98 @@
+"""`qworkbench quantize`: from a float model to a saved checkpoint."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from qworkbench.cli.options import TEXT_HELP, Device, Dtype, Json, Trust, print_json
+from qworkbench.errors import SettingError, warn
+from qworkbench.progress import reporting
+from qworkbench.recipe import METHODS, NAMED_RECIPES, Recipe
+
+
+def quantize(
+    model: Annotated[str, Argument(help="A hub id or a folder.")],
+    out: Annotated[Path, Option(help="The folder to write.")],
+    recipe: Annotated[str, Option(help="A recipe's name or JSON file. Other flags override it.")] = "default",
+    method: Annotated[str | None, Option(help=", ".join(METHODS))] = None,
+    bits: Annotated[int | None, Option(help="2 to 8. By default, 4.")] = None,
+    group_size: Annotated[str | None, Option(help="A number, 'channel' or 'auto' (the default).")] = None,
+    asymmetric: Annotated[bool, Option("--asymmetric", help="Give each group a zero point.")] = False,
+    skip: Annotated[list[str] | None, Option(help="Layers to leave in float. May be repeated.")] = None,
+    calibration: Annotated[str | None, Option(help=TEXT_HELP)] = None,
+    samples: Annotated[int | None, Option(help="Calibration windows. By default, 32.")] = None,
+    seq_len: Annotated[int | None, Option(help="Tokens in each. By default, 512.")] = None,
+    format: Annotated[str | None, Option(help="compressed-tensors (the default), gptq or dense.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a checkpoint at --out.")] = False,
+    device: Device = None,
+    dtype: Dtype = None,
+    trust_remote_code: Trust = False,
+    as_json: Json = False,
+) -> None:
+    """Quantize a model and save it."""
+    flags: dict[str, Any] = {"method": method, "bits": bits, "symmetric": False if asymmetric else None}
+    if group_size is not None:
+        flags["group_size"] = int(group_size) if group_size.removeprefix("-").isdecimal() else group_size
+    chosen = _with_flags(_named_or_file(recipe), skip or [], flags)
+
+    from qworkbench.formats import find_format
+    from qworkbench.formats.folder import check_destination
+    from qworkbench.models.source import Source
+    from qworkbench.study import Study
+
+    # Whatever would stop the save should stop us now, and not after the work.
+    if format is not None:
+        find_format(format)
+    check_destination(out, Source.at(model).folder, overwrite)
+    study = Study(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
+
+    started, tokens = time.perf_counter(), 0
+    if METHODS[chosen.method].calibrated:
+        counts = {} if samples is None else {"samples": samples}
+        tokens = study.calibrate(calibration, seq_len=seq_len, **counts).tokens
+    elif calibration is not None:
+        warn([f"The method {chosen.method!r} needs no calibration, so {calibration} is not read."])
+    study.plan(chosen, format=format or study.plan(chosen).format).check()
+    with reporting(None, delay=0) as bar:
+        variant = study.quantize(chosen, progress=bar)
+    seconds = time.perf_counter() - started
+    saved = variant.save(out, format=format, overwrite=overwrite)
+
+    if as_json:
+        print_json(
+            {
+                "out": str(out),
+                "format": saved.format,
+                "kind": saved.kind,
+                "recipe": variant.recipe.to_dict() if variant.recipe else None,
+                "seconds": seconds,
+                "bits_per_weight": variant.bits_per_weight,
+                "bytes": saved.bytes,
+                "calibration_tokens": tokens,
+                "notices": [*variant.notices, *saved.notices],
+            }
+        )
+    else:
+        print(f"Quantized to {variant.bits_per_weight:.2f} bits per weight in {seconds:.0f} s", end="")
+        print(f", on {tokens:,} tokens of {study.calibration.text}." if study.calibration else ".")
+        print(f"{replace(saved, notices=())}\n\nTo load it elsewhere:\n\n{saved.usage}")
+
+
+def _named_or_file(recipe: str) -> Recipe:
+    if recipe in NAMED_RECIPES:
+        return Recipe(**NAMED_RECIPES[recipe])
+    if not Path(recipe).is_file():
+        raise SettingError(
+            f"{recipe!r} is neither a recipe's name nor a file.", f"Give {', '.join(NAMED_RECIPES)} or a JSON file."
+        )
+    return Recipe.open(recipe)
+
+
+def _with_flags(recipe: Recipe, skip: list[str], flags: dict[str, Any]) -> Recipe:
+    given = {name: value for name, value in flags.items() if value is not None}
+    if given.get("method", recipe.method) != recipe.method:
+        given |= dict.fromkeys(METHODS[recipe.method].settings)  # those belonged to the other method
+    return replace(recipe, skip=(*recipe.skip, *skip), **given)

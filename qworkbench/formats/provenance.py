@@ -1,0 +1,84 @@
+"""Where a variant came from: enough to make it again. Saved as `recipe.json` and `qworkbench.json`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from qworkbench.errors import CheckpointError
+from qworkbench.files import read_json
+from qworkbench.models.source import Source
+from qworkbench.recipe import Recipe
+from qworkbench.results.calibration import Calibration
+from qworkbench.results.plan import Plan
+from qworkbench.version import __version__
+
+PROVENANCE_VERSION = 1
+PROVENANCE_FILE = "qworkbench.json"
+RECIPE_FILE = "recipe.json"
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """All of it is empty for a checkpoint that came from elsewhere."""
+
+    original: str | None = None
+    recipe: Recipe | None = None
+    calibration: Mapping[str, Any] | None = None
+    made_with: Mapping[str, str] = field(default_factory=dict)
+    notices: tuple[str, ...] = ()
+
+    @classmethod
+    def of_job(cls, original: str, plan: Plan, calibration: Calibration | None, notices: Sequence[str]) -> "Provenance":
+        facts = None
+        if calibration is not None:
+            samples = len(calibration.windows)
+            facts = {
+                "text": calibration.text,
+                "samples": samples,
+                "tokens": calibration.tokens,
+                "hash": calibration.hash,
+            }
+        made_with = {
+            "qworkbench": __version__,
+            "torch": str(torch.__version__),
+            "transformers": transformers.__version__,
+        }
+        return cls(original, plan.recipe, facts, made_with, tuple(notices))
+
+    def write(self, folder: Path, format: str, kind: str) -> None:
+        record = {
+            "version": PROVENANCE_VERSION,
+            "format": format,
+            "kind": kind,
+            "original": self.original,
+            "calibration": self.calibration,
+            "made_with": self.made_with,
+            "notices": self.notices,
+        }
+        (folder / PROVENANCE_FILE).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+        if self.recipe:
+            self.recipe.save(folder / RECIPE_FILE)
+
+    @classmethod
+    def read(cls, source: Source) -> "Provenance":
+        if (path := source.file(PROVENANCE_FILE)) is None:
+            return cls()
+        record, recipe = read_json(path), source.file(RECIPE_FILE)
+        try:
+            if record["version"] > PROVENANCE_VERSION:
+                raise CheckpointError(
+                    f"{source.name} is a checkpoint of version {record['version']}, and this release reads up "
+                    f"to {PROVENANCE_VERSION}.",
+                    "Upgrade qworkbench.",
+                )
+            facts = record["calibration"], record["made_with"], tuple(record["notices"])
+            return cls(record["original"], Recipe.open(recipe) if recipe else None, *facts)
+        except (KeyError, TypeError) as error:
+            raise CheckpointError(
+                f"{path} is damaged ({error!r}).", "Restore it, or delete it to load the weights without it."
+            ) from error

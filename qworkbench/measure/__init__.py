@@ -1,0 +1,1 @@
+"""Measure a variant against its original."""

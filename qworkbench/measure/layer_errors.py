@@ -1,0 +1,145 @@
+"""Run the original and its variants side by side on held-out text, a block at a time, and compare each layer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from qworkbench.errors import ModelError
+from qworkbench.models.hooks import rows, watching
+from qworkbench.models.shell import Call, Shell, batches
+from qworkbench.models.structure import Block, Layer, Structure
+from qworkbench.progress import OnProgress, Progress
+from qworkbench.results.layers import LayerErrors, VariantErrors
+from qworkbench.runtime.packed_linear import effective_weight
+from qworkbench.text.evaluation import Evaluation
+
+
+@dataclass(frozen=True)
+class Run:
+    """One model on its way through the text: for each batch, its stream so far and its calls to the blocks."""
+
+    model: PreTrainedModel
+    streams: list[Tensor]
+    calls: list[list[Call]]
+
+    @classmethod
+    def begin(cls, model: PreTrainedModel, ids: list[Tensor]) -> "Run":
+        shell = Shell(model)
+        streams, calls = zip(*map(shell.enter, ids), strict=True)
+        return cls(model, list(streams), list(calls))
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What one layer saw and gave over all batches. `result` is the stream after it if it writes there."""
+
+    input: Tensor
+    output: Tensor
+    result: Tensor
+
+
+class ErrorMeter:
+    def __init__(
+        self,
+        original: PreTrainedModel,
+        variants: Mapping[str, PreTrainedModel],
+        structure: Structure,
+        text: Evaluation,
+        colours: Mapping[str, int],
+    ) -> None:
+        ids = batches([window.ids for window in text.windows], original.device)
+        self._structure = structure
+        self._done = 0
+        self._original = Run.begin(original, ids)
+        self._variants = {name: Run.begin(model, ids) for name, model in variants.items()}
+        self._result = LayerErrors(
+            entries={name: VariantErrors({}, {}, {}, ()) for name in variants},
+            colours={name: colours[name] for name in variants},
+            blocks=structure.layout,
+            text=text.protocol.text,
+            text_hash=text.protocol.text_hash,
+            tokens=sum(batch.numel() for batch in ids),
+            notices=text.notices,
+        )
+
+    def advance_to(self, blocks: int, report: OnProgress) -> LayerErrors:
+        while self._done < blocks:
+            self._measure_block(self._done)
+            report(Progress("Measuring layers", self._done, blocks, "blocks", self._result))
+        return self._result
+
+    @torch.no_grad()
+    def _measure_block(self, index: int) -> None:
+        block = self._structure.blocks[index]
+        original, expected = _trace(self._original, index, block)
+        runs, entries = {}, {}
+        for name, run in self._variants.items():
+            old = self._result[name]
+            accumulated, local, weight = dict(old.accumulated), dict(old.local), dict(old.weight)
+            modules = {layer: counterpart(run.model, layer, name) for layer in block.layers}
+            runs[name], found = _trace(run, index, block)
+            for layer, module in modules.items():
+                right = expected[layer.name]
+                alone = module(right.input.to(run.model.device, run.model.dtype))
+                local[layer.name] = relative_error(alone, right.output)
+                accumulated[layer.name] = relative_error(found[layer.name].result, right.result)
+                weight[layer.name] = weight_error(module, original.model.get_submodule(layer.name))
+            stream = relative_error(_joined(runs[name].streams), _joined(original.streams))
+            entries[name] = VariantErrors(accumulated, local, weight, (*old.stream, stream))
+        self._original, self._variants = original, runs
+        self._result, self._done = replace(self._result, entries=entries), index + 1
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    """Each token counts alike. A plain ratio of norms would show only the few tokens with huge activations."""
+    expected = rows(expected)
+    errors = (rows(found).to(expected.device) - expected).square().sum(1)
+    sizes = expected.square().sum(1)
+    return float(torch.where(sizes > 0, errors / sizes, 0).mean().sqrt())
+
+
+def weight_error(layer: nn.Module, original: nn.Module) -> float:
+    W = effective_weight(original)
+    return float((effective_weight(layer).to(W.device) - W).norm() / W.norm().clamp(min=1e-30))
+
+
+def counterpart(model: PreTrainedModel, layer: Layer, name: str) -> nn.Module:
+    """The variant's own version of one of the original's layers."""
+    try:
+        module = model.get_submodule(layer.name)
+        if effective_weight(module).shape == (layer.outputs, layer.inputs):
+            return module
+    except AttributeError:
+        pass
+    raise ModelError(
+        f"{name} has no layer like the original's {layer.name}, so their layers cannot be compared.",
+        "Compare the two by perplexity or in chat.",
+    )
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.reshape(-1, tensor.shape[-1]) for tensor in tensors])
+
+
+def _trace(run: Run, index: int, block: Block) -> tuple[Run, dict[str, Trace]]:
+    writers = {stage.layers[0].name for stage in block.stages if stage.writes_stream}
+    seen: dict[str, list[tuple[Tensor, Tensor]]] = {}
+
+    def observe(name: str, given: Tensor, output: Any) -> None:
+        seen.setdefault(name, []).append((given, output))
+
+    module = run.model.get_submodule(block.path)
+    with watching({layer.name: run.model.get_submodule(layer.name) for layer in block.layers}, observe):
+        after = [calls[index](module, stream) for calls, stream in zip(run.calls, run.streams, strict=True)]
+
+    traces, stream = {}, _joined(run.streams)
+    for name, pairs in seen.items():
+        given, output = (_joined(list(tensors)) for tensors in zip(*pairs, strict=True))
+        if name in writers:
+            stream = stream + output
+        traces[name] = Trace(given, output, stream if name in writers else output)
+    return replace(run, streams=after), traces

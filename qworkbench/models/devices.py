@@ -1,0 +1,117 @@
+"""Choose where a model runs and in what dtype, and know how much room there is."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from qworkbench.errors import ModelError, SettingError, choices, first_line
+from qworkbench.results.base import size
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+CGROUP = Path("/sys/fs/cgroup")
+# A container's limit and its statistics, with the key for memory that cannot be reclaimed: v2, then v1.
+_CGROUP_FILES = [
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """`dtype` is what the model computes in, and `stored_dtype` what its checkpoints will hold."""
+
+    device: torch.device
+    dtype: torch.dtype
+    stored_dtype: torch.dtype
+    free_bytes: int
+    notices: tuple[str, ...] = ()
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def pick_device(wanted: str | torch.device | None = None) -> torch.device:
+    if wanted is None or wanted == "auto":
+        present = (kind for kind in ("cuda", "xpu", "mps") if getattr(torch, kind).is_available())
+        wanted = next(present, "cpu")
+    try:
+        probe = torch.zeros(1, device=wanted)
+        probe.cpu()
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+        raise SettingError(
+            f"The device {str(wanted)!r} cannot be used: {first_line(error).split('. ')[0]}.",
+            "Leave the device out to get the best one here, or give 'cpu'.",
+        ) from error
+    return probe.device
+
+
+def place(
+    source: torch.dtype, parameters: int, device: str | torch.device | None, dtype: str | torch.dtype | None
+) -> Placement:
+    """Where, and in what dtype, to run `parameters` weights that are stored as `source`."""
+    where = pick_device(device)
+    free = free_memory(where)
+    source = source if source in DTYPES.values() else torch.float32
+    notices = []
+    if dtype is not None and dtype != "auto":
+        name = dtype_name(dtype) if isinstance(dtype, torch.dtype) else dtype
+        if name not in DTYPES:
+            raise SettingError(f"The dtype {name!r} is not supported.", choices(name, DTYPES))
+        chosen = DTYPES[name]
+    elif _is_fast(source, where):
+        chosen = source
+    elif 4 * parameters <= 0.8 * free:
+        chosen = torch.float32
+    else:
+        chosen = source
+        notices.append(
+            f"In float32 the model would take {size(4 * parameters)} of the {size(free)} free, so it runs "
+            f"in {dtype_name(source)}, which can be much slower on {where}."
+        )
+    # Widening loses nothing, so a checkpoint goes back to the source's dtype. Any other cast is final.
+    return Placement(where, chosen, source if chosen == torch.float32 else chosen, free, tuple(notices))
+
+
+def _is_fast(dtype: torch.dtype, device: torch.device) -> bool:
+    """Where a model's own dtype is not fast we widen it to float32, since narrowing can overflow.
+
+    Many CPUs multiply half precision seven times slower than float32, and its noise shows in the KL.
+    """
+    if device.type == "cuda" and dtype == torch.bfloat16:
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return dtype == torch.float32 or device.type != "cpu"
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type in ("cuda", "xpu"):
+        backend = getattr(torch, device.type)
+        cached = backend.memory_reserved(device) - backend.memory_allocated(device)
+        return int(backend.mem_get_info(device)[0] + cached)
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    free = psutil.virtual_memory().available
+    for limit_file, statistics_file, key in _CGROUP_FILES:
+        try:
+            limit = int((CGROUP / limit_file).read_text())
+            statistics = dict(line.split() for line in (CGROUP / statistics_file).read_text().splitlines())
+            free = min(free, limit - int(statistics[key]))
+        except (OSError, ValueError, KeyError):  # no such cgroup, or its limit is "max"
+            continue
+    return max(free, 0)
+
+
+@contextmanager
+def explaining_memory_errors(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # Only CUDA and XPU have an error type for this. The CPU and MPS say it in words.
+        in_words = "can't allocate memory" in str(error) or "out of memory" in str(error)
+        if not (in_words or isinstance(error, MemoryError | torch.OutOfMemoryError)):
+            raise
+        raise ModelError(f"The device ran out of memory: {first_line(error)}.", remedy) from error

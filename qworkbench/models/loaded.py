@@ -1,0 +1,84 @@
+"""A model with its tokenizer, and the cheap copies that keep the original safe."""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from qworkbench.errors import ModelError, SettingError, whole_number
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """`name` is a hub id or a folder's name; `folder` is where it was read from, if that is local."""
+
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
+    name: str
+    stored_dtype: torch.dtype
+    folder: Path | None = None
+
+    @property
+    def context(self) -> int | None:
+        return getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def vocabulary(self) -> int:
+        return self.model.get_input_embeddings().weight.shape[0]
+
+    @property
+    def stored_bytes(self) -> int:
+        """The float parameters as a checkpoint holds them. Tied ones count once."""
+        return sum(p.numel() for p in self.model.parameters()) * self.stored_dtype.itemsize
+
+    def window_length(self, usual: int, asked: int | None = None) -> int:
+        """The length that was asked for, checked; or else the usual one, cut to the model's context."""
+        if asked is None:
+            return min(usual, self.context or usual)
+        length = whole_number("seq_len", asked, 2)
+        if self.context and length > self.context:
+            raise SettingError(
+                f"seq_len is {length}, and {self.name} reads at most {self.context} tokens.",
+                f"Give {self.context} or less.",
+            )
+        return length
+
+    def check_comparable(self, other: "LoadedModel") -> None:
+        """Two models' predictions can be compared only if their token ids mean the same."""
+        same_words = other.tokenizer is self.tokenizer or other.tokenizer.get_vocab() == self.tokenizer.get_vocab()
+        if not same_words or other.vocabulary != self.vocabulary:
+            raise ModelError(
+                f"{other.name} and {self.name} have different vocabularies, so they cannot be compared.",
+                "Compare a variant with the model that it was made from.",
+            )
+
+
+def shared_copy(model: PreTrainedModel) -> PreTrainedModel:
+    """New modules and new Parameters over the same storage, which costs no memory.
+
+    Layers of the copy can be hooked, replaced, moved or cast, and the original stays as it was. Sharing
+    the Parameters themselves would not do: `.to()` changes a Parameter in place.
+    """
+    shared: dict[int, object] = {id(buffer): buffer.detach() for buffer in model.buffers()}
+    shared |= {id(p): nn.Parameter(p.detach(), requires_grad=False) for p in model.parameters()}
+    return copy.deepcopy(model, shared).eval()
+
+
+def moved_copy(model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
+    """A copy on `device`. Only parameters are cast: buffers such as rope's frequencies need float32."""
+    moved = shared_copy(model)
+    replacements: dict[int, nn.Parameter] = {}
+    slots = [(m, name, p) for m in moved.modules() for name, p in m.named_parameters(recurse=False)]
+    for module, name, old in slots:
+        if id(old) not in replacements:  # tied weights stay tied
+            data = old.to(device, dtype if old.is_floating_point() else old.dtype)
+            replacements[id(old)] = nn.Parameter(data, requires_grad=False)
+        setattr(module, name, replacements[id(old)])
+    for module in moved.modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, buffer.to(device))
+    moved.config.dtype = dtype
+    return moved

@@ -1,0 +1,166 @@
+"""A hub id or a folder that holds a model, read through transformers, with its failures explained."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from safetensors import SafetensorError
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.utils import cached_file
+from transformers.utils.logging import set_tqdm_hook
+
+from qworkbench.errors import ModelError, QWorkbenchError, first_line, some
+
+
+@dataclass(frozen=True)
+class Source:
+    location: str
+    trust_remote_code: bool = False
+
+    @classmethod
+    def at(cls, where: str | PathLike[str], trust_remote_code: bool = False) -> "Source":
+        if not isinstance(where, str | PathLike) or not fspath(where).strip():
+            raise ModelError(f"{where!r} is not a model.", "Give a hub id, a folder or a transformers model.")
+        if not isinstance(trust_remote_code, bool):
+            raise ModelError(f"trust_remote_code cannot be {trust_remote_code!r}.", "Give True or False.")
+        path = Path(where).expanduser()
+        if path.is_dir():
+            return cls(str(path.resolve()), trust_remote_code)
+        if path.exists():
+            raise ModelError(f"{where} is a file.", "Give the folder that holds config.json and the weights.")
+        if not isinstance(where, str) or where.startswith((".", "/", "~")) or where.count("/") > 1:
+            raise ModelError(f"There is no folder {where}.", "Check the path.")
+        return cls(where.strip(), trust_remote_code)
+
+    @property
+    def folder(self) -> Path | None:
+        return Path(self.location) if Path(self.location).is_absolute() else None
+
+    @property
+    def name(self) -> str:
+        return self.folder.name if self.folder else self.location
+
+    def file(self, name: str) -> Path | None:
+        """One of the model's files, downloaded if need be, or None if it has no such file."""
+        with self._explaining():
+            try:
+                return Path(cached_file(self.location, name))
+            except OSError as error:
+                if self.folder or "does not appear to have" in str(error) or "offline" in str(error):
+                    return None
+                raise
+
+    @cached_property
+    def config(self) -> PreTrainedConfig:
+        if self.folder and not (self.folder / "config.json").is_file():
+            raise ModelError(f"{self.location} has no config.json.", "Give the folder that holds the model.")
+        with self._explaining():
+            return AutoConfig.from_pretrained(self.location, trust_remote_code=self.trust_remote_code)
+
+    def skeleton(self) -> PreTrainedModel:
+        """The model's modules and shapes, with no weights."""
+        config = self.config
+        if config.is_encoder_decoder:
+            raise ModelError(f"{self.name} is an encoder-decoder model.", "Give a causal language model.")
+        with self._explaining(), torch.device("meta"):
+            return AutoModelForCausalLM.from_config(config, trust_remote_code=self.trust_remote_code)
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        remedy = "Copy the original's tokenizer files there."
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self.location, trust_remote_code=self.trust_remote_code)
+        except Exception as error:
+            if "trust_remote_code" in str(error):
+                raise self._explained(error) from error
+            raise ModelError(f"{self.name} has no readable tokenizer: {first_line(error)}.", remedy) from error
+        # Given no files, transformers makes a tokenizer that knows only its special tokens.
+        if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
+            raise ModelError(f"{self.name} has no tokenizer.", remedy)
+        return tokenizer
+
+    def float_model(self) -> PreTrainedModel:
+        with self._explaining():
+            return complete_model(
+                AutoModelForCausalLM, self.name, self.location, trust_remote_code=self.trust_remote_code
+            )
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except QWorkbenchError:
+            raise
+        except Exception as error:
+            raise self._explained(error) from error
+
+    def _explained(self, error: Exception) -> ModelError:
+        name, cause = self.name, error.__cause__ or error
+        if "trust_remote_code" in str(error):
+            return ModelError(
+                f"{name} comes with Python code of its own, which has not been run.",
+                "If you trust its authors, pass trust_remote_code=True (--trust-remote-code).",
+            )
+        if isinstance(cause, GatedRepoError):
+            return ModelError(f"{name} is gated.", "Accept its terms on the hub, then run `hf auth login`.")
+        if isinstance(cause, RepositoryNotFoundError | HFValidationError):
+            return ModelError(
+                f"{name!r} is neither a folder here nor a model on the hub.",
+                "Check the spelling. For a private model, run `hf auth login`.",
+            )
+        if isinstance(cause, SafetensorError):
+            return ModelError(f"A weights file of {name} is damaged: {first_line(error)}.", "Fetch it again.")
+        if isinstance(error, OSError):
+            if self.folder:
+                return ModelError(f"{name} cannot be read: {first_line(error)}.", "Fetch the model again.")
+            return ModelError(
+                f"{name!r} is no folder here, and the hub did not supply it: {first_line(error)}.",
+                "Check the spelling and the connection, or give a folder.",
+            )
+        return ModelError(
+            f"transformers cannot build {name} as a causal language model: {first_line(error).split('. ')[0]}. "
+            f"Its config was written by transformers {self._written_by()}, and {transformers.__version__} is installed.",
+            "If the model is the newer, run `pip install --upgrade transformers`.",
+        )
+
+    def _written_by(self) -> str:
+        try:
+            return str(PreTrainedConfig.get_config_dict(self.location)[0]["transformers_version"])
+        except (OSError, KeyError, TypeError, ValueError):
+            return "of an unknown version"
+
+
+def complete_model(model_class: Any, name: str, location: str | None, **options: Any) -> PreTrainedModel:
+    """`from_pretrained`, except that it stops at a missing weight where transformers would invent one."""
+    with no_library_bars():
+        options = {"dtype": "auto", "output_loading_info": True, "ignore_mismatched_sizes": True, **options}
+        model, report = model_class.from_pretrained(location, **options)
+    remedy = "Fetch the model again: a file is missing, or belongs to another model."
+    if missing := sorted(report["missing_keys"]):
+        raise ModelError(f"{name} has no weights for {some(missing)}.", remedy)
+    if mismatched := sorted(entry[0] for entry in report["mismatched_keys"]):
+        raise ModelError(f"In {name}, the shape of {some(mismatched)} is not the one in its config.", remedy)
+    return model
+
+
+@contextmanager
+def no_library_bars() -> Iterator[None]:
+    """Hide transformers' bars, which from a worker thread land under whichever cell ran last."""
+    previous = set_tqdm_hook(lambda bar, args, options: bar(*args, **{**options, "disable": True}))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(previous)

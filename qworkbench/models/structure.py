@@ -1,0 +1,161 @@
+"""What a model is made of, found by watching a few tokens go through it. No family is named here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from qworkbench.errors import ModelError
+from qworkbench.models.hooks import first, watching
+from qworkbench.models.linear import is_conv1d, is_linear, weight_of
+from qworkbench.models.shell import Shell, block_paths
+
+PROBE_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`name` is its path in the model, and `projection` its path in its block."""
+
+    name: str
+    projection: str
+    outputs: int
+    inputs: int
+    conv1d: bool
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A child of a block, such as its attention. It returns a tensor, or one with `extra_outputs` after it."""
+
+    name: str
+    extra_outputs: int | None
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Layers that read one input, such as q, k and v. They share a Hessian, and are solved together.
+
+    ends: the branch whose output is simply this stage's, if there is one.
+    writes_stream: whether that output is added to the residual stream as it is.
+    """
+
+    layers: tuple[Layer, ...]
+    ends: Branch | None = None
+    writes_stream: bool = False
+
+
+@dataclass(frozen=True)
+class Block:
+    """`stages` are in the order in which they run."""
+
+    path: str
+    stages: tuple[Stage, ...]
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [layer for stage in self.stages for layer in stage.layers]
+
+
+@dataclass(frozen=True)
+class Structure:
+    """`unsupported` names the weight matrices in blocks that cannot be quantized, such as routed experts."""
+
+    blocks: tuple[Block, ...]
+    unsupported: tuple[str, ...]
+    width: int
+
+    @cached_property
+    def layers(self) -> dict[str, Layer]:
+        return {layer.name: layer for block in self.blocks for layer in block.layers}
+
+    @cached_property
+    def layout(self) -> tuple[dict[str, str], ...]:
+        return tuple({layer.projection: layer.name for layer in block.layers} for block in self.blocks)
+
+    @property
+    def widest_input(self) -> int:
+        return max((layer.inputs for layer in self.layers.values()), default=self.width)
+
+
+Seen = Mapping[str, list[tuple[Tensor, Any]]]  # by module name: the input and output of each call
+
+
+@torch.no_grad()
+def find_structure(model: PreTrainedModel) -> Structure:
+    shell = Shell(model)
+    ids = torch.arange(PROBE_TOKENS)[None]
+    stream, calls = shell.enter(ids)
+    blocks, unsupported = [], []
+    for path, module, call in zip(block_paths(model), shell.blocks, calls, strict=True):
+        seen: dict[str, list[tuple[Tensor, Any]]] = {}
+
+        def observe(name: str, given: Tensor, output: Any, seen: Any = seen) -> None:
+            seen.setdefault(name, []).append((given, output))
+
+        with watching(dict(module.named_modules()), observe):
+            after = call(module, stream)
+        block = Block(path, _mark_writers(_stages(path, module, seen), seen, stream, after))
+        blocks.append(block)
+        unsupported += _other_matrices(block, module)
+        stream = after
+
+    if not _agree(stream, shell.final_stream(ids), stream.abs().amax()):
+        raise ModelError(
+            f"The blocks of {type(model).__name__} pass more than the residual stream to one another, "
+            "so they cannot be quantized one at a time.",
+            "Choose another model.",
+        )
+    return Structure(tuple(blocks), tuple(unsupported), stream.shape[-1])
+
+
+def _stages(path: str, block: nn.Module, seen: Seen) -> list[Stage]:
+    readers: dict[int, list[Layer]] = {}
+    for name, calls in seen.items():
+        module, given = block.get_submodule(name), calls[0][0]
+        # An expert sees only some tokens, and a different set in each model.
+        if is_linear(module) and len(calls) == 1 and given.shape[:-1].numel() == PROBE_TOKENS:
+            outputs, inputs = weight_of(module).shape
+            layer = Layer(f"{path}.{name}", name, outputs, inputs, is_conv1d(module))
+            readers.setdefault(id(given), []).append(layer)
+    return [Stage(tuple(layers), _branch_ended_by(layers, seen)) for layers in readers.values()]
+
+
+def _branch_ended_by(layers: list[Layer], seen: Seen) -> Branch | None:
+    name = layers[0].projection.split(".")[0]
+    if len(layers) > 1 or len(seen.get(name, ())) != 1:
+        return None
+    returned, output = seen[name][0][1], seen[layers[0].projection][0][1]
+    if first(returned).shape != output.shape or not _agree(first(returned), output, 0):
+        return None
+    return Branch(name, None if isinstance(returned, Tensor) else len(returned) - 1)
+
+
+def _mark_writers(stages: list[Stage], seen: Seen, before: Tensor, after: Tensor) -> tuple[Stage, ...]:
+    """Mark the stages that end branches, if the block's output really is its input plus theirs."""
+    ends = [stage for stage in stages if stage.ends and stage.layers[0].outputs == before.shape[-1]]
+    terms = [before, *(seen[stage.layers[0].projection][0][1].reshape(before.shape) for stage in ends)]
+    stacked = torch.stack(terms).float()
+    if not _agree(stacked.sum(0), after, stacked.abs().sum(0)):
+        return tuple(stages)
+    return tuple(replace(stage, writes_stream=stage in ends) for stage in stages)
+
+
+def _agree(ours: Tensor, theirs: Tensor, scale: Tensor | float) -> bool:
+    """Equal but for rounding at the size `scale`. NaNs pass: the job reports those, with the layer's name."""
+    return not ((ours.float() - theirs.float()).abs() > 4 * torch.finfo(theirs.dtype).eps * scale).any()
+
+
+def _other_matrices(block: Block, module: nn.Module) -> list[str]:
+    """Linear layers that fit no stage, and stacks of experts. Routers and convolutions are small, and stay float."""
+    known = {layer.projection for layer in block.layers}
+    return [
+        f"{block.path}.{name}"
+        for name, child in module.named_modules()
+        if name not in known
+        and (is_linear(child) or any(p.dim() == 3 and min(p.shape) > 1 for p in child.parameters(recurse=False)))
+    ]

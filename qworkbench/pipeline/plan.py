@@ -1,0 +1,194 @@
+"""Fit a recipe to a model and a format, and list every conflict before any work is done."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from qworkbench.errors import SettingError, choices, some
+from qworkbench.formats import default_format, find_format
+from qworkbench.formats.format import Contents
+from qworkbench.models.devices import free_memory
+from qworkbench.models.loaded import LoadedModel
+from qworkbench.models.structure import Layer, Structure
+from qworkbench.recipe import METHODS, Recipe, Scheme, matches
+from qworkbench.results.base import size
+from qworkbench.results.calibration import Calibration
+from qworkbench.results.plan import Plan
+from qworkbench.text.calibration import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN
+
+AUTO_GROUPS = (128, 64, 32)
+
+
+def make_plan(
+    recipe: Recipe | None,
+    loaded: LoadedModel,
+    structure: Structure,
+    calibration: Calibration | None,
+    format: str | None,
+) -> Plan:
+    recipe = Recipe() if recipe is None else recipe
+    if not isinstance(recipe, Recipe):
+        raise SettingError(f"{recipe!r} is not a recipe.", "Write one like qw.Recipe(bits=4).")
+    tokens = calibration.tokens if calibration else DEFAULT_SAMPLES * loaded.window_length(DEFAULT_SEQ_LEN)
+    plan = _plan(recipe, loaded, structure, tokens, format)
+    if plan.conflicts:
+        mended = _mended(recipe, structure, find_format(plan.format).bits if format else range(2, 9))
+        if not _plan(mended, loaded, structure, tokens, format).conflicts:
+            return replace(plan, suggestion=mended)
+    return plan
+
+
+def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, tokens: int, format_name: str | None) -> Plan:
+    kept = [layer for layer in structure.layers.values() if not _covered(layer.name, asked.skip)]
+    recipe = _resolved(asked, kept)
+    contents: Contents = {layer: _scheme(recipe, layer) for layer in kept}
+    format = find_format(format_name) if format_name else default_format(contents)
+    conflicts = [*_pattern_conflicts(recipe, loaded, structure), *_group_conflicts(contents)]
+    notices = _fused_notices(structure, contents)
+    if not kept:
+        conflicts.append("The recipe skips every layer. Skip fewer.")
+    if asked.group_size == "auto" and recipe.group_size == "channel" and recipe.bits < 8:
+        notices.append(f"None of the group sizes {AUTO_GROUPS} fits every layer, so each channel has one scale.")
+    if format_name:
+        conflicts += format.conflicts(contents)
+    elif format.conflicts(contents):
+        notices.append("No packed format holds this variant, so it can be saved only as 'dense'.")
+
+    dtype = loaded.stored_dtype
+    weights = sum(layer.outputs * layer.inputs for layer in kept)
+    bits = sum(s.stored_bits(layer.outputs, layer.inputs, 8 * dtype.itemsize) for layer, s in contents.items())
+    packed_bytes = sum(format.layer_bytes(layer, scheme, dtype) for layer, scheme in contents.items())
+    memory = bits // 8 + _working_memory(recipe, loaded, structure, tokens)
+    if memory > (free := free_memory(loaded.model.device)):
+        conflicts.append(
+            f"The job needs about {size(memory)}, and {loaded.model.device} has {size(free)} free. "
+            "Calibrate on fewer or shorter samples, remove variants, or use method='rtn'."
+        )
+    return Plan(
+        recipe=recipe,
+        format=format.name,
+        layers={layer.name: scheme for layer, scheme in contents.items()},
+        skipped=tuple(name for name in (*structure.layers, *structure.unsupported) if _covered(name, recipe.skip)),
+        bytes=loaded.stored_bytes - weights * dtype.itemsize + packed_bytes,
+        original_bytes=loaded.stored_bytes,
+        bits_per_weight=bits / max(weights, 1),
+        share=weights * dtype.itemsize / loaded.stored_bytes,
+        memory=memory,
+        conflicts=tuple(conflicts),
+        notices=tuple(notices),
+    )
+
+
+def _covered(name: str, patterns: Iterable[str]) -> bool:
+    return any(matches(pattern, name) for pattern in patterns)
+
+
+def _resolved(recipe: Recipe, layers: list[Layer]) -> Recipe:
+    """Spell out what "auto" and None stand for, so that the saved recipe means the same for ever."""
+
+    def group_size(asked: int | str | None, bits: int, members: list[Layer]) -> int | str | None:
+        if asked != "auto":
+            return asked
+        fitting = (g for g in AUTO_GROUPS if all(layer.inputs % g == 0 for layer in members))
+        return "channel" if bits == 8 else next(fitting, "channel")  # 8 bits gain little from groups
+
+    overrides = {pattern: dict(settings) for pattern, settings in recipe.overrides.items()}
+    for pattern, settings in overrides.items():
+        if "group_size" in settings:
+            members = [layer for layer in layers if matches(pattern, layer.name)]
+            settings["group_size"] = group_size(settings["group_size"], settings.get("bits", recipe.bits), members)
+    own_size = [pattern for pattern, settings in overrides.items() if "group_size" in settings]
+    others = [layer for layer in layers if not _covered(layer.name, own_size)]
+    unset = {name: value for name, value in METHODS[recipe.method].settings.items() if getattr(recipe, name) is None}
+    return replace(recipe, group_size=group_size(recipe.group_size, recipe.bits, others), overrides=overrides, **unset)
+
+
+def _scheme(recipe: Recipe, layer: Layer) -> Scheme:
+    settings: dict = {"bits": recipe.bits, "group_size": recipe.group_size, "symmetric": recipe.symmetric}
+    for pattern, override in recipe.overrides.items():
+        if matches(pattern, layer.name):
+            settings |= override
+    group_size = None if settings["group_size"] == "channel" else settings["group_size"]
+    return Scheme(settings["bits"], group_size, settings["symmetric"])
+
+
+def _pattern_conflicts(recipe: Recipe, loaded: LoadedModel, structure: Structure) -> list[str]:
+    def unmatched(what: str, patterns: Iterable[str], names: Iterable[str]) -> list[str]:
+        parts = dict.fromkeys(layer.projection.split(".")[-1] for layer in structure.layers.values())
+        return [
+            f"The {what} pattern {pattern!r} matches no layer that is quantized. {choices(pattern, parts)}"
+            for pattern in patterns
+            if not any(matches(pattern, name) for name in names)
+        ]
+
+    # Skipping what is never quantized, such as lm_head, is harmless, and other tools require it.
+    conflicts = unmatched("skip", recipe.skip, [name for name, _ in loaded.model.named_modules()])
+    conflicts += unmatched("override", recipe.overrides, structure.layers)
+    if left := [name for name in structure.unsupported if not _covered(name, recipe.skip)]:
+        conflicts.append(
+            f"{some(left)} cannot be quantized: only linear layers that see every token can. "
+            "Skip them to leave them in float."
+        )
+    return conflicts
+
+
+def _group_conflicts(contents: Contents) -> list[str]:
+    misfits: dict[tuple[int, int], list[str]] = {}
+    for layer, scheme in contents.items():
+        if scheme.group_size and layer.inputs % scheme.group_size:
+            misfits.setdefault((scheme.group_size, layer.inputs), []).append(layer.name)
+    fitting = [str(g) for g in range(16, 257, 16) if all(layer.inputs % g == 0 for layer in contents)]
+    return [
+        f"Groups of {group} do not divide the {inputs} inputs of {some(names, 1)}. "
+        f"These fit: {', '.join([*fitting, repr('channel')])}."
+        for (group, inputs), names in misfits.items()
+    ]
+
+
+def _fused_notices(structure: Structure, contents: Contents) -> list[str]:
+    mixed = {
+        ", ".join(layer.projection for layer in stage.layers): None
+        for block in structure.blocks
+        for stage in block.stages
+        if len({contents.get(layer) for layer in stage.layers}) > 1
+    }
+    return [
+        f"{names} are not all stored alike. transformers loads that, but vLLM joins them into one matrix and does not."
+        for names in mixed
+    ]
+
+
+def _working_memory(recipe: Recipe, loaded: LoadedModel, structure: Structure, tokens: int) -> int:
+    """Only one block is worked on at a time, so depth does not come into it."""
+    stages = [stage for block in structure.blocks for stage in block.stages]
+    weights = max((sum(layer.outputs * layer.inputs for layer in stage.layers) for stage in stages), default=0)
+    float32_copies = 8 * weights
+    if not METHODS[recipe.method].calibrated:
+        return 4 * float32_copies
+    float32_copies += 6 * structure.widest_input**2
+    # The stream, the attention's output and one wide input; and the original's side for a corrected target.
+    per_token = structure.width * (7 if recipe.method == "corrected" else 3) + structure.widest_input
+    return 4 * float32_copies + tokens * per_token * loaded.model.dtype.itemsize
+
+
+def _mended(recipe: Recipe, structure: Structure, widths: Iterable[int]) -> Recipe:
+    """The recipe with the changes that most conflicts call for."""
+
+    def mend(settings: Mapping, members: list[Layer]) -> dict:
+        mended = dict(settings)
+        if "bits" in mended:
+            mended["bits"] = min(widths, key=lambda bits: (abs(bits - settings["bits"]), -bits))
+        group = mended.get("group_size")
+        if isinstance(group, int) and any(layer.inputs % group for layer in members):
+            mended["group_size"] = "auto"
+        return mended
+
+    layers = list(structure.layers.values())
+    names = [*structure.layers, *structure.unsupported]
+    skip = [pattern for pattern in recipe.skip if any(matches(pattern, name) for name in names)]
+    blocks = [f"{block.path}." for block in structure.blocks]
+    left = (name for name in structure.unsupported if not _covered(name, skip))
+    skip += dict.fromkeys(name.removeprefix(path) for name in left for path in blocks if name.startswith(path))
+    covered = {pattern: [layer for layer in layers if matches(pattern, layer.name)] for pattern in recipe.overrides}
+    overrides = {pattern: mend(recipe.overrides[pattern], members) for pattern, members in covered.items() if members}
+    own = mend({"bits": recipe.bits, "group_size": recipe.group_size}, layers)
+    return replace(recipe, skip=skip, overrides=overrides, **own)

@@ -1,0 +1,54 @@
+"""What the corrected method aims each stage at, taken from the original model's run of the block.
+
+The method needs G = (Y − X Wᵀ)ᵀ X, for the stage's input X in the quantized model and a target Y.
+
+- For most stages Y is the original's output, X° Wᵀ. Then G = W (X° − X)ᵀ X.
+- A stage that writes into the residual stream h can do more. With Y = h°(after it) − h(before it), it
+  aims to put the stream back where the original has it, and so cancels all the drift so far.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qworkbench.models.hooks import rows, watching
+from qworkbench.models.shell import Call
+from qworkbench.models.structure import Block, Stage
+
+
+def original_run(block: Block, module: nn.Module, call: Call, stream: Tensor) -> tuple[dict[Stage, Tensor], Tensor]:
+    """For one batch: each stage's reference (h° after it if it writes there, else X°), and the block's output."""
+    stages = {stage.layers[0].projection: stage for stage in block.stages}
+    references: dict[Stage, Tensor] = {}
+    running = stream
+
+    def observe(name: str, given: Tensor, output: Any) -> None:
+        nonlocal running
+        if stages[name].writes_stream:
+            running = running + output.view_as(running)
+        references[stages[name]] = running if stages[name].writes_stream else given
+
+    with watching({name: module.get_submodule(name) for name in stages}, observe):
+        output = call(module, stream)
+    # With writers, `running` is the output already. Using it keeps one copy in place of two.
+    return references, output if running is stream else running
+
+
+class MissSum:
+    """Sums, batch by batch, what G needs."""
+
+    def __init__(self, stage: Stage, bias: Tensor | None, device: torch.device) -> None:
+        layer = stage.layers[0]
+        self._writes_stream = stage.writes_stream
+        self._bias = bias
+        self._sum = torch.zeros(layer.outputs if stage.writes_stream else layer.inputs, layer.inputs, device=device)
+
+    def add(self, X: Tensor, reference: Tensor, stream: Tensor) -> None:
+        gap = rows(reference) - (rows(stream) if self._writes_stream else X)
+        if self._writes_stream and self._bias is not None:
+            gap -= self._bias
+        self._sum.addmm_(gap.T, X)
+
+    def total(self, W: Tensor, H: Tensor) -> Tensor:
+        return self._sum - W @ H if self._writes_stream else W @ self._sum

@@ -1,0 +1,36 @@
+"""The default method: GPTQ, aimed at what the *original* model computes.
+
+By the time a layer is solved, the layers before it are quantized, so its input X is already off. GPTQ
+copies W's behaviour on that damaged input. Here we first move W, by ridge regression, to the W* that
+best turns X into the original model's output Y:
+
+    W* = W + (Y − X Wᵀ)ᵀ X (H + ridge × mean(diag H) × I)⁻¹
+
+and quantize W* instead. The idea of a corrected target is QEP's (Arai and Ichikawa, 2025). For layers
+that write into the residual stream, `pipeline.targets` chooses a Y that cancels the stream's drift too.
+"""
+
+import torch
+from torch import Tensor
+
+from qworkbench.quant.gptq import gptq
+from qworkbench.quant.grid import QuantizedWeight
+from qworkbench.quant.hessian import Factor, damped
+from qworkbench.quant.scales import refit_scales, search_grid
+from qworkbench.recipe import Scheme
+
+
+def move_weights(W: Tensor, G: Tensor, ridged: Factor) -> Tensor:
+    """W*, given G = (Y − X Wᵀ)ᵀ X and the factor of H with the ridge as its damping."""
+    if ridged.damping is None:
+        return W
+    R, order = ridged.R, ridged.order
+    # G (R Rᵀ)⁻¹ = G R⁻ᵀ R⁻¹
+    half = torch.linalg.solve_triangular(R.T, G[:, order], upper=False, left=False)
+    return W + torch.linalg.solve_triangular(R, half, upper=True, left=False)[:, order.argsort()]
+
+
+def solve(W: Tensor, H: Tensor, factor: Factor, scheme: Scheme, dtype: torch.dtype) -> QuantizedWeight:
+    """Search the scales, run GPTQ on them, and refit them to the codes that it chose."""
+    weight = gptq(W, factor, search_grid(W, factor.importance, scheme, dtype))
+    return weight if factor.damping is None else refit_scales(W, damped(H, factor.damping), weight)

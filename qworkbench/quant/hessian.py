@@ -1,0 +1,65 @@
+"""Summing the Hessian H = XᵀX, and factoring it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# H is symmetric, so only the strips on and below its diagonal are multiplied out.
+STRIP = 256
+# What to try, in turn, when the damping that was asked for leaves H singular.
+MORE_DAMPING = (0.01, 0.1, 1.0)
+
+
+class HessianSum:
+    def __init__(self, width: int, device: torch.device) -> None:
+        self._lower = torch.zeros(width, width, device=device)
+
+    def add(self, X: Tensor) -> None:
+        for start in range(0, X.shape[1], STRIP):
+            end = start + STRIP
+            self._lower[start:end, :end].addmm_(X[:, start:end].T, X[:, :end])
+
+    def total(self) -> Tensor:
+        return self._lower.tril() + self._lower.tril(-1).T
+
+
+@dataclass(frozen=True)
+class Factor:
+    """With its rows and columns in `order`, the damped H equals R Rᵀ, for an upper triangular R.
+
+    `damping` is the one that worked. It is None if none did; R is then the identity, with which GPTQ
+    rounds to nearest.
+    """
+
+    R: Tensor
+    order: Tensor
+    damping: float | None
+
+    @property
+    def importance(self) -> Tensor:
+        """What a unit of squared error in each column costs, once later columns have made up for it."""
+        return self.R.diagonal().square()[self.order.argsort()]
+
+
+def damped(H: Tensor, damping: float) -> Tensor:
+    """H + damping × mean(diag H) × I. It stands for inputs that calibration did not see."""
+    result = H.clone()
+    result.diagonal().add_(damping * H.diagonal().mean())
+    return result
+
+
+def factor(H: Tensor, damping: float, act_order: bool = True) -> Factor:
+    """With `act_order`, the columns with the largest inputs go first, while others can still make up for them."""
+    width = len(H)
+    order = H.diagonal().argsort(descending=True, stable=True) if act_order else torch.arange(width, device=H.device)
+    # Cholesky gives a lower triangle. Reversing the order before and after makes it an upper one.
+    backwards = order.flip(0)
+    reversed_H = H[backwards][:, backwards]
+    for attempt in (damping, *(more for more in MORE_DAMPING if more > damping)):
+        matrix = damped(reversed_H, attempt)
+        L, failed = torch.linalg.cholesky_ex(matrix)
+        # A pivot at the level of rounding noise means singular too, though Cholesky may get through.
+        if not failed and (L.diagonal().square() > 1e-6 * matrix.diagonal()).all():
+            return Factor(L.flip(0, 1), order, attempt)
+    return Factor(torch.eye(width, device=H.device), order, None)

@@ -1,0 +1,50 @@
+"""Codes of b bits, laid end to end: code i of a row starts at bit i × b of a little-endian stream.
+
+This is the layout in memory, and also that of compressed-tensors and (transposed) of GPTQ checkpoints.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def words_for(count: int, bits: int) -> int:
+    return math.ceil(count * bits / 32)
+
+
+def _run(bits: int) -> tuple[int, int]:
+    """The fewest codes that fill whole bytes, and how many bytes that is. At 3 bits: 8 codes, 3 bytes."""
+    common = math.gcd(bits, 8)
+    return 8 // common, bits // common
+
+
+def pack(codes: Tensor, bits: int) -> Tensor:
+    """(rows, count) of uint8 to (rows, words) of int32."""
+    rows, count = codes.shape
+    run_codes, run_bytes = _run(bits)
+    runs = F.pad(codes, (0, -count % 32)).reshape(rows, -1, run_codes)
+    packed = runs.new_zeros(rows, runs.shape[1], run_bytes)
+    for i in range(run_codes):
+        byte, shift = divmod(i * bits, 8)
+        packed[..., byte] |= runs[..., i] << shift
+        if shift + bits > 8:  # the code spills into the next byte
+            packed[..., byte + 1] |= runs[..., i] >> (8 - shift)
+    return packed.view(rows, -1).view(torch.int32)[:, : words_for(count, bits)].contiguous()
+
+
+def unpack(words: Tensor, bits: int, count: int) -> Tensor:
+    run_codes, run_bytes = _run(bits)
+    stream = words.flatten().view(torch.uint8).view(len(words), -1)
+    if stream.shape[1] % run_bytes:
+        stream = F.pad(stream, (0, -stream.shape[1] % run_bytes))
+    runs = stream.view(len(words), -1, run_bytes)
+    codes = []
+    for i in range(run_codes):
+        byte, shift = divmod(i * bits, 8)
+        code = runs[..., byte] >> shift
+        if shift + bits > 8:
+            code |= runs[..., byte + 1] << (8 - shift)
+        codes.append(code & (2**bits - 1))
+    return torch.stack(codes, -1).flatten(1)[:, :count]

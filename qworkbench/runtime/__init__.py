@@ -1,0 +1,1 @@
+"""Run a quantized model: the packed linear layer, its kernels, and streaming generation."""

@@ -1,0 +1,59 @@
+"""Several models answer one prompt together, taking turns of a few tokens."""
+
+from collections.abc import Mapping, Sequence
+
+from qworkbench.errors import SettingError
+from qworkbench.models.devices import explaining_memory_errors
+from qworkbench.models.finite import non_finite_error
+from qworkbench.models.loaded import LoadedModel
+from qworkbench.progress import OnProgress, Progress
+from qworkbench.results.base import ORIGINAL
+from qworkbench.results.chat import Message, Replies, Reply
+from qworkbench.runtime.generation import BadLogits, Sampling, begin_reply, stream_reply
+from qworkbench.text.chats import as_messages
+
+
+def converse(
+    models: Mapping[str, LoadedModel],
+    prompt: str | Sequence[Message],
+    after: Replies | None,
+    sampling: Sampling,
+    colours: Mapping[str, int],
+    report: OnProgress,
+) -> Replies:
+    messages = as_messages(prompt)
+    replies = {name: begin_reply(loaded, [*_history(after, name), *messages]) for name, loaded in models.items()}
+    streams = {name: stream_reply(models[name], reply, sampling) for name, reply in replies.items()}
+
+    def so_far() -> Replies:
+        return Replies(dict(replies), {name: colours.get(name, 0) for name in models}, _notices(replies, sampling))
+
+    while writing := [name for name, reply in replies.items() if reply.finish is None]:
+        for name in writing:
+            try:
+                with explaining_memory_errors("Shorten the conversation."):
+                    replies[name] = next(streams[name])
+            except BadLogits as bad:
+                original = models[ORIGINAL].model if ORIGINAL in models else None
+                raise non_finite_error(name, models[name].model, bad.args[0], original) from None
+        written = max(len(reply.token_ids) for reply in replies.values())
+        report(Progress("Writing", written, sampling.max_new_tokens, "tokens", so_far()))
+    return so_far()
+
+
+def _history(after: Replies | None, name: str) -> Sequence[Message]:
+    """A model's own side of the conversation. One that joins late takes up the original's."""
+    if after is None:
+        return ()
+    if not isinstance(after, Replies):
+        raise SettingError(f"after cannot be {after!r}.", "Give what the last study.chat() returned.")
+    return after[name if name in after else ORIGINAL].conversation
+
+
+def _notices(replies: Mapping[str, Reply], sampling: Sampling) -> tuple[str, ...]:
+    notices = []
+    if any(reply.mode == "completion" for reply in replies.values()):
+        notices.append("A base model has no chat template, so it continues your text rather than answering it.")
+    if any(r.finish == "length" and len(r.token_ids) < sampling.max_new_tokens for r in replies.values()):
+        notices.append("A reply was cut short at the end of the model's context. Start a new conversation.")
+    return tuple(notices)

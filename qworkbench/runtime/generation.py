@@ -1,0 +1,160 @@
+"""One model's reply, a few tokens at a time, through transformers' own `generate`."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, LogitsProcessor, LogitsProcessorList, TopPLogitsWarper
+
+from qworkbench.errors import SettingError, real_number, whole_number
+from qworkbench.models.loaded import LoadedModel
+from qworkbench.results.chat import Message, Reply
+from qworkbench.text.chats import has_template, prompt_ids
+
+# `generate` is called again and again on one cache, so that several models can take turns on one thread.
+TOKENS_PER_TURN = 4
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """A temperature of 0 always takes the most likely token."""
+
+    max_new_tokens: int = 128
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        whole_number("max_new_tokens", self.max_new_tokens, 1)
+        real_number("temperature", self.temperature, 0)
+        real_number("top_p", self.top_p, 0, 1)
+        whole_number("seed", self.seed, 0, 2**63 - 1)
+
+
+class BadLogits(Exception):
+    """Carries the ids for which a model's logits were not finite."""
+
+
+class Sampler(LogitsProcessor):
+    """Sampling by the Gumbel-max trick: add noise to the logits, and let `generate` take the largest.
+
+    With one seed, every model gets the same noise at each position. So replies part only where the
+    models' predictions do, and never because one of them drew a different random number.
+    """
+
+    def __init__(self, sampling: Sampling) -> None:
+        self.sampling = sampling
+        self.generator = torch.Generator().manual_seed(int(sampling.seed))
+
+    def __call__(self, ids: Tensor, logits: Tensor) -> Tensor:
+        logits = logits.float()
+        if not logits.max().isfinite():
+            raise BadLogits(ids)
+        if self.sampling.temperature == 0:
+            return logits
+        logits = (logits - logits.max()) / max(self.sampling.temperature, 1e-6)
+        if self.sampling.top_p < 1:
+            logits = TopPLogitsWarper(self.sampling.top_p)(ids, logits)
+        waits = torch.empty(logits.shape).exponential_(generator=self.generator)
+        return logits - waits.clamp(min=1e-30).log().to(logits.device)
+
+
+def begin_reply(loaded: LoadedModel, messages: Sequence[Message]) -> Reply:
+    ids = prompt_ids(loaded.tokenizer, messages)
+    if loaded.context and len(ids) >= loaded.context:
+        raise SettingError(
+            f"The conversation is {len(ids)} tokens long, and {loaded.name} reads at most {loaded.context}.",
+            "Shorten it, or start a new one.",
+        )
+    return Reply(tuple(messages), "chat" if has_template(loaded.tokenizer) else "completion", tuple(ids))
+
+
+def stream_reply(loaded: LoadedModel, reply: Reply, sampling: Sampling) -> Iterator[Reply]:
+    """Yield the reply as it grows. The last one has its `finish` set."""
+    model, start = loaded.model, len(reply.prompt_ids)
+    limit = sampling.max_new_tokens
+    if loaded.context:
+        limit = min(limit, loaded.context - start)
+    stops = _stop_ids(loaded)
+    processors = LogitsProcessorList([Sampler(sampling)])
+    ids = torch.tensor([reply.prompt_ids], device=model.device)
+    cache: dict[str, Any] = {}
+    timed_tokens, seconds = 0, 0.0
+
+    while reply.finish is None:
+        done = len(reply.token_ids)
+        began = time.perf_counter()
+        output = model.generate(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            # The first token reads the prompt and the second prepares kernels, so those two are not timed.
+            max_new_tokens=min(limit - done, TOKENS_PER_TURN if done else 2),
+            logits_processor=processors,
+            eos_token_id=stops or None,
+            pad_token_id=stops[0] if stops else 0,  # never used with one sequence, but asked for
+            **_ONE_PLAIN_SEQUENCE,
+            **cache,
+        )
+        ids = output.sequences
+        tokens = ids[0, start:].tolist()
+        if done:
+            timed_tokens, seconds = timed_tokens + len(tokens) - done, seconds + time.perf_counter() - began
+        # The argument's name depends on the version of transformers; it is the name it came back under.
+        cache = {key: value for key, value in output.items() if isinstance(value, Cache)}
+        finish = "stop" if tokens[-1] in stops else "length" if len(tokens) >= limit else None
+        reply = replace(
+            reply,
+            token_ids=tuple(tokens),
+            pieces=_pieces(loaded, reply, tokens, finish),
+            finish=finish,
+            tokens_per_second=timed_tokens / seconds if timed_tokens else None,
+        )
+        yield reply
+
+
+# These override a model's own generation config, so that every model is sampled alike.
+_ONE_PLAIN_SEQUENCE = {
+    "do_sample": False,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "forced_eos_token_id": None,
+    "max_length": None,
+    "min_new_tokens": None,
+    "temperature": None,
+    "top_p": None,
+    "top_k": None,
+    "use_cache": True,
+    "cache_implementation": None,
+    "return_dict_in_generate": True,
+}
+
+
+def _stop_ids(loaded: LoadedModel) -> list[int]:
+    configured = loaded.model.generation_config.eos_token_id
+    ids = [*(configured if isinstance(configured, list | tuple) else [configured]), loaded.tokenizer.eos_token_id]
+    return list(dict.fromkeys(int(token) for token in ids if token is not None))
+
+
+def _pieces(loaded: LoadedModel, reply: Reply, tokens: list[int], finish: str | None) -> tuple[str, ...]:
+    """What each token adds to the text. Tokens cannot be decoded one by one: a character may take several,
+    and some tokenizers drop the space before the first."""
+    lead = list(reply.prompt_ids[-4:]) if reply.mode == "completion" else []
+
+    def text_of(count: int) -> str:
+        return loaded.tokenizer.decode(
+            lead + tokens[:count], skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+
+    pieces = list(reply.pieces)
+    shown = len(text_of(0)) + len(reply.text)
+    for count in range(len(pieces) + 1, len(tokens) + 1):
+        last = finish is not None and count == len(tokens)
+        text = text_of(count - 1 if last and finish == "stop" else count)
+        pieces.append((text if last else text.rstrip("\ufffd"))[shown:])
+        shown += len(pieces[-1])
+    return tuple(pieces)

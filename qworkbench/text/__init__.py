@@ -1,0 +1,1 @@
+"""Turn any source of text into windows of token ids."""

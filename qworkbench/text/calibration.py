@@ -1,0 +1,63 @@
+"""Choose the windows of tokens that a method learns from."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from qworkbench.errors import TextError, whole_number
+from qworkbench.models.loaded import LoadedModel
+from qworkbench.results.calibration import Calibration
+from qworkbench.text.sources import open_corpus
+from qworkbench.text.tokens import chat_ids, check_ids, encode, fingerprint, spread
+
+DEFAULT_SAMPLES = 32
+DEFAULT_SEQ_LEN = 512
+# Tokenizing takes some hundred bytes for each character, so a longer text is sampled first.
+MOST_CHARACTERS = 2_000_000
+CHARACTERS_PER_TOKEN = 16  # generous: prose has about 4
+
+
+def make_calibration(
+    source: Any, loaded: LoadedModel, widest_input: int, samples: int, seq_len: int | None
+) -> Calibration:
+    """Token ids are used as given. Text and chats give up to `samples` windows, spread evenly."""
+    samples = whole_number("samples", samples, 1)
+    corpus = open_corpus(source, for_calibration=True)
+    notices = list(corpus.notices)
+    windows: Sequence[Sequence[int]] = corpus.ids
+    if not corpus.ids:
+        length = loaded.window_length(DEFAULT_SEQ_LEN, seq_len)
+        if corpus.chats:
+            whole = chat_ids(loaded, corpus, samples)
+            windows = [ids[:length] for ids in whole if ids]
+            if cut := sum(len(ids) > length for ids in whole):
+                notices.append(f"{cut} of the chats were cut at {length} tokens. Raise seq_len to keep more.")
+            if len(corpus.chats) > samples:
+                notices.append(f"{samples} of the {len(corpus.chats)} chats are used. Raise samples for more.")
+        else:
+            windows = _text_windows(loaded, corpus.text, samples, length)
+        if len(windows) < samples:
+            notices.append(f"There is only enough in {corpus.name} for {len(windows)} of {samples} samples.")
+    if not windows:
+        raise TextError(f"There are no tokens in {corpus.name}.", "Give some text.")
+    check_ids(loaded, windows, corpus.name)
+
+    tokens = sum(map(len, windows))
+    if tokens < widest_input:
+        notices.append(
+            f"Calibration has {tokens:,} tokens, fewer than the {widest_input:,} inputs of the widest layer, so "
+            f"the result will be poor. Give more text: {10 * widest_input:,} tokens or more."
+        )
+    return Calibration(corpus.name, tuple(map(tuple, windows)), fingerprint(windows), tuple(notices))
+
+
+def _text_windows(loaded: LoadedModel, text: str, samples: int, length: int) -> Sequence[Sequence[int]]:
+    stretch = length * CHARACTERS_PER_TOKEN
+    if len(text) > max(MOST_CHARACTERS, samples * stretch):
+        starts = spread(range(0, len(text) - stretch + 1, stretch), samples)
+        # The first token is dropped, since the cut may have fallen inside a word.
+        pieces = [encode(loaded, text[start : start + stretch])[1 : length + 1] for start in starts]
+        return [piece for piece in pieces if piece]
+    ids = encode(loaded, text)
+    windows = [ids[start : start + length] for start in range(0, len(ids), length)]
+    whole = len(ids) // length
+    return spread(windows[:whole], samples) if whole >= samples else windows

@@ -1,0 +1,51 @@
+"""Messages, and the tokens that a model's own template makes of them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from qworkbench.errors import TextError, first_line
+from qworkbench.results.chat import Message
+
+
+def has_template(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return bool(tokenizer.chat_template)
+
+
+def is_message(item: Any) -> bool:
+    return isinstance(item, Mapping) and all(isinstance(item.get(key), str) for key in ("role", "content"))
+
+
+def as_messages(prompt: str | Sequence[Message]) -> list[Message]:
+    messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if not isinstance(messages, list | tuple) or not all(map(is_message, messages)):
+        raise TextError(
+            "The prompt is neither a string nor a list of messages.",
+            'Write each message as {"role": "user", "content": "..."}.',
+        )
+    if not any(message["content"].strip() for message in messages):
+        raise TextError("The prompt is empty.", "Write something for the model to answer.")
+    return [dict(message) for message in messages]
+
+
+def templated_ids(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], *, to_answer: bool) -> list[int]:
+    try:
+        text = tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=to_answer)
+    except Exception as error:  # a template is a program, and raises what it likes
+        raise TextError(
+            f"The model's chat template refuses these messages: {first_line(error)}.",
+            "Check their roles and their order.",
+        ) from error
+    # The template writes any BOS token itself. Left to it, the tokenizer would add a second.
+    return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+
+
+def prompt_ids(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message]) -> list[int]:
+    """A chat model gets its template. A base model gets one running text, each new prompt on its own line."""
+    if has_template(tokenizer):
+        return templated_ids(tokenizer, messages, to_answer=True)
+    text = ""
+    for message in messages:
+        text += ("\n" if text and message["role"] != "assistant" else "") + message["content"]
+    return tokenizer(text, verbose=False).input_ids

@@ -1,0 +1,47 @@
+"""Steps that calibration and evaluation share."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import TypeVar
+
+from qworkbench.errors import TextError
+from qworkbench.models.loaded import LoadedModel
+from qworkbench.text.chats import has_template, templated_ids
+from qworkbench.text.sources import Corpus
+
+Item = TypeVar("Item")
+
+
+def encode(loaded: LoadedModel, text: str) -> list[int]:
+    return loaded.tokenizer(text, add_special_tokens=False, verbose=False, return_attention_mask=False).input_ids
+
+
+def chat_ids(loaded: LoadedModel, corpus: Corpus, most: int | None = None) -> list[list[int]]:
+    if not has_template(loaded.tokenizer):
+        raise TextError(f"{loaded.name} has no chat template to put these chats in.", "Give plain text.")
+    return [templated_ids(loaded.tokenizer, chat, to_answer=False) for chat in spread(corpus.chats, most)]
+
+
+def check_ids(loaded: LoadedModel, windows: Sequence[Sequence[int]], name: str) -> None:
+    for number, window in enumerate(windows, 1):
+        if min(window) < 0 or max(window) >= loaded.vocabulary:
+            bad = min(window) if min(window) < 0 else max(window)
+            raise TextError(
+                f"Sample {number} of {name} holds the id {bad}, and {loaded.name} has ids 0 to {loaded.vocabulary - 1}.",
+                "Use this model's own tokenizer.",
+            )
+        if loaded.context and len(window) > loaded.context:
+            raise TextError(
+                f"Sample {number} of {name} has {len(window)} tokens, and {loaded.name} reads at most {loaded.context}.",
+                "Cut it shorter.",
+            )
+
+
+def spread(items: Sequence[Item], count: int | None) -> Sequence[Item]:
+    """`count` items at even steps from the first, or all of them if there are no more than that."""
+    return items if count is None or count >= len(items) else items[:: len(items) // count][:count]
+
+
+def fingerprint(windows: Sequence[Sequence[int]]) -> str:
+    return hashlib.sha256(json.dumps(windows, separators=(",", ":")).encode()).hexdigest()

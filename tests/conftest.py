@@ -1,0 +1,40 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from qworkbench.text import wikitext
+from tests.support import WIKITEXT, study_of, unavailable
+from tests.tiny import save_tiny
+
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_wikitext(monkeypatch):
+    """Unless a test asks for WikiText-2, the default text is the built-in one, on any machine."""
+
+    def offline(*args, **kwargs):
+        raise ConnectionError("tests do not reach the hub for data")
+
+    monkeypatch.delenv(wikitext.VARIABLE, raising=False)
+    monkeypatch.setattr(wikitext, "hf_hub_download", offline)
+
+
+@pytest.fixture
+def wikitext_folder(monkeypatch):
+    if not WIKITEXT or not Path(WIKITEXT).is_dir():
+        unavailable(f"set {wikitext.VARIABLE} to a folder with wiki.test.raw and wiki.valid.raw")
+    monkeypatch.setenv(wikitext.VARIABLE, WIKITEXT)
+    return Path(WIKITEXT)
+
+
+@pytest.fixture
+def study():
+    return study_of("llama")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("models") / "tiny")

@@ -1,0 +1,50 @@
+"""Small helpers that many tests share."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+import qworkbench as qw
+from qworkbench.runtime.packed_linear import packed_layers
+from tests.tiny import VOCABULARY, tiny_model, tiny_tokenizer
+
+ROOT = Path(__file__).resolve().parents[1]
+# Read now, because tests are run without this variable unless they ask for the data.
+WIKITEXT = os.environ.get("QWORKBENCH_WIKITEXT2")
+
+
+def unavailable(reason):
+    """Skip on a user's machine. In CI, everything but a GPU has to be there."""
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def random_ids(rows=2, length=24, seed=0):
+    return torch.randint(2, VOCABULARY - 1, (rows, length), generator=torch.Generator().manual_seed(seed))
+
+
+def study_of(model="llama", *, device="cpu", dtype=None, **config):
+    """A calibrated study of a tiny model, given as a family's name or an object."""
+    model = tiny_model(model, **config) if isinstance(model, str) else model
+    tokenizer = tiny_tokenizer(chat=model.config.model_type != "gpt2")
+    study = qw.Study(model, tokenizer=tokenizer, device=device, dtype=dtype)
+    study.calibrate("builtin", samples=16, seq_len=64)
+    return study
+
+
+@torch.no_grad()
+def logits(model, ids=None):
+    ids = random_ids() if ids is None else ids
+    return model(input_ids=ids.to(model.device)).logits.cpu().float()
+
+
+def weights(variant):
+    """The quantized weights, by layer name."""
+    return {name: layer.quantized_weight().dequantize().cpu() for name, layer in packed_layers(variant.model).items()}
+
+
+def assert_same_weights(one, other):
+    torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=0)
