@@ -1,0 +1,80 @@
+"""Open the workbench notebook in JupyterLab, or as an app in Voilà."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from qworkbench.errors import QWorkbenchError, SettingError
+
+NOTEBOOK = "workbench.ipynb"
+
+
+def launch(app: bool = False, extra_args: Sequence[str] = ()) -> int:
+    """Serve the current folder's copy of the notebook until the user quits. Returns the server's status."""
+    server = "voila" if app else "jupyterlab"
+    if find_spec(server) is None:
+        raise SettingError(f"{server} is not installed.", f"Run: {sys.executable} -m pip install {server}")
+    notebook = copy_notebook(Path.cwd())
+    # -P keeps the user's own files, such as a stray random.py, from shadowing the server's modules.
+    command = [sys.executable, "-P", "-m", server, notebook.name, *_options(app), *extra_args]
+    # This environment's kernel must win over any other that is also named python3.
+    environment = {**os.environ, "JUPYTER_PREFER_ENV_PATH": "1"}
+    return _serve(command, environment)
+
+
+def copy_notebook(folder: Path) -> Path:
+    """The user's own copy of the notebook. One that exists is left alone, since it may hold their edits."""
+    copy = folder / NOTEBOOK
+    if copy.is_file():
+        return copy
+    source = _packaged_notebooks() / NOTEBOOK
+    try:
+        with source.open("rb") as reader, copy.open("xb") as writer:
+            shutil.copyfileobj(reader, writer)
+    except OSError as error:
+        raise SettingError(
+            f"The notebook cannot be copied to {copy}: {error.strerror}.",
+            "Run qworkbench in a folder that you can write to.",
+        ) from None
+    return copy
+
+
+def _packaged_notebooks() -> Path:
+    """Inside the package when it came from a wheel, and beside it in a checkout."""
+    package = Path(__file__).resolve().parent
+    for folder in (package / "notebooks", package.parent / "notebooks"):
+        if (folder / NOTEBOOK).is_file():
+            return folder
+    raise QWorkbenchError(f"This installation has no {NOTEBOOK}.", "Install qworkbench again.")
+
+
+def _options(app: bool) -> list[str]:
+    if app:
+        return [
+            # The app reads and writes the user's files, so it needs a token as JupyterLab does.
+            "--Voila.auto_token=True",
+            "--VoilaConfiguration.show_tracebacks=True",
+            "--TagRemovePreprocessor.enabled=True",
+            "--TagRemovePreprocessor.remove_cell_tags=lab-only",
+        ]
+    is_root = hasattr(os, "geteuid") and os.geteuid() == 0
+    return ["--allow-root"] if is_root else []
+
+
+def _serve(command: list[str], environment: dict[str, str]) -> int:
+    server = subprocess.Popen(command, env=environment)
+    before = signal.signal(signal.SIGTERM, lambda *_: server.terminate())
+    try:
+        while True:
+            # Ctrl+C reaches the server too, which decides for itself whether to quit.
+            with suppress(KeyboardInterrupt):
+                status = server.wait()
+                return status if status >= 0 else 128 - status  # killed by a signal, as a shell says it
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -1,0 +1,72 @@
+"""The map of a model: one column for each block, and one row for each projection."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import plotly.graph_objects as go
+
+from qworkbench.errors import SettingError, choices
+from qworkbench.plots.theme import ALERT, SCALE, Sheet, label
+
+Blocks = Sequence[Mapping[str, str]]
+
+
+def projections(blocks: Blocks) -> list[str]:
+    """In order of first appearance, since blocks need not all be alike."""
+    return list(dict.fromkeys(projection for block in blocks for projection in block))
+
+
+def map_height(blocks: Blocks) -> int:
+    return max(19 * len(projections(blocks)), 96)
+
+
+def block_axis(blocks: Blocks) -> dict[str, Any]:
+    step = 1 if len(blocks) <= 32 else 4
+    return {"range": (-0.5, len(blocks) - 0.5), "tick0": 0, "dtick": step, "tickangle": 0, "fixedrange": True}
+
+
+def check_layer(layer: str, blocks: Blocks) -> None:
+    names = [name for block in blocks for name in block.values()]
+    if layer not in names:
+        raise SettingError(f"There is no layer {layer!r}.", choices(layer, names))
+
+
+def colour_axis(sheet: Sheet, rows: int, **bar: Any) -> dict[str, Any]:
+    """The one scale that the maps in the first `rows` rows share, with its bar beside them."""
+    length = 1 - sheet.rows[rows - 1][0]
+    place = {"y": 1, "yanchor": "top", "len": length, "ypad": 0, "x": 1.005, "thickness": 10}
+    return {"colorscale": SCALE, "colorbar": {**place, "outlinewidth": 0, **bar}}
+
+
+def add_map(
+    sheet: Sheet,
+    title: str,
+    blocks: Blocks,
+    values: Mapping[str, float],
+    hovers: Mapping[str, str],
+    *,
+    row: int = 0,
+    variant: str | None = None,
+    selected: str | None = None,
+) -> None:
+    """Draw `values` by layer name. Each cell carries [variant, layer], which a click hands back."""
+    rows = projections(blocks)
+    names = [[block.get(projection, "") for block in blocks] for projection in rows]
+    cells = go.Heatmap(
+        z=[[values.get(name) for name in line] for line in names],
+        text=[[f"{label(name)}<br>{hovers.get(name, '')}" for name in line] for line in names],
+        customdata=[[[variant, name] for name in line] for line in names],
+        hovertemplate="%{text}<extra></extra>",
+        hoverongaps=False,
+        coloraxis="coloraxis",
+        xgap=2,
+        ygap=2,
+    )
+    ticks = {"tickvals": list(range(len(rows))), "ticktext": [label(name) for name in rows]}
+    y = {**ticks, "range": (len(rows) - 0.5, -0.5), "showgrid": False, "fixedrange": True}
+    place = sheet.chart(title, [cells], row=row, x={**block_axis(blocks), "showline": False}, y=y)
+    for down, line in enumerate(names):
+        if selected in line:
+            across = line.index(selected)
+            box = {"x0": across - 0.5, "x1": across + 0.5, "y0": down - 0.5, "y1": down + 0.5}
+            sheet.layout["shapes"].append({"type": "rect", "line": {"color": ALERT, "width": 3}, **box, **place})

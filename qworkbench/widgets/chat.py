@@ -1,0 +1,184 @@
+"""Step 6: talk to the original and its variants side by side."""
+
+from typing import Any
+
+import ipywidgets as widgets
+
+from qworkbench.errors import SettingError
+from qworkbench.progress import OnProgress
+from qworkbench.results.base import ORIGINAL
+from qworkbench.results.chat import Replies
+from qworkbench.runtime.chat import Sampling
+from qworkbench.study import Study
+from qworkbench.variant import Variant
+from qworkbench.widgets import markup, transcript
+from qworkbench.widgets.controls import button, column, field, on_enter, replace_children, row, show, styled
+from qworkbench.widgets.panel import StudyPanel, call
+from qworkbench.widgets.picker import VariantPicker
+from qworkbench.widgets.worker import Task
+
+
+class _Turn(widgets.HTML):
+    """Each turn is its own widget, because every update sends a widget's whole text again."""
+
+    replies: Replies
+
+    def draw(self, replies: Replies, *, live: bool = False) -> None:
+        self.replies = replies
+        self.value = transcript.turn(replies, live=live)
+
+
+class ChatPanel(StudyPanel):
+    """Streams the replies of the original and its variants together, over several turns."""
+
+    _step = "Chat"
+    _title = "Hear the difference"
+    _lead = (
+        "Every model gets the same message, settings and seed. "
+        "The first token where a variant leaves the original is marked."
+    )
+
+    def __init__(self, study: Study) -> None:
+        super().__init__(study)
+        self._live: _Turn | None = None
+        self._asked = ""
+        self._speakers: dict[str, Variant] = {}  # by the names that the transcript knows them by
+        self._picker = VariantPicker("Let this variant answer too", self._redraw)
+        self._sampling = {
+            "max_new_tokens": field(
+                widgets.BoundedIntText,
+                "Longest reply",
+                "In tokens",
+                value=Sampling.max_new_tokens,
+                min=1,
+                max=8192,
+            ),
+            "temperature": field(
+                widgets.BoundedFloatText,
+                "Temperature",
+                "At 0 each model takes its likeliest token, which is the fairest comparison",
+                value=Sampling.temperature,
+                max=5,
+                step=0.1,
+            ),
+            "top_p": field(
+                widgets.BoundedFloatText,
+                "Top p",
+                "Sample only from the likeliest tokens that add up to this probability",
+                value=Sampling.top_p,
+                min=0.01,
+                max=1,
+                step=0.01,
+            ),
+            "seed": field(widgets.BoundedIntText, "Seed", "Shared by all models", value=Sampling.seed, max=2**31),
+        }
+        self._turns = column()
+        self._notes = widgets.HTML()
+        self._completes = not getattr(study.tokenizer, "chat_template", None)
+        self._message = field(
+            widgets.Text,
+            "Text to continue" if self._completes else "Message",
+            "Press Enter to send it",
+            placeholder="The sky is blue because" if self._completes else "Why is the sky blue?",
+        )
+        on_enter(self._message, self._guarded(self._ask))
+        self._go = button("Send", "Ask all the models", self._guarded(self._ask), "primary")
+        self._halt = button("Stop", "Stop the replies where they are", self._guarded(self._stop_tasks))
+        self._clear = button("New chat", "Forget this conversation", self._guarded(self._forget))
+        self._show_python(f"replies = {call('study.chat', self._message.placeholder)}")
+        self._lay_out(
+            row(*self._sampling.values(), styled(self._picker, "right")),
+            self._turns,
+            self._notes,
+            row(styled(self._message, "grow"), self._go, self._halt, self._clear),
+            self._status,
+        )
+
+    @property
+    def _last(self) -> Replies | None:
+        return self._turns.children[-1].replies if self._turns.children else None
+
+    def _ask(self) -> None:
+        prompt = self._message.value
+        if self._busy:
+            return
+        if not prompt.strip():
+            raise SettingError("There is nothing to send.", "Type a message first.")
+        after, names = self._last, self._picker.chosen or [ORIGINAL]
+        settings: dict[str, Any] = {key: control.value for key, control in self._sampling.items()}
+
+        def work(progress: OnProgress) -> None:
+            self._guarded(self._draw)(self._study.chat(prompt, *names, after=after, progress=progress, **settings))
+
+        changed = {key: value for key, value in settings.items() if value != getattr(Sampling, key)}
+        line = call("study.chat", prompt, *names, **changed)
+        self._show_python(f"replies = {line[:-1]}, after=replies)" if after else f"replies = {line}")
+        self._asked, self._message.value = prompt, ""
+        self._run("Replying", work, stoppable=False, timed=False)
+
+    def _draw(self, replies: Replies, *, live: bool = False) -> None:
+        if self._live is None:
+            self._live = _Turn()
+            self._live.replies = replies
+            self._turns.children += (self._live,)
+            self._speakers |= {name: variant for name, variant in self._study.variants.items() if name in replies}
+            self._redraw()
+        self._live.draw(replies, live=live)
+
+    def _on_progress(self, task: Task) -> None:
+        if task.progress and task.progress.partial:
+            self._draw(task.progress.partial, live=True)
+
+    def _on_end(self, task: Task) -> None:
+        if task.error and task.progress and task.progress.partial:
+            self._draw(task.progress.partial)
+        elif task.error and not self._message.value:
+            self._message.value = self._asked  # nothing was answered, so it can be mended and sent again
+        self._live = None
+
+    def _hear(self, change: str) -> None:
+        if change == "chat" and not self._busy:  # from a cell, or from another panel
+            self._show_latest()
+        elif change == "variants":
+            self._follow_variants()
+
+    def _show_latest(self) -> None:
+        replies: Replies = self._study._latest["chat"]
+        if self._last is None or replies[ORIGINAL].messages[:-1] != self._last[ORIGINAL].conversation:
+            self._forget()
+        self._draw(replies)
+        self._live = None
+
+    def _follow_variants(self) -> None:
+        """Carry renames and removals into the transcript."""
+        present = self._study.variants.values()
+        for name, variant in self._speakers.items():
+            now = variant.name if variant in present else None
+            if now != name:
+                for turn in self._turns.children:
+                    turn.draw(turn.replies.renamed(name, now))
+        self._speakers = {variant.name: variant for variant in self._speakers.values() if variant in present}
+
+    def _forget(self) -> None:
+        replace_children(self._turns, [])
+        self._speakers = {}
+
+    def _is_done(self) -> bool:
+        return "chat" in self._study._latest
+
+    def _refresh(self) -> None:
+        self._picker.refresh(self._study)
+        last = self._last
+        self._go.disabled = self._busy
+        self._halt.disabled = not self._busy
+        self._clear.disabled = self._busy or last is None
+        show(self._turns, last)
+
+        notices = list(last.notices) if last else []
+        if late := [name for name in self._picker.chosen if last and name not in last]:
+            notices.append(f"{', '.join(late)} will join by taking up the original's side of the conversation.")
+        invitation = "Send a message, and the replies appear here side by side."
+        if self._completes:
+            invitation = "This is a base model, with no chat template. Begin a text, and it will be continued."
+        self._notes.value = ("" if last else markup.empty(invitation)) + markup.notices(notices)
+        show(self._notes, self._notes.value)

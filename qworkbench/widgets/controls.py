@@ -1,0 +1,89 @@
+"""Small makers of ipywidgets, so that every control has a label, a tooltip and the same look."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import ipywidgets as widgets
+
+Action = Callable[[], None]
+
+
+def styled(widget: Any, *styles: str) -> Any:
+    """Give a widget classes of the style sheet, such as "row" for `.qw-row`."""
+    for style in styles:
+        widget.add_class(f"qw-{style}")
+    return widget
+
+
+def set_style(widget: widgets.DOMWidget, style: str, on: bool) -> None:
+    (widget.add_class if on else widget.remove_class)(f"qw-{style}")
+
+
+def show(widget: widgets.DOMWidget, visible: object) -> None:
+    widget.layout.display = None if visible else "none"
+
+
+def row(*children: widgets.Widget) -> widgets.Box:
+    return styled(widgets.Box(children), "row")
+
+
+def column(*children: widgets.Widget) -> widgets.Box:
+    return styled(widgets.Box(children), "column")
+
+
+def card(*children: widgets.Widget) -> widgets.Box:
+    return styled(column(*children), "card")
+
+
+def fold(title: str, *children: widgets.Widget) -> widgets.Accordion:
+    return styled(widgets.Accordion([column(*children)], titles=[title]), "fold")
+
+
+def button(label: str, tooltip: str, action: Action, *styles: str) -> widgets.Button:
+    made = styled(widgets.Button(description=label, tooltip=tooltip), *styles)
+    made.on_click(lambda _: action())
+    return made
+
+
+def field(kind: type, label: str, tooltip: str, on_change: Action | None = None, **settings: Any) -> Any:
+    """An input of the given ipywidgets class, with its label above it (beside it, for a checkbox)."""
+    made = styled(kind(description=label, tooltip=tooltip, **settings), "field")
+    if on_change is not None:
+        made.observe(lambda _: on_change(), "value")
+    return made
+
+
+def on_enter(box: widgets.Text, action: Action) -> None:
+    """Act on the Enter key alone. Watching the value would also act when the box loses focus."""
+    box.on_msg(lambda _, content, buffers: action() if content.get("event") == "submit" else None)
+
+
+def offer(menu: widgets.Dropdown, options: list[tuple[str, Any]]) -> None:
+    """Replace a menu's options, and keep its choice if that is still among them."""
+    if list(menu.options) != options:
+        chosen, values = menu.value, [value for _, value in options]
+        menu.options = options
+        menu.value = chosen if chosen in values else next(iter(values), None)
+
+
+def descendants(widget: widgets.Widget) -> Iterator[widgets.Widget]:
+    for child in getattr(widget, "children", ()):
+        yield child
+        yield from descendants(child)
+
+
+def discard(*unwanted: widgets.Widget) -> None:
+    """Close widgets and all their parts. ipywidgets keeps each one alive until it is closed."""
+    for widget in unwanted:
+        discard(*getattr(widget, "children", ()))
+        parts = [getattr(widget, name, None) for name in ("layout", "style")]
+        widget.close()
+        for part in parts:
+            if isinstance(part, widgets.Widget):
+                part.close()
+
+
+def replace_children(box: widgets.Box, children: list[widgets.Widget]) -> None:
+    gone = [child for child in box.children if child not in children]
+    box.children = children
+    discard(*gone)

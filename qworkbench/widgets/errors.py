@@ -1,0 +1,147 @@
+"""Step 4: see which layers suffer, and open one."""
+
+import ipywidgets as widgets
+
+from qworkbench.plots.layer_errors import METRICS
+from qworkbench.progress import OnProgress
+from qworkbench.results.layers import LayerDetail, LayerErrors
+from qworkbench.study import Study
+from qworkbench.widgets import markup
+from qworkbench.widgets.controls import button, card, field, offer, row, set_style, show, styled
+from qworkbench.widgets.figure import FigureView
+from qworkbench.widgets.panel import StudyPanel, call
+from qworkbench.widgets.picker import VariantPicker
+
+
+class ErrorsPanel(StudyPanel):
+    """Maps each variant's error over the model's layers. A click opens a layer."""
+
+    _step = "Errors"
+    _title = "Find the damage"
+    _lead = "The original and each variant read the same held-out text, and every layer's outputs are compared."
+
+    def __init__(self, study: Study) -> None:
+        super().__init__(study)
+        self._drawn: object = None
+        self._opened: LayerDetail | None = None
+        self._picker = VariantPicker("Include this variant", self._guarded(self._show_call))
+        self._metric = field(
+            widgets.ToggleButtons,
+            "Error",
+            "Which error the colours show",
+            self._guarded(self._show_call),
+            options=[(name.capitalize(), name) for name in METRICS],
+            tooltips=list(METRICS.values()),
+        )
+        self._measure = button("Measure", "Compare the ticked variants", self._guarded(self._start), "right")
+        self._about = widgets.HTML()
+        self._map = FigureView(self._guarded(self._pick))
+        self._variant = field(widgets.Dropdown, "Variant", "Whose layer to open", self._guarded(self._open))
+        self._layer = field(widgets.Dropdown, "Layer", "Or click a cell of a map", self._guarded(self._open))
+        self._facts = styled(widgets.HTML(), "grow")
+        self._detail = FigureView()
+        self._closeup = card(row(self._variant, styled(self._layer, "wide"), self._facts), self._detail)
+        self._show_call()
+        self._lay_out(
+            row(self._metric, self._picker, self._measure),
+            self._status,
+            self._about,
+            self._map,
+            self._closeup,
+        )
+
+    @property
+    def _errors(self) -> LayerErrors | None:
+        return self._study._latest.get("layer_errors")
+
+    @property
+    def _unmeasured(self) -> list[str]:
+        return [name for name in self._picker.chosen if name not in (self._errors or ())]
+
+    def _on_shown(self) -> None:
+        if self._unmeasured and not self._busy:
+            self._start()
+
+    def _start(self) -> None:
+        names = self._picker.chosen
+
+        def work(progress: OnProgress) -> None:
+            self._study.layer_errors(*names, progress=progress)
+
+        self._show_call()
+        self._run("Measuring", work)
+
+    def _show_call(self) -> None:
+        measure = call("study.layer_errors", *self._picker.chosen)
+        self._show_python(f"errors = {measure}", call("errors.plot", metric=self._metric.value))
+
+    def _pick(self, variant: str, layer: str) -> None:
+        with self._quietly():
+            self._variant.value, self._layer.value = variant, layer
+        self._open()
+
+    def _open(self) -> None:
+        variant, layer = self._variant.value, self._layer.value
+        if variant is None or layer is None:
+            self._draw_detail(None)
+            return
+
+        def work(progress: OnProgress) -> None:
+            if (variant, layer) == (self._variant.value, self._layer.value):  # else a later click has won
+                self._guarded(self._draw_detail)(self._study.layer_detail(variant, layer))
+
+        self._show_python(f"{call('study.layer_detail', variant, layer)}.plot()")
+        self._run(f"Opening {layer}", work, stoppable=False)
+
+    def _draw_detail(self, detail: LayerDetail | None) -> None:
+        self._opened = detail
+        self._detail.draw(detail and detail.plot(), detail.layer if detail else "")
+
+    def _is_done(self) -> bool:
+        return bool(self._errors)
+
+    def _refresh(self) -> None:
+        self._picker.refresh(self._study)
+        self._measure.disabled = self._busy or not self._picker.chosen
+        set_style(self._measure, "primary", bool(self._unmeasured))
+        errors = self._errors
+        for name in list(errors or ()):
+            if errors is not None and name not in self._picker.chosen:
+                errors = errors.renamed(name, None)
+
+        show(self._closeup, errors)
+        self._draw_closeup(errors)
+        self._about.value = self._describe(errors)
+        view = (self._errors, *(errors or ()), self._metric.value, self._layer.value)
+        if view != self._drawn:
+            self._drawn = view
+            self._map.draw(errors.plot(metric=self._metric.value, layer=self._layer.value) if errors else None)
+
+    def _describe(self, errors: LayerErrors | None) -> str:
+        if not self._study.variants:
+            return markup.empty("There is no variant yet. Quantize the model first.")
+        if not errors:
+            return markup.empty("Tick the variants to compare, and press Measure.")
+        source = f"Relative errors, on {errors.tokens:,} tokens of {errors.text}."
+        waiting = [] if self._busy else [f"{name} is not measured yet." for name in self._unmeasured]
+        return markup.hint(f"{METRICS[self._metric.value]} {source}") + markup.notices([*errors.notices, *waiting])
+
+    def _draw_closeup(self, errors: LayerErrors | None) -> None:
+        offer(self._variant, [(name, name) for name in errors or ()])
+        if errors and not self._layer.options:
+            layers = [name for block in errors.blocks for name in block.values()]
+            self._layer.options = [("None", None), *((name, name) for name in layers)]
+            self._layer.index = 0
+        if self._opened and self._opened.variant not in (errors or ()):
+            self._layer.index = 0
+            self._draw_detail(None)
+        detail = self._opened
+        if detail is None:
+            self._facts.value = markup.hint("Click a cell of a map to open that layer.")
+            return
+        facts = (
+            "{} outputs × {} inputs".format(*detail.shape),
+            f"{detail.scheme.bits} bits" if detail.scheme else "held in float",
+            f"weight error {detail.weight_error:.1%}",
+        )
+        self._facts.value = "".join(map(markup.badge, facts))

@@ -1,0 +1,102 @@
+"""Pieces of HTML. A widget does not sanitise its HTML, so every function here escapes its text."""
+
+import re
+import traceback
+from collections.abc import Iterable, Mapping
+from html import escape
+
+from qworkbench.errors import QWorkbenchError, first_line
+from qworkbench.plots.theme import slot
+from qworkbench.results.base import Table
+
+
+def text(words: str, style: str) -> str:
+    """Words in one of the style sheet's classes, such as "hint" for `.qw-hint`."""
+    return f'<div class="qw-{style}">{escape(words)}</div>'
+
+
+def hint(words: str) -> str:
+    return text(words, "hint")
+
+
+def empty(words: str) -> str:
+    """What stands in for a result that does not exist yet."""
+    return text(words, "empty")
+
+
+def badge(words: str, tone: str = "plain") -> str:
+    return f'<span class="qw-badge qw-{tone}">{escape(words)}</span>'
+
+
+def colour_class(colour: int) -> str:
+    return f"qw-colour-{slot(colour)}"
+
+
+def model_name(name: str, colour: int) -> str:
+    return f'<span class="qw-name {colour_class(colour)}">{escape(name)}</span>'
+
+
+def notices(messages: Iterable[str], tone: str = "warning") -> str:
+    unique = dict.fromkeys(messages)
+    return "".join(f'<div class="qw-message qw-{tone}">{escape(message)}</div>' for message in unique)
+
+
+def error(problem: BaseException) -> str:
+    """Our own errors carry a remedy. Any other is a surprise, so it comes with its traceback, folded."""
+    if isinstance(problem, QWorkbenchError):
+        cause, remedy, details = problem.cause, problem.remedy, ""
+    else:
+        cause = f"{type(problem).__name__}: {first_line(problem)}"
+        remedy = "qworkbench did not expect this. If it happens again, report it with the traceback."
+        trace = escape("".join(traceback.format_exception(problem)))
+        details = f"<details><summary>Traceback</summary><pre>{trace}</pre></details>"
+    body = f"<strong>{escape(cause)}</strong><div>{escape(remedy)}</div>{details}"
+    return f'<div class="qw-message qw-error" role="alert">{body}</div>'
+
+
+def tiles(*facts: tuple[str, str, str]) -> str:
+    """Headline figures, each a (label, value, small print)."""
+    cells = "".join(
+        f"<div>{text(label, 'label')}{text(value, 'value')}{hint(detail)}</div>" for label, value, detail in facts
+    )
+    return f'<div class="qw-tiles">{cells}</div>'
+
+
+def table(content: Table, colours: Mapping[str, int]) -> str:
+    """A result's table, whose first column names models."""
+    head = "".join(f"<th>{escape(cell)}</th>" for cell in content.header)
+    body = ""
+    for name, *cells in content.rows:
+        rest = "".join(f"<td>{escape(cell)}</td>" for cell in cells)
+        body += f"<tr><td>{model_name(name, colours[name])}</td>{rest}</tr>"
+    return f'<table class="qw-table"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
+
+
+def bar(fraction: float | None) -> str:
+    """A progress bar. With None it only shows that something is going on."""
+    if fraction is None:
+        return '<div class="qw-bar qw-endless" role="progressbar"><div></div></div>'
+    percent = f"{100 * min(fraction, 1):.1f}"
+    fill = f'<div style="width:{percent}%"></div>'
+    return f'<div class="qw-bar" role="progressbar" aria-valuenow="{percent}">{fill}</div>'
+
+
+_STRING_OR_COMMENT = re.compile(r"""('(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|#.*)""")
+
+
+def code(source: str, title: str) -> str:
+    coloured = ""
+    for index, part in enumerate(_STRING_OR_COMMENT.split(source)):
+        kind = "comment" if part.startswith("#") else "string"
+        coloured += f'<span class="qw-{kind}">{escape(part)}</span>' if index % 2 else escape(part)
+    return f'<div class="qw-code">{text(title, "label")}<pre>{coloured}</pre></div>'
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,165 @@
+"""What every step shares: a heading, work done in the background, errors in place, and the Python shown.
+
+A panel's controls only queue work on the study. `_refresh` then draws whatever the study holds, so a change
+looks the same whether a click or a cell made it.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ipywidgets as widgets
+
+from qworkbench.errors import Cancelled, QWorkbenchWarning, SettingError
+from qworkbench.study import Study
+from qworkbench.widgets import markup
+from qworkbench.widgets.frame import DRAWING, Frame
+from qworkbench.widgets.status import Status
+from qworkbench.widgets.worker import WORKER, Task, Work
+
+# Panels show each result's notices in place, so the warnings that repeat them would only be noise.
+warnings.filterwarnings("ignore", category=QWorkbenchWarning, module=r"qworkbench\.widgets\.")
+
+
+class Panel(Frame):
+    _step: str  # its name in the workbench's navigation
+    _title: str
+    _lead: str
+
+    def __init__(self, study: Study | None) -> None:
+        if study is not None and not isinstance(study, Study):
+            raise SettingError(f"A {type(study).__name__} is not a study.", "Make one with qw.Study(model).")
+        super().__init__(study)
+        self._tasks: list[Task] = []
+        self._unsubscribe: Callable[[], None] = lambda: None
+        self._on_change: Callable[[], None] = lambda: None  # the workbench listens here
+        self._deaf = True  # until `_lay_out`, since the controls are still being made
+        self._redraw = self._guarded(lambda: None)
+        self._status = Status(self._guarded(self._stop_tasks))
+        self._python = widgets.HTML()
+
+    # What a step fills in
+
+    def _refresh(self) -> None:
+        """Draw the study's state. This follows every click, every change and the end of every task."""
+        raise NotImplementedError
+
+    def _is_done(self) -> bool:
+        """Whether the workbench ticks this step off."""
+        raise NotImplementedError
+
+    def _hear(self, change: str) -> None:
+        """The study announced a change."""
+
+    def _on_shown(self) -> None:
+        """The workbench turned to this step."""
+
+    def _on_progress(self, task: Task) -> None:
+        """A task has got further. This comes ten times a second at most."""
+
+    def _on_end(self, task: Task) -> None:
+        """A task finished, failed or was stopped."""
+
+    # What a step uses
+
+    def _lay_out(self, *body: widgets.Widget) -> None:
+        heading = widgets.HTML(markup.text(self._title, "title") + markup.text(self._lead, "lead"))
+        self._fill(heading, *body, self._python)
+        self._deaf = False
+        self._watch(self._study)
+
+    def _watch(self, study: Study | None) -> None:
+        self._unsubscribe()
+        self._study = study
+        if study is not None:
+            self._unsubscribe = study._subscribe(self._guarded(self._hear))
+        self._redraw()
+
+    def _guarded(self, action: Callable[..., None]) -> Callable[..., None]:
+        """Wrap a callback, so that the panel refreshes after it and shows anything that it raises."""
+
+        def guarded(*arguments: Any) -> None:
+            with DRAWING:
+                if self._closed or self._deaf:
+                    return
+                self._attempt(action, *arguments)
+                with self._quietly():
+                    self._attempt(self._refresh)
+                self._attempt(self._on_change)
+
+        return guarded
+
+    @contextmanager
+    def _quietly(self) -> Iterator[None]:
+        """Set controls without that counting as a click."""
+        was, self._deaf = self._deaf, True
+        try:
+            yield
+        finally:
+            self._deaf = was
+
+    def _run(self, label: str, work: Work, *, stoppable: bool = True, timed: bool = True) -> None:
+        """Queue work. Without `timed`, the status shows neither a fraction nor the time left."""
+
+        def update(task: Task) -> None:
+            with DRAWING:
+                if not self._closed:
+                    self._status.follow(task, stoppable=stoppable, timed=timed)
+                    self._on_progress(task)
+
+        task = Task(label, work, update, self._guarded(self._end))
+        if not self._tasks:
+            self._status.follow(task, stoppable=stoppable, timed=timed)
+        self._tasks.append(task)
+        WORKER.submit(task)
+
+    def _show_python(self, *lines: str) -> None:
+        self._python.value = markup.code("\n".join(lines), "The same in Python")
+
+    @property
+    def _busy(self) -> bool:
+        return bool(self._tasks)
+
+    def _stop_tasks(self) -> None:
+        for task in list(self._tasks):
+            self._status.follow(task, stoppable=False, timed=False)
+            WORKER.stop(task)
+
+    def _end(self, task: Task) -> None:
+        self._tasks.remove(task)
+        if isinstance(task.error, Cancelled):
+            self._status.say(markup.notices([f"{task.label} was stopped."], "plain"))
+        else:
+            self._status.say(markup.error(task.error) if task.error else "")
+        self._on_end(task)
+
+    def _attempt(self, action: Callable[..., None], *arguments: Any) -> None:
+        try:
+            action(*arguments)
+        except Exception as error:
+            self._status.say(markup.error(error))
+
+    def _release(self) -> None:
+        self._unsubscribe()
+        self._stop_tasks()
+
+
+class StudyPanel(Panel):
+    """A step that needs a model, and keeps to one study for life."""
+
+    _study: Study
+
+    def __init__(self, study: Study) -> None:
+        if study is None:
+            raise SettingError(
+                f"{type(self).__name__} needs a study.",
+                "Load a model in the workbench first, or make one with qw.Study(model).",
+            )
+        super().__init__(study)
+
+
+def call(function: str, *arguments: object, **keywords: object) -> str:
+    """A line of Python. Keywords that are None are left out."""
+    given = [f"{name}={value!r}" for name, value in keywords.items() if value is not None]
+    return f"{function}({', '.join([*map(repr, arguments), *given])})"

@@ -1,0 +1,140 @@
+"""Step 5: measure how much worse each variant predicts text, and whether that is more than noise."""
+
+from functools import partial
+from typing import Any
+
+import ipywidgets as widgets
+
+from qworkbench.progress import OnProgress
+from qworkbench.results.base import ORIGINAL
+from qworkbench.results.perplexity import Scores
+from qworkbench.study import Study
+from qworkbench.widgets import markup
+from qworkbench.widgets.controls import button, field, row, styled
+from qworkbench.widgets.figure import FigureView
+from qworkbench.widgets.panel import StudyPanel, call
+from qworkbench.widgets.picker import VariantPicker
+from qworkbench.widgets.text_source import TextSource, length_field
+from qworkbench.widgets.worker import Task
+
+QUICK_WINDOWS = 16
+
+_GUIDE = (
+    "Lower is better for perplexity and for KL. KL measures the distance from the original's predictions, "
+    "so it is the better judge. A difference whose interval includes zero may be noise."
+)
+
+
+class PerplexityPanel(StudyPanel):
+    """Scores the original and its variants on the same text."""
+
+    _step = "Perplexity"
+    _title = "Measure the cost"
+    _lead = "Perplexity is how surprised a model is by real text. All the models are scored on the same windows."
+
+    def __init__(self, study: Study) -> None:
+        super().__init__(study)
+        self._drawn: Scores | None = None
+        changed = self._guarded(partial(self._show_call, True))
+        self._picker = VariantPicker("Score this variant beside the original", changed)
+        self._source = TextSource(changed)
+        self._length = length_field(
+            "Window",
+            "Longer windows give lower perplexities. Most papers use 2,048.",
+            study.summary.context,
+            changed,
+        )
+        self._overlap = field(
+            widgets.Dropdown,
+            "Stride",
+            "Overlapping windows give each token more context, and take longer. Most papers use none.",
+            changed,
+            options=[("No overlap", 1), ("Half a window", 2), ("A quarter", 4)],
+        )
+        self._windows = field(
+            widgets.BoundedIntText,
+            "Quick windows",
+            "How many windows a quick run spreads through the text",
+            changed,
+            value=QUICK_WINDOWS,
+            min=1,
+            max=100_000,
+        )
+        quick, full = (self._guarded(partial(self._start, is_quick)) for is_quick in (True, False))
+        self._quick = button("Quick run", "Score a part of the text", quick, "primary", "right")
+        self._full = button("Full test set", "Score all of the text, which may take long", full)
+        self._figure = FigureView()
+        self._report = widgets.HTML()
+        self._show_call(True)
+        self._lay_out(
+            row(self._source.menu, self._length, self._overlap, self._windows, self._quick, self._full),
+            self._source.details,
+            self._picker,
+            self._status,
+            self._figure,
+            styled(self._report, "scrolls"),
+        )
+
+    def _settings(self, quick: bool) -> dict[str, Any]:
+        length, parts = self._length.value, self._overlap.value
+        stride = None if parts == 1 else length // parts
+        return {"seq_len": length, "stride": stride, "windows": self._windows.value if quick else None}
+
+    def _names(self) -> list[str]:
+        """Naming no model would mean all of them."""
+        return self._picker.chosen or [ORIGINAL]
+
+    def _show_call(self, quick: bool) -> None:
+        names = [] if self._picker.chosen == list(self._study.variants) else self._names()
+        measure = call("study.perplexity", *names, text=self._source.as_python(), **self._settings(quick))
+        self._show_python(f"scores = {measure}", "scores.plot()")
+
+    def _start(self, quick: bool) -> None:
+        names, text, settings = self._names(), self._source.read(), self._settings(quick)
+
+        def work(progress: OnProgress) -> None:
+            self._study.perplexity(*names, text=text, progress=progress, **settings)
+
+        self._show_call(quick)
+        self._run("Scoring", work)
+
+    def _on_progress(self, task: Task) -> None:
+        if task.progress and task.progress.partial:
+            self._draw(task.progress.partial, markup.badge("Still running"))
+
+    def _on_end(self, task: Task) -> None:
+        self._drawn = None  # what is on show was only on the way to a result
+
+    def _is_done(self) -> bool:
+        return "perplexity" in self._study._latest
+
+    def _refresh(self) -> None:
+        self._source.refresh()
+        self._picker.refresh(self._study)
+        self._quick.disabled = self._full.disabled = self._busy
+        scores: Scores | None = self._study._latest.get("perplexity")
+        if self._busy:
+            return
+        if scores is None:
+            self._drawn = None
+            self._figure.draw(None)
+            self._report.value = markup.empty("Press Quick run for a first figure, with its error bar.")
+        elif scores is not self._drawn:
+            protocol = scores.protocol
+            share = f"Partial run: {protocol.windows:,} of {protocol.total_windows:,} windows"
+            self._draw(
+                scores,
+                markup.badge(share, "warning") if protocol.partial else markup.badge("Whole text", "good"),
+            )
+
+    def _draw(self, scores: Scores, badge: str) -> None:
+        self._drawn = scores
+        table = scores.table()
+        self._figure.draw(scores.plot(), f"{scores.protocol.text_hash} {scores.protocol.seq_len}")
+        self._report.value = (
+            badge
+            + markup.table(table, scores.colours)
+            + markup.hint(table.notes[0])
+            + (markup.hint(_GUIDE) if len(scores) > 1 else "")
+            + markup.notices(scores.notices)
+        )

@@ -1,0 +1,1 @@
+"""Tests of the plots, the widgets and the launcher."""

@@ -1,0 +1,128 @@
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager, suppress
+
+import psutil
+import pytest
+
+import qworkbench as qw
+from tests.support import unavailable
+from tests.ui.driving import PATIENCE, settle
+
+CHROMIUM_FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+@pytest.fixture
+def quantized(study):
+    """A tiny study with the variants "w4" and "w2"."""
+    study.quantize(qw.Recipe(method="rtn", bits=4), name="w4")
+    study.quantize(qw.Recipe(method="rtn", bits=2), name="w2")
+    return study
+
+
+@pytest.fixture
+def opened():
+    """Makes widgets, and closes them after the test."""
+    made = []
+
+    def open_widget(kind, *arguments):
+        made.append(kind(*arguments))
+        return made[-1]
+
+    yield open_widget
+    for widget in made:
+        widget.close()
+    settle()
+
+
+@pytest.fixture
+def page():
+    """A Chromium page that can reach this machine only."""
+    from playwright.sync_api import expect, sync_playwright
+
+    path = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    if path is None:
+        unavailable("there is no Chromium on PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=CHROMIUM_FLAGS)
+        page = browser.new_page(viewport={"width": 1400, "height": 1600})
+        page.route(re.compile(r"^https?://(?!127\.0\.0\.1[:/])"), lambda route: route.abort())
+        page.set_default_timeout(PATIENCE * 1000)
+        expect.set_options(timeout=PATIENCE * 1000)
+        yield page
+        browser.close()
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Runs the real launcher in `tmp_path`, and returns the address to open."""
+    with ExitStack() as servers:
+        yield lambda app=False: servers.enter_context(_served(tmp_path, app))
+
+
+@contextmanager
+def _served(folder, app):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    options = ["--no-browser", f"--port={port}"]
+    if app:
+        options += ["--Voila.ip=127.0.0.1"]
+    else:
+        options += ["--ip=127.0.0.1", "--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
+        options += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    private = {f"JUPYTER_{kind}_DIR": str(folder / ".jupyter" / kind) for kind in ("CONFIG", "DATA", "RUNTIME")}
+    environment = {**os.environ, **private, "IPYTHONDIR": str(folder / ".ipython"), "HF_HUB_OFFLINE": "1"}
+    environment["PATH"] = os.defpath  # as if the virtual environment were not activated
+    script = f"from qworkbench.launch import launch; raise SystemExit(launch({app}, {options}))"
+    log = folder / ".server.log"
+    with log.open("w") as output:
+        server = subprocess.Popen(
+            [sys.executable, "-c", script],
+            cwd=folder,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+        )
+    try:
+        deadline = time.monotonic() + PATIENCE
+        while not (found := re.search(r"http://127\.0\.0\.1:(\d+)/\S*token=(\w+)\s", log.read_text())):
+            assert server.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.2)
+        while not _listening(int(found[1])):
+            assert server.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.2)
+        yield f"http://127.0.0.1:{found[1]}/{'' if app else 'lab/tree/workbench.ipynb'}?token={found[2]}"
+    finally:
+        _stop(server)
+
+
+def _listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def _stop(server):
+    if server.poll() is not None:
+        return
+    family = psutil.Process(server.pid).children(recursive=True)
+    server.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        server.wait(20)
+    for process in family:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    server.wait()

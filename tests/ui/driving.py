@@ -1,0 +1,92 @@
+"""Use widgets from the kernel's side as a person would: by the labels on the controls that are showing."""
+
+import html
+import json
+import re
+import threading
+from contextlib import contextmanager
+
+import ipywidgets as widgets
+
+from qworkbench.widgets.figure import FigureView
+from qworkbench.widgets.worker import WORKER, Task
+
+HOSTILE = '<img src=x onerror="window.hacked=1"> $x$ %{y}'
+PATIENCE = 120
+
+
+def showing(widget):
+    if widget.layout.display != "none":
+        yield widget
+        for child in getattr(widget, "children", ()):
+            yield from showing(child)
+
+
+def control(panel, label):
+    found = [widget for widget in showing(panel) if getattr(widget, "description", None) == label]
+    assert found, f"No control is labelled {label!r}."
+    return found[0]
+
+
+def settle():
+    assert WORKER.wait(PATIENCE), "The worker never finished."
+
+
+def click(panel, label, *, wait=True):
+    button = control(panel, label)
+    assert not button.disabled, f"{label!r} is disabled."
+    button.click()
+    if wait:
+        settle()
+
+
+def fill(panel, values):
+    for label, value in values.items():
+        control(panel, label).value = value
+    settle()
+
+
+def source(panel):
+    values = [widget.value for widget in showing(panel) if isinstance(widget, widgets.HTML)]
+    return "\n".join(values)
+
+
+def words(panel):
+    return html.unescape(re.sub(r"<[^>]+>", " ", source(panel)))
+
+
+def python(panel):
+    """The lines under "The same in Python"."""
+    [block] = re.findall(r"The same in Python</div><pre>(.*?)</pre>", source(panel), re.S)
+    return html.unescape(re.sub(r"<[^>]+>", "", block))
+
+
+def views(panel):
+    return [widget for widget in showing(panel) if isinstance(widget, FigureView)]
+
+
+def figures(panel):
+    return [json.loads(view.spec) for view in views(panel)]
+
+
+def click_cell(view, *customdata):
+    view._handle_custom_msg({"clicked": list(customdata)}, [])
+    settle()
+
+
+@contextmanager
+def worker_held():
+    """Keep the worker busy, so that what is clicked inside has to wait."""
+    started, release = threading.Event(), threading.Event()
+
+    def hold(progress):
+        started.set()
+        release.wait(PATIENCE)
+
+    WORKER.submit(Task("Holding", hold, lambda _: None, lambda _: None))
+    assert started.wait(PATIENCE)
+    try:
+        yield
+    finally:
+        release.set()
+        settle()

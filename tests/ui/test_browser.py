@@ -1,0 +1,190 @@
+"""The real launcher, notebook and widgets in Chromium, on a tiny model."""
+
+import re
+
+import nbformat
+import pytest
+from playwright.sync_api import expect
+
+from qworkbench.launch import copy_notebook
+from tests.ui.driving import HOSTILE
+
+pytestmark = pytest.mark.slow
+
+
+class Screen:
+    """The workbench on a page. Only what is showing counts."""
+
+    def __init__(self, page):
+        self.page = page
+        self.root = page.locator(".qw-workbench")
+
+    def find(self, selector):
+        return self.root.locator(selector).filter(visible=True)
+
+    def button(self, name):
+        return self.root.get_by_role("button", name=name, exact=True).first
+
+    def click(self, *names):
+        for name in names:
+            self.button(name).click()
+
+    def field(self, label):
+        return self.root.get_by_label(label, exact=True).filter(visible=True).first
+
+    def sees(self, text):
+        expect(self.root.get_by_text(text).filter(visible=True).first).to_be_visible()
+
+    def load(self, folder):
+        self.field("Hub id or folder").fill(str(folder))
+        self.sees(f"qw.Study('{folder}')")
+        self.click("Load model")
+        self.sees("is loaded.")
+
+
+def run_cell(page, index):
+    page.locator(".jp-CodeCell .cm-content").nth(index).click()
+    page.keyboard.press("Control+Enter")
+
+
+def open_lab(page, address):
+    page.goto(address)
+    expect(page.get_by_text(re.compile(r"\| Idle"))).to_be_visible()
+    page.keyboard.press("Shift+Enter")  # the one thing that the notebook asks of a newcomer
+    screen = Screen(page)
+    expect(screen.root).to_be_visible()
+    return screen
+
+
+def add_cells(folder, *sources):
+    """Put cells right under the workbench, as a user's edits would."""
+    path = copy_notebook(folder)
+    notebook = nbformat.read(path, as_version=4)
+    notebook.cells[1:] = map(nbformat.v4.new_code_cell, sources)
+    nbformat.write(notebook, path)
+
+
+def test_all_seven_steps_in_jupyterlab(page, serve, tiny_folder, tmp_path):
+    add_cells(tmp_path, f"_ = workbench.study.quantize(qw.Recipe(method='rtn', bits=2), name={HOSTILE!r})")
+    screen = open_lab(page, serve())
+    screen.load(tiny_folder)
+
+    screen.click("Next: Calibrate")
+    screen.field("Text").select_option("Upload a file")
+    with page.expect_file_chooser() as chooser:
+        screen.find(".widget-upload").click()
+    chooser.value.set_files({"name": "mine.txt", "mimeType": "text/plain", "buffer": f"{HOSTILE}\n".encode() * 200})
+    screen.field("Samples").fill("4")
+    screen.field("Samples").press("Tab")
+    screen.sees("study.calibrate('mine.txt', samples=4")
+    screen.click("Use this text")
+    expect(screen.find(".qw-sample")).to_contain_text("<img src=x")
+    screen.sees("1 of 4 samples seen")
+    screen.click("Play")
+    screen.sees("4 of 4 samples seen")
+    expect(screen.find(".hm image")).to_have_count(1)
+
+    screen.click("Next: Quantize", "Step one block")
+    screen.sees("Paused after 1 of 2 blocks")
+    expect(screen.find(".scatterlayer .point")).to_have_count(1)
+    screen.click("Resume")
+    screen.sees("is ready")
+    expect(screen.find(".scatterlayer .point")).to_have_count(2)
+    run_cell(page, 1)
+    expect(screen.find(".qw-variant input").nth(1)).to_have_value(HOSTILE)
+
+    screen.click("Next: Errors")
+    expect(screen.find(".hm image")).to_have_count(2)
+    expect(screen.find(".legendtext").last).to_have_text(HOSTILE)
+    assert screen.find(".qw-figure .main-svg").first.bounding_box()["width"] == pytest.approx(
+        screen.find(".qw-figure").bounding_box()["width"], abs=1
+    )
+    screen.find(".nsewdrag").first.click(position={"x": 20, "y": 8}, force=True)
+    screen.sees("weight error")
+    screen.sees("'model.layers.0.self_attn.q_proj').plot()")
+    expect(screen.find(".barlayer .point").first).to_be_attached()
+
+    screen.click("Next: Perplexity", "Quick run")
+    screen.sees("Partial run: 16 of")
+    expect(screen.find(".qw-table tbody tr")).to_have_count(3)
+
+    screen.click("Next: Chat")
+    screen.field("Longest reply").fill("6")
+    for turn, message in enumerate(["<img src=x>", "And?"], start=1):
+        screen.field("Message").fill(message)
+        screen.field("Message").press("Enter")
+        expect(screen.find(".qw-pane")).to_have_count(3 * turn)
+        expect(screen.button("New chat")).to_be_enabled()
+    expect(screen.find(".qw-prompt").first).to_have_text("<img src=x>")
+    expect(screen.find(".qw-reply mark").first).to_be_visible()
+
+    screen.click("Next: Save")
+    screen.field("Folder").fill("saved")
+    screen.sees(".save('saved'")
+    screen.click("Save checkpoint")
+    screen.sees("Saved and checked")
+    assert (tmp_path / "saved" / "config.json").is_file()
+
+    assert page.evaluate("window.hacked") is None and screen.root.locator("img").count() == 0
+    assert page.locator(".jp-OutputArea-output[data-mime-type$='stderr']").count() == 0
+
+
+def test_voila_shows_the_workbench_alone_and_follows_a_dark_theme(page, serve, tiny_folder):
+    address = serve(app=True)
+    assert "qw-workbench" not in page.request.get(address.split("?")[0]).text()  # not without the token
+    page.goto(f"{address}&theme=dark")
+    screen = Screen(page)
+    screen.load(tiny_folder)
+    screen.click("Quantize", "Run")
+    screen.sees("is ready")
+    expect(screen.find(".hm image")).to_have_count(1)
+    expect(screen.find(".annotation-text").first).to_have_css("fill", re.compile(r"255, 255, 255"))
+    assert page.get_by_text("Go on in Python").count() == 0
+
+
+NEVER_ENDING = """
+import time
+from qworkbench.pipeline.walk import Walk
+sound = Walk.quantize_block
+def never_ending(self, block, tick):
+    while True: tick(0.5); time.sleep(0.01)
+Walk.quantize_block = never_ending
+print("slowed", "down")
+"""
+FAILING = """
+def failing(self, block, tick):
+    Walk.quantize_block = sound
+    raise RuntimeError("the disk is on fire")
+Walk.quantize_block = failing
+print("set to", "fail")
+"""
+
+
+def test_cancel_and_failures_leave_the_workbench_usable(page, serve, tiny_folder, tmp_path):
+    add_cells(tmp_path, NEVER_ENDING, FAILING)
+    screen = open_lab(page, serve())
+    screen.field("Hub id or folder").fill(str(tmp_path))
+    screen.field("Hub id or folder").press("Enter")
+    expect(screen.find(".qw-error")).to_contain_text("config.json")
+    screen.load(tiny_folder)
+
+    run_cell(page, 1)
+    expect(page.get_by_text("slowed down")).to_be_attached()
+    screen.click("Quantize", "Run")
+    screen.sees("Quantizing: 0 of 2 blocks")
+    screen.click("Chat")  # the page answers while the job runs
+    screen.sees("Hear the difference")
+    screen.click("Quantize", "Cancel")
+    screen.sees("The run was cancelled")
+
+    run_cell(page, 2)
+    expect(page.get_by_text("set to fail")).to_be_attached()
+    screen.click("Run")
+    expect(screen.find(".qw-error strong")).to_have_text("RuntimeError: the disk is on fire")
+    expect(screen.root.locator(".qw-error pre")).to_be_hidden()
+    screen.find(".qw-error summary").click()
+    expect(screen.find(".qw-error pre")).to_contain_text("in failing")
+
+    screen.click("Run")
+    screen.sees("is ready")
+    expect(screen.find(".qw-variant")).to_have_count(1)
