@@ -1,6 +1,8 @@
 """Small helpers that many tests share."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -48,3 +50,11 @@ def weights(variant):
 
 def assert_same_weights(one, other):
     torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=0)
+
+
+def python(*args, cwd=ROOT, env=None, check=True, **options):
+    """Run this interpreter in a new process."""
+    command = [sys.executable, *map(str, args)]
+    done = subprocess.run(command, cwd=cwd, env=os.environ | (env or {}), capture_output=True, text=True, **options)
+    assert not check or done.returncode == 0, done.stderr[-4000:]
+    return done

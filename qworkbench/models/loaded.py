@@ -48,8 +48,9 @@ class LoadedModel:
 
     def check_comparable(self, other: "LoadedModel") -> None:
         """Two models' predictions can be compared only if their token ids mean the same."""
-        same_words = other.tokenizer is self.tokenizer or other.tokenizer.get_vocab() == self.tokenizer.get_vocab()
-        if not same_words or other.vocabulary != self.vocabulary:
+        ours, theirs = self.tokenizer.get_vocab().items(), other.tokenizer.get_vocab().items()
+        # Some tokenizer classes add a special token when they are loaded, which changes no other id.
+        if not (ours <= theirs or theirs <= ours) or other.vocabulary != self.vocabulary:
             raise ModelError(
                 f"{other.name} and {self.name} have different vocabularies, so they cannot be compared.",
                 "Compare a variant with the model that it was made from.",

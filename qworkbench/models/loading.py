@@ -92,7 +92,8 @@ def _placed(
 
 
 def _refuse_quantized(model: PreTrainedModel, name: str) -> None:
-    if getattr(model.config, "quantization_config", None):
+    packed = any(hasattr(module, "quantized_weight") for module in model.modules())  # a variant's own model
+    if packed or getattr(model.config, "quantization_config", None):
         raise ModelError(
             f"{name} is quantized already.",
             "Start from its float original. To measure it beside that, use study.add(qw.load(...)).",

@@ -132,7 +132,7 @@ class Source:
             )
         return ModelError(
             f"transformers cannot build {name} as a causal language model: {first_line(error).split('. ')[0]}. "
-            f"Its config was written by transformers {self._written_by()}, and {transformers.__version__} is installed.",
+            f"Its config is from transformers {self._written_by()}, and {transformers.__version__} is installed.",
             "If the model is the newer, run `pip install --upgrade transformers`.",
         )
 

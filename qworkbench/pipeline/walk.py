@@ -53,7 +53,7 @@ class Walk:
         block = self._structure.blocks[index]
         module = self.model.get_submodule(block.path)
         if self._calibration is None:
-            solved = {}
+            solved: Solved = {}
             for number, stage in enumerate(block.stages):
                 tick(number / len(block.stages))
                 solved |= self._solve(stage, module, None)

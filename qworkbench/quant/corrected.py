@@ -6,7 +6,7 @@ best turns X into the original model's output Y:
 
     W* = W + (Y − X Wᵀ)ᵀ X (H + ridge × mean(diag H) × I)⁻¹
 
-and quantize W* instead. The idea of a corrected target is QEP's (Arai and Ichikawa, 2025). For layers
+and quantize W* instead. The idea of a corrected target is that of QEP and Qronos. For layers
 that write into the residual stream, `pipeline.targets` chooses a Y that cancels the stream's drift too.
 """
 

@@ -28,12 +28,12 @@ def check_ids(loaded: LoadedModel, windows: Sequence[Sequence[int]], name: str) 
         if min(window) < 0 or max(window) >= loaded.vocabulary:
             bad = min(window) if min(window) < 0 else max(window)
             raise TextError(
-                f"Sample {number} of {name} holds the id {bad}, and {loaded.name} has ids 0 to {loaded.vocabulary - 1}.",
+                f"Sample {number} of {name} holds the id {bad}, and the model has ids 0 to {loaded.vocabulary - 1}.",
                 "Use this model's own tokenizer.",
             )
         if loaded.context and len(window) > loaded.context:
             raise TextError(
-                f"Sample {number} of {name} has {len(window)} tokens, and {loaded.name} reads at most {loaded.context}.",
+                f"Sample {number} of {name} has {len(window)} tokens, and the model reads at most {loaded.context}.",
                 "Cut it shorter.",
             )
 

@@ -1,0 +1,128 @@
+import pytest
+import torch
+
+import qworkbench as qw
+from qworkbench.runtime.generation import Sampler, Sampling, _pieces, begin_reply
+from tests.support import study_of
+from tests.tiny import tiny_model
+
+RTN = qw.Recipe(method="rtn", bits=3)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_l3_a_streamed_reply_is_what_one_call_of_generate_gives(family):
+    study = study_of(family)
+    variant = study.quantize(RTN)
+    replies = study.chat("Why is the sky blue?", max_new_tokens=21)
+    for name, model in [("original", study.model), (variant.name, variant.model)]:
+        reply = replies[name]
+        expected = model.generate(torch.tensor([reply.prompt_ids]), max_new_tokens=21)[0, len(reply.prompt_ids) :]
+        assert reply.token_ids == tuple(expected.tolist())
+        assert reply.text == study.tokenizer.decode(expected, skip_special_tokens=True)
+        assert reply.tokens_per_second > 0
+
+
+def test_each_token_goes_through_the_model_once(study):
+    lengths = []
+    study.model.model.embed_tokens.register_forward_hook(lambda _, args, out: lengths.append(args[0].shape[1]))
+    reply = study.chat("Hello", max_new_tokens=11)["original"]
+    assert lengths == [len(reply.prompt_ids)] + [1] * 10
+
+
+def test_p1_a_chat_model_gets_its_template_and_a_base_model_is_called_completion(study):
+    replies = study.chat("Hello", max_new_tokens=2)
+    expected = study.tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], add_generation_prompt=True)
+    assert list(replies["original"].prompt_ids) == expected["input_ids"]
+    assert replies["original"].mode == "chat" and not replies.notices
+
+    base = study_of("gpt2")
+    replies = base.chat("Hello", max_new_tokens=2)
+    assert base.tokenizer.decode(replies["original"].prompt_ids) == "Hello"
+    assert replies["original"].mode == "completion" and "no chat template" in replies.notices[0]
+
+
+def test_p1_the_original_against_itself_gives_the_same_sampled_reply(tiny_folder):
+    study = qw.Study(tiny_folder)
+    study.add(qw.load(tiny_folder), name="twin")
+    first, again, other = (study.chat("Hi", temperature=1.0, max_new_tokens=20, seed=seed) for seed in (1, 1, 2))
+    assert first["twin"].token_ids == first["original"].token_ids == again["twin"].token_ids
+    assert first.first_difference("twin") is None
+    assert other["twin"].token_ids != first["twin"].token_ids
+
+
+def test_replies_grow_together_and_the_first_difference_is_found(study):
+    name = study.quantize(qw.Recipe(method="rtn", bits=2)).name
+    events = []
+    replies = study.chat("Hello", max_new_tokens=14, progress=events.append)
+    assert [[len(reply.token_ids) for reply in e.partial.values()] for e in events] == [[n, n] for n in (2, 6, 10, 14)]
+    assert all(replies[name].text.startswith(event.partial[name].text) for event in events)
+    at, ours, theirs = replies.first_difference(name), replies[name].token_ids, replies["original"].token_ids
+    assert ours[:at] == theirs[:at] and ours[at] != theirs[at]
+
+
+def test_each_model_goes_on_from_its_own_reply(study):
+    name = study.quantize(qw.Recipe(method="rtn", bits=2)).name
+    first = study.chat("One", max_new_tokens=6)
+    late = study.quantize(RTN).name
+    second = study.chat("Two", after=first, max_new_tokens=2)
+    for model, source in [("original", "original"), (name, name), (late, "original")]:
+        assert [message["content"] for message in second[model].messages] == ["One", first[source].text, "Two"]
+
+
+def test_a_reply_ends_at_any_stop_id_and_does_not_show_it(study):
+    tokens = study.chat("Hello", max_new_tokens=8)["original"].token_ids
+    study.model.generation_config.eos_token_id = [1, tokens[4]]
+    reply = study.chat("Hello", max_new_tokens=8)["original"]
+    assert reply.finish == "stop" and reply.token_ids == tokens[: tokens.index(tokens[4]) + 1]
+    assert reply.text == study.tokenizer.decode(reply.token_ids[:-1])
+
+
+def test_a_character_that_takes_several_tokens_appears_whole(study):
+    tokens = study.tokenizer("a雪b").input_ids
+    reply = begin_reply(study._original, [{"role": "user", "content": "Hi"}])
+    assert _pieces(study._original, reply, tokens, None) == ("a", "", "", "雪", "b")
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-30, 0.01, 2])
+def test_p2_float16_with_large_logits_samples_at_any_temperature(temperature):
+    model = tiny_model()
+    model.lm_head.weight.data *= 3000
+    study = study_of(model, dtype="float16")
+    reply = study.chat("Hi", temperature=temperature, max_new_tokens=6)["original"]
+    assert reply.token_ids[0] == study.chat("Hi", max_new_tokens=1)["original"].token_ids[0]
+
+
+def test_sampling_follows_the_distribution():
+    probabilities = torch.tensor([0.5, 0.3, 0.15, 0.05])
+    logits = probabilities.log().expand(20_000, -1)
+
+    def frequencies(**settings):
+        return Sampler(Sampling(**settings))(None, logits).argmax(-1).bincount(minlength=4) / len(logits)
+
+    torch.testing.assert_close(frequencies(temperature=1), probabilities, rtol=0, atol=0.01)
+    torch.testing.assert_close(frequencies(temperature=0.5), (2 * logits[0]).softmax(0), rtol=0, atol=0.01)
+    assert frequencies(temperature=1, top_p=0.75).tolist() == pytest.approx([0.625, 0.375, 0, 0], abs=0.01)
+
+
+def test_the_end_of_the_context_is_explained():
+    study = study_of("gpt2")
+    replies = study.chat("word " * 20, max_new_tokens=500)
+    assert len(replies["original"].prompt_ids + replies["original"].token_ids) == 128
+    assert "end of the model's context" in replies.notices[1]
+    with pytest.raises(qw.QWorkbenchError, match="reads at most 128"):
+        study.chat("More", after=replies)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings", "message"),
+    [
+        (" ", {}, "empty"),
+        (["Hello"], {}, "list of messages"),
+        ("Hi", {"temperature": -1}, "temperature"),
+        ("Hi", {"max_new_tokens": 0}, "max_new_tokens"),
+        ("Hi", {"top_p": 2}, "top_p"),
+    ],
+)
+def test_bad_prompts_and_settings_are_explained(study, prompt, settings, message):
+    with pytest.raises(qw.QWorkbenchError, match=message):
+        study.chat(prompt, **settings)

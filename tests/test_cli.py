@@ -1,0 +1,99 @@
+import io
+import json
+import sys
+
+import pytest
+
+import qworkbench as qw
+from qworkbench.cli import main
+from tests.support import assert_same_weights, random_ids
+from tests.tiny import save_tiny
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*args, status=0):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["qworkbench", *map(str, args)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        output = capsys.readouterr()
+        assert exit.value.code == status, output.err
+        return output
+
+    return run
+
+
+def test_quantize_perplexity_and_chat_give_what_python_does(run, tiny_folder, tmp_path):
+    ids = random_ids(8, 40).tolist()
+    (tmp_path / "ids.json").write_text(json.dumps(ids))
+    flags = ["--bits", 3, "--group-size", 32, "--asymmetric", "--skip", "o_proj", "--calibration", "ids.json"]
+    output = run("quantize", tiny_folder, "--out", "w3", *flags, "--json")
+    report = json.loads(output.out)
+    study = qw.Study(tiny_folder)
+    study.calibrate(ids)
+    variant = study.quantize(qw.Recipe(bits=3, group_size=32, symmetric=False, skip="o_proj"))
+    assert_same_weights(qw.load("w3"), variant)
+    assert (report["calibration_tokens"], report["bits_per_weight"]) == (320, variant.bits_per_weight)
+    assert report["seconds"] > 0 and report["bytes"] > variant.bytes and "Quantizing: 100%" in output.err
+
+    output = run("perplexity", "w3", "--against", tiny_folder, "--seq-len", 64, "--windows", 3, "--json")
+    report, score = json.loads(output.out), study.perplexity(seq_len=64, windows=3)[variant.name]
+    assert [report["perplexity"], report["kl"], report["tokens"]] == pytest.approx([score.perplexity, score.kl, 189])
+    assert report["protocol"]["partial"] and "Scoring: 100%" in output.err and "Notice: WikiText-2" in output.err
+    assert "kl" not in json.loads(run("perplexity", "w3", "--windows", 1, "--json").out)
+    assert "partial run, 2 of" in run("perplexity", "w3", "--windows", 2, "--stride", 16).out
+
+    report = json.loads(run("chat", tiny_folder, "w3", "--prompt", "Hi", "--max-new-tokens", 5, "--json").out)
+    replies = study.chat("Hi", max_new_tokens=5)
+    assert [row["model"] for row in report["replies"]] == [str(tiny_folder), "w3"]
+    assert [row["text"] for row in report["replies"]] == [reply.text for reply in replies.values()]
+
+
+def test_chat_without_a_prompt_holds_a_conversation(run, tiny_folder, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("One\n\nTwo\n"))
+    output = run("chat", tiny_folder, "--max-new-tokens", 5).out
+    study = qw.Study(tiny_folder)
+    first = study.chat("One", max_new_tokens=5)
+    assert output == f"{first['original']}\n{study.chat('Two', after=first, max_new_tokens=5)['original']}\n"
+
+
+def test_flags_override_a_recipe_file(run, tiny_folder):
+    run("quantize", tiny_folder, "--out", "a", "--bits", 3, "--samples", 2, "--skip", "k_proj")
+    output = run(
+        "quantize", tiny_folder, "--out", "b", "--recipe", "a/recipe.json", "--method", "rtn", "--group-size", -1
+    )
+    assert qw.load("b").recipe == qw.Recipe(method="rtn", bits=3, group_size="channel", skip="k_proj")
+    assert "from_pretrained('b')" in output.out
+
+
+def test_gpt2_is_saved_without_naming_a_format(run, tmp_path):
+    source = save_tiny(tmp_path / "gpt2", "gpt2")
+    assert json.loads(run("quantize", source, "--out", "w4", "--samples", 4, "--json").out)["format"] == "gptq"
+    assert "2, 3, 4 or 8 bits, not 5" in run("quantize", source, "--out", "w5", "--bits", 5, status=2).err
+    assert "continues your text" in run("chat", "w4", "--prompt", "Hi", "--max-new-tokens", 2).err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--bits", 9], "bits cannot be 9"),
+        (["--bits", "four"], "Invalid value"),
+        (["--group-size", 48], "do not divide"),
+        (["--group-size", "big"], "group_size cannot be 'big'"),
+        (["--method", "gtpq"], "Did you mean 'gptq'"),
+        (["--recipe", "nope"], "neither a recipe"),
+        (["--format", "onnx"], "no format 'onnx'"),
+        (["--format", "gptq", "--bits", 6], "not 6"),
+        (["--skip", "nothing"], "matches no layer"),
+        (["--calibration", "missing.txt"], "neither a corpus nor a file"),
+        (["--device", "tpu"], "cannot be used"),
+        (["--out", "."], "working directory"),
+    ],
+)
+def test_a_mistake_exits_with_2_before_any_work(run, tiny_folder, tmp_path, flags, message):
+    output = run("quantize", tiny_folder, "--out", "out", *flags, "--json", status=2)
+    assert message in output.err and "Traceback" not in output.err and "Quantizing" not in output.err
+    assert output.out == "" and not list(tmp_path.iterdir())

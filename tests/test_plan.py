@@ -1,0 +1,64 @@
+import pytest
+
+import qworkbench as qw
+from qworkbench.pipeline import plan as plan_module
+from qworkbench.recipe import Scheme
+from tests.support import study_of
+
+
+@pytest.mark.parametrize(("width", "expected"), [(128, 128), (192, 64), (96, 32), (80, "channel")])
+def test_the_default_group_size_fits_the_model(width, expected):
+    plan = study_of(hidden_size=width).plan()
+    assert plan.recipe.group_size == expected and not plan.conflicts
+    assert bool(plan.notices) == (expected == "channel")
+
+
+def test_s3_a_group_size_that_does_not_divide_is_refused_at_once():
+    with pytest.raises(qw.QWorkbenchError, match=r"Groups of 64 do not divide the 96 inputs.*These fit: 16, 32"):
+        study_of(hidden_size=96).start(qw.Recipe(group_size=64))
+
+
+def test_s1_all_conflicts_come_in_one_error_with_a_recipe_that_works():
+    study = study_of(hidden_size=96, num_key_value_heads=4)
+    plan = study.plan(qw.Recipe(bits=5, group_size=64, skip=["downproj"]), format="gptq")
+    assert len(plan.conflicts) == 3
+    with pytest.raises(qw.QWorkbenchError, match=r"(?s)downproj.*'down_proj'.*Groups of 64.*not 5.*Recipe\(bits=4\)"):
+        plan.check()
+    assert not study.plan(plan.suggestion, format="gptq").conflicts
+
+
+def test_s4_a_fused_set_that_is_not_uniform_is_named(study):
+    (notice,) = study.plan(qw.Recipe(skip=["k_proj"])).notices
+    assert "self_attn.q_proj, self_attn.k_proj, self_attn.v_proj" in notice and "vLLM" in notice
+
+
+def test_skips_and_overrides_pick_their_layers(study):
+    overrides = {"mlp": {"bits": 8, "group_size": "channel"}, "layers.1.mlp.down_proj": {"bits": 3, "symmetric": False}}
+    plan = study.plan(qw.Recipe(group_size=32, skip=["layers.0.self_attn", "lm_head"], overrides=overrides))
+    assert not plan.conflicts and len(plan.skipped) == 4 and len(plan.layers) == 10
+    assert plan.layers["model.layers.1.self_attn.q_proj"] == Scheme(4, 32, True)
+    assert plan.layers["model.layers.0.mlp.down_proj"] == Scheme(8, None, True)
+    assert plan.layers["model.layers.1.mlp.down_proj"] == Scheme(3, None, False)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"overrides": {"lm_head": {"bits": 8}}}, "override pattern 'lm_head'"), ({"skip": "layers"}, "every layer")],
+)
+def test_a_recipe_that_would_not_do_what_it_says_is_a_conflict(study, settings, message):
+    assert message in study.plan(qw.Recipe(**settings)).conflicts[0]
+
+
+def test_gpt2_is_planned_for_the_layout_that_holds_it():
+    study = study_of("gpt2")
+    assert study.plan().format == "gptq"
+    assert "Conv1D" in study.plan(format="compressed-tensors").conflicts[0]
+    assert "only as 'dense'" in study.plan(qw.Recipe(bits=5)).notices[0]
+
+
+def test_r1_too_little_memory_fails_early_with_advice(study, monkeypatch):
+    small = study.plan().memory
+    study.calibrate("builtin", samples=64)
+    monkeypatch.setattr(plan_module, "free_memory", lambda device: small)
+    with pytest.raises(qw.QWorkbenchError, match="fewer or shorter samples"):
+        study.start()
