@@ -52,7 +52,11 @@ def parse_json(text: str, name: str, first_line: int = 1) -> Any:
         return json.loads(text, object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno + first_line - 1}, column {error.colno}"
-        raise TextError(f"{name} is not valid JSON: {error.msg} ({place}).", "Mend it there.") from error
+        found = f"at {text[error.pos : error.pos + 20]!r}" if text[error.pos :].strip() else "where the text ends"
+        raise TextError(
+            f"{name} is not valid JSON: {error.msg} {found} ({place}).",
+            "JSON has no comments, and no comma before a closing bracket. A .jsonl file has one record on each line.",
+        ) from error
     except (RecursionError, ValueError) as error:
         raise TextError(f"{name} is nested too deeply or holds a huge number.", "Check the file.") from error
 

@@ -60,6 +60,13 @@ def test_chat_without_a_prompt_holds_a_conversation(run, tiny_folder, monkeypatc
     assert output == f"{first['original']}\n{study.chat('Two', after=first, max_new_tokens=5)['original']}\n"
 
 
+def test_an_ascii_terminal_gets_the_table_too(run, tiny_folder, monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True)
+    monkeypatch.setattr(sys, "stdout", terminal)
+    run("perplexity", tiny_folder, "--windows", 2)
+    assert b"? is one standard error" in terminal.buffer.getvalue()
+
+
 def test_flags_override_a_recipe_file(run, tiny_folder):
     run("quantize", tiny_folder, "--out", "a", "--bits", 3, "--samples", 2, "--skip", "k_proj")
     output = run(

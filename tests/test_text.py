@@ -92,6 +92,13 @@ def test_c5_chats_go_through_the_template_with_one_bos(adds_bos):
     assert study.calibrate(CHAT).windows == study.calibrate(lines).windows == (window,)
 
 
+def test_roles_are_read_in_any_letter_case_and_unknown_ones_are_refused(study):
+    typed = [{**message, "role": f" {message['role'].title()}"} for message in CHAT]
+    assert study.calibrate([typed]).windows == study.calibrate([CHAT]).windows
+    with pytest.raises(qw.QWorkbenchError, match="does not know the role 'human'"):
+        study.calibrate([[{"role": "human", "content": "Hello"}]])
+
+
 def test_c5_a_tokenizer_without_bos_gets_none():
     study = qw.Study(tiny_model(), tokenizer=tiny_tokenizer(chat=False))
     assert 0 not in study.chat("Hello", max_new_tokens=1)["original"].prompt_ids

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from io import TextIOWrapper
 from typing import Annotated, Any
 
 import typer
@@ -51,6 +52,8 @@ def _launch(as_app: bool, port: int | None, browser: bool) -> None:
 
 def main() -> None:
     """A user's mistake ends with a message and status 2. Only our own faults show a traceback."""
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
     with warnings.catch_warnings():
         show_others = warnings.showwarning
 

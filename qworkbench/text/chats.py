@@ -5,8 +5,10 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from qworkbench.errors import TextError, first_line
+from qworkbench.errors import TextError, choices, first_line
 from qworkbench.results.chat import Message
+
+ROLES = ("system", "user", "assistant", "tool")
 
 
 def has_template(tokenizer: PreTrainedTokenizerBase) -> bool:
@@ -30,8 +32,9 @@ def as_messages(prompt: str | Sequence[Message]) -> list[Message]:
 
 
 def templated_ids(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], *, to_answer: bool) -> list[int]:
+    messages = [{**message, "role": _role(message["role"], tokenizer)} for message in messages]
     try:
-        text = tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=to_answer)
+        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=to_answer)
     except Exception as error:  # a template is a program, and raises what it likes
         raise TextError(
             f"The model's chat template refuses these messages: {first_line(error)}.",
@@ -39,6 +42,14 @@ def templated_ids(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message
         ) from error
     # The template writes any BOS token itself. Left to it, the tokenizer would add a second.
     return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+
+
+def _role(given: str, tokenizer: PreTrainedTokenizerBase) -> str:
+    """Most templates would write "User" or "human" out as it is, though the model has never seen it."""
+    role = given.strip().lower()
+    if role in ROLES or any(f"{quote}{role}{quote}" in str(tokenizer.chat_template) for quote in "'\""):
+        return role
+    raise TextError(f"The model's chat template does not know the role {given!r}.", choices(given, ROLES))
 
 
 def prompt_ids(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message]) -> list[int]:
