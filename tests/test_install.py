@@ -88,5 +88,7 @@ def test_l3_the_engine_works_on_the_oldest_transformers_and_without_the_widget_l
     oldest = next(line for line in dependencies if line.startswith("transformers")).split(">=")[1].split(",")[0]
     pip_install("install", "--no-compile", "--target", tmp_path, f"transformers=={oldest}.0")
     saving = "tests/test_saving.py::test_a_loaded_variant_saves_again_with_its_history"
-    done = python("-c", BARE_HOST, saving, env={"PYTHONPATH": str(tmp_path)}, check=False)
+    done = python(
+        "-c", BARE_HOST, saving, env={"PYTHONPATH": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}, check=False
+    )
     assert done.returncode == 0 and f"transformers {oldest}.0" in done.stdout, done.stdout[-4000:] + done.stderr[-2000:]
