@@ -17,7 +17,7 @@ def plot_layer_detail(detail: LayerDetail) -> go.Figure:
     bars = go.Bar(
         x=(detail.edges[:-1] + detail.edges[1:]) / 2,
         y=detail.counts,
-        marker={"color": hue, "line": {"width": 0}},
+        marker={"color": hue, "opacity": 0.7, "line": {"width": 0}},
         showlegend=False,
         hovertemplate="%{y:,} weights near %{x:.3g}<extra></extra>",
     )

@@ -27,7 +27,7 @@ def plot_layer_errors(errors: LayerErrors, *, metric: str = "accumulated", layer
         raise SettingError("These errors hold no variant.", "Measure one with study.layer_errors().")
 
     maps = len(errors)
-    sheet = Sheet([map_height(errors.blocks)] * maps + [150], [56] * maps)
+    sheet = Sheet([map_height(errors.blocks)] * maps + [150], [60] * maps)
     for row, (name, entry) in enumerate(errors.items()):
         values = getattr(entry, metric)
         hovers = {key: f"{metric} error: {value:.2%}" for key, value in values.items()}

@@ -21,6 +21,8 @@ _AXIS = {
     "gridcolor": "rgba(139, 145, 154, 0.18)",
     "linecolor": FAINT,
     "zeroline": False,
+    "ticks": "",
+    "ticklabelstandoff": 3,
     "automargin": True,
     "title": {"font": {"size": 12}, "standoff": 8},
 }

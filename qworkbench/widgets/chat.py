@@ -111,7 +111,8 @@ class ChatPanel(StudyPanel):
             self._guarded(self._draw)(self._study.chat(prompt, *names, after=after, progress=progress, **settings))
 
         changed = {key: value for key, value in settings.items() if value != getattr(Sampling, key)}
-        line = call("study.chat", prompt, *names, **changed)
+        named = [] if self._picker.chosen == list(self._study.variants) else names
+        line = call("study.chat", prompt, *named, **changed)
         self._show_python(f"replies = {line[:-1]}, after=replies)" if after else f"replies = {line}")
         self._asked, self._message.value = prompt, ""
         self._run("Replying", work, stoppable=False, timed=False)

@@ -7,6 +7,7 @@ from qworkbench.progress import OnProgress
 from qworkbench.results.layers import LayerDetail, LayerErrors
 from qworkbench.study import Study
 from qworkbench.widgets import markup
+from qworkbench.widgets.anchor import Anchor
 from qworkbench.widgets.controls import button, card, field, offer, row, set_style, show, styled
 from qworkbench.widgets.figure import FigureView
 from qworkbench.widgets.panel import StudyPanel, call
@@ -40,7 +41,10 @@ class ErrorsPanel(StudyPanel):
         self._layer = field(widgets.Dropdown, "Layer", "Or click a cell of a map", self._guarded(self._open))
         self._facts = styled(widgets.HTML(), "grow")
         self._detail = FigureView()
-        self._closeup = card(row(self._variant, styled(self._layer, "wide"), self._facts), self._detail)
+        self._anchor = Anchor()
+        self._closeup = card(
+            self._anchor, row(styled(self._variant, "medium"), styled(self._layer, "wide"), self._facts), self._detail
+        )
         self._show_call()
         self._lay_out(
             row(self._metric, self._picker, self._measure),
@@ -89,6 +93,7 @@ class ErrorsPanel(StudyPanel):
         def work(progress: OnProgress) -> None:
             if (variant, layer) == (self._variant.value, self._layer.value):  # else a later click has won
                 self._guarded(self._draw_detail)(self._study.layer_detail(variant, layer))
+                self._anchor.reveal()
 
         self._show_python(f"{call('study.layer_detail', variant, layer)}.plot()")
         self._run(f"Opening {layer}", work, stoppable=False)

@@ -16,7 +16,7 @@ from qworkbench.widgets.panel import Panel, call
 
 SUGGESTIONS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "A small chat model, quick enough for a laptop",
-    "HuggingFaceTB/SmolLM2-360M-Instruct": "Gives better answers, and takes about three times as long",
+    "HuggingFaceTB/SmolLM2-360M-Instruct": "A larger chat model, which takes longer",
     "openai-community/gpt2": "A base model: it continues a text, and does not chat",
     "distilbert/distilgpt2": "Half the depth of GPT-2, and the quickest here",
 }

@@ -14,6 +14,7 @@ import ipywidgets as widgets
 from qworkbench.errors import Cancelled, QWorkbenchWarning, SettingError
 from qworkbench.study import Study
 from qworkbench.widgets import markup
+from qworkbench.widgets.controls import show, styled
 from qworkbench.widgets.frame import DRAWING, Frame
 from qworkbench.widgets.status import Status
 from qworkbench.widgets.worker import WORKER, Task, Work
@@ -157,6 +158,19 @@ class StudyPanel(Panel):
                 "Load a model in the workbench first, or make one with qw.Study(model).",
             )
         super().__init__(study)
+
+
+class InnerPanel(StudyPanel):
+    """A part of a step that has work, and so a status, of its own. Its Python shows in the step's box."""
+
+    def __init__(self, study: Study, show_python: Callable[[str], None]) -> None:
+        super().__init__(study)
+        self._outer_python = show_python
+        styled(self, "inner", "tight")
+        show(self._python, False)
+
+    def _show_python(self, *lines: str) -> None:
+        self._outer_python("\n".join(lines))
 
 
 def call(function: str, *arguments: object, **keywords: object) -> str:

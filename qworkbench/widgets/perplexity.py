@@ -20,8 +20,8 @@ from qworkbench.widgets.worker import Task
 QUICK_WINDOWS = 16
 
 _GUIDE = (
-    "Lower is better for perplexity and for KL. KL measures the distance from the original's predictions, "
-    "so it is the better judge. A difference whose interval includes zero may be noise."
+    "Lower is better for perplexity, and for KL: the distance from the original's predictions. "
+    "A difference whose interval includes zero may be noise."
 )
 
 

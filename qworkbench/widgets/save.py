@@ -38,8 +38,9 @@ class SavePanel(StudyPanel):
         self._go = button("Save checkpoint", "Write it, reload it and check it", self._guarded(self._save), "primary")
         self._about = widgets.HTML()
         self._usage = widgets.HTML()
+        menus = [styled(menu, "medium") for menu in (self._variant, self._format)]
         self._form = column(
-            row(self._variant, self._format, styled(self._folder, "grow"), self._overwrite, self._go),
+            row(*menus, styled(self._folder, "grow"), self._overwrite, self._go),
             self._about,
             self._status,
             self._usage,

@@ -12,21 +12,16 @@ from qworkbench.study import Study
 from qworkbench.variant import Variant, load
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, column, field, fold, replace_children, row, show, styled
-from qworkbench.widgets.panel import StudyPanel, call
+from qworkbench.widgets.panel import InnerPanel, call
 from qworkbench.widgets.picker import members
 
 
-class Shelf(StudyPanel):
-    """It has a status of its own, so a rename neither hides a running job's progress nor is hidden by it."""
-
+class Shelf(InnerPanel):
     _title = "Variants"
     _lead = "Click a name to change it."
 
     def __init__(self, study: Study, show_python: Callable[[str], None]) -> None:
-        super().__init__(study)
-        styled(self, "inner", "tight")
-        show(self._python, False)
-        self._tell = show_python
+        super().__init__(study, show_python)
         self._rows: dict[Variant, _Row] = {}
         self._list = styled(column(), "list")
         self._none = widgets.HTML(markup.empty("No variants yet. Press Run to make the first."))
@@ -36,11 +31,11 @@ class Shelf(StudyPanel):
         self._lay_out(self._list, self._none, saved, self._status)
 
     def _rename(self, variant: Variant, name: str) -> None:
-        self._tell(call("study.rename", variant.name, name))
+        self._show_python(call("study.rename", variant.name, name))
         self._run("Renaming", lambda _: self._study.rename(variant, name))
 
     def _remove(self, variant: Variant) -> None:
-        self._tell(call("study.remove", variant.name))
+        self._show_python(call("study.remove", variant.name))
         self._run("Removing", lambda _: self._study.remove(variant))
 
     def _add(self) -> None:
@@ -52,7 +47,7 @@ class Shelf(StudyPanel):
             source = str(Path(folder).expanduser())
             self._study.add(load(source, device=self._study.summary.device))
 
-        self._tell(f"study.add({call('qw.load', folder)})")
+        self._show_python(f"study.add({call('qw.load', folder)})")
         self._run(f"Loading {folder}", work, stoppable=False)
 
     def _refresh(self) -> None:

@@ -45,4 +45,4 @@ def _compared(replies: Replies, name: str) -> tuple[str, str]:
     visible = token if token.strip() else f"∎{token}"  # a stop token or a space would not show
     words = f'{escape(before)}<mark title="{escape(tip)}">{escape(visible)}</mark>{escape(after)}'
     history = "" if reply.prompt_ids == original.prompt_ids else ", after a different history"
-    return words, markup.hint(f"differs from token {at + 1}{history}")
+    return words, markup.hint(f"first differs at token {at + 1}{history}")

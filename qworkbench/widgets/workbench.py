@@ -6,6 +6,7 @@ import ipywidgets as widgets
 
 from qworkbench.study import Study
 from qworkbench.widgets import markup
+from qworkbench.widgets.anchor import Anchor
 from qworkbench.widgets.calibrate import CalibratePanel
 from qworkbench.widgets.chat import ChatPanel
 from qworkbench.widgets.controls import button, column, replace_children, row, set_style, show, styled
@@ -39,15 +40,16 @@ class Workbench(Frame):
         super().__init__(None)
         self._current = 0
         self._subject = widgets.HTML()
+        self._top = Anchor()
         self._tabs = [
             button(step._step, step._title, partial(self._turn_to, index), "step") for index, step in enumerate(STEPS)
         ]
         self._pages = styled(column(self._chooser), "pages")
-        self._back = button("Back", "Go to the step before", lambda: self._turn_to(self._current - 1))
-        self._next = button("Next", "Go to the next step", lambda: self._turn_to(self._current + 1), "next")
+        self._back = button("Back", "Go to the step before", lambda: self._move(-1))
+        self._next = button("Next", "Go to the next step", lambda: self._move(1), "next")
         brand = widgets.HTML(markup.text("qworkbench", "brand"))
         self._fill(
-            styled(row(brand, self._subject), "masthead"),
+            styled(row(brand, self._subject, self._top), "masthead"),
             styled(row(*self._tabs), "steps"),
             self._pages,
             styled(row(self._back, self._next), "footer"),
@@ -57,6 +59,10 @@ class Workbench(Frame):
             self._chooser._on_change = self._refresh
             self._refresh()
             self._turn_to(0 if study is None else 1 if study.calibration is None else 2)
+
+    def _move(self, steps: int) -> None:
+        self._turn_to(self._current + steps)
+        self._top.reveal()
 
     def _turn_to(self, index: int) -> None:
         with DRAWING:

@@ -57,7 +57,7 @@ def page():
         unavailable("there is no Chromium on PATH")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=path, args=CHROMIUM_FLAGS)
-        page = browser.new_page(viewport={"width": 1400, "height": 1600})
+        page = browser.new_page(viewport={"width": 1366, "height": 768})
         page.route(re.compile(r"^https?://(?!127\.0\.0\.1[:/])"), lambda route: route.abort())
         page.set_default_timeout(PATIENCE * 1000)
         expect.set_options(timeout=PATIENCE * 1000)
@@ -85,6 +85,7 @@ def _served(folder, app):
         options += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
     private = {f"JUPYTER_{kind}_DIR": str(folder / ".jupyter" / kind) for kind in ("CONFIG", "DATA", "RUNTIME")}
     environment = {**os.environ, **private, "IPYTHONDIR": str(folder / ".ipython"), "HF_HUB_OFFLINE": "1"}
+    environment["OMP_NUM_THREADS"] = "1"  # the browser needs a core too
     environment["PATH"] = os.defpath  # as if the virtual environment were not activated
     script = f"from qworkbench.launch import launch; raise SystemExit(launch({app}, {options}))"
     log = folder / ".server.log"

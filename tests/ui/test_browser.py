@@ -52,7 +52,7 @@ def open_lab(page, address):
     expect(page.get_by_text(re.compile(r"\| Idle"))).to_be_visible()
     page.keyboard.press("Shift+Enter")  # the one thing that the notebook asks of a newcomer
     screen = Screen(page)
-    expect(screen.root).to_be_visible()
+    expect(screen.button("Load model")).to_be_in_viewport()
     return screen
 
 
@@ -94,6 +94,7 @@ def test_all_seven_steps_in_jupyterlab(page, serve, tiny_folder, tmp_path):
     expect(screen.find(".qw-variant input").nth(1)).to_have_value(HOSTILE)
 
     screen.click("Next: Errors")
+    expect(screen.find(".qw-brand")).to_be_in_viewport()
     expect(screen.find(".hm image")).to_have_count(2)
     expect(screen.find(".legendtext").last).to_have_text(HOSTILE)
     assert screen.find(".qw-figure .main-svg").first.bounding_box()["width"] == pytest.approx(
@@ -103,6 +104,7 @@ def test_all_seven_steps_in_jupyterlab(page, serve, tiny_folder, tmp_path):
     screen.sees("weight error")
     screen.sees("'model.layers.0.self_attn.q_proj').plot()")
     expect(screen.find(".barlayer .point").first).to_be_attached()
+    expect(screen.find(".qw-card .qw-figure")).to_be_in_viewport(ratio=0.8)
 
     screen.click("Next: Perplexity", "Quick run")
     screen.sees("Partial run: 16 of")
@@ -131,7 +133,8 @@ def test_all_seven_steps_in_jupyterlab(page, serve, tiny_folder, tmp_path):
 
 def test_voila_shows_the_workbench_alone_and_follows_a_dark_theme(page, serve, tiny_folder):
     address = serve(app=True)
-    assert "qw-workbench" not in page.request.get(address.split("?")[0]).text()  # not without the token
+    without_token = page.request.get(address.split("?")[0], max_redirects=0)
+    assert without_token.status in (302, 403)
     page.goto(f"{address}&theme=dark")
     screen = Screen(page)
     screen.load(tiny_folder)

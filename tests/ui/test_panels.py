@@ -164,7 +164,8 @@ def test_calibration_is_stepped_played_and_restarted(study, opened):
     assert LAYER in figures(panel)[0]["layout"]["annotations"][1]["text"]
     click(panel, "Restart")
     fill(panel, {"Read sample": 3})
-    assert "1 of 4 samples" in words(panel) and study.tokenizer.decode(chosen.windows[2]) in words(panel)
+    assert "1 of 4 samples" in words(panel)
+    assert all(line.strip() in words(panel) for line in study.tokenizer.decode(chosen.windows[2]).splitlines())
 
 
 def test_play_can_be_paused(study, opened, monkeypatch):
@@ -371,7 +372,7 @@ def test_the_first_differing_token_is_marked_and_model_text_is_escaped():
 
     entries = {"original": reply((1, 2, 3)), HOSTILE: reply((1, 7, 8))}
     shown = transcript.turn(Replies(entries, {"original": 0, HOSTILE: 1}))
-    assert shown.count("<mark") == 1 and '">&lt;t7&gt;' in shown and "differs from token 2" in shown
+    assert shown.count("<mark") == 1 and '">&lt;t7&gt;' in shown and "first differs at token 2" in shown
     assert "<img" not in shown and 'onerror="' not in shown
 
 
