@@ -5,8 +5,12 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
+import threading
+import webbrowser
 from collections.abc import Sequence
 from contextlib import suppress
+from html import escape
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -22,7 +26,8 @@ def launch(app: bool = False, extra_args: Sequence[str] = ()) -> int:
         raise SettingError(f"{server} is not installed.", f"Run: {sys.executable} -m pip install {server}")
     notebook = copy_notebook(Path.cwd())
     # -P keeps the user's own files, such as a stray random.py, from shadowing the server's modules.
-    command = [sys.executable, "-P", "-m", server, notebook.name, *_options(app), *extra_args]
+    module = __name__ if app else server
+    command = [sys.executable, "-P", "-m", module, notebook.name, *_options(app), *extra_args]
     # This environment's kernel must win over any other that is also named python3.
     environment = {**os.environ, "JUPYTER_PREFER_ENV_PATH": "1"}
     return _serve(command, environment)
@@ -78,3 +83,24 @@ def _serve(command: list[str], environment: dict[str, str]) -> int:
                 return status if status >= 0 else 128 - status  # killed by a signal, as a shell says it
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+def _run_voila() -> None:
+    """Voilà opens the browser without its own token, which would leave a newcomer at a login page."""
+    from voila.app import Voila  # type: ignore[import-untyped]
+
+    with tempfile.TemporaryDirectory() as private:
+
+        class App(Voila):
+            def launch_browser(self) -> None:
+                # By way of a private file, since other users can read a browser's command line.
+                address = escape(f"{self.connection_url}?token={self.identity_provider.token}")
+                page = Path(private, "open.html")
+                page.write_text(f'<meta http-equiv="refresh" content="0;url={address}">', encoding="utf-8")
+                threading.Thread(target=webbrowser.open, args=[page.as_uri()], daemon=True).start()
+
+        App.launch_instance()
+
+
+if __name__ == "__main__":
+    _run_voila()

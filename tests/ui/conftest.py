@@ -77,15 +77,17 @@ def _served(folder, app):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    options = ["--no-browser", f"--port={port}"]
+    options = [f"--port={port}"]
     if app:
-        options += ["--Voila.ip=127.0.0.1"]
+        options += ["--Voila.ip=127.0.0.1", "--theme=dark"]
     else:
+        options += ["--no-browser"]
         options += ["--ip=127.0.0.1", "--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
         options += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
     private = {f"JUPYTER_{kind}_DIR": str(folder / ".jupyter" / kind) for kind in ("CONFIG", "DATA", "RUNTIME")}
     environment = {**os.environ, **private, "IPYTHONDIR": str(folder / ".ipython"), "HF_HUB_OFFLINE": "1"}
     environment["OMP_NUM_THREADS"] = "1"  # the browser needs a core too
+    environment["BROWSER"] = "echo opening %s"
     environment["PATH"] = os.defpath  # as if the virtual environment were not activated
     script = f"from qworkbench.launch import launch; raise SystemExit(launch({app}, {options}))"
     log = folder / ".server.log"
@@ -100,13 +102,22 @@ def _served(folder, app):
         )
     try:
         deadline = time.monotonic() + PATIENCE
-        while not (found := re.search(r"http://127\.0\.0\.1:(\d+)/\S*token=(\w+)\s", log.read_text())):
-            assert server.poll() is None and time.monotonic() < deadline, log.read_text()
-            time.sleep(0.2)
-        while not _listening(int(found[1])):
-            assert server.poll() is None and time.monotonic() < deadline, log.read_text()
-            time.sleep(0.2)
-        yield f"http://127.0.0.1:{found[1]}/{'' if app else 'lab/tree/workbench.ipynb'}?token={found[2]}"
+
+        def once(condition):
+            while not (found := condition()):
+                assert server.poll() is None and time.monotonic() < deadline, log.read_text()
+                time.sleep(0.2)
+            return found
+
+        def logged(pattern):
+            return once(lambda: re.search(pattern, log.read_text())).groups()
+
+        port, token = logged(r"http://127\.0\.0\.1:(\d+)/\S*token=(\w+)\s")
+        once(lambda: _listening(int(port)))
+        if app:
+            yield logged(r"opening (\S+)\s")[0]  # what the user's browser would have been given
+        else:
+            yield f"http://127.0.0.1:{port}/lab/tree/workbench.ipynb?token={token}"
     finally:
         _stop(server)
 

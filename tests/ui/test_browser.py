@@ -132,10 +132,7 @@ def test_all_seven_steps_in_jupyterlab(page, serve, tiny_folder, tmp_path):
 
 
 def test_voila_shows_the_workbench_alone_and_follows_a_dark_theme(page, serve, tiny_folder):
-    address = serve(app=True)
-    without_token = page.request.get(address.split("?")[0], max_redirects=0)
-    assert without_token.status in (302, 403)
-    page.goto(f"{address}&theme=dark")
+    page.goto(serve(app=True), wait_until="commit")
     screen = Screen(page)
     screen.load(tiny_folder)
     screen.click("Quantize", "Run")
@@ -143,6 +140,8 @@ def test_voila_shows_the_workbench_alone_and_follows_a_dark_theme(page, serve, t
     expect(screen.find(".hm image")).to_have_count(1)
     expect(screen.find(".annotation-text").first).to_have_css("fill", re.compile(r"255, 255, 255"))
     assert page.get_by_text("Go on in Python").count() == 0
+    page.context.clear_cookies()
+    assert page.request.get(page.url.split("?")[0], max_redirects=0).status in (302, 403)  # without the token
 
 
 NEVER_ENDING = """

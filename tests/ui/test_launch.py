@@ -18,7 +18,7 @@ def commands(tmp_path, monkeypatch):
     return started
 
 
-@pytest.mark.parametrize(("app", "server"), [(False, "jupyterlab"), (True, "voila")])
+@pytest.mark.parametrize(("app", "server"), [(False, "jupyterlab"), (True, "qworkbench.launch")])
 def test_this_interpreter_serves_a_copy_of_the_notebook(commands, tmp_path, app, server):
     assert launcher.launch(app, ["--port=1234"]) == 7
     [command] = commands
