@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from typing import Any
 
 from qworkbench.errors import Cancelled, SettingError, warn
@@ -96,7 +95,7 @@ class Job:
         """The errors of the blocks that are finished, on held-out text. Each block is measured once."""
         with self._lock:
             if self._meter is None:
-                model = self.variant.model if self.variant else self._live_walk().model
+                model = self.variant._loaded if self.variant else self._live_walk().loaded
                 models, colours = {self.name: model}, {self.name: self._colour}
                 self._meter = ErrorMeter(self._original.model, models, self._structure, self._held_out(), colours)
             return self._meter.advance_to(self.blocks_done, silent)
@@ -122,7 +121,7 @@ class Job:
             return
         earlier = (*(self._calibration.notices if self._calibration else ()), *self.plan.notices)
         provenance = Provenance.of_job(self._original.name, self.plan, self._calibration, (*earlier, *walk.notices))
-        self.variant = self._on_finish(Variant(self.name, replace(self._original, model=walk.model), provenance))
+        self.variant = self._on_finish(Variant(self.name, walk.loaded, provenance))
         self.name = self.variant.name
         self.state, self._walk = "finished", None
         warn(walk.notices)

@@ -21,7 +21,7 @@ from qworkbench.models.loading import open_original
 from qworkbench.models.structure import Structure, find_structure
 from qworkbench.pipeline.plan import make_plan
 from qworkbench.progress import OnProgress, reporting
-from qworkbench.recipe import METHODS, Recipe
+from qworkbench.recipe import Recipe
 from qworkbench.results.base import ORIGINAL, ByVariant, Shown, Table, size
 from qworkbench.results.calibration import Activations, Calibration
 from qworkbench.results.chat import Message, Replies
@@ -31,7 +31,7 @@ from qworkbench.results.perplexity import Scores
 from qworkbench.results.plan import Plan
 from qworkbench.runtime.chat import converse
 from qworkbench.runtime.generation import Sampling
-from qworkbench.text.calibration import DEFAULT_SAMPLES, make_calibration
+from qworkbench.text.calibration import DEFAULT_SAMPLES, at_most, make_calibration
 from qworkbench.text.evaluation import Evaluation, make_evaluation
 from qworkbench.variant import Variant
 
@@ -110,8 +110,8 @@ class Study(Shown):
         if name is not None:
             self._check_name(name)
         calibration = None
-        if METHODS[plan.recipe.method].calibrated:
-            calibration = self._calibration or self.calibrate()
+        if plan.recipe._calibrated:
+            calibration = at_most(self._calibration or self.calibrate(), plan.recipe.max_tokens)
         warn(plan.notices)
         return Job(
             name=name or self._free_name(_default_name(plan.recipe)),
@@ -177,7 +177,7 @@ class Study(Shown):
     ) -> LayerErrors:
         """Every layer's local and accumulated error, on a few windows of held-out text."""
         with self._lock, reporting(progress) as report:
-            models = {name: variant.model for name, variant in self._chosen(variants).items()}
+            models = {name: variant._loaded for name, variant in self._chosen(variants).items()}
             if not models:
                 raise SettingError("There is no variant to measure.", "Make one with study.quantize().")
             meter = ErrorMeter(self.model, models, self._structure, self._sample(text), self._colours)
@@ -187,7 +187,7 @@ class Study(Shown):
         """One layer's weights against its grid, and its error in each input channel."""
         with self._lock:
             name = self._name_of(variant)
-            model, colour = self._variants[name].model, self._colours[name]
+            model, colour = self._variants[name]._loaded, self._colours[name]
             return describe_layer(self.model, model, self._structure, layer, self._sample(text), name, colour)
 
     def perplexity(
@@ -310,5 +310,14 @@ class Study(Shown):
 
 
 def _default_name(recipe: Recipe) -> str:
-    groups = "" if recipe.group_size == "channel" else f"g{recipe.group_size}"
-    return f"{recipe.method}-w{recipe.bits}{groups}{'' if recipe.symmetric else '-asym'}"
+    if recipe._stack["solver"] == "float":
+        return recipe.method
+    weights = f"w{recipe.bits}" if recipe.grid == "int" else recipe.grid
+    parts = [
+        recipe.method,
+        weights if recipe.group_size == "channel" else f"{weights}g{recipe.group_size}",
+        "" if recipe.symmetric else "asym",
+        recipe.activations and f"a{recipe.activations.removeprefix('int')}",
+        recipe.kv_cache and f"kv{recipe.kv_cache.removeprefix('int')}",
+    ]
+    return "-".join(filter(None, parts))

@@ -1,6 +1,7 @@
 """A variant: a quantized model, and the record of where it came from."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import NoReturn
@@ -30,7 +31,7 @@ class Variant(Shown):
         self._name = name
         self._loaded = loaded
         self._provenance = provenance
-        if self.kind == "packed":
+        if packed_layers(loaded.model) or (self.recipe and self.recipe._simulations):
             loaded.model.save_pretrained = _refuse_save_pretrained
 
     @property
@@ -57,10 +58,12 @@ class Variant(Shown):
 
     @property
     def kind(self) -> str:
-        """ "packed"; "simulated" for rounded weights held in float; or "float" for an unquantized model."""
-        if packed_layers(self.model):
-            return "packed"
-        return "simulated" if self.recipe else "float"
+        """One of four.
+
+        "packed": real low-bit weights. "simulated": rounded weights held in float, or rounded activations.
+        "transformed": scaled or rotated, with nothing rounded. "float": a model that was never changed.
+        """
+        return self._provenance.kind(packed=bool(packed_layers(self.model)))
 
     @property
     def bits_per_weight(self) -> float:
@@ -121,6 +124,8 @@ def load(
 ) -> Variant:
     """Open a checkpoint, from a folder or the hub, as a variant. Packed layers stay packed."""
     loaded, provenance = read_checkpoint(checkpoint, device, dtype, trust_remote_code)
+    if provenance.recipe and provenance.recipe._transforms:
+        loaded = replace(loaded, bases=None)
     return Variant(Path(checkpoint).resolve().name, loaded, provenance)
 
 

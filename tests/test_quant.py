@@ -40,8 +40,8 @@ def papers_gptq(W, H, grid, damping, act_order):
     W, codes = W.double()[:, order], torch.empty_like(W, dtype=torch.uint8)
     for j, column in enumerate(order.tolist()):
         group = column // (grid.scheme.group_size or len(H))
-        scale, zero = grid.scales[:, group].double(), grid.zero_codes()[:, group]
-        code = ((W[:, j] / scale).round() + zero).clamp(0, grid.top_code)
+        scale, zero = grid.scales[:, group].double(), grid.zero_codes[:, group]
+        code = ((W[:, j] / scale).round() + zero).clamp(0, grid.levels.top)
         codes[:, column] = code.to(torch.uint8)
         W[:, j + 1 :] -= torch.outer((W[:, j] - scale * (code - zero)) / U[j, j], U[j, j + 1 :])
     return codes

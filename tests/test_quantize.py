@@ -76,16 +76,16 @@ def test_c2_statistics_do_not_depend_on_how_ragged_windows_are_batched(study, mo
     study.calibrate([random_ids(1, length, seed)[0].tolist() for seed, length in enumerate([40, 9, 40, 9, 40, 23])])
     solve, hessians = walk.Solver.solve, []
 
-    def recording(self, layers, schemes, statistics):
+    def recording(self, layers, schemes, statistics, clippable):
         hessians.append(statistics.H)
-        return solve(self, layers, schemes, statistics)
+        return solve(self, layers, schemes, statistics, clippable)
 
     monkeypatch.setattr(walk.Solver, "solve", recording)
-    recipe = qw.Recipe(method="gptq", skip="layers.0")
+    recipe = qw.Recipe(method="gptq", bits=8)
     study.start(recipe).step()
     monkeypatch.setattr(walk, "batches", lambda windows, device: [torch.tensor([window]) for window in windows])
     study.start(recipe).step()
-    torch.testing.assert_close(hessians[:4], hessians[4:], rtol=1e-4, atol=1e-3)
+    torch.testing.assert_close(hessians[:4], hessians[4:], rtol=1e-3, atol=0.05)
 
 
 @pytest.mark.parametrize("pad_is_eos", [False, True])

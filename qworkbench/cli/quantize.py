@@ -1,6 +1,8 @@
 """`qworkbench quantize`: from a float model to a saved checkpoint."""
 
+import json
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,18 +12,21 @@ from typer import Argument, Option
 from qworkbench.cli.options import TEXT_HELP, Device, Dtype, Json, Trust, print_json
 from qworkbench.errors import SettingError, warn
 from qworkbench.progress import reporting
-from qworkbench.recipe import METHODS, NAMED_RECIPES, Recipe
+from qworkbench.recipe import GRIDS, METHODS, NAMED_RECIPES, Recipe
+from qworkbench.recipe.recipe import METHOD_SETTINGS, read_settings
 
 
 def quantize(
     model: Annotated[str, Argument(help="A hub id or a folder.")],
     out: Annotated[Path, Option(help="The folder to write.")],
     recipe: Annotated[str, Option(help="A recipe's name or JSON file. Other flags override it.")] = "default",
-    method: Annotated[str | None, Option(help=", ".join(METHODS))] = None,
+    method: Annotated[str | None, Option(help=f"{', '.join(METHODS)}; or several joined by +.")] = None,
+    grid: Annotated[str | None, Option(help=", ".join(GRIDS))] = None,
     bits: Annotated[int | None, Option(help="2 to 8. By default, 4.")] = None,
     group_size: Annotated[str | None, Option(help="A number, 'channel' or 'auto' (the default).")] = None,
     asymmetric: Annotated[bool, Option("--asymmetric", help="Give each group a zero point.")] = False,
     skip: Annotated[list[str] | None, Option(help="Layers to leave in float. May be repeated.")] = None,
+    settings: Annotated[list[str] | None, Option("--set", help="Any other setting of a recipe, as NAME=VALUE.")] = None,
     calibration: Annotated[str | None, Option(help=TEXT_HELP)] = None,
     samples: Annotated[int | None, Option(help="Calibration windows. By default, 32.")] = None,
     seq_len: Annotated[int | None, Option(help="Tokens in each. By default, 512.")] = None,
@@ -33,15 +38,15 @@ def quantize(
     as_json: Json = False,
 ) -> None:
     """Quantize a model and save it."""
-    flags: dict[str, Any] = {"method": method, "bits": bits, "symmetric": False if asymmetric else None}
-    if group_size is not None:
-        flags["group_size"] = int(group_size) if group_size.removeprefix("-").isdecimal() else group_size
+    flags = {"method": method, "grid": grid, "bits": bits, "symmetric": False if asymmetric else None}
+    flags |= {"group_size": None if group_size is None else _value(group_size)} | dict(map(_setting, settings or []))
     chosen = _with_flags(_named_or_file(recipe), skip or [], flags)
 
     from qworkbench.formats import find_format
     from qworkbench.formats.folder import check_destination
     from qworkbench.models.source import Source
     from qworkbench.study import Study
+    from qworkbench.text.calibration import at_most
 
     # Whatever would stop the save should stop us now, and not after the work.
     if format is not None:
@@ -50,9 +55,9 @@ def quantize(
     study = Study(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
 
     started, tokens = time.perf_counter(), 0
-    if METHODS[chosen.method].calibrated:
+    if chosen._calibrated:
         counts = {} if samples is None else {"samples": samples}
-        tokens = study.calibrate(calibration, seq_len=seq_len, **counts).tokens
+        tokens = at_most(study.calibrate(calibration, seq_len=seq_len, **counts), chosen.max_tokens).tokens
     elif calibration is not None:
         warn([f"The method {chosen.method!r} needs no calibration, so {calibration} is not read."])
     study.plan(chosen, format=format or study.plan(chosen).format).check()
@@ -81,18 +86,34 @@ def quantize(
         print(f"{replace(saved, notices=())}\n\nTo load it elsewhere:\n\n{saved.usage}")
 
 
-def _named_or_file(recipe: str) -> Recipe:
+def _value(text: str) -> Any:
+    """A number, true or false if it reads as one, and otherwise the word itself."""
+    try:
+        return json.loads(text.lower())
+    except ValueError:
+        return text
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise SettingError(f"--set {text} gives no value.", "Write it as in --set damping=0.05.")
+    return name.strip().replace("-", "_"), _value(value.strip())
+
+
+def _named_or_file(recipe: str) -> Mapping[str, Any]:
     if recipe in NAMED_RECIPES:
-        return Recipe(**NAMED_RECIPES[recipe])
+        return NAMED_RECIPES[recipe]
     if not Path(recipe).is_file():
         raise SettingError(
             f"{recipe!r} is neither a recipe's name nor a file.", f"Give {', '.join(NAMED_RECIPES)} or a JSON file."
         )
-    return Recipe.open(recipe)
+    return read_settings(Path(recipe))
 
 
-def _with_flags(recipe: Recipe, skip: list[str], flags: dict[str, Any]) -> Recipe:
+def _with_flags(settings: Mapping[str, Any], skip: list[str], flags: Mapping[str, Any]) -> Recipe:
     given = {name: value for name, value in flags.items() if value is not None}
-    if given.get("method", recipe.method) != recipe.method:
-        given |= dict.fromkeys(METHODS[recipe.method].settings)  # those belonged to the other method
-    return replace(recipe, skip=(*recipe.skip, *skip), **given)
+    base = Recipe(**settings)
+    if given.get("method", base.method) != base.method:  # those settings belonged to the other method
+        settings = {name: value for name, value in settings.items() if name not in METHOD_SETTINGS}
+    return Recipe(**{**settings, "skip": (*base.skip, *skip), **given})

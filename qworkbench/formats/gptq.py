@@ -66,7 +66,7 @@ class Gptq(PackedFormat):
 
     def encode(self, weight: QuantizedWeight) -> dict[str, Tensor]:
         grid, scheme, inputs = weight.grid, weight.grid.scheme, weight.codes.shape[1]
-        zeros = grid.zero_codes() - (1 if scheme.symmetric else 0)
+        zeros = grid.zero_codes - (1 if scheme.symmetric else 0)
         # Readers expect float16. The rare scale outside its range stays as it is, rather than be rounded.
         fits_half = bool((grid.scales.half().float() == grid.scales.float()).all())
         return {

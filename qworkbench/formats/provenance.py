@@ -50,6 +50,14 @@ class Provenance:
         }
         return cls(original, plan.recipe, facts, made_with, tuple(notices))
 
+    def kind(self, packed: bool) -> str:
+        """What a model with this history is, given whether it has packed layers."""
+        if self.recipe is None:
+            return "packed" if packed else "float"
+        if self.recipe._stack["solver"] == "float":
+            return "transformed"
+        return "packed" if packed and not self.recipe._simulations else "simulated"
+
     def write(self, folder: Path, format: str, kind: str) -> None:
         record = {
             "version": PROVENANCE_VERSION,

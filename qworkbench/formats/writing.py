@@ -8,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from qworkbench.errors import CheckpointError
-from qworkbench.formats import default_format, find_format
+from qworkbench.formats import default_format, find_format, obstacles
 from qworkbench.formats.folder import check_destination, staged
 from qworkbench.formats.format import Contents, Format, PackedFormat
 from qworkbench.formats.provenance import Provenance
@@ -18,6 +18,7 @@ from qworkbench.models.linear import is_linear
 from qworkbench.models.loaded import LoadedModel, moved_copy
 from qworkbench.models.source import no_library_bars
 from qworkbench.models.structure import Layer
+from qworkbench.recipe import Recipe
 from qworkbench.results.plan import Saved
 from qworkbench.runtime.packed_linear import effective_weight, packed_layers
 from qworkbench.text.tokens import encode
@@ -27,22 +28,19 @@ PROBE_TEXT = "A checkpoint is only saved once it has been loaded again and has r
 LOGIT_TOLERANCE = 0.1
 
 
-def format_conflicts(loaded: LoadedModel, name: str) -> list[str]:
-    format, contents = find_format(name), _contents(loaded.model)
-    if not contents and isinstance(format, PackedFormat):
-        return ["This model has no packed layers. Use the format 'dense'."]
-    return format.conflicts(contents)
+def format_conflicts(loaded: LoadedModel, recipe: Recipe | None, name: str) -> list[str]:
+    return obstacles(find_format(name), _contents(loaded.model), recipe)
 
 
 def write_checkpoint(
     loaded: LoadedModel, provenance: Provenance, folder: Path, format_name: str | None, overwrite: bool
 ) -> Saved:
     contents = _contents(loaded.model)
-    format = find_format(format_name or (default_format(contents).name if contents else "dense"))
-    if conflicts := format_conflicts(loaded, format.name):
+    format = find_format(format_name) if format_name else default_format(contents)
+    if conflicts := obstacles(format, contents, provenance.recipe):
         raise CheckpointError(f"This variant cannot be saved as {format.name}.", " ".join(conflicts))
     destination = check_destination(folder, loaded.folder, overwrite)
-    kind = format.kind if contents or provenance.recipe else "float"
+    kind = provenance.kind(packed=isinstance(format, PackedFormat))
 
     with staged(destination) as stage:
         _write_model(loaded, format, contents, stage)
@@ -55,6 +53,8 @@ def write_checkpoint(
         notices.append("Saved in the GPTQ layout, since compressed-tensors cannot hold Conv1D layers.")
     if kind == "simulated":
         notices.append("Simulated: the weights are rounded but stored as floats, so this is no smaller or faster.")
+    if kind == "transformed":
+        notices.append("Transformed only: the weights are scaled or rotated, and none of them is quantized.")
     total = sum(path.stat().st_size for path in destination.rglob("*") if path.is_file())
     return Saved(folder, format.name, kind, total, format.usage(str(folder)), tuple(notices))
 

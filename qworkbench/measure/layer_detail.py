@@ -8,10 +8,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from qworkbench.errors import SettingError, choices, some
-from qworkbench.measure.layer_errors import counterpart, weight_error
+from qworkbench.measure.layer_errors import bases_of, counterpart, input_basis, unrounded_weight, weight_error
 from qworkbench.models.hooks import input_of, rows
+from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.shell import Shell, batches
 from qworkbench.models.structure import Layer, Structure
+from qworkbench.quant.levels import levels_of
 from qworkbench.recipe import matches
 from qworkbench.results.layers import LayerDetail
 from qworkbench.runtime.packed_linear import PackedLinear, effective_weight
@@ -23,7 +25,7 @@ BINS = 160
 @torch.no_grad()
 def describe_layer(
     original: PreTrainedModel,
-    variant: PreTrainedModel,
+    variant: LoadedModel,
     structure: Structure,
     pattern: str,
     text: Evaluation,
@@ -31,22 +33,24 @@ def describe_layer(
     colour: int,
 ) -> LayerDetail:
     layer = _one_layer(structure, pattern)
-    module = counterpart(variant, layer, name)
-    W, rounded = effective_weight(original.get_submodule(layer.name)).cpu(), effective_weight(module).cpu()
-    activation = _channel_sizes(original, layer, text).cpu()
+    module, bases = counterpart(variant.model, layer, name), bases_of(variant, name)
+    W, rounded = unrounded_weight(original, module, layer, bases).cpu(), effective_weight(module).cpu()
+    activation = input_basis(module, layer, bases).apply(_inputs(original, layer, text)).square().mean(0).sqrt().cpu()
 
     scheme, values, group = None, W, layer.inputs
     levels = group_levels = torch.empty(0)
     span = None
     if isinstance(module, PackedLinear):
         grid, scheme = module.quantized_weight().grid, module.scheme
-        scales, zeros = grid.scales.float().cpu(), grid.zero_codes().cpu()
-        middle, group = 2 ** (scheme.bits - 1), scheme.group_size or layer.inputs
+        group, sizes, zeros = scheme.group_size or layer.inputs, grid.sizes.cpu(), grid.zero_codes.cpu()
+        middle = torch.tensor(2.0 ** (scheme.bits - 1))
+        kind = levels_of(scheme.grid, scheme.bits, W.device)
+        codes = torch.arange(kind.top + 1)
+        levels, group_levels = kind.values(codes, middle), kind.values(codes, zeros[0, 0]) * sizes[0, 0]
         # Measured from the middle code, so that groups with different zero points line up too.
-        values = grid.grouped(W) / scales[..., None] + (zeros - middle)[..., None]
-        levels = torch.arange(-middle, middle).float()
-        group_levels = (levels + middle - zeros[0, 0]) * scales[0, 0]
-        span = (-1.25 * middle - 0.5, 1.25 * middle - 0.5)
+        values = grid.grouped(W) / sizes[..., None] + (zeros - middle)[..., None]
+        margin = 0.15 * float(levels[-1] - levels[0])
+        span = (float(levels[0]) - margin, float(levels[-1]) + margin)
         values = values.clamp(*span)  # the outermost bins take whatever is clipped further still
     counts, edges = np.histogram(values.numpy(), BINS, span)
 
@@ -64,7 +68,7 @@ def describe_layer(
         group_levels=group_levels.numpy(),
         activation=activation.numpy(),
         channel_error=((W - rounded).square().mean(0).sqrt() * activation).numpy(),
-        weight_error=weight_error(module, original.get_submodule(layer.name)),
+        weight_error=weight_error(module, W),
         text=text.protocol.text,
         text_hash=text.protocol.text_hash,
     )
@@ -79,9 +83,8 @@ def _one_layer(structure: Structure, pattern: str) -> Layer:
     return structure.layers[names[0]]
 
 
-def _channel_sizes(model: PreTrainedModel, layer: Layer, text: Evaluation) -> Tensor:
+def _inputs(model: PreTrainedModel, layer: Layer, text: Evaluation) -> Tensor:
     shell = Shell(model)
     reader = shell.model.get_submodule(layer.name)
     ids = batches([window.ids for window in text.windows], model.device)
-    X = torch.cat([rows(input_of(reader, partial(shell.final_stream, batch))) for batch in ids])
-    return X.square().mean(0).sqrt()
+    return torch.cat([rows(input_of(reader, partial(shell.final_stream, batch))) for batch in ids])

@@ -9,12 +9,16 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from qworkbench.errors import ModelError
+from qworkbench.models.bases import Bases
 from qworkbench.models.hooks import rows, watching
+from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.shell import Call, Shell, batches
 from qworkbench.models.structure import Block, Layer, Structure
 from qworkbench.progress import OnProgress, Progress
+from qworkbench.quant.basis import Basis
 from qworkbench.results.layers import LayerErrors, VariantErrors
 from qworkbench.runtime.packed_linear import effective_weight
+from qworkbench.runtime.simulation import preparation_of
 from qworkbench.text.evaluation import Evaluation
 
 
@@ -46,7 +50,7 @@ class ErrorMeter:
     def __init__(
         self,
         original: PreTrainedModel,
-        variants: Mapping[str, PreTrainedModel],
+        variants: Mapping[str, LoadedModel],
         structure: Structure,
         text: Evaluation,
         colours: Mapping[str, int],
@@ -55,7 +59,8 @@ class ErrorMeter:
         self._structure = structure
         self._done = 0
         self._original = Run.begin(original, ids)
-        self._variants = {name: Run.begin(model, ids) for name, model in variants.items()}
+        self._bases = {name: bases_of(loaded, name) for name, loaded in variants.items()}
+        self._variants = {name: Run.begin(loaded.model, ids) for name, loaded in variants.items()}
         self._result = LayerErrors(
             entries={name: VariantErrors({}, {}, {}, ()) for name in variants},
             colours={name: colours[name] for name in variants},
@@ -82,13 +87,15 @@ class ErrorMeter:
             accumulated, local, weight = dict(old.accumulated), dict(old.local), dict(old.weight)
             modules = {layer: counterpart(run.model, layer, name) for layer in block.layers}
             runs[name], found = _trace(run, index, block)
+            bases = self._bases[name]
             for layer, module in modules.items():
-                right = expected[layer.name]
-                alone = module(right.input.to(run.model.device, run.model.dtype))
-                local[layer.name] = relative_error(alone, right.output)
-                accumulated[layer.name] = relative_error(found[layer.name].result, right.result)
-                weight[layer.name] = weight_error(module, original.model.get_submodule(layer.name))
-            stream = relative_error(_joined(runs[name].streams), _joined(original.streams))
+                # Any transform is undone, so that every variant is judged in the original's own terms.
+                right, output = expected[layer.name], bases.output(layer.name)
+                given = bases.input(layer.name).apply(rows(right.input)).to(run.model.device, run.model.dtype)
+                local[layer.name] = relative_error(output.undo(rows(module(given))), right.output)
+                accumulated[layer.name] = relative_error(output.undo(rows(found[layer.name].result)), right.result)
+                weight[layer.name] = weight_error(module, unrounded_weight(original.model, module, layer, bases))
+            stream = relative_error(bases.stream.undo(rows(_joined(runs[name].streams))), _joined(original.streams))
             entries[name] = VariantErrors(accumulated, local, weight, (*old.stream, stream))
         self._original, self._variants = original, runs
         self._result, self._done = replace(self._result, entries=entries), index + 1
@@ -102,8 +109,28 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
     return float(torch.where(sizes > 0, errors / sizes, 0).mean().sqrt())
 
 
-def weight_error(layer: nn.Module, original: nn.Module) -> float:
-    W = effective_weight(original)
+def bases_of(loaded: LoadedModel, name: str) -> Bases:
+    if loaded.bases is None:
+        raise ModelError(
+            f"The layers of {name} were scaled or rotated, and a checkpoint does not record how, so they cannot be "
+            "set beside the original's.",
+            "Compare it by perplexity or in chat, or make it again from its recipe.",
+        )
+    return loaded.bases
+
+
+def input_basis(module: nn.Module, layer: Layer, bases: Bases) -> Basis:
+    """What has been done to an input by the time it meets the variant's weights."""
+    return bases.input(layer.name).then(preparation_of(module).rotation)
+
+
+def unrounded_weight(original: PreTrainedModel, module: nn.Module, layer: Layer, bases: Bases) -> Tensor:
+    """The original's weight, after the variant's transforms."""
+    W = effective_weight(original.get_submodule(layer.name))
+    return bases.output(layer.name).writer(input_basis(module, layer, bases).reader(W))
+
+
+def weight_error(layer: nn.Module, W: Tensor) -> float:
     return float((effective_weight(layer).to(W.device) - W).norm() / W.norm().clamp(min=1e-30))
 
 

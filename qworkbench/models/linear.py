@@ -25,11 +25,17 @@ def bias_of(module: nn.Module) -> Tensor | None:
     return None if bias is None else bias.detach()
 
 
+def set_weight(module: nn.Module, W: Tensor) -> None:
+    """Give a layer a new Parameter, in the old one's dtype. The old one's storage may be the original's."""
+    W = W.to(module.get_parameter("weight").dtype)
+    module.weight = nn.Parameter(W.T.contiguous() if is_conv1d(module) else W, requires_grad=False)
+
+
 def float_layer(W: Tensor, bias: Tensor | None, conv1d: bool) -> nn.Module:
     outputs, inputs = W.shape
     with torch.device("meta"):
         layer = Conv1D(outputs, inputs) if conv1d else nn.Linear(inputs, outputs, bias=bias is not None)
-    layer.weight = nn.Parameter(W.T.contiguous() if conv1d else W, requires_grad=False)
+    set_weight(layer.to(W.dtype), W)
     if bias is not None:
         layer.bias = nn.Parameter(bias, requires_grad=False)
     return layer

@@ -1,7 +1,7 @@
 """A model with its tokenizer, and the cheap copies that keep the original safe."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from qworkbench.errors import ModelError, SettingError, whole_number
+from qworkbench.models.bases import Bases
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class LoadedModel:
     name: str
     stored_dtype: torch.dtype
     folder: Path | None = None
+    bases: Bases | None = field(default_factory=Bases)  # None: it was transformed, and the record is not at hand
 
     @property
     def context(self) -> int | None:

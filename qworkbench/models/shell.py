@@ -64,7 +64,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
 
-    def __call__(self, block: nn.Module, stream: Tensor) -> Tensor:
+    def __call__(self, block: Callable[..., Any], stream: Tensor) -> Tensor:
         return first(block(stream, *moved(self.args, stream.device), **moved(self.kwargs, stream.device)))
 
 

@@ -42,9 +42,11 @@ class Stage:
 
     ends: the branch whose output is simply this stage's, if there is one.
     writes_stream: whether that output is added to the residual stream as it is.
+    norm: the norm whose output is this stage's input, if there is one.
     """
 
     layers: tuple[Layer, ...]
+    norm: str | None = None
     ends: Branch | None = None
     writes_stream: bool = False
 
@@ -60,6 +62,11 @@ class Block:
     def layers(self) -> list[Layer]:
         return [layer for stage in self.stages for layer in stage.layers]
 
+    @property
+    def attention(self) -> str:
+        """The child of the block that holds its first stage."""
+        return self.stages[0].layers[0].projection.split(".")[0]
+
 
 @dataclass(frozen=True)
 class Structure:
@@ -68,6 +75,7 @@ class Structure:
     blocks: tuple[Block, ...]
     unsupported: tuple[str, ...]
     width: int
+    head_size: int
 
     @cached_property
     def layers(self) -> dict[str, Layer]:
@@ -110,7 +118,9 @@ def find_structure(model: PreTrainedModel) -> Structure:
             "so they cannot be quantized one at a time.",
             "Choose another model.",
         )
-    return Structure(tuple(blocks), tuple(unsupported), stream.shape[-1])
+    config, width = model.config.get_text_config(), stream.shape[-1]
+    head_size = getattr(config, "head_dim", None) or width // (getattr(config, "num_attention_heads", None) or 1)
+    return Structure(tuple(blocks), tuple(unsupported), width, head_size)
 
 
 def _stages(path: str, block: nn.Module, seen: Seen) -> list[Stage]:
@@ -122,7 +132,13 @@ def _stages(path: str, block: nn.Module, seen: Seen) -> list[Stage]:
             outputs, inputs = weight_of(module).shape
             layer = Layer(f"{path}.{name}", name, outputs, inputs, is_conv1d(module))
             readers.setdefault(id(given), []).append(layer)
-    return [Stage(tuple(layers), _branch_ended_by(layers, seen)) for layers in readers.values()]
+    norms = {id(calls[0][1]): name for name, calls in seen.items() if _has_gain(block.get_submodule(name))}
+    return [Stage(tuple(layers), norms.get(key), _branch_ended_by(layers, seen)) for key, layers in readers.items()]
+
+
+def _has_gain(module: nn.Module) -> bool:
+    weight = getattr(module, "weight", None)
+    return isinstance(weight, nn.Parameter) and weight.dim() == 1
 
 
 def _branch_ended_by(layers: list[Layer], seen: Seen) -> Branch | None:

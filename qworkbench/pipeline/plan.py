@@ -2,14 +2,19 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from qworkbench.errors import SettingError, choices, some
-from qworkbench.formats import default_format, find_format
+from qworkbench.formats import default_format, find_format, obstacles
 from qworkbench.formats.format import Contents
 from qworkbench.models.devices import free_memory
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure import Layer, Structure
-from qworkbench.recipe import METHODS, Recipe, Scheme, matches
+from qworkbench.pipeline.quarot import can_rotate, is_tied
+from qworkbench.quant.hadamard import has_hadamard
+from qworkbench.recipe import GRIDS, Recipe, Scheme, matches
+from qworkbench.recipe.methods import stack_settings
+from qworkbench.recipe.recipe import layer_contradiction
 from qworkbench.results.base import size
 from qworkbench.results.calibration import Calibration
 from qworkbench.results.plan import Plan
@@ -29,6 +34,7 @@ def make_plan(
     if not isinstance(recipe, Recipe):
         raise SettingError(f"{recipe!r} is not a recipe.", "Write one like qw.Recipe(bits=4).")
     tokens = calibration.tokens if calibration else DEFAULT_SAMPLES * loaded.window_length(DEFAULT_SEQ_LEN)
+    tokens = min(tokens, recipe.max_tokens or tokens)
     plan = _plan(recipe, loaded, structure, tokens, format)
     if plan.conflicts:
         mended = _mended(recipe, structure, find_format(plan.format).bits if format else range(2, 9))
@@ -41,23 +47,33 @@ def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, tokens: int,
     kept = [layer for layer in structure.layers.values() if not _covered(layer.name, asked.skip)]
     recipe = _resolved(asked, kept)
     contents: Contents = {layer: _scheme(recipe, layer) for layer in kept}
-    format = find_format(format_name) if format_name else default_format(contents)
-    conflicts = [*_pattern_conflicts(recipe, loaded, structure), *_group_conflicts(contents)]
-    notices = _fused_notices(structure, contents)
+    packed = {} if recipe._stack["solver"] == "float" else contents
+    format = find_format(format_name) if format_name else default_format(packed)
+    conflicts = [*_pattern_conflicts(recipe, loaded, structure), *_scheme_conflicts(recipe, contents)]
+    conflicts += _group_conflicts(contents)
+    notices = _fused_notices(structure, packed)
+    added = 0
+    if "rotation" in recipe._stack:
+        added = _check_rotation(loaded, structure, conflicts, notices)
+    if recipe._simulations:
+        notices.append(
+            f"Simulated: {', '.join(recipe._simulations)}. The loss in quality is real, but nothing gets faster or "
+            "smaller by it, and no format here can save it."
+        )
     if not kept:
         conflicts.append("The recipe skips every layer. Skip fewer.")
-    if asked.group_size == "auto" and recipe.group_size == "channel" and recipe.bits < 8:
+    if asked.group_size == "auto" and recipe.group_size == "channel" and recipe.bits != 8:
         notices.append(f"None of the group sizes {AUTO_GROUPS} fits every layer, so each channel has one scale.")
     if format_name:
-        conflicts += format.conflicts(contents)
-    elif format.conflicts(contents):
+        conflicts += obstacles(format, packed, recipe)
+    elif packed and not recipe._simulations and obstacles(format, packed, recipe):
         notices.append("No packed format holds this variant, so it can be saved only as 'dense'.")
 
     dtype = loaded.stored_dtype
-    weights = sum(layer.outputs * layer.inputs for layer in kept)
-    bits = sum(s.stored_bits(layer.outputs, layer.inputs, 8 * dtype.itemsize) for layer, s in contents.items())
-    packed_bytes = sum(format.layer_bytes(layer, scheme, dtype) for layer, scheme in contents.items())
-    memory = bits // 8 + _working_memory(recipe, loaded, structure, tokens)
+    weights = sum(layer.outputs * layer.inputs for layer in packed)
+    bits = sum(s.stored_bits(layer.outputs, layer.inputs, 8 * dtype.itemsize) for layer, s in packed.items())
+    packed_bytes = sum(format.layer_bytes(layer, scheme, dtype) for layer, scheme in packed.items())
+    memory = bits // 8 + added * 2 * loaded.model.dtype.itemsize + _working_memory(recipe, loaded, structure, tokens)
     if memory > (free := free_memory(loaded.model.device)):
         conflicts.append(
             f"The job needs about {size(memory)}, and {loaded.model.device} has {size(free)} free. "
@@ -68,9 +84,9 @@ def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, tokens: int,
         format=format.name,
         layers={layer.name: scheme for layer, scheme in contents.items()},
         skipped=tuple(name for name in (*structure.layers, *structure.unsupported) if _covered(name, recipe.skip)),
-        bytes=loaded.stored_bytes - weights * dtype.itemsize + packed_bytes,
+        bytes=loaded.stored_bytes + (added - weights) * dtype.itemsize + packed_bytes,
         original_bytes=loaded.stored_bytes,
-        bits_per_weight=bits / max(weights, 1),
+        bits_per_weight=bits / weights if weights else 8.0 * dtype.itemsize,
         share=weights * dtype.itemsize / loaded.stored_bytes,
         memory=memory,
         conflicts=tuple(conflicts),
@@ -85,30 +101,58 @@ def _covered(name: str, patterns: Iterable[str]) -> bool:
 def _resolved(recipe: Recipe, layers: list[Layer]) -> Recipe:
     """Spell out what "auto" and None stand for, so that the saved recipe means the same for ever."""
 
-    def group_size(asked: int | str | None, bits: int, members: list[Layer]) -> int | str | None:
-        if asked != "auto":
-            return asked
+    def group_size(settings: Mapping[str, Any], members: list[Layer]) -> int | str:
+        if settings["group_size"] != "auto":
+            return settings["group_size"]
         fitting = (g for g in AUTO_GROUPS if all(layer.inputs % g == 0 for layer in members))
-        return "channel" if bits == 8 else next(fitting, "channel")  # 8 bits gain little from groups
+        # 8 bits gain little from groups.
+        return GRIDS[settings["grid"]].group_size or ("channel" if settings["bits"] == 8 else next(fitting, "channel"))
 
     overrides = {pattern: dict(settings) for pattern, settings in recipe.overrides.items()}
     for pattern, settings in overrides.items():
         if "group_size" in settings:
             members = [layer for layer in layers if matches(pattern, layer.name)]
-            settings["group_size"] = group_size(settings["group_size"], settings.get("bits", recipe.bits), members)
+            settings["group_size"] = group_size(recipe._layer_settings([settings]), members)
     own_size = [pattern for pattern, settings in overrides.items() if "group_size" in settings]
     others = [layer for layer in layers if not _covered(layer.name, own_size)]
-    unset = {name: value for name, value in METHODS[recipe.method].settings.items() if getattr(recipe, name) is None}
-    return replace(recipe, group_size=group_size(recipe.group_size, recipe.bits, others), overrides=overrides, **unset)
+    unset = {name: value for name, value in stack_settings(recipe._stack).items() if getattr(recipe, name) is None}
+    return replace(recipe, group_size=group_size(recipe._layer_settings([]), others), overrides=overrides, **unset)
+
+
+def _settings_of(recipe: Recipe, layer: Layer) -> dict[str, Any]:
+    return recipe._layer_settings([own for pattern, own in recipe.overrides.items() if matches(pattern, layer.name)])
 
 
 def _scheme(recipe: Recipe, layer: Layer) -> Scheme:
-    settings: dict = {"bits": recipe.bits, "group_size": recipe.group_size, "symmetric": recipe.symmetric}
-    for pattern, override in recipe.overrides.items():
-        if matches(pattern, layer.name):
-            settings |= override
-    group_size = None if settings["group_size"] == "channel" else settings["group_size"]
-    return Scheme(settings["bits"], group_size, settings["symmetric"])
+    own = _settings_of(recipe, layer)
+    group_size = None if own["group_size"] == "channel" else own["group_size"]
+    return Scheme(own["bits"], group_size, own["symmetric"], own["grid"], "hqq" in recipe._stack.values())
+
+
+def _scheme_conflicts(recipe: Recipe, layers: Iterable[Layer]) -> list[str]:
+    """Each override was checked by itself when the recipe was made. Here two may meet in one layer."""
+    problems = {layer_contradiction(_settings_of(recipe, layer), recipe.method): layer.name for layer in layers}
+    return [
+        f"The overrides for {name} contradict each other. {problem[0]}" for problem, name in problems.items() if problem
+    ]
+
+
+def _check_rotation(loaded: LoadedModel, structure: Structure, conflicts: list[str], notices: list[str]) -> int:
+    """Adds what has to be said of a rotation, and returns the number of parameters that it adds."""
+    if not can_rotate(structure):
+        conflicts.append(
+            "'quarot' needs blocks whose layers all read the residual stream through a norm or add to it "
+            "directly, and this model's do not. Leave it out."
+        )
+    if not has_hadamard(structure.width):
+        notices.append(f"No Hadamard matrix of size {structure.width} is at hand, so part of the rotation is random.")
+    if not is_tied(loaded.model):
+        return 0
+    added = loaded.model.get_input_embeddings().weight.numel()
+    notices.append(
+        f"Rotating unties the head from the embeddings, which adds {size(added * loaded.stored_dtype.itemsize)}."
+    )
+    return added
 
 
 def _pattern_conflicts(recipe: Recipe, loaded: LoadedModel, structure: Structure) -> list[str]:
@@ -161,12 +205,15 @@ def _working_memory(recipe: Recipe, loaded: LoadedModel, structure: Structure, t
     """Only one block is worked on at a time, so depth does not come into it."""
     stages = [stage for block in structure.blocks for stage in block.stages]
     weights = max((sum(layer.outputs * layer.inputs for layer in stage.layers) for stage in stages), default=0)
-    float32_copies = 8 * weights
-    if not METHODS[recipe.method].calibrated:
+    block = max(sum(layer.outputs * layer.inputs for layer in block.layers) for block in structure.blocks)
+    float32_copies = 8 * weights + block * (3 * recipe._transforms + 12 * ("tuning" in recipe._stack))
+    if recipe._stack["solver"] == "float":
+        float32_copies += block * len(structure.blocks) * loaded.model.dtype.itemsize // 4
+    if not recipe._calibrated:
         return 4 * float32_copies
     float32_copies += 6 * structure.widest_input**2
     # The stream, the attention's output and one wide input; and the original's side for a corrected target.
-    per_token = structure.width * (7 if recipe.method == "corrected" else 3) + structure.widest_input
+    per_token = structure.width * (7 if recipe._stack["solver"] == "corrected" else 4) + structure.widest_input
     return 4 * float32_copies + tokens * per_token * loaded.model.dtype.itemsize
 
 
@@ -175,7 +222,7 @@ def _mended(recipe: Recipe, structure: Structure, widths: Iterable[int]) -> Reci
 
     def mend(settings: Mapping, members: list[Layer]) -> dict:
         mended = dict(settings)
-        if "bits" in mended:
+        if "bits" in mended and settings.get("grid", recipe.grid) == "int":
             mended["bits"] = min(widths, key=lambda bits: (abs(bits - settings["bits"]), -bits))
         group = mended.get("group_size")
         if isinstance(group, int) and any(layer.inputs % group for layer in members):

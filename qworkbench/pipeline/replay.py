@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from qworkbench.models.hooks import input_of, standing_in
 from qworkbench.models.shell import Call
-from qworkbench.models.structure import Branch, Stage
+from qworkbench.models.structure import Branch, Layer, Stage
 
 
 class Replay:
@@ -26,10 +26,10 @@ class Replay:
         self._final: dict[Branch, list[Tensor]] = {}
         self._kept_inputs: list[Tensor] = []
 
-    def inputs(self, stage: Stage) -> Iterator[Tensor]:
-        """The stage's input for each batch. Call `settle` once its layers are final."""
+    def inputs(self, stage: Stage, layer: Layer) -> Iterator[Tensor]:
+        """What one of the stage's layers multiplies, for each batch. Call `settle` once they are all final."""
         self._kept_inputs = []
-        reader = self.block.get_submodule(stage.layers[0].projection)
+        reader = self.block.get_submodule(layer.projection)
         for batch in range(len(self._calls)):
             X = input_of(reader, partial(self.run, batch))
             if stage.ends:
@@ -42,7 +42,8 @@ class Replay:
         layer = self.block.get_submodule(stage.layers[0].projection)
         outputs = self._kept_inputs
         for batch, stream in enumerate(self.streams):
-            outputs[batch] = layer(outputs[batch])  # in place, to free each wide input as we go
+            # In place, to free each wide input as we go. Those have been through the layer's hooks already.
+            outputs[batch] = layer.forward(outputs[batch])
             if stage.writes_stream:
                 self.streams[batch] = stream + outputs[batch].view_as(stream)
         self._final[stage.ends], self._kept_inputs = outputs, []

@@ -1,4 +1,4 @@
-"""Hand one stage's weights and statistics to the recipe's method, and note any fallback."""
+"""Hand one stage's weights and statistics to the recipe's methods, and note any fallback."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,10 +9,13 @@ from torch import Tensor
 from qworkbench.errors import NumericalError
 from qworkbench.models.structure import Layer
 from qworkbench.pipeline.targets import MissSum
-from qworkbench.quant import corrected
+from qworkbench.quant import awq, corrected
+from qworkbench.quant.descent import descend
 from qworkbench.quant.gptq import gptq
-from qworkbench.quant.grid import QuantizedWeight, min_max_grid
-from qworkbench.quant.hessian import Factor, factor
+from qworkbench.quant.grid import Grid, QuantizedWeight, min_max_grid
+from qworkbench.quant.hessian import Factor, damped, factor
+from qworkbench.quant.hqq import hqq_grid
+from qworkbench.quant.scales import full_range_grid, search_grid
 from qworkbench.recipe import Recipe, Scheme
 
 
@@ -29,37 +32,78 @@ class Solver:
         self.recipe = recipe
         self.scale_dtype = scale_dtype
         self.notices: list[str] = []
+        self._methods = set(recipe._stack.values())
+        self._awq_clips = recipe.awq_clip in ("clamp", "range")
+
+    @property
+    def needs_hessian(self) -> bool:
+        return self._awq_clips or bool(self._methods & {"gptq", "corrected", "clip", "descent"})
 
     def solve(
-        self, weights: Mapping[Layer, Tensor], schemes: Mapping[str, Scheme], statistics: Statistics | None
+        self,
+        weights: Mapping[Layer, Tensor],
+        schemes: Mapping[str, Scheme],
+        statistics: Statistics | None,
+        clippable: Mapping[Layer, Tensor],
     ) -> dict[Layer, QuantizedWeight]:
         """Layers with one input and one scheme are stacked: the loop over columns then runs once for all."""
         stacks: dict[Scheme, list[Layer]] = {}
-        for layer in weights:
+        for layer, W in weights.items():
+            if not W.isfinite().all():
+                raise NumericalError(
+                    f"The weights of {layer.name} hold NaN or infinite values.",
+                    "The original model is damaged: fetch it again.",
+                )
             stacks.setdefault(schemes[layer.name], []).append(layer)
         solved: dict[Layer, QuantizedWeight] = {}
         for scheme, layers in stacks.items():
-            W = torch.cat([weights[layer] for layer in layers])
-            stacked = self._solve(W, scheme, statistics, ", ".join(layer.name for layer in layers))
+            W, rows = (torch.cat([each[layer] for layer in layers]) for each in (weights, clippable))
+            stacked = self._solve(W, rows, scheme, statistics, ", ".join(layer.name for layer in layers))
             solved |= zip(layers, stacked.split([layer.outputs for layer in layers]), strict=True)
         return solved
 
-    def _solve(self, W: Tensor, scheme: Scheme, statistics: Statistics | None, names: str) -> QuantizedWeight:
+    def _solve(
+        self, W: Tensor, clippable: Tensor, scheme: Scheme, statistics: Statistics | None, names: str
+    ) -> QuantizedWeight:
         if statistics is None:
-            return min_max_grid(W, scheme, self.scale_dtype).round(W)
-        H = _finite(statistics.H, f"The calibration input of {names}")
-        factored = self._factor(H, "damping", names)
-        if statistics.miss is None:
-            return gptq(W, factored, min_max_grid(W, scheme, self.scale_dtype))
-        G = _finite(statistics.miss.total(W, H), f"The original model's output at {names}")
-        target = corrected.move_weights(W, G, self._factor(H, "ridge", names)) if factored.damping is not None else W
-        return corrected.solve(target, H, factored, scheme, self.scale_dtype)
+            return self._plain_grid(W, scheme).round(W)
+        H = finite(statistics.H, f"The calibration input of {names}")
+        if not H.any():
+            self.notices.append(f"{names}: calibration gave no input, so the weights were rounded to nearest.")
+            return self._plain_grid(W, scheme).round(W)
+
+        if statistics.miss is not None:
+            G = finite(statistics.miss.total(W, H), f"The original model's output at {names}")
+            W = corrected.move_weights(W, G, self._factor(H, "ridge", names))
+            weight = corrected.solve(W, H, self._factor(H, "damping", names), scheme, self.scale_dtype)
+        else:
+            factored = self._factor(H, "damping", names) if "gptq" in self._methods else None
+            if "clip" in self._methods:
+                importance = damped(H, 0.01).diagonal() if factored is None else factored.importance
+                grid = search_grid(W, importance, scheme, self.scale_dtype)
+            else:
+                grid = self._plain_grid(W, scheme)
+            if self._awq_clips:
+                grid = awq.clipped_grid(W, H, grid, clippable)
+                W = awq.clamped(W, grid) if self.recipe.awq_clip == "clamp" else W
+            weight = grid.round(W) if factored is None else gptq(W, factored, grid)
+        if self.recipe.sweeps:
+            # Descent divides by H_jj, which is 0 for a silent channel unless there is some damping.
+            weight = descend(W, damped(H, max(self.recipe.damping or 0, 1e-6)), weight, self.recipe.sweeps)
+        return weight
+
+    def _plain_grid(self, W: Tensor, scheme: Scheme) -> Grid:
+        """The grid that needs no calibration."""
+        if "hqq" in self._methods:
+            return hqq_grid(W, scheme, self.scale_dtype)
+        make = full_range_grid if "autoround" in self._methods else min_max_grid
+        return make(W, scheme, self.scale_dtype)
 
     def _factor(self, H: Tensor, setting: str, names: str) -> Factor:
         asked = getattr(self.recipe, setting)
         factored = factor(H, asked, bool(self.recipe.act_order))
         if factored.damping is None:
-            self.notices.append(f"{names}: calibration gave no usable input, so weights were rounded to nearest.")
+            self.notices.append(f"{names}: no {setting} made the Hessian usable, so it was not used.")
         elif factored.damping != asked:
             self.notices.append(
                 f"{names}: the Hessian was singular, so {setting} was raised from {asked:g} to {factored.damping:g}."
@@ -67,7 +111,7 @@ class Solver:
         return factored
 
 
-def _finite(statistic: Tensor, what: str) -> Tensor:
+def finite(statistic: Tensor, what: str) -> Tensor:
     if not statistic.isfinite().all():
         raise NumericalError(
             f"{what} holds NaN or infinite values.",

@@ -1,138 +1,203 @@
-"""Walk through the model one block at a time, and quantize each on what the blocks before it now produce."""
+"""Walk through the model one block at a time, and quantize each on what the blocks before it now produce.
 
-from collections.abc import Callable, Iterator
+For each block: transform it; see what the original gives; solve its stages in turn; tune them together;
+then pack its layers and move the streams on. A recipe leaves out the parts that it has no use for.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from qworkbench.errors import NumericalError
+from qworkbench.models.bases import Bases
 from qworkbench.models.hooks import rows
-from qworkbench.models.linear import bias_of, float_layer, weight_of
+from qworkbench.models.linear import bias_of, set_weight, weight_of
 from qworkbench.models.loaded import LoadedModel, shared_copy
 from qworkbench.models.shell import Call, Shell, batches
 from qworkbench.models.structure import Block, Layer, Stage, Structure
+from qworkbench.pipeline.edit import BlockEdit, set_parameter
 from qworkbench.pipeline.replay import Replay
+from qworkbench.pipeline.simulate import round_inputs, round_keys_and_values
 from qworkbench.pipeline.solve import Solver, Statistics
 from qworkbench.pipeline.targets import MissSum, original_run
+from qworkbench.pipeline.transforms import Transforms
+from qworkbench.pipeline.tune import Example, Tuner
 from qworkbench.quant.grid import QuantizedWeight
 from qworkbench.quant.hessian import HessianSum
 from qworkbench.results.calibration import Calibration
 from qworkbench.results.plan import Plan
 from qworkbench.runtime.packed_linear import PackedLinear
+from qworkbench.runtime.simulation import preparation_of, prepare_input, route_attention
 
 Solved = dict[Layer, QuantizedWeight]
+References = list[dict[Stage, Tensor]]
+
+
+class Pace:
+    """Tells `tick` how far the block has come, counting each pass over the batches as an equal share."""
+
+    def __init__(self, tick: Callable[[float], None], passes: float) -> None:
+        self._tick, self._passes, self._done = tick, passes, 0.0
+
+    def through(self, count: int) -> Iterator[int]:
+        for index in range(count):
+            self.at(index / count)
+            yield index
+        self._done += 1
+
+    def at(self, passes: float) -> None:
+        self._tick(min((self._done + passes) / self._passes, 0.99))
 
 
 class Walk:
-    """`model` starts as a copy of the original, and gains packed layers block by block.
+    """`loaded.model` starts as a copy of the original, and gains packed layers block by block.
 
     Between blocks only the residual streams are kept, one tensor for each calibration batch: the
-    quantized model's, and for the corrected method the original's too.
+    quantized model's, and for methods that aim at the original, the original's too.
     """
 
+    @torch.no_grad()
     def __init__(
         self, original: LoadedModel, structure: Structure, plan: Plan, calibration: Calibration | None
     ) -> None:
-        self.model = shared_copy(original.model)
+        recipe = self._recipe = plan.recipe
+        self._model = shared_copy(original.model)
         self._structure = structure
         self._calibration = calibration
         self._schemes = plan.layers
-        self._solver = Solver(plan.recipe, original.stored_dtype)
-        self._corrected = plan.recipe.method == "corrected"
+        self._stored_dtype = original.stored_dtype
+        self._solver = Solver(recipe, original.stored_dtype)
+        self._corrected = recipe._stack["solver"] == "corrected"
+        self._rounds = recipe._stack["solver"] != "float"
+        if recipe.kv_cache or recipe.online_rotations:
+            route_attention(self._model)
+        self._transforms = None
+        if recipe._transforms:
+            self._transforms = Transforms(self._model, structure, recipe, plan.layers, original.stored_dtype)
+            self._make_storable(self._model)
+        self.loaded = replace(
+            original, model=self._model, bases=self._transforms.bases if self._transforms else Bases()
+        )
         self._calls: list[list[Call]] = []  # by batch, then by block
         self._streams: list[Tensor] = []
         self._original_streams: list[Tensor] = []
 
     @property
     def notices(self) -> list[str]:
-        return self._solver.notices
+        return [*(self._transforms.notices if self._transforms else ()), *self._solver.notices]
 
     @torch.no_grad()
     def quantize_block(self, index: int, tick: Callable[[float], None]) -> None:
         """`tick` is told the fraction of the block that is done, and may raise to stop the work."""
         block = self._structure.blocks[index]
-        module = self.model.get_submodule(block.path)
-        if self._calibration is None:
-            solved: Solved = {}
-            for number, stage in enumerate(block.stages):
-                tick(number / len(block.stages))
-                solved |= self._solve(stage, module, None)
-        else:
-            if not self._calls:
-                self._enter(self._calibration, tick)
-            solved = self._calibrate_and_solve(index, block, module, tick)
+        module = self._model.get_submodule(block.path)
+        if self._calibration and not self._calls:
+            self._enter(self._calibration, tick)
+        calls = [of_batch[index] for of_batch in self._calls]
+        tuning_passes = (self._recipe.steps or 0) / 2
+        pace = Pace(tick, len(block.stages) + 2 + ("scaling" in self._recipe._stack) + tuning_passes)
+
+        if self._transforms:
+            self._transforms.apply(
+                index, module, lambda: ((calls[b], self._streams[b]) for b in pace.through(len(calls)))
+            )
+        references = self._run_original(block, module, calls, pace)
+        if self._recipe.kv_cache:
+            round_keys_and_values(self._model, index, block, self._recipe.kv_cache)
+        unrounded = BlockEdit(block, module) if self._recipe.steps else None
+
+        solved: Solved = {}
+        replay = Replay(module, calls, self._streams)
+        for stage in block.stages:
+            solved |= self._solve_stage(stage, replay, references, pace)
+        if unrounded and solved:
+            solved = self._tune(unrounded, solved, calls, lambda done: pace.at(done * tuning_passes))
+            replay = Replay(module, calls, self._streams)
+
+        if self._transforms:
+            self._make_storable(module, solved)
+        for batch in pace.through(len(calls)):
+            replay.streams[batch] = replay.run(batch)
+        self._streams = replay.streams
         for layer, weight in solved.items():
-            bias = bias_of(module.get_submodule(layer.projection))
-            module.set_submodule(layer.projection, PackedLinear(weight, bias, layer.conv1d))
+            old = module.get_submodule(layer.projection)
+            packed = PackedLinear(weight, bias_of(old), layer.conv1d)
+            prepare_input(packed, preparation_of(old))
+            module.set_submodule(layer.projection, packed)
 
     def _enter(self, calibration: Calibration, tick: Callable[[float], None]) -> None:
-        shell = Shell(self.model)
-        for ids in batches(calibration.windows, self.model.device):
+        shell = Shell(self._model)
+        for ids in batches(calibration.windows, self._model.device):
             tick(0)
             stream, calls = shell.enter(ids)
             self._streams.append(stream)
             self._calls.append(calls)
-        self._original_streams = list(self._streams) if self._corrected else []
+        self._original_streams = list(self._streams) if self._corrected or self._recipe.steps else []
 
-    def _calibrate_and_solve(
-        self, index: int, block: Block, module: nn.Module, tick: Callable[[float], None]
-    ) -> Solved:
-        calls = [of_batch[index] for of_batch in self._calls]
-        passes = len(block.stages) + 2
+    def _run_original(self, block: Block, module: nn.Module, calls: list[Call], pace: Pace) -> References:
+        """No layer of this block is rounded yet, so `module` still computes what the original does."""
+        references = []
+        streams = self._original_streams
+        for batch in pace.through(len(streams)):
+            seen, streams[batch] = original_run(block, module, calls[batch], streams[batch])
+            if self._corrected:
+                references.append(seen)
+        return references
 
-        def each_batch(number: int) -> Iterator[int]:
-            for batch in range(len(calls)):
-                tick((number + batch / len(calls)) / passes)
-                yield batch
+    def _solve_stage(self, stage: Stage, replay: Replay, references: References, pace: Pace) -> Solved:
+        chosen = [layer for layer in stage.layers if layer.name in self._schemes and self._rounds]
+        modules = {layer: replay.block.get_submodule(layer.projection) for layer in chosen}
+        reader = (chosen or stage.layers)[0]
 
-        # No layer of this block is rounded yet, so `module` still computes what the original does.
-        references: list[dict[Stage, Tensor]] = []
-        for batch in each_batch(0) if self._corrected else ():
-            seen, self._original_streams[batch] = original_run(
-                block, module, calls[batch], self._original_streams[batch]
-            )
-            references.append(seen)
+        def inputs() -> Iterator[Tensor]:
+            pairs = zip(pace.through(len(replay.streams)), replay.inputs(stage, reader), strict=True)
+            return (rows(X) for _, X in pairs)
 
-        solved: Solved = {}
-        replay = Replay(module, calls, self._streams)
-        for number, stage in enumerate(block.stages, 1):
-            statistics = self._gather(stage, replay, references, each_batch(number))
-            for layer, weight in self._solve(stage, module, statistics).items():
-                # Held in float until the block is done, which saves unpacking it for every batch.
-                bias = bias_of(module.get_submodule(layer.projection))
-                rounded = float_layer(weight.dequantize().to(self.model.dtype), bias, conv1d=False)
-                module.set_submodule(layer.projection, rounded)
-                solved[layer] = weight
-            replay.settle(stage)
-        for batch in each_batch(passes - 1):
-            replay.streams[batch] = replay.run(batch)
-        self._streams = replay.streams
-        return solved
-
-    def _gather(
-        self, stage: Stage, replay: Replay, references: list[dict[Stage, Tensor]], each_batch: Iterator[int]
-    ) -> Statistics:
-        first, device = stage.layers[0], self.model.device
-        hessian = HessianSum(first.inputs, device)
-        bias = bias_of(replay.block.get_submodule(first.projection))
-        miss = MissSum(stage, bias, device) if references else None
-        for batch, given in zip(each_batch, replay.inputs(stage), strict=True):
-            X = rows(given)
-            hessian.add(X)
+        pace.at(0)
+        if self._recipe.activations and chosen:
+            round_inputs(modules.values(), self._recipe, inputs, reader.name)
+        hessian = HessianSum(reader.inputs, self._model.device) if chosen and self._solver.needs_hessian else None
+        miss = MissSum(stage, bias_of(modules[reader]), self._model.device) if chosen and references else None
+        # A stage that ends a branch is run in any case, since the replay needs its inputs to settle it.
+        for batch, X in enumerate(inputs() if hessian or stage.ends else ()):
+            if hessian:
+                hessian.add(X)
             if miss:
                 miss.add(X, references[batch].pop(stage), replay.streams[batch])
-        return Statistics(hessian.total(), miss)
 
-    def _solve(self, stage: Stage, module: nn.Module, statistics: Statistics | None) -> Solved:
-        weights = {
-            layer: weight_of(module.get_submodule(layer.projection)).float()
-            for layer in stage.layers
-            if layer.name in self._schemes
-        }
-        for layer, W in weights.items():
-            if not W.isfinite().all():
-                raise NumericalError(
-                    f"The weights of {layer.name} hold NaN or infinite values.",
-                    "The original model is damaged: fetch it again.",
-                )
-        return self._solver.solve(weights, self._schemes, statistics)
+        weights = {layer: weight_of(module).float() for layer, module in modules.items()}
+        statistics = Statistics(hessian.total(), miss) if hessian else None
+        solved = self._solver.solve(weights, self._schemes, statistics, {la: self._clippable(la) for la in chosen})
+        # Held in float until the block is done, which saves unpacking them for every batch.
+        for layer, weight in solved.items():
+            set_weight(modules[layer], weight.dequantize())
+        replay.settle(stage)
+        return solved
+
+    def _clippable(self, layer: Layer) -> Tensor:
+        """The rows that AWQ may clip: all but queries and keys, whose errors the softmax magnifies."""
+        block = next(block for block in self._structure.blocks if layer in block.layers)
+        allowed = torch.full((layer.outputs,), layer not in block.stages[0].layers, device=self._model.device)
+        for fold in self._transforms.folds if self._transforms else ():
+            if fold.is_value and fold.producer == layer.projection:
+                allowed[fold.rows] = True
+        return allowed
+
+    def _tune(self, unrounded: BlockEdit, start: Solved, calls: list[Call], tick: Callable[[float], None]) -> Solved:
+        examples = [Example(*parts) for parts in zip(calls, self._streams, self._original_streams, strict=True)]
+        folds = self._transforms.folds if self._transforms else []
+        edit, tuned = Tuner(self._recipe, unrounded, start, folds).tune(examples, tick)
+        edit.install(self.loaded.bases or Bases())
+        for layer, weight in tuned.items():
+            set_weight(edit.module.get_submodule(layer.projection), weight.dequantize())
+        return dict(tuned)
+
+    def _make_storable(self, module: nn.Module, packed: Iterable[Layer] = ()) -> None:
+        """Round the float tensors that transforms changed to what a checkpoint will hold: we measure what we save."""
+        skipped = {f"{layer.projection}.weight" for layer in packed}
+        for name, parameter in list(module.named_parameters()):
+            if name not in skipped and not torch.equal(
+                stored := parameter.to(self._stored_dtype).to(parameter), parameter
+            ):
+                set_parameter(module, name, stored)

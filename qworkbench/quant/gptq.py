@@ -22,21 +22,17 @@ def gptq(W: Tensor, factor: Factor, grid: Grid) -> QuantizedWeight:
     order, width = factor.order, W.shape[1]
     feedback = (factor.R / factor.R.diagonal()).T.contiguous()  # feedback[j, k] = R_kj / R_jj
     group_of = order // (width // grid.scales.shape[1])
-    scales, zeros = grid.scales.float().T, grid.zero_codes().T
+    scales, zeros, snap_ = grid.sizes.T, grid.zero_codes.T, grid.levels.snap_
 
     # Transposed, so that each column of W is a contiguous row here.
     columns = W.T[order].contiguous()
-    errors = torch.empty_like(columns)
-    codes = torch.empty_like(columns, dtype=torch.uint8)
+    errors, steps = torch.empty_like(columns), torch.empty_like(columns)
     for start in range(0, width, BATCH):
         batch = slice(start, start + BATCH)
-        aims = torch.addmm(columns[batch], feedback[batch, :start], errors[:start])
-        scale, zero = scales[group_of[batch]], zeros[group_of[batch]]
-        lowest, highest = -zero, grid.top_code - zero
-        for i, j in enumerate(range(start, start + len(aims))):
-            # Aim off target, to cancel the error made in earlier columns.
-            aim = aims[i].addmv_(errors[start:j].T, feedback[j, start:j])
-            steps = aim.div_(scale[i]).round_().clamp_(lowest[i], highest[i])
-            torch.addcmul(columns[j], steps, scale[i], value=-1, out=errors[j])
-        codes[batch] = (aims + zero).to(torch.uint8)  # each aim was rounded in place
-    return QuantizedWeight(codes[order.argsort()].T.contiguous(), grid)
+        aims = torch.addmm(columns[batch], feedback[batch, :start], errors[:start], out=steps[batch])
+        each = zip(aims, scales[group_of[batch]], zeros[group_of[batch]], strict=True)
+        for j, (aim, scale, zero) in enumerate(each, start):
+            # Aim off target, to cancel the error made in earlier columns. Then round, in place.
+            aim.addmv_(errors[start:j].T, feedback[j, start:j])
+            torch.addcmul(columns[j], snap_(aim.div_(scale), zero), scale, value=-1, out=errors[j])
+    return grid.weight(steps[order.argsort()].T.contiguous())

@@ -1,50 +1,70 @@
-"""A grid is the set of values that each weight may take: scale × (code − zero), for a code of b bits.
+"""A grid is the set of values that each weight may take: its group's scale times one of a few levels.
 
 Each run of `group_size` weights in a row has its own scale. Rounding every weight to the nearest level
 of the min-max grid is the method "rtn".
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from qworkbench.quant.levels import Integers, Table, levels_of
 from qworkbench.recipe import Scheme
+
+# The block formats store a scale in one byte: a bare exponent, or a small float.
+SCALE_DTYPES = {"mxfp4": torch.float8_e8m0fnu, "nvfp4": torch.float8_e4m3fn}
 
 
 @dataclass(frozen=True)
 class Grid:
     """scales: (outputs, groups), in the dtype in which they are stored. They may be negative.
 
-    zeros: (outputs, groups) of uint8, the code that stands for 0. A symmetric grid has none, and uses
-    the middle code.
+    zeros: (outputs, groups), the code that stands for 0. A symmetric grid has none, and uses the middle code.
+    unit: a factor on all the scales, with which NVFP4 brings them into the range of a byte.
     """
 
     scheme: Scheme
     scales: Tensor
     zeros: Tensor | None = None
+    unit: float = 1.0
 
-    @property
-    def top_code(self) -> int:
-        return 2**self.scheme.bits - 1
+    @cached_property
+    def levels(self) -> Integers | Table:
+        return levels_of(self.scheme.grid, self.scheme.bits, self.scales.device)
 
+    @cached_property
+    def sizes(self) -> Tensor:
+        """The scales as they are applied, in float32."""
+        return self.scales.float() * self.unit
+
+    @cached_property
     def zero_codes(self) -> Tensor:
-        if self.zeros is None:
-            return torch.full_like(self.scales, 2 ** (self.scheme.bits - 1), dtype=torch.float32)
-        return self.zeros.float()
+        return torch.full_like(self.sizes, 2 ** (self.scheme.bits - 1)) if self.zeros is None else self.zeros.float()
+
+    def resized(self, sizes: Tensor) -> "Grid":
+        """This grid, with the scales nearest to `sizes` that can be stored."""
+        return replace(self, scales=storable(sizes / self.unit, self.scales.dtype))
 
     def grouped(self, W: Tensor) -> Tensor:
         """(outputs, inputs) seen as (outputs, groups, group_size)."""
         return W.reshape(*self.scales.shape, -1)
 
     def nearest_steps(self, W: Tensor) -> Tensor:
-        """code − zero of the level nearest to each weight, grouped."""
-        zeros = self.zero_codes()[..., None]
-        return (self.grouped(W) / self.scales.float()[..., None]).round_().clamp_(-zeros, self.top_code - zeros)
+        """The level nearest to each weight, grouped, in units of the scale."""
+        return self.levels.snap_(self.grouped(W) / self.sizes[..., None], self.zero_codes[..., None])
+
+    def errors(self, W: Tensor) -> Tensor:
+        """What rounding to nearest adds to each weight, grouped."""
+        return self.nearest_steps(W).mul_(self.sizes[..., None]).sub_(self.grouped(W))
+
+    def weight(self, steps: Tensor) -> "QuantizedWeight":
+        codes = self.levels.codes(self.grouped(steps), self.zero_codes[..., None])
+        return QuantizedWeight(codes.flatten(1), self)
 
     def round(self, W: Tensor) -> "QuantizedWeight":
-        codes = self.nearest_steps(W) + self.zero_codes()[..., None]
-        return QuantizedWeight(codes.flatten(1).to(torch.uint8), self)
+        return self.weight(self.nearest_steps(W))
 
 
 @dataclass(frozen=True)
@@ -55,11 +75,11 @@ class QuantizedWeight:
     grid: Grid
 
     def steps(self) -> Tensor:
-        """code − zero, grouped."""
-        return self.grid.grouped(self.codes).float().sub_(self.grid.zero_codes()[..., None])
+        """Each weight's level, grouped, in units of the scale."""
+        return self.grid.levels.values(self.grid.grouped(self.codes), self.grid.zero_codes[..., None])
 
     def dequantize(self) -> Tensor:
-        return self.steps().mul_(self.grid.scales.float()[..., None]).flatten(1)
+        return self.steps().mul_(self.grid.sizes[..., None]).flatten(1)
 
     def split(self, rows: list[int]) -> list["QuantizedWeight"]:
         """Part layers that were stacked to be solved as one matrix."""
@@ -74,15 +94,15 @@ class QuantizedWeight:
 def storable(scales: Tensor, dtype: torch.dtype) -> Tensor:
     """Round scales to what a checkpoint will hold, before any code is chosen, and keep them off zero."""
     limits = torch.finfo(dtype)
-    least = 2.0**-24 if dtype == torch.float16 else limits.tiny
-    sizes = scales.abs().clamp(least, limits.max)
+    least = {torch.float16: 2.0**-24, torch.float8_e4m3fn: 2.0**-9}.get(dtype, max(limits.tiny, 2.0**-126))
+    # Any scale holds a group of zeros; this one is exact in every dtype.
+    sizes = torch.where(scales == 0, 2.0**-9, scales.abs()).clamp(least, limits.max)
     if dtype == torch.float32:
         # Some formats hold only float16 scales. Within its range, choose values that it holds exactly.
         half = torch.finfo(torch.float16)
         sizes = torch.where((sizes >= half.tiny) & (sizes <= half.max), sizes.half().float(), sizes)
-    # Any scale holds a group of zeros; this one is exact in every dtype.
-    sizes = torch.where(scales == 0, 2.0**-14, sizes)
-    return torch.where(scales < 0, -sizes, sizes).to(dtype)
+    signed = dtype.itemsize > 1  # the block formats' scales have no sign
+    return (torch.where(scales < 0, -sizes, sizes) if signed else sizes).to(dtype)
 
 
 def group_range(W: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
@@ -92,10 +112,17 @@ def group_range(W: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
 
 
 def min_max_grid(W: Tensor, scheme: Scheme, dtype: torch.dtype) -> Grid:
-    """The grid of the GPTQ paper: just wide enough to reach every weight of the group."""
+    """Each kind's textbook grid: just wide enough to reach every weight of the group."""
     low, high = group_range(W, scheme)
-    top_code = 2**scheme.bits - 1
+    reach, levels = torch.maximum(-low, high), levels_of(scheme.grid, scheme.bits, W.device)
+    dtype = SCALE_DTYPES.get(scheme.grid, dtype)
+    if scheme.grid == "mxfp4":  # the standard's rule, which clips a weight that falls between 6 and 8
+        return Grid(scheme, storable((reach.log2().floor() - 2).exp2(), dtype))
+    if isinstance(levels, Table):
+        sizes = reach / levels.levels[-1]
+        unit = float(sizes.max() / torch.finfo(dtype).max) or 1.0 if scheme.grid == "nvfp4" else 1.0
+        return Grid(scheme, storable(sizes / unit, dtype), unit=unit)
     if scheme.symmetric:
-        return Grid(scheme, storable(2 * torch.maximum(-low, high) / top_code, dtype))
-    scales = storable((high - low) / top_code, dtype)
-    return Grid(scheme, scales, (-low / scales.float()).round().clamp(0, top_code).to(torch.uint8))
+        return Grid(scheme, storable(2 * reach / levels.top, dtype))
+    scales = storable((high - low) / levels.top, dtype)
+    return Grid(scheme, scales, (-low / scales.float()).round().clamp(0, levels.top).to(torch.uint8))

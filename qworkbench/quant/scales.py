@@ -1,4 +1,4 @@
-"""Better scales than min-max: a search before the codes are chosen, and a refit after."""
+"""Better scales than min-max: a search before the codes are chosen (the method "clip"), and a refit after."""
 
 from dataclasses import replace
 
@@ -9,15 +9,16 @@ from qworkbench.quant.grid import Grid, QuantizedWeight, group_range, min_max_gr
 from qworkbench.recipe import Scheme
 
 CANDIDATES = 13
-WIDEST = 1.1
-# The fewer the levels, the more it pays to clip the largest weights and make the steps finer.
-NARROWEST = {2: 0.4, 3: 0.55}
-NARROWEST_OTHERWISE = 0.7
+# The widest and the narrowest multiple to try. The fewer the levels, the more it pays to clip the largest
+# weights. 4-bit floats are sparse at the top, so for them a wider range can pay too.
+INTEGER_SPANS = {2: (1.1, 0.4), 3: (1.1, 0.55)}
+TABLE_SPANS = {"nvfp4": (1.5, 0.8), "mxfp4": (2.0, 0.5)}
+USUAL_SPAN = (1.1, 0.7)
 
 
 def full_range_grid(W: Tensor, scheme: Scheme, dtype: torch.dtype) -> Grid:
-    """A symmetric grid has one more level below zero than above. A signed scale gives it to the largest weight."""
-    if not scheme.symmetric:
+    """Symmetric integers have one more level below zero than above. A signed scale gives it to the largest weight."""
+    if not scheme.symmetric or scheme.grid != "int":
         return min_max_grid(W, scheme, dtype)
     low, high = group_range(W, scheme)
     extreme = torch.where(high > -low, high, low)
@@ -28,30 +29,19 @@ def search_grid(W: Tensor, importance: Tensor, scheme: Scheme, dtype: torch.dtyp
     """For each group, the multiple of its scale with the least Σ importance × error². importance: (inputs,)."""
     start = full_range_grid(W, scheme, dtype)
     importance = (importance / importance.max()).view(start.scales.shape[1], -1)
-    multiples = torch.linspace(WIDEST, NARROWEST.get(scheme.bits, NARROWEST_OTHERWISE), CANDIDATES).tolist()
-
-    def loss(scales: Tensor) -> Tensor:
-        rounded = replace(start, scales=scales).nearest_steps(W).mul_(scales.float()[..., None])
-        return rounded.sub_(start.grouped(W)).square_().mul_(importance).sum(-1)
-
-    best, least = start.scales, loss(start.scales)
-    for multiple in multiples:
-        scales = storable(start.scales.float() * multiple, dtype)
-        candidate = loss(scales)
-        best, least = torch.where(candidate < least, scales, best), torch.minimum(candidate, least)
-    return replace(start, scales=best)
-
-
-def row_losses(W: Tensor, H: Tensor, weight: QuantizedWeight) -> Tensor:
-    """Each row's share of tr(E H Eᵀ)."""
-    E = W - weight.dequantize()
-    return ((E @ H) * E).sum(1)
+    span = TABLE_SPANS.get(scheme.grid) or INTEGER_SPANS.get(scheme.bits, USUAL_SPAN)
+    best, least = start.sizes, torch.full_like(start.sizes, torch.inf)
+    for multiple in [1.0, *torch.linspace(*span, CANDIDATES).tolist()]:
+        grid = start.resized(start.sizes * multiple)
+        loss = grid.errors(W).square_().mul_(importance).sum(-1)
+        best, least = torch.where(loss < least, grid.sizes, best), torch.minimum(loss, least)
+    return start.resized(best)
 
 
 def refit_scales(W: Tensor, H: Tensor, weight: QuantizedWeight) -> QuantizedWeight:
     """Least squares on the scales, with the codes fixed. No row's loss rises.
 
-    A row is ŵ = B s, where B (inputs, groups) holds each weight's code − zero in its group's column.
+    A row is ŵ = B s, where B (inputs, groups) holds each weight's level in its group's column.
     The best change d to the scales s solves (BᵀHB) d = BᵀH(w − ŵ).
     """
     grid, steps = weight.grid, weight.steps()
@@ -67,9 +57,9 @@ def refit_scales(W: Tensor, H: Tensor, weight: QuantizedWeight) -> QuantizedWeig
     diagonal = BHB.diagonal(dim1=1, dim2=2)
     diagonal.add_(diagonal == 0)
     change, _ = torch.linalg.solve_ex(BHB, gradient)
-    scales = storable(grid.scales.float() + change, grid.scales.dtype)
+    sizes = grid.resized(grid.sizes + change).sizes
 
     # Rounding the scales for storage can undo the gain. The loss changes by dᵀ(BᵀHB)d − 2 dᵀ gradient.
-    d = scales.float() - grid.scales.float()
+    d = sizes - grid.sizes
     gained = (d * ((BHB * d[:, None]).sum(-1) - 2 * gradient)).sum(1, keepdim=True) < 0
-    return replace(weight, grid=replace(grid, scales=torch.where(gained, scales, grid.scales)))
+    return replace(weight, grid=grid.resized(torch.where(gained, sizes, grid.sizes)))

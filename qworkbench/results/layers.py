@@ -54,7 +54,8 @@ class LayerDetail(Plotted):
     """One layer of one variant. `scheme` is None where the layer is held in float, and so has no grid.
 
     edges, counts: a histogram of the original weights. With a grid it is in steps (weight / scale), so
-        that all groups share one axis, on which the grid's `levels` are the integers.
+        that all groups share one axis, on which the grid has its `levels`. Weights and activations are as they were
+        after any transform.
     group, rounded_group, group_levels: the first group's weights before and after, and its grid.
     activation: the root mean square of each input channel.
     channel_error: that times the root mean square of the channel's weight errors.

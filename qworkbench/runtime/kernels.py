@@ -21,6 +21,8 @@ TOLERANCE = 0.03
 def find_kernel(weight: QuantizedWeight, dtype: torch.dtype) -> Kernel | None:
     """A function from (rows, inputs) to (rows, outputs), both in `dtype`; or None where no op applies."""
     bits, device = weight.grid.scheme.bits, weight.codes.device
+    if weight.grid.scheme.grid != "int":
+        return None
     try:
         op = _int4(weight) if bits <= 4 else _int8(weight)
         if op is None:
@@ -46,10 +48,10 @@ def _int4(weight: QuantizedWeight) -> Kernel | None:
     group = next((size for size in INT4_GROUPS if our_group % size == 0), None)
     if group is None or outputs % 16:
         return None
-    scales = grid.scales.float()
+    scales = grid.sizes
     # Moving narrower codes to the middle of 0..15 makes a symmetric grid's offset exactly 0.
     shift = 8 - 2 ** (grid.scheme.bits - 1)
-    table = torch.stack([scales, (8 - shift - grid.zero_codes()) * scales], -1)
+    table = torch.stack([scales, (8 - shift - grid.zero_codes) * scales], -1)
     table = table.repeat_interleave(our_group // group, 1).transpose(0, 1).bfloat16().contiguous()
     codes = (codes + shift).contiguous()
 

@@ -21,29 +21,29 @@ class PackedLinear(nn.Module):
 
     words: Tensor
     scale_bits: Tensor
-    zeros: Tensor | None
+    zero_bits: Tensor | None
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None, conv1d: bool = False) -> None:
         super().__init__()
         grid = weight.grid
         self.out_features, self.in_features = weight.codes.shape
         self.scheme = grid.scheme
-        self.scale_dtype = grid.scales.dtype
         self.conv1d = conv1d
+        self._unit = grid.unit
+        self._dtypes = grid.scales.dtype, torch.uint8 if grid.zeros is None else grid.zeros.dtype
         self.register_buffer("words", pack(weight.codes, grid.scheme.bits))
-        # Held as raw bits, because `.to(dtype)` would round a float buffer a second time.
-        raw = torch.int16 if self.scale_dtype.itemsize == 2 else torch.int32
-        self.register_buffer("scale_bits", grid.scales.contiguous().view(raw))
-        self.register_buffer("zeros", grid.zeros)
+        self.register_buffer("scale_bits", _raw(grid.scales))
+        self.register_buffer("zero_bits", None if grid.zeros is None else _raw(grid.zeros))
         self.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
         self._kernel: tuple[tuple[torch.device, torch.dtype], Kernel | None] | None = None
 
     @property
     def stored_bits(self) -> int:
-        return self.scheme.stored_bits(self.out_features, self.in_features, 8 * self.scale_dtype.itemsize)
+        return self.scheme.stored_bits(self.out_features, self.in_features, 8 * self._dtypes[0].itemsize)
 
     def quantized_weight(self) -> QuantizedWeight:
-        grid = Grid(self.scheme, self.scale_bits.view(self.scale_dtype), self.zeros)
+        zeros = None if self.zero_bits is None else self.zero_bits.view(self._dtypes[1])
+        grid = Grid(self.scheme, self.scale_bits.view(self._dtypes[0]), zeros, self._unit)
         return QuantizedWeight(unpack(self.words, self.scheme.bits, self.in_features), grid)
 
     def to_float(self, dtype: torch.dtype) -> nn.Module:
@@ -72,6 +72,11 @@ class PackedLinear(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_kernel": None}
+
+
+def _raw(tensor: Tensor) -> Tensor:
+    """A tensor's bits as integers, because `.to(dtype)` would round a float buffer a second time."""
+    return tensor.contiguous().view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.dtype.itemsize])
 
 
 def packed_layers(model: nn.Module) -> dict[str, PackedLinear]:

@@ -1,6 +1,7 @@
 """Choose the windows of tokens that a method learns from."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from qworkbench.errors import TextError, whole_number
@@ -11,6 +12,7 @@ from qworkbench.text.tokens import chat_ids, check_ids, encode, fingerprint, spr
 
 DEFAULT_SAMPLES = 32
 DEFAULT_SEQ_LEN = 512
+SHORTEST_CUT = 128
 # Tokenizing takes some hundred bytes for each character, so a longer text is sampled first.
 MOST_CHARACTERS = 2_000_000
 CHARACTERS_PER_TOKEN = 16  # generous: prose has about 4
@@ -48,6 +50,15 @@ def make_calibration(
             f"the result will be poor. Give more text: {10 * widest_input:,} tokens or more."
         )
     return Calibration(corpus.name, tuple(map(tuple, windows)), fingerprint(windows), tuple(notices))
+
+
+def at_most(calibration: Calibration, tokens: int | None) -> Calibration:
+    """The start of every window, up to `tokens` in all: many short windows show more than a few long ones."""
+    if tokens is None or calibration.tokens <= tokens:
+        return calibration
+    windows = spread(calibration.windows, max(1, tokens // SHORTEST_CUT))
+    windows = tuple(window[: tokens // len(windows)] for window in windows)
+    return replace(calibration, windows=windows, hash=fingerprint(windows))
 
 
 def _text_windows(loaded: LoadedModel, text: str, samples: int, length: int) -> Sequence[Sequence[int]]:

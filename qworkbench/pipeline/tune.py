@@ -1,0 +1,109 @@
+"""Tune a whole block's rounding by gradient descent, so that its output comes closer to the original's.
+
+`quant.learned` has what is learned. This is the loop around it, which both methods share.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qworkbench.models.folds import Fold
+from qworkbench.models.shell import Call
+from qworkbench.models.structure import Layer
+from qworkbench.pipeline.edit import BlockEdit
+from qworkbench.quant.grid import QuantizedWeight
+from qworkbench.quant.learned import LearnedClipping, LearnedRounding, SignDescent
+from qworkbench.recipe import Recipe
+
+# Sign descent needs a steadier gradient than Adam does, so AutoRound takes more windows for each step.
+WINDOWS_PER_STEP = {"omniquant": 1, "autoround": 8}
+
+
+@dataclass(frozen=True)
+class Example:
+    """One batch: the stream entering the block in the quantized model, and leaving it in the original."""
+
+    call: Call
+    entering: Tensor
+    wanted: Tensor
+
+
+class Tuner:
+    """`edit` holds the block's weights before rounding, and `start` the solver's answer to improve on."""
+
+    def __init__(
+        self, recipe: Recipe, edit: BlockEdit, start: Mapping[Layer, QuantizedWeight], folds: Sequence[Fold]
+    ) -> None:
+        self._recipe = recipe
+        self._method = recipe._stack["tuning"]
+        self._edit = edit
+        self._start = start
+        kind = LearnedClipping if self._method == "omniquant" else LearnedRounding
+        self._learned = {layer: kind(edit.weight(layer), weight) for layer, weight in start.items()}
+        self._log_scales = {
+            fold: torch.zeros(len(fold.rows), device=fold.rows.device, requires_grad=True)
+            for fold in (folds if recipe.learn_scales else ())
+        }
+
+    def tune(
+        self, examples: Sequence[Example], tick: Callable[[float], None]
+    ) -> tuple[BlockEdit, Mapping[Layer, QuantizedWeight]]:
+        """The block with any learned scales folded in, and its weights. If tuning did not help, the start's."""
+        steps, rate = self._recipe.steps or 1, self._recipe.learning_rate or 0
+        parameters = [parameter for learned in self._learned.values() for parameter in learned.parameters]
+        if self._method == "omniquant":
+            groups: list[dict] = [{"params": parameters}, {"params": list(self._log_scales.values()), "lr": rate / 2}]
+            optimizer: torch.optim.Optimizer = torch.optim.Adam(groups, lr=rate)
+        else:
+            optimizer = SignDescent(parameters, rate)
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
+        generator = torch.Generator().manual_seed(self._recipe.seed or 0)
+        count = math.ceil(WINDOWS_PER_STEP[self._method] / len(examples[0].entering))
+
+        for step in range(steps):
+            chosen = torch.randperm(len(examples), generator=generator)[:count].tolist()
+            optimizer.zero_grad()
+            self._backpropagate([examples[index] for index in chosen], lambda step=step: tick(step / steps))  # type: ignore[misc]
+            optimizer.step()
+            schedule.step()
+
+        folded = self._folded()
+        tuned = {}
+        for layer, learned in self._learned.items():
+            _, grid, levels = learned(folded.weight(layer))
+            tuned[layer] = grid.weight(levels)
+        if _loss(folded, tuned, examples) < _loss(self._edit, self._start, examples):
+            return folded, tuned
+        return self._edit, self._start
+
+    def _folded(self) -> BlockEdit:
+        edit = self._edit.copy()
+        for fold, log_scales in self._log_scales.items():
+            edit.fold(fold, fold.share(log_scales).exp())
+        return edit
+
+    @torch.enable_grad()
+    def _backpropagate(self, examples: Sequence[Example], tick: Callable[[], None]) -> None:
+        """The weights are rounded once, and the batches' gradients are summed on them before going further back."""
+        edit = self._folded()
+        for layer, learned in self._learned.items():
+            edit.set_weight(layer, learned(edit.weight(layer))[0])
+        soft = {name: tensor for name, tensor in edit.tensors.items() if tensor.requires_grad}
+        edit.tensors |= {name: tensor.detach().requires_grad_() for name, tensor in soft.items()}
+        for example in examples:
+            tick()
+            # Summed over channels, so that half precision does not flush the gradients to zero.
+            found = edit.run(example.call, example.entering).float()
+            (F.mse_loss(found, example.wanted.float()) * found.shape[-1]).backward()
+        torch.autograd.backward(list(soft.values()), [edit.tensors[name].grad for name in soft])
+
+
+def _loss(edit: BlockEdit, weights: Mapping[Layer, QuantizedWeight], examples: Sequence[Example]) -> float:
+    edit = edit.copy()
+    for layer, weight in weights.items():
+        edit.set_weight(layer, weight.dequantize())
+    return sum(float((edit.run(each.call, each.entering) - each.wanted).float().square().sum()) for each in examples)

@@ -1,0 +1,95 @@
+"""Rounding that gradients can flow through, for the two methods that tune a whole block.
+
+round() has no slope, so its gradient is taken to be 1 (the "straight-through" estimate).
+
+OmniQuant (Shao et al., 2023) learns how far to clip each end of each group's range.
+AutoRound (Cheng et al., 2023) learns that too, and an offset for each weight, which decides whether it
+is rounded up or down.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from qworkbench.quant.grid import Grid, QuantizedWeight, group_range, min_max_grid
+
+
+def _as_if(value: Tensor, smooth: Tensor) -> Tensor:
+    """`value`, with the gradient of `smooth`."""
+    return value.detach() + (smooth - smooth.detach())
+
+
+def soft_round(W: Tensor, base: Grid, ratios: Tensor, offsets: Tensor | None = None) -> tuple[Tensor, Grid, Tensor]:
+    """Round W on `base` with its two ends scaled by `ratios` (2, outputs, groups). A symmetric grid uses the first.
+
+    Returns the rounded weights, which carry gradients, and the grid and the steps that they stand for.
+    """
+    levels, zero = base.levels, base.zero_codes
+    sizes = base.sizes * ratios[0]
+    if base.zeros is not None:
+        below, above = base.sizes * zero * ratios[1], base.sizes * (levels.top - zero) * ratios[0]
+        sizes = (below + above) / levels.top
+        zero = _as_if((below / sizes).round(), below / sizes)
+        base = replace(base, zeros=zero.detach().to(torch.uint8))
+    grid = base.resized(sizes.detach())
+    sizes, zero = _as_if(grid.sizes, sizes)[..., None], zero[..., None]
+
+    aim = grid.grouped(W) / sizes
+    if offsets is not None:
+        aim = aim + offsets * levels.spacing(aim.detach())
+    lowest, highest = levels.ends(zero)
+    steps = levels.snap_(aim.detach().clone(), zero.detach())
+    return (_as_if(steps, aim.clamp(lowest, highest)) * sizes).flatten(1), grid, steps
+
+
+class LearnedClipping:
+    """OmniQuant: each end of the min-max range is scaled by the sigmoid of a learned number."""
+
+    def __init__(self, W: Tensor, start: QuantizedWeight) -> None:
+        self._scheme, self._dtype, self._unit = start.grid.scheme, start.grid.scales.dtype, start.grid.unit
+        # Start from any clipping that has been found already, or else from almost none: sigmoid(4) = 0.98.
+        ratios = (start.grid.sizes / self._widest(W).sizes).abs()
+        self.parameters = [ratios.clamp(0.05, 0.982).logit().repeat(2, 1, 1).requires_grad_()]
+
+    def __call__(self, W: Tensor) -> tuple[Tensor, Grid, Tensor]:
+        # The range follows W, which learned scales change. Its gradient has to follow too.
+        base, (low, high) = self._widest(W.detach()), group_range(W, self._scheme)
+        reach = (torch.maximum(-low, high) if self._scheme.symmetric else high - low).clamp(min=1e-30)
+        return soft_round(W, base, self.parameters[0].sigmoid() * (reach / reach.detach()))
+
+    def _widest(self, W: Tensor) -> Grid:
+        grid = min_max_grid(W, self._scheme, self._dtype)
+        return replace(grid, unit=self._unit).resized(grid.sizes)  # layers that share a unit go on sharing it
+
+
+class LearnedRounding:
+    """AutoRound. It starts from another solver's codes, with each weight as near its own value as they allow."""
+
+    WIDEST = 1.1
+
+    def __init__(self, W: Tensor, start: QuantizedWeight) -> None:
+        self._grid, steps = start.grid, start.steps()
+        aim = start.grid.grouped(W) / start.grid.sizes[..., None]
+        slack = 0.499 * start.grid.levels.spacing(steps + (aim - steps).sign() * 1e-3)
+        self._weights = (aim.clamp(steps - slack, steps + slack) * start.grid.sizes[..., None]).flatten(1)
+        self._ratios = torch.ones(2, *steps.shape[:2], device=W.device, requires_grad=True)
+        self._offsets = torch.zeros_like(steps, requires_grad=True)
+        self.parameters = [self._ratios, self._offsets]
+
+    def __call__(self, W: Tensor) -> tuple[Tensor, Grid, Tensor]:
+        return soft_round(self._weights, self._grid, self._ratios.clamp(0.1, self.WIDEST), self._offsets)
+
+
+class SignDescent(torch.optim.Optimizer):
+    """AutoRound's optimiser: every step has the same length, so it is known how far a parameter can go."""
+
+    def __init__(self, parameters: list[Tensor], lr: float) -> None:
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    parameter.sub_(parameter.grad.sign(), alpha=group["lr"])

@@ -1,0 +1,18 @@
+"""Patterns that pick layers, for skips and overrides."""
+
+from fnmatch import fnmatchcase
+
+from qworkbench.errors import SettingError
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether a glob matches a run of whole dotted components: "layers.1" is not in "layers.10.mlp"."""
+    wanted, parts = pattern.split("."), name.split(".")
+    starts = range(len(parts) - len(wanted) + 1)
+    return any(all(map(fnmatchcase, parts[start:], wanted)) for start in starts)
+
+
+def checked_pattern(pattern: object) -> str:
+    if not isinstance(pattern, str) or not all(pattern.split(".")):
+        raise SettingError(f"{pattern!r} is not a layer pattern.", 'Write one like "down_proj" or "layers.0".')
+    return pattern

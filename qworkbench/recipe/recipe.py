@@ -1,0 +1,195 @@
+"""The recipe itself: frozen, checked when it is made, and saved as JSON."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from qworkbench.errors import SettingError, choices, whole_number
+from qworkbench.files import read_json
+from qworkbench.recipe.methods import METHODS, parse_stack, stack_name, stack_settings
+from qworkbench.recipe.scheme import GRIDS
+from qworkbench.recipe.settings import check_keys, checked
+
+RECIPE_VERSION = 1
+METHOD_SETTINGS = {name for method in METHODS.values() for name in method.settings}
+NAMED_RECIPES: Mapping[str, Mapping[str, Any]] = {"fast": {"max_tokens": 4096}, "default": {}}
+
+
+class _RefusesUnknownSettings(type):
+    """Answers a misspelt keyword with the nearest real one, where Python would only say TypeError."""
+
+    def __call__(cls, *args: Any, **settings: Any) -> Any:
+        check_keys(settings, cls.__annotations__, "A recipe")
+        return super().__call__(*args, **settings)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Recipe(metaclass=_RefusesUnknownSettings):
+    """How to quantize a model. docs/methods.md explains the methods and their settings.
+
+    method: a name such as "gptq", or a stack such as "quarot+gptq+descent".
+    grid: "int", "nf4", "fp8", "mxfp4" or "nvfp4".
+    bits: 2 to 8. By default 4, or the grid's own.
+    group_size: how many weights share a scale. "channel" (also -1 or None) gives each output channel
+        one scale, and "auto" takes the grid's own, or the largest of 128, 64 and 32 that fits the model.
+    symmetric: False gives each group a zero point as well. By default True, except with "hqq".
+    skip: patterns of layers to leave in float, such as "down_proj" or "layers.0".
+    overrides: {pattern: {"grid" | "bits" | "group_size" | "symmetric": value}}. Later patterns win.
+    activations, kv_cache: "int8", "int4" or "fp8", to simulate rounding those as well.
+    static_activations: one calibrated scale for each layer's input, in place of one for each token.
+    max_tokens: use no more of the calibration than this.
+    """
+
+    method: str = "corrected"
+    grid: str = "int"
+    bits: int | None = None
+    group_size: int | str | None = "auto"
+    symmetric: bool | None = None
+    skip: Sequence[str] = ()
+    overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
+    activations: str | None = None
+    static_activations: bool = False
+    kv_cache: str | None = None
+    max_tokens: int | None = None
+
+    # The methods' own settings. None takes the method's default.
+    act_order: bool | None = None
+    damping: float | None = None
+    ridge: float | None = None
+    online_rotations: bool | None = None
+    awq_scales: str | None = None
+    awq_clip: str | None = None
+    smoothing: float | None = None
+    sweeps: int | None = None
+    steps: int | None = None
+    learning_rate: float | None = None
+    learn_scales: bool | None = None
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        stack = parse_stack(self.method)
+        tidy: dict[str, Any] = {"method": stack_name(stack)}
+        for item in fields(self):
+            value = getattr(self, item.name)
+            if item.name == "method" or (value is None and item.default is None):
+                continue
+            if item.name in METHOD_SETTINGS and item.name not in stack_settings(stack):
+                raise SettingError(f"The method {tidy['method']!r} has no use for {item.name}.", "Leave it out.")
+            tidy[item.name] = checked(item.name, value)
+        tidy.setdefault("bits", GRIDS[tidy["grid"]].bits or 4)
+        tidy.setdefault("symmetric", "hqq" not in stack.values())
+        for name, value in tidy.items():
+            object.__setattr__(self, name, value)
+        self._refuse_contradictions()
+
+    def _refuse_contradictions(self) -> None:
+        for override in [{}, *self.overrides.values()]:
+            layer = self._layer_settings([override])
+            if problem := layer_contradiction(layer, self.method):
+                raise SettingError(*problem)
+        if self.static_activations and not self.activations:
+            raise SettingError("static_activations is set, and activations is not.", "Add activations='int8'.")
+        if self.static_activations and "omniquant" in self._stack.values() and self.learn_scales is not False:
+            raise SettingError(
+                "Static activation scales would be out of date once 'omniquant' had learned its own scales.",
+                "Set learn_scales=False, or use a scale for each token.",
+            )
+        if self._stack["solver"] == "float" and (self.activations or self.kv_cache):
+            raise SettingError("The method 'float' rounds nothing.", "Leave out activations and kv_cache.")
+        if self.max_tokens and not self._calibrated:
+            raise SettingError(f"The method {self.method!r} has no use for max_tokens.", "Leave it out.")
+
+    @property
+    def _stack(self) -> dict[str, str]:
+        return parse_stack(self.method)
+
+    @property
+    def _calibrated(self) -> bool:
+        return self.static_activations or any(METHODS[name].calibrated for name in self._stack.values())
+
+    @property
+    def _transforms(self) -> bool:
+        """Whether weights are scaled or rotated before they are rounded."""
+        learns = "omniquant" in self._stack.values() and self.learn_scales is not False
+        return "rotation" in self._stack or "scaling" in self._stack or learns
+
+    @property
+    def _simulations(self) -> list[str]:
+        """What happens as the model runs, beyond multiplying by its weights."""
+        parts = {
+            f"{self.activations} activations": self.activations,
+            f"the {self.kv_cache} KV cache": self.kv_cache,
+            "online rotations": self.online_rotations,
+        }
+        return [words for words, present in parts.items() if present]
+
+    def _layer_settings(self, overrides: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """The settings for a layer that these overrides cover. A change of grid brings what that grid fixes."""
+        settings = {"grid": self.grid, "bits": self.bits, "group_size": self.group_size, "symmetric": self.symmetric}
+        for override in overrides:
+            if (grid := override.get("grid", "int")) != "int":
+                kind = GRIDS[grid]
+                settings |= {"bits": kind.bits, "symmetric": True}
+                settings["group_size"] = kind.group_size or settings["group_size"]
+            settings |= override
+        return settings
+
+    def __repr__(self) -> str:
+        """The Python that makes this recipe, without the settings that are at their defaults."""
+        usual = Recipe(method=self.method)
+        changed = [
+            item.name
+            for item in fields(self)
+            if getattr(self, item.name) != (item.default if item.name == "method" else getattr(usual, item.name))
+            or item.name == "bits"
+        ]
+        return f"Recipe({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
+
+    def to_dict(self) -> dict[str, Any]:
+        settings = {name: value for name, value in asdict(self).items() if value is not None}
+        return {"version": RECIPE_VERSION, **settings, "skip": list(self.skip)}
+
+    def save(self, path: str | PathLike[str]) -> None:
+        Path(path).write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
+
+    @classmethod
+    def named(cls, name: str, **settings: Any) -> "Recipe":
+        """One of the named recipes, with any of its settings changed."""
+        if name not in NAMED_RECIPES:
+            raise SettingError(f"There is no recipe named {name!r}.", choices(name, NAMED_RECIPES))
+        return cls(**{**NAMED_RECIPES[name], **settings})
+
+    @classmethod
+    def open(cls, path: str | PathLike[str]) -> "Recipe":
+        """Read a JSON recipe, such as the `recipe.json` in a saved checkpoint."""
+        return cls(**read_settings(Path(path)))
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    settings = read_json(path)
+    if not isinstance(settings, dict):
+        raise SettingError(f"{path} does not hold a recipe.", 'Write an object such as {"bits": 4}.')
+    version = whole_number(f"The version in {path}", settings.pop("version", RECIPE_VERSION), 1)
+    if version > RECIPE_VERSION:
+        raise SettingError(
+            f"{path} is a recipe of version {version}, and this release reads up to {RECIPE_VERSION}.",
+            "Upgrade qworkbench.",
+        )
+    return settings
+
+
+def layer_contradiction(layer: Mapping[str, Any], method: str) -> tuple[str, str] | None:
+    """The cause and the remedy, if one layer's settings cannot all hold."""
+    name, kind = layer["grid"], GRIDS[layer["grid"]]
+    if kind.bits and layer["bits"] != kind.bits:
+        return f"The grid {name!r} has {kind.bits} bits, not {layer['bits']}.", "Leave bits out, or use grid='int'."
+    if kind.group_size and layer["group_size"] not in (kind.group_size, "auto"):
+        return f"The grid {name!r} has groups of {kind.group_size}.", "Leave group_size out."
+    if "hqq" in parse_stack(method).values() and (layer["symmetric"] or name != "int"):
+        return "'hqq' fits the zero points of an asymmetric integer grid.", "Leave out symmetric and grid."
+    if name != "int" and not layer["symmetric"]:
+        return f"The grid {name!r} has no zero points.", "Leave symmetric out."
+    return None

@@ -1,0 +1,46 @@
+"""How one layer's weights are stored."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class GridKind:
+    """What a kind of grid fixes. None leaves it to the recipe; scales then take the model's own dtype."""
+
+    summary: str
+    bits: int | None = None
+    group_size: int | None = None
+    scale_bits: int | None = None
+
+
+GRIDS = {
+    "int": GridKind("Evenly spaced integers"),
+    "nf4": GridKind("16 levels, spaced as the quantiles of a normal distribution", bits=4),
+    "fp8": GridKind("8-bit floats (E4M3)", bits=8),
+    "mxfp4": GridKind("4-bit floats, with a power of two as the scale", bits=4, group_size=32, scale_bits=8),
+    "nvfp4": GridKind("4-bit floats, with an 8-bit float as the scale", bits=4, group_size=16, scale_bits=8),
+}
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """A `group_size` of None means one scale for each output channel.
+
+    An asymmetric grid's zero points are whole codes, unless `float_zeros` makes them as wide as its scales.
+    """
+
+    bits: int
+    group_size: int | None
+    symmetric: bool
+    grid: str = "int"
+    float_zeros: bool = False
+
+    def groups(self, inputs: int) -> int:
+        return inputs // (self.group_size or inputs)
+
+    def stored_bits(self, outputs: int, inputs: int, dtype_bits: int) -> int:
+        """The size of a layer, with its scales and zero points."""
+        per_group = GRIDS[self.grid].scale_bits or dtype_bits
+        if not self.symmetric:
+            per_group += dtype_bits if self.float_zeros else self.bits
+        return outputs * (inputs * self.bits + self.groups(inputs) * per_group)

@@ -1,0 +1,80 @@
+"""What each of a recipe's settings may be."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from qworkbench.errors import SettingError, choices, real_number, whole_number
+from qworkbench.recipe.patterns import checked_pattern
+from qworkbench.recipe.scheme import GRIDS
+
+LAYER_SETTINGS = ("grid", "bits", "group_size", "symmetric")
+ROUNDINGS = ("int8", "int4", "fp8")
+CHOICES = {
+    "grid": tuple(GRIDS),
+    "activations": ROUNDINGS,
+    "kv_cache": ROUNDINGS,
+    "awq_scales": ("activations", "both"),
+    "awq_clip": ("clamp", "range", "none"),
+}
+
+
+def checked(name: str, value: Any) -> Any:
+    """The value in its one spelling, or an error that names the setting."""
+    return _one_of(name, value) if name in CHOICES else _CHECKS[name](name, value)
+
+
+def check_keys(given: Iterable[str], known: Iterable[str], owner: str) -> None:
+    for key in given:
+        if key not in known:
+            raise SettingError(f"{owner} has no setting {key!r}.", choices(key, known))
+
+
+def _one_of(name: str, value: Any) -> str:
+    if value not in CHOICES[name]:
+        raise SettingError(f"{name} cannot be {value!r}.", choices(value, CHOICES[name]))
+    return value
+
+
+def _switch(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise SettingError(f"{name} cannot be {value!r}.", "Give true or false, without quotes.")
+    return value
+
+
+def _group_size(name: str, value: Any) -> int | str:
+    if value in ("channel", -1, None):  # -1 is how the GPTQ tools say it
+        return "channel"
+    try:
+        return value if value == "auto" else whole_number(name, value, 2)
+    except SettingError as error:
+        raise SettingError(error.cause, 'Give a number such as 64, "channel" or "auto".') from None
+
+
+def _skip(name: str, value: Any) -> tuple[str, ...]:
+    patterns = value if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
+    return tuple(checked_pattern(pattern) for pattern in patterns)
+
+
+def _overrides(name: str, value: Any) -> dict[str, dict[str, Any]]:
+    if not isinstance(value, Mapping) or not all(isinstance(each, Mapping) for each in value.values()):
+        raise SettingError(f"overrides cannot be {value!r}.", 'Write {"down_proj": {"bits": 8}}.')
+    for pattern, settings in value.items():
+        check_keys(settings, LAYER_SETTINGS, f"The override for {checked_pattern(pattern)!r}")
+    return {
+        pattern: {key: checked(key, setting) for key, setting in settings.items()}
+        for pattern, settings in value.items()
+    }
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "bits": partial(whole_number, least=2, most=8),
+    "group_size": _group_size,
+    "skip": _skip,
+    "overrides": _overrides,
+    "smoothing": partial(real_number, least=0, most=1),
+    "seed": partial(whole_number, least=0, most=2**63 - 1),
+    **dict.fromkeys(["symmetric", "act_order", "online_rotations", "learn_scales", "static_activations"], _switch),
+    **dict.fromkeys(["damping", "ridge", "learning_rate"], partial(real_number, least=0)),
+    **dict.fromkeys(["max_tokens", "sweeps", "steps"], partial(whole_number, least=1)),
+}
