@@ -2,6 +2,7 @@
 
 import codecs
 import json
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,14 @@ _MARKS = [
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 ]
+
+
+def expanded(path: str | PathLike[str]) -> Path:
+    """With ~ as the home folder. A name that only looks like someone's home is left as it is."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        return Path(path)
 
 
 def read_bytes(path: Path) -> bytes:

@@ -7,6 +7,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from qworkbench.errors import SettingError
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -30,6 +32,8 @@ def silent(event: Progress) -> None:
 def reporting(callback: OnProgress | None, *, delay: float = 1.0) -> Iterator[OnProgress]:
     """Yield the caller's callback. Without one, draw a bar on standard error after `delay` seconds."""
     if callback is not None:
+        if not callable(callback):
+            raise SettingError(f"progress cannot be {callback!r}.", "Give a function, such as `lambda event: None`.")
         yield callback
         return
     bars: list[tqdm] = []

@@ -9,6 +9,11 @@ import torch
 import qworkbench as qw
 from tests.support import logits, random_ids, study_of
 
+STACKS = [
+    {"method": "quarot+awq+gptq+descent", "grid": "nvfp4", "online_rotations": True, "sweeps": 1, "kv_cache": "int8"},
+    {"method": "smoothquant+hqq", "activations": "int8", "static_activations": True},
+]
+
 
 def whole_pipeline(device, family, folder):
     results = {}
@@ -34,6 +39,12 @@ def whole_pipeline(device, family, folder):
     # Pitfall L5: stop ids and a minimum length must not bring tensors from the host.
     ids = random_ids(1, 4).to(device)
     assert variant.model.generate(ids, min_new_tokens=3, max_new_tokens=3, eos_token_id=[1, 2]).shape == (1, 7)
+
+    for settings in STACKS:
+        stacked = study.quantize(qw.Recipe(**settings))
+        assert study.perplexity(stacked, windows=1)[stacked.name].kl < 0.1
+        assert study.layer_errors(stacked)[stacked.name].stream[-1] < 0.6
+        assert study.layer_detail(stacked, layer).weight_error < 0.3
 
     for format in (None, "dense"):
         saved = variant.save(Path(folder) / f"{family}-{format}", format=format)

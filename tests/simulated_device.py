@@ -70,7 +70,13 @@ def run_on_host(op, args, kwargs):
 
 # Ops that make a tensor from nothing, or copy one from the host, reach the backend and not the subclass.
 library = torch.library.Library("aten", "IMPL")
-for made in (aten.empty.memory_format, aten.empty_strided.default, aten.arange.start_step, aten.eye.m):
+for made in (
+    aten.empty.memory_format,
+    aten.empty_strided.default,
+    aten.arange.default,
+    aten.arange.start,
+    aten.arange.start_step,
+):
     library.impl(made, lambda *args, op=made, **kwargs: run_on_host(op, args, kwargs), "PrivateUse1")
 
 

@@ -22,6 +22,14 @@ def test_l3_a_streamed_reply_is_what_one_call_of_generate_gives(family):
         assert reply.tokens_per_second > 0
 
 
+def test_a_models_own_sampling_defaults_do_not_apply(study):
+    expected = study.chat("Hello", max_new_tokens=12)["original"].token_ids
+    own = {"do_sample": True, "stop_strings": ["e"], "suppress_tokens": list(expected), "prompt_lookup_num_tokens": 3}
+    study.model.generation_config.update(**own)
+    assert study.chat("Hello", max_new_tokens=12)["original"].token_ids == expected
+    assert study.model.generation_config.do_sample
+
+
 def test_each_token_goes_through_the_model_once(study):
     lengths = []
     study.model.model.embed_tokens.register_forward_hook(lambda _, args, out: lengths.append(args[0].shape[1]))

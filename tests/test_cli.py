@@ -76,6 +76,26 @@ def test_flags_override_a_recipe_file(run, tiny_folder):
     assert "from_pretrained('b')" in output.out
 
 
+def test_stacks_named_recipes_and_any_setting_are_within_reach(run, tiny_folder):
+    flags = [
+        "--recipe",
+        "fast",
+        "--method",
+        "awq+gptq",
+        "--grid",
+        "nf4",
+        "--set",
+        "awq-scales=both",
+        "--set",
+        "act_order=False",
+    ]
+    report = json.loads(
+        run("quantize", tiny_folder, "--out", "a", *flags, "--samples", 64, "--format", "dense", "--json").out
+    )
+    expected = {"method": "awq+gptq", "grid": "nf4", "awq_scales": "both", "act_order": False}
+    assert expected.items() <= report["recipe"].items() and report["calibration_tokens"] == 4096
+
+
 def test_gpt2_is_saved_without_naming_a_format(run, tmp_path):
     source = save_tiny(tmp_path / "gpt2", "gpt2")
     assert json.loads(run("quantize", source, "--out", "w4", "--samples", 4, "--json").out)["format"] == "gptq"
@@ -91,6 +111,9 @@ def test_gpt2_is_saved_without_naming_a_format(run, tmp_path):
         (["--group-size", 48], "do not divide"),
         (["--group-size", "big"], "group_size cannot be 'big'"),
         (["--method", "gtpq"], "Did you mean 'gptq'"),
+        (["--set", "dampng=1"], "Did you mean 'damping'"),
+        (["--set", "damping"], "gives no value"),
+        (["--grid", "nf4"], "Use the format 'dense'"),
         (["--recipe", "nope"], "neither a recipe"),
         (["--format", "onnx"], "no format 'onnx'"),
         (["--format", "gptq", "--bits", 6], "not 6"),

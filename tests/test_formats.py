@@ -177,6 +177,7 @@ def edit(path, old, new):
         (lambda f: edit(f / "config.json", '"group_size": 64', '"group_size": 32'), "do not match the config"),
         (lambda f: edit(f / "config.json", '"compressed-tensors"', '"awq"'), "'awq', which is not read"),
         (lambda f: edit(f / "qworkbench.json", '"version": 1', '"version": 9'), "version 9.*Upgrade"),
+        (lambda f: (f / "generation_config.json").write_text("{"), "not valid JSON"),
         (lambda f: (f / "qworkbench.json").write_text("{}"), "damaged"),
         (lambda f: (f / "model.safetensors").write_bytes(b"cut short"), "damaged"),
         (lambda f: (f / "model.safetensors").unlink(), r"no file model\.safetensors"),

@@ -78,6 +78,7 @@ def test_l2_a_model_from_the_future_names_both_versions(folder, change):
         (lambda f: (f / "model.safetensors").write_bytes((f / "model.safetensors").read_bytes()[:9000]), "damaged"),
         (lambda f: [path.unlink() for path in f.glob("tokenizer*")], "no (readable )?tokenizer"),
         (lambda f: edit_config(f, intermediate_size=96), r"shape of model\.layers\.0\.mlp"),
+        (lambda f: (f / "generation_config.json").write_text("{"), "generation_config.json is not valid JSON"),
         (shutil.rmtree, "no folder"),
     ],
 )
@@ -87,9 +88,17 @@ def test_a_damaged_folder_is_explained(folder, damage, message):
         qw.Study(folder)
 
 
+def test_weights_that_the_config_leaves_out_are_named(folder):
+    edit_config(folder, num_hidden_layers=1)
+    with pytest.warns(qw.QWorkbenchWarning, match=r"left out: model\.layers\.1"):
+        qw.Study(folder)
+
+
 def test_what_is_not_a_float_causal_model_is_refused(study, tmp_path):
     with pytest.raises(qw.QWorkbenchError, match="needs its tokenizer"):
         qw.Study(tiny_model())
+    with pytest.raises(qw.QWorkbenchError, match="list is not a tokenizer"):
+        qw.Study(tiny_model(), tokenizer=[])
     with pytest.raises(qw.QWorkbenchError, match="not a causal language model"):
         qw.Study(tiny_model().model, tokenizer=tiny_tokenizer())
     variant = study.quantize(qw.Recipe(method="rtn"))

@@ -119,7 +119,7 @@ def test_n6_a_nan_names_the_layer_and_says_whether_the_original_has_it(original_
     else:
         norm.weight.data = norm.weight * torch.nan
     verdict = "^original gives" if original_too else "The original does not"
-    for measure in (lambda: study.perplexity(windows=1), lambda: study.chat("Hi")):
+    for measure in (lambda: study.perplexity(windows=1), lambda: study.chat("Hi"), study.layer_errors):
         with pytest.raises(qw.QWorkbenchError, match=r"first in model\.layers\.1\.input_layernorm") as caught:
             measure()
         caught.match(verdict)

@@ -43,7 +43,11 @@ def test_skips_and_overrides_pick_their_layers(study):
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"overrides": {"lm_head": {"bits": 8}}}, "override pattern 'lm_head'"), ({"skip": "layers"}, "every layer")],
+    [
+        ({"overrides": {"lm_head": {"bits": 8}}}, "override pattern 'lm_head'"),
+        ({"skip": "layers"}, "every layer"),
+        ({"skip": "mlp", "overrides": {"up_proj": {"bits": 8}}}, "override pattern"),
+    ],
 )
 def test_a_recipe_that_would_not_do_what_it_says_is_a_conflict(study, settings, message):
     assert message in study.plan(qw.Recipe(**settings)).conflicts[0]

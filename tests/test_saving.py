@@ -73,6 +73,7 @@ def test_nothing_is_replaced_unasked_and_some_things_never(tmp_path, monkeypatch
     variant.save(tmp_path / "out")
     (tmp_path / "notes").mkdir()
     (tmp_path / "notes" / "thesis.txt").write_text("years of work")
+    (tmp_path / "notes" / "config.json").write_text('{"port": 8080}')
     (tmp_path / "link").symlink_to(source)
     before = snapshot(tmp_path)
     with pytest.raises(qw.QWorkbenchError, match="overwrite=True"):
@@ -85,13 +86,22 @@ def test_nothing_is_replaced_unasked_and_some_things_never(tmp_path, monkeypatch
         tmp_path / "notes" / "thesis.txt": "is a file",
         tmp_path / "notes" / "thesis.txt" / "inner": "is a file",
         Path(): "working directory",
+        tmp_path / ("long" * 80): "cannot be written",
     }
     for folder, message in refusals.items():
         with pytest.raises(qw.QWorkbenchError, match=message):
             variant.save(folder, overwrite=True)
     assert snapshot(tmp_path) == before
 
+    with pytest.raises(qw.QWorkbenchError, match="not a checkpoint saved here"):
+        qw.load(tmp_path / "out").save(source, overwrite=True)
+
+    (tmp_path / "out" / "README.md").write_text("my notes")
+    variant.save(tmp_path / "out" / "inner")
+    variant.save(tmp_path / "out", format="gptq", overwrite=True)
     study.quantize(qw.Recipe(method="rtn", bits=8)).save(tmp_path / "out", overwrite=True)
+    assert (tmp_path / "out" / "README.md").read_text() == "my notes" and qw.load(tmp_path / "out" / "inner")
+    assert not (tmp_path / "out" / "quantize_config.json").exists()
     assert qw.load(tmp_path / "out").recipe.bits == 8
     assert sorted(path.name for path in tmp_path.iterdir()) == ["link", "models", "notes", "out"]
 

@@ -2,16 +2,20 @@
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import qworkbench as qw
+from qworkbench.formats.writing import READ_BY_TRANSFORMERS
 from qworkbench.models.shell import Shell, moved
 from qworkbench.models.structure import find_structure
+from qworkbench.runtime.packed_linear import packed_layers
 from tests.support import logits, random_ids, study_of
-from tests.tiny import FAMILIES, tiny_model
+from tests.tiny import FAMILIES, tiny_model, tiny_tokenizer
 
 OTHERS = {
     "mistral": {"sliding_window": 8},
     "gemma2": {"sliding_window": 8, "head_dim": 16, "final_logit_softcapping": 2.0},
+    "qwen3": {"head_dim": 32},
     "phi3": {},
     "gpt_neox": {},
     "opt": {"ffn_dim": 128, "word_embed_proj_dim": 64},
@@ -57,6 +61,35 @@ def test_other_families_go_through_the_same_path(family, tmp_path):
     assert study.chat("Hello", corrected, max_new_tokens=7)[corrected.name].token_ids
     reloaded = qw.load(corrected.save(tmp_path / "out").path, device="cpu")
     torch.testing.assert_close(logits(reloaded.model), logits(corrected.model))
+    torch.testing.assert_close(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "out")), logits(corrected.model))
+
+
+def test_only_families_that_transformers_was_seen_to_read_are_saved_without_a_caveat(tmp_path):
+    assert set(READ_BY_TRANSFORMERS) == {*ALL, "mixtral"} - {"gpt2"}
+    # Falcon's layers are a subclass of Linear that spells the same product differently.
+    # It also adds to its branches' outputs in place.
+    study = study_of("falcon")
+    variant = study.quantize(qw.Recipe(bits=8))
+    assert max(study.layer_errors()[variant.name].local.values()) < 0.02
+    assert len(packed_layers(variant.model)) == 8
+    assert "not known to read a packed falcon" in variant.save(tmp_path / "out").notices[0]
+
+
+def test_m3_a_linear_layer_that_does_more_than_multiply_is_refused_by_name():
+    class Doubling(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = tiny_model()
+    model.model.layers[1].mlp.up_proj = Doubling(64, 128)
+    assert "model.layers.1.mlp.up_proj cannot be quantized" in study_of(model).plan().conflicts[0]
+
+
+def test_a_model_that_reads_ahead_is_refused():
+    study = qw.Study(tiny_model("bert"), tokenizer=tiny_tokenizer())
+    for use in (study.plan, study.perplexity):
+        with pytest.raises(qw.QWorkbenchError, match="looks at later tokens"):
+            use()
 
 
 def test_l4_nested_arguments_move_to_the_device():
@@ -64,10 +97,13 @@ def test_l4_nested_arguments_move_to_the_device():
     assert all(table.is_meta for table in nested["rope"][0]) and nested["flag"] is None
 
 
-def test_m3_experts_are_never_left_in_float_without_a_word():
+def test_m3_experts_are_never_left_in_float_without_a_word(tmp_path):
     study = study_of("mixtral", num_local_experts=4)
     with pytest.raises(qw.QWorkbenchError, match=r"model\.layers\.0\.mlp\.experts.* cannot be quantized"):
         study.quantize()
     plan = study.plan(study.plan().suggestion)
     assert not plan.conflicts and "model.layers.1.mlp.experts" in plan.skipped
     assert plan.share == pytest.approx(2 * 64 * 192 / study.model.num_parameters())
+    variant = study.quantize(plan.recipe)
+    stock = AutoModelForCausalLM.from_pretrained(variant.save(tmp_path / "out").path)
+    torch.testing.assert_close(logits(stock), logits(variant.model))

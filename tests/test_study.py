@@ -3,6 +3,7 @@ import threading
 import weakref
 
 import pytest
+import torch
 
 import qworkbench as qw
 from tests.support import assert_same_weights
@@ -54,6 +55,9 @@ def test_mistakes_with_variants_are_explained(study, tmp_path):
         r"qw\.load": lambda: study.add("folder"),
         "not in this study": lambda: study.chat("Hi", stranger),
         "different vocabularies": lambda: study.add(stranger),
+        "progress cannot be True": lambda: study.perplexity(progress=True),
+        "cannot be written": lambda: RTN.save(tmp_path / "nowhere" / "recipe.json"),
+        "neither a corpus nor a file": lambda: study.calibrate("~nobody-at-all/text.txt"),
         "not a recipe": lambda: study.quantize({"bits": 4}),
     }
     for message, mistake in mistakes.items():
@@ -77,6 +81,28 @@ def test_two_threads_can_work_on_one_study(study):
     for thread in threads:
         thread.join()
     assert_same_weights(*study.variants.values())
+
+
+def test_nothing_depends_on_the_default_dtype(study):
+    """transformers changes it for the whole process while another thread loads or saves a model."""
+    recipes = [qw.Recipe(method="quarot+awq+corrected+descent"), qw.Recipe(method="awq+omniquant", steps=3)]
+    expected = [study.quantize(recipe) for recipe in recipes]
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        found = [study.quantize(recipe) for recipe in recipes]
+        study.layer_errors(), study.perplexity(windows=1), study.chat("Hi", max_new_tokens=3, temperature=1)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    for pair in zip(found, expected, strict=True):
+        assert_same_weights(*pair)
+
+
+def test_measuring_never_hooks_a_model_that_another_thread_may_be_using(study):
+    variant, hooked = study.quantize(RTN), []
+    layer = variant.model.model.layers[0].mlp.up_proj
+    layer.register_forward_pre_hook(lambda *args: hooked.append(len(layer._forward_hooks)))
+    study.layer_errors()
+    assert hooked and not any(hooked)
 
 
 def test_what_results_show_is_escaped(study):

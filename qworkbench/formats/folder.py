@@ -1,6 +1,7 @@
-"""Fill a folder out of sight, and put it in place only when it is whole."""
+"""Fill a folder out of sight, and put it in place only when it is whole. Only files that we wrote are ever deleted."""
 
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,23 +10,29 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from qworkbench.errors import CheckpointError, first_line
+from qworkbench.files import expanded
+from qworkbench.formats.provenance import files_written
+
+_ANOTHER = "Choose another folder."
 
 
 def check_destination(folder: Path, source: Path | None, overwrite: bool) -> Path:
-    """Refuse whatever would lose the user's files. Returns the folder's real path."""
-    real, another = folder.expanduser().resolve(), "Choose another folder."
-    if source is not None and source.is_relative_to(real):
-        raise CheckpointError(f"{folder} holds the model that this one came from.", another)
-    if Path.cwd().is_relative_to(real):
-        raise CheckpointError(f"{folder} is the working directory, or holds it.", "Name a new folder inside it.")
-    nearest = next(path for path in (real, *real.parents) if path.exists())
-    if not nearest.is_dir():
-        raise CheckpointError(f"{nearest} is a file.", another)
-    if real.is_dir() and any(real.iterdir()):
-        if not (real / "config.json").is_file():
-            raise CheckpointError(f"{folder} holds files that are not a checkpoint, so it is never replaced.", another)
-        if not overwrite:
-            raise CheckpointError(f"{folder} exists.", "Choose another, or pass overwrite=True (--overwrite).")
+    """Refuse whatever would lose the user's files, or would fail after the work. Returns the folder's real path."""
+    with _explaining(folder):
+        real = expanded(folder).resolve()
+        if source is not None and source.is_relative_to(real):
+            raise CheckpointError(f"{folder} holds the model that this one came from.", _ANOTHER)
+        if Path.cwd().is_relative_to(real):
+            raise CheckpointError(f"{folder} is the working directory, or holds it.", "Name a new folder inside it.")
+        nearest = next(path for path in (real, *real.parents) if path.exists())
+        if not nearest.is_dir():
+            raise CheckpointError(f"{nearest} is a file.", _ANOTHER)
+        if real.is_dir() and any(real.iterdir()):
+            if not files_written(real):
+                raise CheckpointError(f"{folder} is not a checkpoint saved here, so it is never replaced.", _ANOTHER)
+            if not overwrite:
+                raise CheckpointError(f"{folder} exists.", "Choose another, or pass overwrite=True (--overwrite).")
+        tempfile.TemporaryDirectory(dir=real.parent if nearest == real else nearest, prefix=".").cleanup()
     return real
 
 
@@ -33,20 +40,38 @@ def check_destination(folder: Path, source: Path | None, overwrite: bool) -> Pat
 def staged(folder: Path) -> Iterator[Path]:
     """Yield an empty folder beside `folder`, which takes its place if the block ends without an error."""
     tag = uuid.uuid4().hex[:8]
-    new, old = (folder.with_name(f".{folder.name}.{tag}.{age}") for age in ("new", "old"))
+    new, old = (folder.with_name(f".{folder.name[:40]}.{tag}.{age}") for age in ("new", "old"))
+    with _explaining(folder):
+        try:
+            new.mkdir(parents=True)
+            yield new
+            if folder.exists():
+                folder.rename(old)
+            new.rename(folder)
+        finally:
+            shutil.rmtree(new, ignore_errors=True)
+            if old.exists() and not folder.exists():
+                old.rename(folder)
+    if old.exists():
+        _hand_over(old, folder)
+
+
+def _hand_over(old: Path, folder: Path) -> None:
+    """Delete the old checkpoint, and move whatever the user had put beside it into the new one."""
+    ours = files_written(old)
+    for entry in list(old.iterdir()):
+        if entry.name not in ours:
+            target = folder / entry.name
+            entry.rename(target.with_name(f"{entry.name}.kept") if target.exists() else target)
+    shutil.rmtree(old)
+
+
+@contextmanager
+def _explaining(folder: Path) -> Iterator[None]:
     try:
-        new.mkdir(parents=True)
-        yield new
-        if folder.exists():
-            folder.rename(old)
-        new.rename(folder)
+        yield
     except (OSError, SafetensorError) as error:
         raise CheckpointError(
-            f"{folder} could not be written: {first_line(error)}.",
+            f"{folder} cannot be written: {getattr(error, 'strerror', None) or first_line(error)}.",
             "Nothing was changed. Free some space, or choose another folder.",
         ) from error
-    finally:
-        if old.exists() and not folder.exists():
-            old.rename(folder)
-        shutil.rmtree(new, ignore_errors=True)
-        shutil.rmtree(old, ignore_errors=True)

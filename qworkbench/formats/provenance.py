@@ -59,6 +59,9 @@ class Provenance:
         return "packed" if packed and not self.recipe._simulations else "simulated"
 
     def write(self, folder: Path, format: str, kind: str) -> None:
+        """Call this last, since it lists the folder's files."""
+        if self.recipe:
+            self.recipe.save(folder / RECIPE_FILE)
         record = {
             "version": PROVENANCE_VERSION,
             "format": format,
@@ -67,10 +70,9 @@ class Provenance:
             "calibration": self.calibration,
             "made_with": self.made_with,
             "notices": self.notices,
+            "files": sorted([PROVENANCE_FILE, *(entry.name for entry in folder.iterdir())]),
         }
         (folder / PROVENANCE_FILE).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
-        if self.recipe:
-            self.recipe.save(folder / RECIPE_FILE)
 
     @classmethod
     def read(cls, source: Source) -> "Provenance":
@@ -90,3 +92,9 @@ class Provenance:
             raise CheckpointError(
                 f"{path} is damaged ({error!r}).", "Restore it, or delete it to load the weights without it."
             ) from error
+
+
+def files_written(folder: Path) -> list[str]:
+    """The files in a folder that a save of ours wrote; none if it is not our checkpoint."""
+    record = read_json(path) if (path := folder / PROVENANCE_FILE).is_file() else None
+    return record.get("files", []) if isinstance(record, dict) else []

@@ -9,7 +9,6 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import GenerationConfig
 
 from qworkbench.errors import CheckpointError, first_line, some, warn
 from qworkbench.files import read_json
@@ -70,8 +69,7 @@ def _read_packed(source: Source, quantization: dict, device: Device, dtype: Dtyp
     config = copy.deepcopy(source.config)
     del config.quantization_config
     model = complete_model(type(skeleton), source.name, None, config=config, state_dict=tensors, dtype=stored)
-    if source.file("generation_config.json"):
-        model.generation_config = GenerationConfig.from_pretrained(source.location)
+    model.generation_config = source.generation_config() or model.generation_config
     for name, layer_module in packed.items():
         if (bias := bias_of(model.get_submodule(name))) is not None:
             layer_module.bias = torch.nn.Parameter(bias, requires_grad=False)
@@ -81,7 +79,7 @@ def _read_packed(source: Source, quantization: dict, device: Device, dtype: Dtyp
     warn(where.notices)
     with explaining_memory_errors("Choose another device."):
         model = moved_copy(model, where.device, where.dtype)
-    return LoadedModel(model, tokenizer, source.name, where.stored_dtype, source.folder)
+    return LoadedModel(model, tokenizer, source.name, where.stored_dtype, source.folder, source.trust_remote_code)
 
 
 def _decode(

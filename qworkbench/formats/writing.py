@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from qworkbench.errors import CheckpointError
@@ -13,10 +13,11 @@ from qworkbench.formats.folder import check_destination, staged
 from qworkbench.formats.format import Contents, Format, PackedFormat
 from qworkbench.formats.provenance import Provenance
 from qworkbench.formats.reading import read_checkpoint
+from qworkbench.models.devices import explaining_memory_errors, free_memory
 from qworkbench.models.finite import non_finite_error
 from qworkbench.models.linear import is_linear
 from qworkbench.models.loaded import LoadedModel, moved_copy
-from qworkbench.models.source import no_library_bars
+from qworkbench.models.source import in_library
 from qworkbench.models.structure import Layer
 from qworkbench.recipe import Recipe
 from qworkbench.results.plan import Saved
@@ -24,8 +25,8 @@ from qworkbench.runtime.packed_linear import effective_weight, packed_layers
 from qworkbench.text.tokens import encode
 
 PROBE_TEXT = "A checkpoint is only saved once it has been loaded again and has read this sentence."
-# Packed layers must come back exactly. This leaves room for `dense`, which rounds to the stored dtype.
-LOGIT_TOLERANCE = 0.1
+# The families whose packed checkpoints the tests load with stock transformers. Some others fail there.
+READ_BY_TRANSFORMERS = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma2", "phi3", "gpt_neox", "opt")
 
 
 def format_conflicts(loaded: LoadedModel, recipe: Recipe | None, name: str) -> list[str]:
@@ -46,11 +47,16 @@ def write_checkpoint(
         _write_model(loaded, format, contents, stage)
         loaded.tokenizer.save_pretrained(stage)
         provenance.write(stage, format.name, kind)
-        _check(loaded, stage, exact=isinstance(format, PackedFormat))
+        with explaining_memory_errors("Nothing was saved. Remove some variants, and save again."):
+            _check(loaded, stage, packed=isinstance(format, PackedFormat))
 
     notices = []
     if format_name is None and format.name == "gptq":
         notices.append("Saved in the GPTQ layout, since compressed-tensors cannot hold Conv1D layers.")
+    if format.name == "compressed-tensors" and (family := loaded.model.config.model_type) not in READ_BY_TRANSFORMERS:
+        notices.append(
+            f"qw.load reads this. transformers is not known to read a packed {family}: try it, or use 'dense'."
+        )
     if kind == "simulated":
         notices.append("Simulated: the weights are rounded but stored as floats, so this is no smaller or faster.")
     if kind == "transformed":
@@ -86,36 +92,43 @@ def _write_model(loaded: LoadedModel, format: Format, contents: Contents, folder
 
     # Saving refuses a generation config with idle sampling settings, though many published models have one.
     generation, model.generation_config = model.generation_config, type(model.generation_config)()
-    with no_library_bars():
-        type(model).save_pretrained(model, folder)  # the variant's own method refuses, on purpose
+    with in_library():
+        # The variant's own method refuses, on purpose. A packed config names layers as the model does,
+        # so their tensors must not go back to the older names that some families have on disk.
+        type(model).save_pretrained(model, folder, save_original_format=not isinstance(format, PackedFormat))
     generation.to_json_file(folder / "generation_config.json")
 
 
 @torch.no_grad()
-def _check(loaded: LoadedModel, folder: Path, exact: bool) -> None:
-    model = loaded.model
-    # Any code in the folder is the model's own, which the user has consented to and is running already.
-    reloaded, _ = read_checkpoint(folder, model.device, model.dtype, model.is_remote_code())
+def _check(loaded: LoadedModel, folder: Path, packed: bool) -> None:
+    """Reload in the stored dtype, as other runtimes will: an overflow may appear there that float32 hides."""
+    model, stored = loaded.model, loaded.stored_dtype
+    on_disk = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+    device = model.device if 2 * on_disk < free_memory(model.device) else torch.device("cpu")
+    reloaded, _ = read_checkpoint(folder, device, stored, loaded.trusted)
 
-    def mismatch(what: str) -> CheckpointError:
-        return CheckpointError(
-            f"Reloaded, the checkpoint differs from the variant in {what}, so it was not saved.",
-            "Try the format 'dense', and please report this.",
-        )
+    def expect(same: bool, what: str) -> None:
+        if not same:
+            raise CheckpointError(
+                f"Reloaded, the checkpoint differs from the variant in {what}, so it was not saved.",
+                "Try another format, and please report this.",
+            )
 
-    if exact:
-        for name, layer in packed_layers(model).items():
-            if not torch.equal(effective_weight(layer), effective_weight(reloaded.model.get_submodule(name))):
-                raise mismatch(name)
+    for name, layer in packed_layers(model).items():
+        ours, theirs = effective_weight(layer).to(device), effective_weight(reloaded.model.get_submodule(name))
+        expect(torch.equal(ours if packed else ours.to(stored).float(), theirs), name)
+    for name, parameter in model.named_parameters():
+        expect(torch.allclose(parameter.to(device, stored), reloaded.model.get_parameter(name), 0, 0, True), name)
     tokens = encode(loaded, PROBE_TEXT)
-    if encode(reloaded, PROBE_TEXT) != tokens:
-        raise mismatch("its tokenizer")
-    ids = torch.tensor([tokens[: loaded.window_length(16)]], device=model.device)
+    expect(encode(reloaded, PROBE_TEXT) == tokens, "its tokenizer")
 
-    # Other runtimes compute in the stored dtype, where an overflow may appear that float32 hides.
-    as_stored = moved_copy(reloaded.model, model.device, loaded.stored_dtype)
-    if not as_stored(input_ids=ids).logits.isfinite().all():
-        raise non_finite_error("The checkpoint", as_stored, ids)
-    expected, found = (m(input_ids=ids).logits.float().log_softmax(-1) for m in (model, reloaded.model))
-    if not (found - expected).norm() <= LOGIT_TOLERANCE * (expected - expected.mean(-1, keepdim=True)).norm():
-        raise mismatch("its predictions")
+    ids = torch.tensor([tokens[: loaded.window_length(16)]])
+    if not _logits(reloaded.model, ids).isfinite().all():
+        raise non_finite_error("The checkpoint", reloaded.model, ids)
+    if packed:  # a wrong config shows only in the predictions
+        expected, found = _logits(model, ids), _logits(moved_copy(reloaded.model, device, model.dtype), ids)
+        expect(bool((found - expected).norm() <= 0.05 * expected.norm()), "its predictions")
+
+
+def _logits(model: PreTrainedModel, ids: Tensor) -> Tensor:
+    return model(input_ids=ids.to(model.device), use_cache=False).logits.float().cpu()

@@ -9,12 +9,14 @@ from transformers import PreTrainedModel
 
 from qworkbench.errors import SettingError, choices, some
 from qworkbench.measure.layer_errors import bases_of, counterpart, input_basis, unrounded_weight, weight_error
+from qworkbench.models.finite import non_finite_error
 from qworkbench.models.hooks import input_of, rows
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.shell import Shell, batches
 from qworkbench.models.structure import Layer, Structure
 from qworkbench.quant.levels import levels_of
 from qworkbench.recipe import matches
+from qworkbench.results.base import ORIGINAL
 from qworkbench.results.layers import LayerDetail
 from qworkbench.runtime.packed_linear import PackedLinear, effective_weight
 from qworkbench.text.evaluation import Evaluation
@@ -38,12 +40,12 @@ def describe_layer(
     activation = input_basis(module, layer, bases).apply(_inputs(original, layer, text)).square().mean(0).sqrt().cpu()
 
     scheme, values, group = None, W, layer.inputs
-    levels = group_levels = torch.empty(0)
+    levels = group_levels = W.new_empty(0)
     span = None
     if isinstance(module, PackedLinear):
         grid, scheme = module.quantized_weight().grid, module.scheme
         group, sizes, zeros = scheme.group_size or layer.inputs, grid.sizes.cpu(), grid.zero_codes.cpu()
-        middle = torch.tensor(2.0 ** (scheme.bits - 1))
+        middle = W.new_tensor(2 ** (scheme.bits - 1))
         kind = levels_of(scheme.grid, scheme.bits, W.device)
         codes = torch.arange(kind.top + 1)
         levels, group_levels = kind.values(codes, middle), kind.values(codes, zeros[0, 0]) * sizes[0, 0]
@@ -87,4 +89,8 @@ def _inputs(model: PreTrainedModel, layer: Layer, text: Evaluation) -> Tensor:
     shell = Shell(model)
     reader = shell.model.get_submodule(layer.name)
     ids = batches([window.ids for window in text.windows], model.device)
-    return torch.cat([rows(input_of(reader, partial(shell.final_stream, batch))) for batch in ids])
+    inputs = [rows(input_of(reader, partial(shell.final_stream, batch))) for batch in ids]
+    for batch, X in zip(ids, inputs, strict=True):
+        if not X.isfinite().all():
+            raise non_finite_error(ORIGINAL, model, batch)
+    return torch.cat(inputs)

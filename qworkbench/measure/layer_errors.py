@@ -10,12 +10,14 @@ from transformers import PreTrainedModel
 
 from qworkbench.errors import ModelError
 from qworkbench.models.bases import Bases
+from qworkbench.models.finite import non_finite_error
 from qworkbench.models.hooks import rows, watching
-from qworkbench.models.loaded import LoadedModel
+from qworkbench.models.loaded import LoadedModel, shared_copy
 from qworkbench.models.shell import Call, Shell, batches
 from qworkbench.models.structure import Block, Layer, Structure
 from qworkbench.progress import OnProgress, Progress
 from qworkbench.quant.basis import Basis
+from qworkbench.results.base import ORIGINAL
 from qworkbench.results.layers import LayerErrors, VariantErrors
 from qworkbench.runtime.packed_linear import effective_weight
 from qworkbench.runtime.simulation import preparation_of
@@ -55,7 +57,7 @@ class ErrorMeter:
         text: Evaluation,
         colours: Mapping[str, int],
     ) -> None:
-        ids = batches([window.ids for window in text.windows], original.device)
+        ids = self._ids = batches([window.ids for window in text.windows], original.device)
         self._structure = structure
         self._done = 0
         self._original = Run.begin(original, ids)
@@ -81,12 +83,14 @@ class ErrorMeter:
     def _measure_block(self, index: int) -> None:
         block = self._structure.blocks[index]
         original, expected = _trace(self._original, index, block)
+        self._check_finite(ORIGINAL, original)
         runs, entries = {}, {}
         for name, run in self._variants.items():
             old = self._result[name]
             accumulated, local, weight = dict(old.accumulated), dict(old.local), dict(old.weight)
             modules = {layer: counterpart(run.model, layer, name) for layer in block.layers}
             runs[name], found = _trace(run, index, block)
+            self._check_finite(name, runs[name])
             bases = self._bases[name]
             for layer, module in modules.items():
                 # Any transform is undone, so that every variant is judged in the original's own terms.
@@ -99,6 +103,11 @@ class ErrorMeter:
             entries[name] = VariantErrors(accumulated, local, weight, (*old.stream, stream))
         self._original, self._variants = original, runs
         self._result, self._done = replace(self._result, entries=entries), index + 1
+
+    def _check_finite(self, name: str, run: Run) -> None:
+        for ids, stream in zip(self._ids, run.streams, strict=True):
+            if not stream.isfinite().all():
+                raise non_finite_error(name, run.model, ids, self._original.model)
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:
@@ -157,10 +166,10 @@ def _trace(run: Run, index: int, block: Block) -> tuple[Run, dict[str, Trace]]:
     seen: dict[str, list[tuple[Tensor, Tensor]]] = {}
 
     def observe(name: str, given: Tensor, output: Any) -> None:
-        seen.setdefault(name, []).append((given, output))
+        seen.setdefault(name, []).append((given, output.clone()))  # some families add to it in place
 
-    module = run.model.get_submodule(block.path)
-    with watching({layer.name: run.model.get_submodule(layer.name) for layer in block.layers}, observe):
+    module = shared_copy(run.model.get_submodule(block.path))  # another thread may be using the model itself
+    with watching({layer.name: module.get_submodule(layer.projection) for layer in block.layers}, observe):
         after = [calls[index](module, stream) for calls, stream in zip(run.calls, run.streams, strict=True)]
 
     traces, stream = {}, _joined(run.streams)

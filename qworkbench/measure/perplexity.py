@@ -13,6 +13,7 @@ from qworkbench.errors import whole_number
 from qworkbench.models.devices import explaining_memory_errors
 from qworkbench.models.finite import non_finite_error
 from qworkbench.models.shell import Shell
+from qworkbench.models.structure import check_causal
 from qworkbench.progress import OnProgress, Progress
 from qworkbench.results.perplexity import Score, Scores
 from qworkbench.text.evaluation import Evaluation, Window
@@ -32,6 +33,7 @@ def score(
     """The first model is the reference for KL and agreement."""
     batch_size = whole_number("batch_size", batch_size, 1)
     shells = {name: Shell(model) for name, model in models.items()}
+    check_causal(next(iter(shells.values())))
     total = len(text.windows)
     tokens = np.array([len(window.ids) - window.first_scored for window in text.windows])
     sums = np.zeros((len(models), 3, total))  # loss, KL and agreements, for each model and window

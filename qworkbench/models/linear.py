@@ -6,8 +6,7 @@ from transformers.pytorch_utils import Conv1D
 
 
 def is_linear(module: nn.Module) -> bool:
-    """Subclasses that compute something else, such as some routers, do not count."""
-    return type(module).forward in (nn.Linear.forward, Conv1D.forward)
+    return isinstance(module, nn.Linear | Conv1D)
 
 
 def is_conv1d(module: nn.Module) -> bool:

@@ -21,6 +21,7 @@ class LoadedModel:
     name: str
     stored_dtype: torch.dtype
     folder: Path | None = None
+    trusted: bool = False  # whether the user lets its own code run
     bases: Bases | None = field(default_factory=Bases)  # None: it was transformed, and the record is not at hand
 
     @property

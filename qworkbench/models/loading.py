@@ -1,5 +1,6 @@
 """Open a float model by hub id, folder or object, and put it on its device."""
 
+from dataclasses import replace
 from itertools import chain
 from os import PathLike
 from pathlib import Path
@@ -37,6 +38,8 @@ def open_original(
 ) -> tuple[LoadedModel, ModelSummary]:
     if isinstance(tokenizer, str | PathLike):
         tokenizer = Source.at(tokenizer, trust_remote_code).tokenizer()
+    if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
+        raise ModelError(f"A {type(tokenizer).__name__} is not a tokenizer.", "Load one with AutoTokenizer.")
     if not isinstance(model, nn.Module):
         return open_source(Source.at(model, trust_remote_code), tokenizer, device, dtype)
 
@@ -53,10 +56,16 @@ def open_original(
             f"{name} has no data for {some(empty)} (on the meta device).",
             "Load the whole model, without offloading, or give its hub id or folder.",
         )
+    if len(devices := {str(parameter.device) for parameter in model.parameters()}) > 1:
+        raise ModelError(
+            f"{name} is spread over {some(sorted(devices))}.", "Load it on one device, without device_map."
+        )
     _refuse_quantized(model, name)
     if device is None and model.device.type != "cpu":
         device = model.device
-    return _placed(model, tokenizer, name, folder, place(model.dtype, model.num_parameters(), device, dtype))
+    # The user has loaded this model and its tokenizer, so any code of theirs is running already.
+    loaded = LoadedModel(model, tokenizer, name, model.dtype, folder, trusted=True)
+    return _placed(loaded, device, dtype)
 
 
 def open_source(
@@ -72,8 +81,8 @@ def open_source(
     tokenizer = source.tokenizer() if tokenizer is None else tokenizer
     with explaining_memory_errors(_SMALLER):
         model = source.float_model()
-    placement = place(model.dtype, model.num_parameters(), device, dtype)
-    return _placed(model, tokenizer, source.name, source.folder, placement)
+    loaded = LoadedModel(model, tokenizer, source.name, model.dtype, source.folder, source.trust_remote_code)
+    return _placed(loaded, device, dtype)
 
 
 def _preview(source: Source, device: Device, dtype: Dtype) -> ModelSummary:
@@ -83,12 +92,11 @@ def _preview(source: Source, device: Device, dtype: Dtype) -> ModelSummary:
     return _summary(skeleton, source.name, place(stored, skeleton.num_parameters(), device, dtype))
 
 
-def _placed(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, name: str, folder: Path | None, where: Placement
-) -> tuple[LoadedModel, ModelSummary]:
+def _placed(loaded: LoadedModel, device: Device, dtype: Dtype) -> tuple[LoadedModel, ModelSummary]:
+    where = place(loaded.stored_dtype, loaded.model.num_parameters(), device, dtype)
     with explaining_memory_errors(_SMALLER):
-        model = moved_copy(model, where.device, where.dtype)
-    return LoadedModel(model, tokenizer, name, where.stored_dtype, folder), _summary(model, name, where)
+        model = moved_copy(loaded.model, where.device, where.dtype)
+    return replace(loaded, model=model, stored_dtype=where.stored_dtype), _summary(model, loaded.name, where)
 
 
 def _refuse_quantized(model: PreTrainedModel, name: str) -> None:

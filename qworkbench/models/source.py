@@ -1,5 +1,6 @@
 """A hub id or a folder that holds a model, read through transformers, with its failures explained."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
+    GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -23,7 +25,11 @@ from transformers import (
 from transformers.utils import cached_file
 from transformers.utils.logging import set_tqdm_hook
 
-from qworkbench.errors import ModelError, QWorkbenchError, first_line, some
+from qworkbench.errors import ModelError, QWorkbenchError, first_line, some, warn
+from qworkbench.files import expanded, read_json
+
+# While it builds a model, transformers changes process-wide settings, and then puts back what it found.
+_LIBRARY = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class Source:
             raise ModelError(f"{where!r} is not a model.", "Give a hub id, a folder or a transformers model.")
         if not isinstance(trust_remote_code, bool):
             raise ModelError(f"trust_remote_code cannot be {trust_remote_code!r}.", "Give True or False.")
-        path = Path(where).expanduser()
+        path = expanded(where)
         if path.is_dir():
             return cls(str(path.resolve()), trust_remote_code)
         if path.exists():
@@ -76,7 +82,7 @@ class Source:
         config = self.config
         if config.is_encoder_decoder:
             raise ModelError(f"{self.name} is an encoder-decoder model.", "Give a causal language model.")
-        with self._explaining(), torch.device("meta"):
+        with self._explaining(), _LIBRARY, torch.device("meta"):
             return AutoModelForCausalLM.from_config(config, trust_remote_code=self.trust_remote_code)
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -92,7 +98,15 @@ class Source:
             raise ModelError(f"{self.name} has no tokenizer.", remedy)
         return tokenizer
 
+    def generation_config(self) -> GenerationConfig | None:
+        if (path := self.file("generation_config.json")) is None:
+            return None
+        read_json(path)
+        with self._explaining():
+            return GenerationConfig.from_pretrained(self.location)
+
     def float_model(self) -> PreTrainedModel:
+        self.generation_config()  # transformers would pass over a damaged one, and lose the stop tokens
         with self._explaining():
             return complete_model(
                 AutoModelForCausalLM, self.name, self.location, trust_remote_code=self.trust_remote_code
@@ -145,7 +159,7 @@ class Source:
 
 def complete_model(model_class: Any, name: str, location: str | None, **options: Any) -> PreTrainedModel:
     """`from_pretrained`, except that it stops at a missing weight where transformers would invent one."""
-    with no_library_bars():
+    with in_library():
         options = {"dtype": "auto", "output_loading_info": True, "ignore_mismatched_sizes": True, **options}
         model, report = model_class.from_pretrained(location, **options)
     remedy = "Fetch the model again: a file is missing, or belongs to another model."
@@ -153,14 +167,17 @@ def complete_model(model_class: Any, name: str, location: str | None, **options:
         raise ModelError(f"{name} has no weights for {some(missing)}.", remedy)
     if mismatched := sorted(entry[0] for entry in report["mismatched_keys"]):
         raise ModelError(f"In {name}, the shape of {some(mismatched)} is not the one in its config.", remedy)
+    if unused := sorted(report["unexpected_keys"]):
+        warn([f"{name} holds weights that its config has no place for, and they are left out: {some(unused)}."])
     return model
 
 
 @contextmanager
-def no_library_bars() -> Iterator[None]:
-    """Hide transformers' bars, which from a worker thread land under whichever cell ran last."""
-    previous = set_tqdm_hook(lambda bar, args, options: bar(*args, **{**options, "disable": True}))
-    try:
-        yield
-    finally:
-        set_tqdm_hook(previous)
+def in_library() -> Iterator[None]:
+    """Load or save, one thread at a time, and without transformers' bars: a worker's land under any cell."""
+    with _LIBRARY:
+        previous = set_tqdm_hook(lambda bar, args, options: bar(*args, **{**options, "disable": True}))
+        try:
+            yield
+        finally:
+            set_tqdm_hook(previous)

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from qworkbench.errors import ModelError
 from qworkbench.models.hooks import first, watching
-from qworkbench.models.linear import is_conv1d, is_linear, weight_of
+from qworkbench.models.linear import bias_of, is_conv1d, is_linear, weight_of
 from qworkbench.models.shell import Shell, block_paths
 
 PROBE_TOKENS = 8
@@ -96,13 +97,17 @@ Seen = Mapping[str, list[tuple[Tensor, Any]]]  # by module name: the input and o
 @torch.no_grad()
 def find_structure(model: PreTrainedModel) -> Structure:
     shell = Shell(model)
+    check_causal(shell)
     ids = torch.arange(PROBE_TOKENS)[None]
     stream, calls = shell.enter(ids)
     blocks, unsupported = [], []
     for path, module, call in zip(block_paths(model), shell.blocks, calls, strict=True):
         seen: dict[str, list[tuple[Tensor, Any]]] = {}
 
-        def observe(name: str, given: Tensor, output: Any, seen: Any = seen) -> None:
+        def observe(name: str, given: Tensor, output: Any, seen: Any = seen, block: nn.Module = module) -> None:
+            # Some families add to a branch's output in place. A norm's is kept itself, to be recognised later.
+            if isinstance(output, Tensor) and not _has_gain(block.get_submodule(name)):
+                output = output.clone()
             seen.setdefault(name, []).append((given, output))
 
         with watching(dict(module.named_modules()), observe):
@@ -123,17 +128,39 @@ def find_structure(model: PreTrainedModel) -> Structure:
     return Structure(tuple(blocks), tuple(unsupported), width, head_size)
 
 
+def check_causal(shell: Shell) -> None:
+    """transformers will build BERT as a causal model, though it reads ahead, and its perplexity then means nothing."""
+    one, other = (shell.final_stream(torch.tensor([[2, 3, *ending]]))[:, :2] for ending in ([4, 5], [6, 7]))
+    if not _agree(one, other, 8 * one.abs().amax(-1, keepdim=True)):
+        raise ModelError(
+            f"{type(shell.model).__name__} looks at later tokens, so it is not a causal language model.",
+            "Choose a decoder, such as Llama, Qwen2 or GPT-2.",
+        )
+
+
 def _stages(path: str, block: nn.Module, seen: Seen) -> list[Stage]:
     readers: dict[int, list[Layer]] = {}
     for name, calls in seen.items():
         module, given = block.get_submodule(name), calls[0][0]
         # An expert sees only some tokens, and a different set in each model.
         if is_linear(module) and len(calls) == 1 and given.shape[:-1].numel() == PROBE_TOKENS:
+            if not _is_plain_product(module, *calls[0]):
+                continue
             outputs, inputs = weight_of(module).shape
             layer = Layer(f"{path}.{name}", name, outputs, inputs, is_conv1d(module))
             readers.setdefault(id(given), []).append(layer)
     norms = {id(calls[0][1]): name for name, calls in seen.items() if _has_gain(block.get_submodule(name))}
     return [Stage(tuple(layers), norms.get(key), _branch_ended_by(layers, seen)) for key, layers in readers.items()]
+
+
+def _is_plain_product(module: nn.Module, given: Tensor, output: Any) -> bool:
+    """Some subclasses of Linear only spell the product differently. Others, such as routers, do more."""
+    if type(module).forward in (nn.Linear.forward, Conv1D.forward):
+        return True
+    expected = nn.functional.linear(given, weight_of(module), bias_of(module))
+    return (
+        isinstance(output, Tensor) and output.shape == expected.shape and _agree(expected, output, output.abs().amax())
+    )
 
 
 def _has_gain(module: nn.Module) -> bool:

@@ -100,7 +100,11 @@ class BlockEdit:
         for fold in likely_folds(self.block, self.module, head_size):
             if fold.stage not in found:
                 trial = self.copy()
-                t = (2 * torch.rand(len(fold.rows), generator=generator) - 1).exp().to(fold.rows.device)
+                t = (
+                    (2 * torch.rand(len(fold.rows), generator=generator, dtype=torch.float32) - 1)
+                    .exp()
+                    .to(fold.rows.device)
+                )
                 trial.fold(fold, fold.share(t))
                 if trial.keeps_function(probe):
                     found[fold.stage] = fold

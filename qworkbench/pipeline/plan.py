@@ -166,7 +166,7 @@ def _pattern_conflicts(recipe: Recipe, loaded: LoadedModel, structure: Structure
 
     # Skipping what is never quantized, such as lm_head, is harmless, and other tools require it.
     conflicts = unmatched("skip", recipe.skip, [name for name, _ in loaded.model.named_modules()])
-    conflicts += unmatched("override", recipe.overrides, structure.layers)
+    conflicts += unmatched("override", recipe.overrides, [n for n in structure.layers if not _covered(n, recipe.skip)])
     if left := [name for name in structure.unsupported if not _covered(name, recipe.skip)]:
         conflicts.append(
             f"{some(left)} cannot be quantized: only linear layers that see every token can. "

@@ -52,7 +52,8 @@ class Replay:
         with ExitStack() as stack:
             for branch, outputs in self._final.items():
                 extra = branch.extra_outputs
-                answer = outputs[batch] if extra is None else (outputs[batch], *[None] * extra)
+                output = outputs[batch].clone()  # some families add to it in place
+                answer = output if extra is None else (output, *[None] * extra)
                 module = self.block.get_submodule(branch.name)
                 stack.enter_context(standing_in(module, lambda *args, answer=answer, **kwargs: answer))
             return self._calls[batch](self.block, self._entering[batch])

@@ -42,7 +42,8 @@ class MissSum:
         layer = stage.layers[0]
         self._writes_stream = stage.writes_stream
         self._bias = bias
-        self._sum = torch.zeros(layer.outputs if stage.writes_stream else layer.inputs, layer.inputs, device=device)
+        outputs = layer.outputs if stage.writes_stream else layer.inputs
+        self._sum = torch.zeros(outputs, layer.inputs, device=device, dtype=torch.float32)
 
     def add(self, X: Tensor, reference: Tensor, stream: Tensor) -> None:
         gap = rows(reference) - (rows(stream) if self._writes_stream else X)

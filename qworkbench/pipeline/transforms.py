@@ -134,7 +134,9 @@ def _sum_inputs(
     for stage in stages:
         width = stage.layers[0].inputs
         hessian = HessianSum(width, device) if with_hessians else None
-        sums[stage.layers[0].projection] = InputSums(hessian, *torch.zeros(2, width, device=device))
+        sums[stage.layers[0].projection] = InputSums(
+            hessian, *torch.zeros(2, width, device=device, dtype=torch.float32)
+        )
 
     def observe(name: str, given: Tensor, output: Any) -> None:
         X, found = rows(given), sums[name]

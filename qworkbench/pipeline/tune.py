@@ -45,7 +45,7 @@ class Tuner:
         kind = LearnedClipping if self._method == "omniquant" else LearnedRounding
         self._learned = {layer: kind(edit.weight(layer), weight) for layer, weight in start.items()}
         self._log_scales = {
-            fold: torch.zeros(len(fold.rows), device=fold.rows.device, requires_grad=True)
+            fold: torch.zeros_like(fold.rows, dtype=torch.float32, requires_grad=True)
             for fold in (folds if recipe.learn_scales else ())
         }
 

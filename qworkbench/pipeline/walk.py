@@ -188,6 +188,8 @@ class Walk:
         examples = [Example(*parts) for parts in zip(calls, self._streams, self._original_streams, strict=True)]
         folds = self._transforms.folds if self._transforms else []
         edit, tuned = Tuner(self._recipe, unrounded, start, folds).tune(examples, tick)
+        if tuned is start:
+            self._solver.notices.append(f"Tuning did not improve {edit.block.path}, so it was left as it was solved.")
         edit.install(self.loaded.bases or Bases())
         for layer, weight in tuned.items():
             set_weight(edit.module.get_submodule(layer.projection), weight.dequantize())

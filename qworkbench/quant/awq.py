@@ -62,7 +62,7 @@ def clipped_grid(W: Tensor, H: Tensor, grid: Grid, clippable: Tensor) -> Grid:
     blocks = H.view(groups, size, groups, size).diagonal(dim1=0, dim2=2).permute(2, 0, 1).contiguous()
     best, least = grid.sizes, torch.full_like(grid.sizes, torch.inf)
     for ratio in CLIP_RATIOS:
-        candidate = grid.resized(grid.sizes * torch.where(clippable, ratio, 1.0)[:, None])
+        candidate = grid.resized(torch.where(clippable[:, None], grid.sizes * ratio, grid.sizes))
         E = candidate.errors(W).transpose(0, 1)
         loss = ((E @ blocks) * E).sum(-1).T
         best, least = torch.where(loss < least, candidate.sizes, best), torch.minimum(loss, least)

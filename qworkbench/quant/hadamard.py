@@ -16,7 +16,7 @@ LARGEST_PALEY = 1024
 
 
 def sylvester(n: int) -> Tensor:
-    H = torch.ones(1, 1)
+    H = torch.ones(1, 1, dtype=torch.float32)
     while len(H) < n:
         H = torch.cat([torch.cat([H, H], 1), torch.cat([H, -H], 1)])
     return H / math.sqrt(n)
@@ -24,9 +24,9 @@ def sylvester(n: int) -> Tensor:
 
 def paley(n: int) -> Tensor:
     p = n - 1
-    is_square = -torch.ones(p)
+    is_square = -torch.ones(p, dtype=torch.float32)
     is_square[torch.arange(p) ** 2 % p] = 1
-    H = torch.ones(n, n)
+    H = torch.ones(n, n, dtype=torch.float32)
     H[1:, 0] = -1
     H[1:, 1:] = is_square[(torch.arange(p) - torch.arange(p)[:, None]) % p]
     return H / math.sqrt(n)
@@ -52,16 +52,16 @@ def mixing(n: int, generator: torch.Generator, stride: int = 1) -> Basis:
     """A rotation of each run of n channels: Hadamard if there is one, else with a random odd-sized factor."""
     if (size := _paley_factor(n)) is None:
         size = n // (n & -n)
-        outer = torch.linalg.qr(torch.randn(size, size, generator=generator)).Q
+        outer = torch.linalg.qr(torch.randn(size, size, generator=generator, dtype=torch.float32)).Q
     else:
-        outer = paley(size) if size > 1 else torch.ones(1, 1)
+        outer = paley(size) if size > 1 else torch.ones(1, 1, dtype=torch.float32)
     factors = [Rotation(sylvester(n // size), stride), Rotation(outer, stride * n // size)]
     return Basis(tuple(factor for factor in factors if len(factor.matrix) > 1))
 
 
 def random_rotation(n: int, generator: torch.Generator) -> Basis:
     """Random signs first, so that no pattern in the channels lines up with a row of the matrix."""
-    signs = torch.randint(2, (n,), generator=generator) * 2.0 - 1
+    signs = torch.randint(2, (n,), generator=generator).float() * 2 - 1
     return Basis((Scaling(signs),)).then(mixing(n, generator))
 
 
@@ -70,6 +70,6 @@ def keeping_the_mean(rotation: Basis, n: int) -> Basis:
 
     A reflection after the rotation brings that one direction back.
     """
-    ones = torch.ones(1, n)
+    ones = torch.ones(1, n, dtype=torch.float32)
     normal = torch.nn.functional.normalize(rotation.apply(ones) - ones)
-    return rotation.then(Basis((Rotation(torch.eye(n) - 2 * normal.T @ normal),)))
+    return rotation.then(Basis((Rotation(torch.eye(n, dtype=torch.float32) - 2 * normal.T @ normal),)))

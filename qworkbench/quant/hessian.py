@@ -13,7 +13,7 @@ MORE_DAMPING = (0.01, 0.1, 1.0)
 
 class HessianSum:
     def __init__(self, width: int, device: torch.device) -> None:
-        self._lower = torch.zeros(width, width, device=device)
+        self._lower = torch.zeros(width, width, device=device, dtype=torch.float32)
 
     def add(self, X: Tensor) -> None:
         for start in range(0, X.shape[1], STRIP):
@@ -62,4 +62,4 @@ def factor(H: Tensor, damping: float, act_order: bool = True) -> Factor:
         # A pivot at the level of rounding noise means singular too, though Cholesky may get through.
         if not failed and (L.diagonal().square() > 1e-6 * matrix.diagonal()).all():
             return Factor(L.flip(0, 1), order, attempt)
-    return Factor(torch.eye(width, device=H.device), order, None)
+    return Factor(torch.diag(H.new_ones(width)), order, None)

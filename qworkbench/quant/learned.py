@@ -73,7 +73,7 @@ class LearnedRounding:
         aim = start.grid.grouped(W) / start.grid.sizes[..., None]
         slack = 0.499 * start.grid.levels.spacing(steps + (aim - steps).sign() * 1e-3)
         self._weights = (aim.clamp(steps - slack, steps + slack) * start.grid.sizes[..., None]).flatten(1)
-        self._ratios = torch.ones(2, *steps.shape[:2], device=W.device, requires_grad=True)
+        self._ratios = W.new_ones(2, *steps.shape[:2], requires_grad=True)
         self._offsets = torch.zeros_like(steps, requires_grad=True)
         self.parameters = [self._ratios, self._offsets]
 

@@ -72,7 +72,7 @@ def _normal_float() -> Tensor:
     return (torch.cat([-below[1:].flip(0), above]) / above[-1]).float()
 
 
-_E2M1 = _mirrored(torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]))
+_E2M1 = _mirrored(torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32))
 _E4M3 = _mirrored(torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float())
 TABLES = {"nf4": _normal_float(), "fp8": _E4M3, "mxfp4": _E2M1, "nvfp4": _E2M1}
 

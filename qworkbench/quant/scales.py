@@ -14,6 +14,8 @@ CANDIDATES = 13
 INTEGER_SPANS = {2: (1.1, 0.4), 3: (1.1, 0.55)}
 TABLE_SPANS = {"nvfp4": (1.5, 0.8), "mxfp4": (2.0, 0.5)}
 USUAL_SPAN = (1.1, 0.7)
+# Each row has its own system of groups² numbers, so rows are refitted only this many numbers at a time.
+REFIT_ELEMENTS = 2**22
 
 
 def full_range_grid(W: Tensor, scheme: Scheme, dtype: torch.dtype) -> Grid:
@@ -31,7 +33,7 @@ def search_grid(W: Tensor, importance: Tensor, scheme: Scheme, dtype: torch.dtyp
     importance = (importance / importance.max()).view(start.scales.shape[1], -1)
     span = TABLE_SPANS.get(scheme.grid) or INTEGER_SPANS.get(scheme.bits, USUAL_SPAN)
     best, least = start.sizes, torch.full_like(start.sizes, torch.inf)
-    for multiple in [1.0, *torch.linspace(*span, CANDIDATES).tolist()]:
+    for multiple in [1.0, *torch.linspace(*span, CANDIDATES, dtype=torch.float64).tolist()]:
         grid = start.resized(start.sizes * multiple)
         loss = grid.errors(W).square_().mul_(importance).sum(-1)
         best, least = torch.where(loss < least, grid.sizes, best), torch.minimum(loss, least)
@@ -44,9 +46,17 @@ def refit_scales(W: Tensor, H: Tensor, weight: QuantizedWeight) -> QuantizedWeig
     A row is ŵ = B s, where B (inputs, groups) holds each weight's level in its group's column.
     The best change d to the scales s solves (BᵀHB) d = BᵀH(w − ŵ).
     """
+    groups = weight.grid.scales.shape[1]
+    parts = W.split(max(1, REFIT_ELEMENTS // groups**2))
+    weights = weight.split([len(part) for part in parts])
+    sizes = torch.cat([_refitted(part, H, own) for part, own in zip(parts, weights, strict=True)])
+    return replace(weight, grid=weight.grid.resized(sizes))
+
+
+def _refitted(W: Tensor, H: Tensor, weight: QuantizedWeight) -> Tensor:
     grid, steps = weight.grid, weight.steps()
     rows, groups, size = steps.shape
-    BHB = torch.empty(rows, groups, groups, device=W.device)
+    BHB = W.new_empty(rows, groups, groups)
     for g in range(groups):
         end = (g + 1) * size
         products = (steps[:, g] @ H[g * size : end, :end]).view(rows, g + 1, size)
@@ -62,4 +72,4 @@ def refit_scales(W: Tensor, H: Tensor, weight: QuantizedWeight) -> QuantizedWeig
     # Rounding the scales for storage can undo the gain. The loss changes by dᵀ(BᵀHB)d − 2 dᵀ gradient.
     d = sizes - grid.sizes
     gained = (d * ((BHB * d[:, None]).sum(-1) - 2 * gradient)).sum(1, keepdim=True) < 0
-    return replace(weight, grid=grid.resized(torch.where(gained, sizes, grid.sizes)))
+    return torch.where(gained, sizes, grid.sizes)

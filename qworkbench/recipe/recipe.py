@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qworkbench.errors import SettingError, choices, whole_number
-from qworkbench.files import read_json
+from qworkbench.files import expanded, read_json
 from qworkbench.recipe.methods import METHODS, parse_stack, stack_name, stack_settings
 from qworkbench.recipe.scheme import GRIDS
 from qworkbench.recipe.settings import check_keys, checked
@@ -153,7 +153,10 @@ class Recipe(metaclass=_RefusesUnknownSettings):
         return {"version": RECIPE_VERSION, **settings, "skip": list(self.skip)}
 
     def save(self, path: str | PathLike[str]) -> None:
-        Path(path).write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
+        try:
+            expanded(path).write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
+        except OSError as error:
+            raise SettingError(f"{path} cannot be written: {error.strerror}.", "Check the path.") from error
 
     @classmethod
     def named(cls, name: str, **settings: Any) -> "Recipe":
@@ -165,7 +168,7 @@ class Recipe(metaclass=_RefusesUnknownSettings):
     @classmethod
     def open(cls, path: str | PathLike[str]) -> "Recipe":
         """Read a JSON recipe, such as the `recipe.json` in a saved checkpoint."""
-        return cls(**read_settings(Path(path)))
+        return cls(**read_settings(expanded(path)))
 
 
 def read_settings(path: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """One model's reply, a few tokens at a time, through transformers' own `generate`."""
 
+import copy
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, LogitsProcessor, LogitsProcessorList, TopPLogitsWarper
+from transformers import Cache, GenerationConfig, LogitsProcessor, LogitsProcessorList, TopPLogitsWarper
 
 from qworkbench.errors import SettingError, real_number, whole_number
 from qworkbench.models.loaded import LoadedModel
@@ -58,7 +59,7 @@ class Sampler(LogitsProcessor):
         logits = (logits - logits.max()) / max(self.sampling.temperature, 1e-6)
         if self.sampling.top_p < 1:
             logits = TopPLogitsWarper(self.sampling.top_p)(ids, logits)
-        waits = torch.empty(logits.shape).exponential_(generator=self.generator)
+        waits = torch.empty(logits.shape, dtype=torch.float32).exponential_(generator=self.generator)
         return logits - waits.clamp(min=1e-30).log().to(logits.device)
 
 
@@ -74,11 +75,15 @@ def begin_reply(loaded: LoadedModel, messages: Sequence[Message]) -> Reply:
 
 def stream_reply(loaded: LoadedModel, reply: Reply, sampling: Sampling) -> Iterator[Reply]:
     """Yield the reply as it grows. The last one has its `finish` set."""
-    model, start = loaded.model, len(reply.prompt_ids)
+    start = len(reply.prompt_ids)
     limit = sampling.max_new_tokens
     if loaded.context:
         limit = min(limit, loaded.context - start)
     stops = _stop_ids(loaded)
+    # The same layers, without the model's own sampling defaults, so that all models are sampled alike.
+    model = copy.copy(loaded.model)
+    # Nothing is padded in a batch of one, but `generate` asks for a pad token.
+    model.generation_config = GenerationConfig(eos_token_id=stops or None, pad_token_id=stops[0] if stops else 0)
     processors = LogitsProcessorList([Sampler(sampling)])
     ids = torch.tensor([reply.prompt_ids], device=model.device)
     cache: dict[str, Any] = {}
@@ -93,9 +98,8 @@ def stream_reply(loaded: LoadedModel, reply: Reply, sampling: Sampling) -> Itera
             # The first token reads the prompt and the second prepares kernels, so those two are not timed.
             max_new_tokens=min(limit - done, TOKENS_PER_TURN if done else 2),
             logits_processor=processors,
-            eos_token_id=stops or None,
-            pad_token_id=stops[0] if stops else 0,  # never used with one sequence, but asked for
-            **_ONE_PLAIN_SEQUENCE,
+            use_cache=True,
+            return_dict_in_generate=True,
             **cache,
         )
         ids = output.sequences
@@ -113,25 +117,6 @@ def stream_reply(loaded: LoadedModel, reply: Reply, sampling: Sampling) -> Itera
             tokens_per_second=timed_tokens / seconds if timed_tokens else None,
         )
         yield reply
-
-
-# These override a model's own generation config, so that every model is sampled alike.
-_ONE_PLAIN_SEQUENCE = {
-    "do_sample": False,
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "repetition_penalty": 1.0,
-    "no_repeat_ngram_size": 0,
-    "forced_eos_token_id": None,
-    "max_length": None,
-    "min_new_tokens": None,
-    "temperature": None,
-    "top_p": None,
-    "top_k": None,
-    "use_cache": True,
-    "cache_implementation": None,
-    "return_dict_in_generate": True,
-}
 
 
 def _stop_ids(loaded: LoadedModel) -> list[int]:

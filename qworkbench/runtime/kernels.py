@@ -28,7 +28,7 @@ def find_kernel(weight: QuantizedWeight, dtype: torch.dtype) -> Kernel | None:
         if op is None:
             return None
         # Not drawn from the global generator, which belongs to the user.
-        x = torch.randn(2, weight.codes.shape[1], generator=torch.Generator().manual_seed(0)).to(device)
+        x = torch.randn(2, weight.codes.shape[1], generator=torch.Generator().manual_seed(0)).to(device, torch.float32)
         expected = x @ weight.dequantize().T
         if (op(x.bfloat16()).float() - expected).norm() <= TOLERANCE * expected.norm():
             # The copy is needed even from bfloat16: the CPU's int8 op crashes on unaligned memory.

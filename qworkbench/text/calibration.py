@@ -36,7 +36,10 @@ def make_calibration(
             if len(corpus.chats) > samples:
                 notices.append(f"{samples} of the {len(corpus.chats)} chats are used. Raise samples for more.")
         else:
-            windows = _text_windows(loaded, corpus.text, samples, length)
+            # A model that starts every prompt with BOS has its largest activations there, so it must see one.
+            bos = loaded.tokenizer.bos_token_id
+            lead = [bos] if loaded.tokenizer("a").input_ids[0] == bos else []
+            windows = [[*lead, *ids] for ids in _text_windows(loaded, corpus.text, samples, length - len(lead))]
         if len(windows) < samples:
             notices.append(f"There is only enough in {corpus.name} for {len(windows)} of {samples} samples.")
     if not windows:

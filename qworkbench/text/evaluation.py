@@ -12,7 +12,7 @@ from qworkbench.errors import TextError, whole_number
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.results.perplexity import Protocol
 from qworkbench.text.sources import open_corpus
-from qworkbench.text.tokens import chat_ids, check_ids, encode, fingerprint, spread
+from qworkbench.text.tokens import chat_ids, check_ids, encode, fingerprint
 
 PAPERS_SEQ_LEN = 2048
 
@@ -54,7 +54,8 @@ def make_evaluation(
     if not spans:
         raise TextError(f"There is too little in {corpus.name} to score.", "Give two tokens or more.")
 
-    windows = [Window(ids[start : start + length], first) for ids, start, first in spread(spans, count)]
+    chosen = spans if count is None else spans[:: max(1, len(spans) // count)][:count]
+    windows = [Window(ids[start : start + length], first) for ids, start, first in chosen]
     check_ids(loaded, [window.ids for window in windows], corpus.name)
     protocol = Protocol(corpus.name, fingerprint(documents), length, stride, len(windows), len(spans))
     return Evaluation(windows, protocol, notices)

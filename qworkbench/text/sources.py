@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from qworkbench.errors import TextError
-from qworkbench.files import decode, parse_json, read_bytes
+from qworkbench.files import decode, expanded, parse_json, read_bytes
 from qworkbench.results.chat import Message
 from qworkbench.text.builtin import read_builtin
 from qworkbench.text.chats import is_message
@@ -77,7 +77,7 @@ def _builtin(for_calibration: bool) -> Corpus:
 
 
 def _from_path(source: str | PathLike[str], for_calibration: bool) -> Corpus:
-    path = Path(source).expanduser()
+    path = expanded(source)
     try:
         found = source != "" and path.exists()
     except OSError:  # a paragraph is too long for a file name

@@ -39,8 +39,10 @@ def check_ids(loaded: LoadedModel, windows: Sequence[Sequence[int]], name: str) 
 
 
 def spread(items: Sequence[Item], count: int | None) -> Sequence[Item]:
-    """`count` items at even steps from the first, or all of them if there are no more than that."""
-    return items if count is None or count >= len(items) else items[:: len(items) // count][:count]
+    """`count` items at even steps from the first to near the last, or all of them if there are no more."""
+    if count is None or count >= len(items):
+        return items
+    return [items[index * len(items) // count] for index in range(count)]
 
 
 def fingerprint(windows: Sequence[Sequence[int]]) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 from qworkbench.errors import TextError, first_line
-from qworkbench.files import decode, read_bytes
+from qworkbench.files import decode, expanded, read_bytes
 
 VARIABLE = "QWORKBENCH_WIKITEXT2"
 REPOSITORY = "Salesforce/wikitext"
@@ -34,7 +34,7 @@ def read_wikitext(for_calibration: bool, folder: Path | None = None) -> tuple[st
     if folder is not None:
         return _from_folder(folder, splits, "Give a text file, or a folder that holds WikiText-2.")
     if configured := os.environ.get(VARIABLE):
-        return _from_folder(Path(configured).expanduser(), splits, f"Correct or unset {VARIABLE}.")
+        return _from_folder(expanded(configured), splits, f"Correct or unset {VARIABLE}.")
     return _from_hub(splits)
 
 

@@ -39,7 +39,7 @@ class ModelPanel(Panel):
             "Hub id or folder",
             "Such as openai-community/gpt2, or the path of a folder with a config.json",
             self._redraw,
-            value=study.summary.name if study else next(iter(SUGGESTIONS)),
+            value=str(study._original.folder or study.summary.name) if study else next(iter(SUGGESTIONS)),
         )
         on_enter(self._name, self._guarded(self._check))
         self._device = field(

@@ -8,7 +8,7 @@ import ipywidgets as widgets
 from qworkbench.errors import Cancelled, QWorkbenchError
 from qworkbench.job import Job
 from qworkbench.progress import OnProgress
-from qworkbench.recipe import METHODS, Recipe
+from qworkbench.recipe import Recipe
 from qworkbench.results.base import size
 from qworkbench.results.layers import LayerErrors
 from qworkbench.results.plan import Plan
@@ -103,7 +103,7 @@ class QuantizePanel(StudyPanel):
         self._pausing = stepping
 
     def _start(self, recipe: Recipe, name: str | None, progress: OnProgress) -> Iterator[None]:
-        if METHODS[recipe.method].calibrated and self._study.calibration is None:
+        if recipe._calibrated and self._study.calibration is None:
             self._study.calibrate()
         self._job = self._study.start(recipe, name=name)
         yield from self._advance(self._job, progress)
@@ -183,7 +183,7 @@ class QuantizePanel(StudyPanel):
             self._plan, self._forecast.value = None, markup.error(error)
         else:
             notices = list(plan.notices)
-            if METHODS[plan.recipe.method].calibrated and self._study.calibration is None:
+            if plan.recipe._calibrated and self._study.calibration is None:
                 notices.append("No calibration text is chosen yet, so this run will use the default.")
             figures = markup.notices(plan.conflicts, "error") if plan.conflicts else _forecast(plan)
             advice = markup.hint(f"This one fits: {plan.suggestion!r}") if plan.suggestion else ""

@@ -1,12 +1,15 @@
 """A recipe as a form. Methods and their settings come from `METHODS`, so a new one appears by itself."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
 
 from qworkbench.errors import SettingError
-from qworkbench.recipe import METHODS, Recipe
+from qworkbench.recipe import GRIDS, METHODS, NAMED_RECIPES, Recipe
+from qworkbench.recipe.methods import parse_stack, stack_name, stack_settings
+from qworkbench.recipe.settings import CHOICES, ROUNDINGS
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import (
     Action,
@@ -25,24 +28,49 @@ _GROUPS = [("Automatic", "auto"), *((str(n), n) for n in (16, 32, 64, 128, 256))
 _GRIDS = [("Symmetric", True), ("Asymmetric", False)]
 _GROUP_TIP = "How many weights share a scale. Smaller groups are more accurate, and take more room."
 _GRID_TIP = "An asymmetric grid also stores a zero point for each group"
-_SOLVER_LABELS = {
+_LEVELS = [("Integers" if name == "int" else name.upper(), name) for name in GRIDS]
+_LEVELS_TIP = "The values that a weight may take"
+_ROUNDINGS = [("Float", None), *((name, name) for name in ROUNDINGS)]
+_TOKENS = [("All", None), *((f"{n:,}", n) for n in (2048, 4096, 8192, 16384))]
+_SETTING_LABELS = {
     "act_order": ("Largest inputs first", "act_order: round the columns with the largest inputs first"),
     "damping": ("Damping", "Added to the Hessian's diagonal, as a share of its mean"),
     "ridge": ("Ridge", "How firmly the correction of earlier layers' errors is held back"),
+    "online_rotations": ("Online rotations", "Also the rotations that must run with the model. They cannot be saved."),
+    "awq_scales": ("Scale by", "The activations' sizes alone, or those and the weights'"),
+    "awq_clip": ("Clipping", "Clamp the weights to the best range, only narrow the grid, or neither"),
+    "smoothing": ("Smoothing", "How much of the outliers the weights take, from 0 to 1"),
+    "sweeps": ("Sweeps", "How many times descent visits every weight"),
+    "steps": ("Steps", "Steps of gradient descent for each block"),
+    "learning_rate": ("Learning rate", "The size of the first step; it falls to zero"),
+    "learn_scales": ("Learn channel scales", "Besides the clipping"),
+    "seed": ("Seed", "For the method's random choices"),
 }
 
 
 class RecipeForm(widgets.Box):
     def __init__(self, on_change: Action) -> None:
         self._on_change = on_change
-        default = Recipe()
-        self._method = field(widgets.Dropdown, "Method", "How to choose each weight's level", options=[*METHODS])
-        self._plain = {
-            "method": self._method,
+        alone = [name for name in METHODS if name != "float"]
+        self._method = field(widgets.Dropdown, "Method", "How to choose each weight's level", options=alone)
+        self._stacked = field(
+            widgets.Text, "Stack with", f"More methods, from: {', '.join(METHODS)}", placeholder="awq, descent"
+        )
+        main = {
             "bits": field(widgets.ToggleButtons, "Bits", "Bits for each weight", options=_BITS),
             "group_size": field(widgets.Dropdown, "Group size", _GROUP_TIP, options=_GROUPS),
             "symmetric": field(widgets.Dropdown, "Grid", _GRID_TIP, options=_GRIDS),
         }
+        rare = {
+            "grid": field(widgets.Dropdown, "Levels", _LEVELS_TIP, options=_LEVELS),
+            "max_tokens": field(widgets.Dropdown, "Tokens to use", "Fewer is faster", options=_TOKENS, index=0),
+            "kv_cache": field(widgets.Dropdown, "KV cache", "Simulate rounding it", options=_ROUNDINGS, index=0),
+            "activations": field(
+                widgets.Dropdown, "Activations", "Simulate rounding them", options=_ROUNDINGS, index=0
+            ),
+            "static_activations": field(widgets.Checkbox, "Static scales", "One for each layer, not for each token"),
+        }
+        self._plain = main | rare
         self._about = widgets.HTML()
         self._skip = field(
             widgets.Text,
@@ -50,58 +78,105 @@ class RecipeForm(widgets.Box):
             "Layer patterns, with commas between them",
             placeholder="down_proj, layers.0",
         )
-        self._solvers = {
-            name: {key: _solver_field(key, value) for key, value in method.settings.items()}
+        # Each method has its own controls, since two methods may give one setting different defaults.
+        self._settings = {
+            (name, key): _setting_field(key, value)
             for name, method in METHODS.items()
+            for key, value in method.settings.items()
         }
-        solver_fields = [control for fields in self._solvers.values() for control in fields.values()]
         self._overrides = column()
+        presets = [
+            button(f"Recipe: {name}", "Fill the form with it", partial(self._write_named, name), "chip")
+            for name in NAMED_RECIPES
+        ]
         more = fold(
-            "Single layers and solver settings",
-            row(styled(self._skip, "grow"), *solver_fields),
+            "Single layers, stacks and solver settings",
+            row(styled(self._stacked, "grow"), *self._settings.values()),
+            row(*rare.values()),
+            row(styled(self._skip, "grow")),
             self._overrides,
-            row(button("Add an override", "Give some layers other settings", lambda: self._add_override("", {}))),
+            row(
+                button("Add an override", "Give some layers other settings", lambda: self._add_override("", {})),
+                *presets,
+            ),
         )
-        super().__init__([row(*self._plain.values()), self._about, more])
+        super().__init__([row(self._method, *main.values()), self._about, more])
         styled(self, "column", "tight")
-        self.write(default)
-        for control in (*self._plain.values(), self._skip, *solver_fields):
+        self.write(Recipe())
+        for control in (self._method, self._stacked, *self._plain.values(), self._skip, *self._settings.values()):
             control.observe(lambda _: on_change(), "value")
 
     def read(self) -> Recipe:
-        method = self._method.value
+        stack, fixed = self._stack(), self._not_ours_to_choose()
         changed = {
             key: control.value
-            for key, control in self._solvers[method].items()
-            if control.value != METHODS[method].settings[key]
+            for key, control in self._controls_of(stack).items()
+            if control.value != stack_settings(stack)[key]
         }
         overrides = [override.read() for override in self._overrides.children if override.pattern]
         if len(dict(overrides)) < len(overrides):
             raise SettingError("Two overrides have the same pattern.", "Merge them into one.")
         return Recipe(
-            **{key: control.value for key, control in self._plain.items()},
+            method=stack_name(stack),
+            **{key: control.value for key, control in self._plain.items() if key not in fixed},
             skip=[pattern.strip() for pattern in self._skip.value.split(",") if pattern.strip()],
             overrides=dict(overrides),
             **changed,
         )
 
     def write(self, recipe: Recipe) -> None:
+        self._method.value, *others = recipe.method.split("+")
+        self._stacked.value = ", ".join(others)
         for key, control in self._plain.items():
             _select(control, getattr(recipe, key))
         self._skip.value = ", ".join(recipe.skip)
-        for key, control in self._solvers[recipe.method].items():
+        for key, control in self._controls_of(recipe._stack).items():
             given = getattr(recipe, key)
-            control.value = METHODS[recipe.method].settings[key] if given is None else given
+            control.value = stack_settings(recipe._stack)[key] if given is None else given
         replace_children(self._overrides, [])
         for pattern, settings in recipe.overrides.items():
             self._add_override(pattern, settings)
 
     def refresh(self) -> None:
-        self._about.value = markup.hint(f"{METHODS[self._method.value].summary}.")
-        for name, fields in self._solvers.items():
-            for control in fields.values():
-                show(control, name == self._method.value)
+        try:
+            stack = self._stack()
+        except SettingError:
+            stack = parse_stack(self._method.value)  # the forecast says what is wrong
+        named = stack_name(stack).split("+")
+        self._about.value = markup.hint(" ".join(f"{METHODS[name].summary}." for name in named))
+        used, fixed = self._controls_of(stack).values(), self._not_ours_to_choose()
+        for control in self._settings.values():
+            show(control, control in used)
+        for key, control in self._plain.items():
+            show(control, key not in fixed)
         show(self._overrides, self._overrides.children)
+
+    def _names(self) -> list[str]:
+        return [self._method.value, *self._stacked.value.replace(",", " ").replace("+", " ").split()]
+
+    def _stack(self) -> dict[str, str]:
+        return parse_stack("+".join(self._names()))
+
+    def _controls_of(self, stack: Mapping[str, str]) -> dict[str, widgets.Widget]:
+        owner = {key: name for name in reversed(list(stack.values())) for key in METHODS[name].settings}
+        return {key: self._settings[owner[key], key] for key in stack_settings(stack)}
+
+    def _not_ours_to_choose(self) -> set[str]:
+        """The settings that other choices have fixed, or made pointless. Their controls are hidden."""
+        grid, names = GRIDS[self._plain["grid"].value], self._names()
+        rounds_inputs = self._plain["activations"].value is not None
+        calibrated = any(METHODS[name].calibrated for name in names if name in METHODS)
+        fixed = {
+            "bits": grid.bits,
+            "group_size": grid.group_size,
+            "symmetric": grid.bits or "hqq" in names,
+            "static_activations": not rounds_inputs,
+            "max_tokens": not calibrated,
+        }
+        return {key for key, is_fixed in fixed.items() if is_fixed}
+
+    def _write_named(self, name: str) -> None:
+        self.write(Recipe.named(name))
 
     def _add_override(self, pattern: str, settings: Mapping[str, Any]) -> None:
         self._overrides.children += (_Override(pattern, settings, self._on_change, self._drop_override),)
@@ -131,6 +206,7 @@ class _Override(widgets.Box):
             placeholder="v_proj",
         )
         self._settings = {
+            "grid": menu("Their levels", _LEVELS_TIP, list(_LEVELS)),
             "bits": menu("Their bits", "Bits for each of their weights", [(str(n), n) for n in _BITS]),
             "group_size": menu("Their group size", _GROUP_TIP, _GROUPS),
             "symmetric": menu("Their grid", _GRID_TIP, _GRIDS),
@@ -151,18 +227,24 @@ class _Override(widgets.Box):
         return self.pattern, {key: menu.value for key, menu in self._settings.items() if menu.value is not None}
 
 
-def _solver_field(key: str, default: Any) -> widgets.Widget:
-    label, tooltip = _SOLVER_LABELS.get(key, (key, f"The recipe's {key}"))
+def _setting_field(key: str, default: Any) -> widgets.Widget:
+    label, tooltip = _SETTING_LABELS.get(key, (key, f"The recipe's {key}"))
+    if key in CHOICES:
+        return field(widgets.Dropdown, label, tooltip, options=CHOICES[key], value=default)
     if isinstance(default, bool):
         return field(widgets.Checkbox, label, tooltip, value=default)
     if isinstance(default, int):
         return field(widgets.IntText, label, tooltip, value=default)
-    return field(widgets.FloatText, label, tooltip, value=default, step=0.01)
+    return field(widgets.FloatText, label, tooltip, value=default, step=0.001)
 
 
 def _select(menu: widgets.Dropdown, value: Any) -> None:
     """Choose a value, and add it to the menu first if it is an unusual one, such as groups of 48."""
-    options = [option if isinstance(option, tuple) else (str(option), option) for option in menu.options]
-    if value not in [known for _, known in options]:
-        menu.options = [*options, (str(value), value)]
-    menu.value = value
+    if hasattr(menu, "options"):
+        options = [option if isinstance(option, tuple) else (str(option), option) for option in menu.options]
+        values = [known for _, known in options]
+        if value not in values:
+            menu.options, values = [*options, (str(value), value)], [*values, value]
+        menu.index = values.index(value)  # by value, None would clear the menu
+    else:
+        menu.value = value

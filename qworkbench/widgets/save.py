@@ -57,7 +57,7 @@ class SavePanel(StudyPanel):
         if variant is None:
             raise SettingError("There is no variant to save.", "Quantize the model first.")
         folder, format, overwrite = (
-            Path(self._destination).expanduser(),
+            Path(self._destination),
             self._format.value,
             self._overwrite.value,
         )
@@ -103,5 +103,5 @@ class SavePanel(StudyPanel):
         """Start from the first format that can hold this variant."""
         self._offered_for = variant
         if variant is not None:
-            self._conflicts = {name: format_conflicts(variant._loaded, name) for name in FORMATS}
+            self._conflicts = {name: format_conflicts(variant._loaded, variant.recipe, name) for name in FORMATS}
             self._format.value = min(FORMATS, key=lambda name: bool(self._conflicts[name]))

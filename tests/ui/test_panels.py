@@ -204,6 +204,23 @@ def test_the_form_makes_the_variant_that_its_python_makes(study, opened):
     assert run_shown_python(panel, study)["variant"].recipe == clicked.recipe
 
 
+def test_stacks_grids_and_named_recipes_are_within_the_forms_reach(study, opened):
+    panel = opened(panels.QuantizePanel, study)
+    fill(panel, {"Method": "awq", "Stack with": "descent, gptq", "Levels": "fp8", "Scale by": "both", "Sweeps": 1})
+    fill(panel, {"Activations": "int8", "Static scales": True})
+    assert "Simulated: int8 activations" in words(panel)
+    click(panel, "Run")
+    [clicked] = study.variants.values()
+    settings = {"grid": "fp8", "awq_scales": "both", "sweeps": 1, "activations": "int8", "static_activations": True}
+    assert clicked.recipe == study.plan(qw.Recipe(method="awq+gptq+descent", **settings)).recipe
+    fill(panel, {"Stack with": "smoothquant"})
+    assert "do the same job" in words(panel) and control(panel, "Run").disabled
+    click(panel, "Recipe: fast")
+    assert repr(qw.Recipe.named("fast")) in python(panel)
+    fill(panel, {"Method": "hqq"})
+    assert "Recipe(method='hqq', bits=4)" in python(panel)
+
+
 def test_a_conflict_blocks_the_run_until_it_is_mended(study, opened):
     panel = opened(panels.QuantizePanel, study)
     fill(panel, {"Group size": 256})
