@@ -93,7 +93,7 @@ def test_stacks_named_recipes_and_any_setting_are_within_reach(run, tiny_folder)
         run("quantize", tiny_folder, "--out", "a", *flags, "--samples", 64, "--format", "dense", "--json").out
     )
     expected = {"method": "awq+gptq", "grid": "nf4", "awq_scales": "both", "act_order": False}
-    assert expected.items() <= report["recipe"].items() and report["calibration_tokens"] == 4096
+    assert expected.items() <= report["recipe"].items() and report["calibration_tokens"] == 2048
 
 
 def test_gpt2_is_saved_without_naming_a_format(run, tmp_path):

@@ -13,6 +13,14 @@ def test_the_default_group_size_fits_the_model(width, expected):
     assert bool(plan.notices) == (expected == "channel")
 
 
+def test_few_tokens_are_trusted_less_unless_the_recipe_says_otherwise(study):
+    study.calibrate("builtin", samples=64)
+    ample, few = (study.plan(qw.Recipe(max_tokens=n)).recipe for n in (1280, 160))
+    assert (ample.ridge, ample.damping, few.ridge, few.damping) == (0.4, 0.1, 1.6, 0.28)
+    plan = study.plan(qw.Recipe(max_tokens=100, ridge=0.4))
+    assert plan.recipe.ridge == 0.4 and "fewer than the 128 inputs" in plan.notices[0]
+
+
 def test_s3_a_group_size_that_does_not_divide_is_refused_at_once():
     with pytest.raises(qw.QWorkbenchError, match=r"Groups of 64 do not divide the 96 inputs.*These fit: 16, 32"):
         study_of(hidden_size=96).start(qw.Recipe(group_size=64))

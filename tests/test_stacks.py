@@ -90,7 +90,7 @@ def test_tuning_that_does_harm_is_dropped_aloud(study):
 def test_the_fast_recipe_uses_part_of_the_calibration(study):
     study.calibrate(random_ids(64, 128))
     variant = study.quantize(qw.Recipe.named("fast"))
-    assert variant._provenance.calibration["tokens"] == 4096 < study.calibration.tokens
+    assert variant._provenance.calibration["tokens"] == 2048 < study.calibration.tokens
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])

@@ -12,7 +12,7 @@ from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure import Layer, Structure
 from qworkbench.pipeline.quarot import can_rotate, is_tied
 from qworkbench.quant.hadamard import has_hadamard
-from qworkbench.recipe import GRIDS, Recipe, Scheme, matches
+from qworkbench.recipe import GRIDS, METHODS, Recipe, Scheme, matches
 from qworkbench.recipe.methods import stack_settings
 from qworkbench.recipe.recipe import layer_contradiction
 from qworkbench.results.base import size
@@ -21,6 +21,8 @@ from qworkbench.results.plan import Plan
 from qworkbench.text.calibration import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN
 
 AUTO_GROUPS = (128, 64, 32)
+AMPLE_TOKENS_PER_INPUT = 10
+REGULARISER_POWERS = {"ridge": 2 / 3, "damping": 1 / 2}
 
 
 def make_plan(
@@ -45,7 +47,7 @@ def make_plan(
 
 def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, tokens: int, format_name: str | None) -> Plan:
     kept = [layer for layer in structure.layers.values() if not _covered(layer.name, asked.skip)]
-    recipe = _resolved(asked, kept)
+    recipe = _resolved(_regularised(asked, tokens / structure.widest_input), kept)
     contents: Contents = {layer: _scheme(recipe, layer) for layer in kept}
     packed = {} if recipe._stack["solver"] == "float" else contents
     format = find_format(format_name) if format_name else default_format(packed)
@@ -55,6 +57,11 @@ def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, tokens: int,
     added = 0
     if "rotation" in recipe._stack:
         added = _check_rotation(loaded, structure, conflicts, notices)
+    if recipe.max_tokens and recipe.max_tokens < structure.widest_input:
+        notices.append(
+            f"max_tokens is {recipe.max_tokens:,}, fewer than the {structure.widest_input:,} inputs of the widest "
+            "layer, so the result will be poor. Raise it."
+        )
     if recipe._simulations:
         notices.append(
             f"Simulated: {', '.join(recipe._simulations)}. The loss in quality is real, but nothing gets faster or "
@@ -96,6 +103,16 @@ def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, tokens: int,
 
 def _covered(name: str, patterns: Iterable[str]) -> bool:
     return any(matches(pattern, name) for pattern in patterns)
+
+
+def _regularised(recipe: Recipe, tokens_per_input: float) -> Recipe:
+    """The corrected method fits the calibration text, so the less text there is, the less it is trusted."""
+    if recipe._stack["solver"] != "corrected":
+        return recipe
+    shortfall, usual = max(1.0, AMPLE_TOKENS_PER_INPUT / tokens_per_input), METHODS["corrected"].settings
+    powers = {name: power for name, power in REGULARISER_POWERS.items() if getattr(recipe, name) is None}
+    raised: dict[str, Any] = {name: round(usual[name] * shortfall**power, 2) for name, power in powers.items()}
+    return replace(recipe, **raised)
 
 
 def _resolved(recipe: Recipe, layers: list[Layer]) -> Recipe:

@@ -15,7 +15,7 @@ from qworkbench.recipe.settings import check_keys, checked
 
 RECIPE_VERSION = 1
 METHOD_SETTINGS = {name for method in METHODS.values() for name in method.settings}
-NAMED_RECIPES: Mapping[str, Mapping[str, Any]] = {"fast": {"max_tokens": 4096}, "default": {}}
+NAMED_RECIPES: Mapping[str, Mapping[str, Any]] = {"fast": {"max_tokens": 2048}, "default": {}}
 
 
 class _RefusesUnknownSettings(type):

@@ -35,7 +35,10 @@ _TOKENS = [("All", None), *((f"{n:,}", n) for n in (2048, 4096, 8192, 16384))]
 _SETTING_LABELS = {
     "act_order": ("Largest inputs first", "act_order: round the columns with the largest inputs first"),
     "damping": ("Damping", "Added to the Hessian's diagonal, as a share of its mean"),
-    "ridge": ("Ridge", "How firmly the correction of earlier layers' errors is held back"),
+    "ridge": (
+        "Ridge",
+        "How firmly the correction of earlier layers' errors is held back. Left alone, it rises for few tokens",
+    ),
     "online_rotations": ("Online rotations", "Also the rotations that must run with the model. They cannot be saved."),
     "awq_scales": ("Scale by", "The activations' sizes alone, or those and the weights'"),
     "awq_clip": ("Clipping", "Clamp the weights to the best range, only narrow the grid, or neither"),
