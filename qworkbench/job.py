@@ -69,8 +69,8 @@ class Job:
         with self._lock:
             if self.state == "finished":
                 return False
-            self.state = "running" if self._walk else self.state
             walk = self._live_walk()
+            self.state = "running"
             try:
                 self._quantize_block(walk, progress or silent)
             except BaseException as error:
@@ -129,8 +129,6 @@ class Job:
     def _live_walk(self) -> Walk:
         if self._walk is not None:
             return self._walk
-        if self._cancel.is_set():
-            self.state = "cancelled"
         if self.state == "cancelled":
             raise Cancelled(f"{self.name} was cancelled. Start a new job with study.start(recipe).")
         raise SettingError(f"The job {self.name} has failed.", "Start a new one with study.start(recipe).")

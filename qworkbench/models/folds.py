@@ -29,10 +29,10 @@ class Fold:
     gain_offset: float | None = None
     is_value: bool = False
 
-    def share(self, values: Tensor, how: str = "mean") -> Tensor:
+    def share(self, values: Tensor) -> Tensor:
         """Give the channels that come from one row one value: under grouped-query attention, several do."""
         by_row = values.new_zeros(int(self.rows.max()) + 1)
-        return by_row.scatter_reduce(0, self.rows, values, how, include_self=False)[self.rows]
+        return by_row.scatter_reduce(0, self.rows, values, "mean", include_self=False)[self.rows]
 
 
 def gain_offset(norm: nn.Module) -> float:

@@ -6,6 +6,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -67,7 +68,7 @@ class Tuner:
         for step in range(steps):
             chosen = torch.randperm(len(examples), generator=generator)[:count].tolist()
             optimizer.zero_grad()
-            self._backpropagate([examples[index] for index in chosen], lambda step=step: tick(step / steps))  # type: ignore[misc]
+            self._backpropagate([examples[index] for index in chosen], partial(tick, step / steps))
             optimizer.step()
             schedule.step()
 

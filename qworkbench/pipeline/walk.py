@@ -110,7 +110,7 @@ class Walk:
         solved: Solved = {}
         replay = Replay(module, calls, self._streams)
         for stage in block.stages:
-            solved |= self._solve_stage(stage, replay, references, pace)
+            solved |= self._solve_stage(block, stage, replay, references, pace)
         if unrounded and solved:
             solved = self._tune(unrounded, solved, calls, lambda done: pace.at(done * tuning_passes))
             replay = Replay(module, calls, self._streams)
@@ -145,7 +145,7 @@ class Walk:
                 references.append(seen)
         return references
 
-    def _solve_stage(self, stage: Stage, replay: Replay, references: References, pace: Pace) -> Solved:
+    def _solve_stage(self, block: Block, stage: Stage, replay: Replay, references: References, pace: Pace) -> Solved:
         chosen = [layer for layer in stage.layers if layer.name in self._schemes and self._rounds]
         modules = {layer: replay.block.get_submodule(layer.projection) for layer in chosen}
         reader = (chosen or stage.layers)[0]
@@ -168,16 +168,17 @@ class Walk:
 
         weights = {layer: weight_of(module).float() for layer, module in modules.items()}
         statistics = Statistics(hessian.total(), miss) if hessian else None
-        solved = self._solver.solve(weights, self._schemes, statistics, {la: self._clippable(la) for la in chosen})
+        solved = self._solver.solve(
+            weights, self._schemes, statistics, {la: self._clippable(block, la) for la in chosen}
+        )
         # Held in float until the block is done, which saves unpacking them for every batch.
         for layer, weight in solved.items():
             set_weight(modules[layer], weight.dequantize())
         replay.settle(stage)
         return solved
 
-    def _clippable(self, layer: Layer) -> Tensor:
+    def _clippable(self, block: Block, layer: Layer) -> Tensor:
         """The rows that AWQ may clip: all but queries and keys, whose errors the softmax magnifies."""
-        block = next(block for block in self._structure.blocks if layer in block.layers)
         allowed = torch.full((layer.outputs,), layer not in block.stages[0].layers, device=self._model.device)
         for fold in self._transforms.folds if self._transforms else ():
             if fold.is_value and fold.producer == layer.projection:

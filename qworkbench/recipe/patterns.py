@@ -1,5 +1,6 @@
 """Patterns that pick layers, for skips and overrides."""
 
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from qworkbench.errors import SettingError
@@ -10,6 +11,10 @@ def matches(pattern: str, name: str) -> bool:
     wanted, parts = pattern.split("."), name.split(".")
     starts = range(len(parts) - len(wanted) + 1)
     return any(all(map(fnmatchcase, parts[start:], wanted)) for start in starts)
+
+
+def covered(name: str, patterns: Iterable[str]) -> bool:
+    return any(matches(pattern, name) for pattern in patterns)
 
 
 def checked_pattern(pattern: object) -> str:

@@ -17,7 +17,7 @@ from qworkbench.widgets.picker import VariantPicker
 from qworkbench.widgets.text_source import TextSource, length_field
 from qworkbench.widgets.worker import Task
 
-QUICK_WINDOWS = 16
+QUICK_WINDOWS = 8
 
 _GUIDE = (
     "Lower is better for perplexity, and for KL: the distance from the original's predictions. "

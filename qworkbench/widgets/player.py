@@ -17,7 +17,7 @@ from qworkbench.widgets.worker import SECONDS_BETWEEN_UPDATES, Task
 
 class Player(InnerPanel):
     _title = "Activations"
-    _lead = "Playing is for looking. Quantizing always uses all the samples."
+    _lead = "Playing is for looking. It does not change what quantizing uses."
 
     def __init__(self, study: Study, show_python: Callable[[str], None]) -> None:
         super().__init__(study, show_python)

@@ -182,6 +182,7 @@ class QuantizePanel(StudyPanel):
         except QWorkbenchError as error:
             self._plan, self._forecast.value = None, markup.error(error)
         else:
+            self._form.show_automatic(plan.recipe)
             notices = list(plan.notices)
             if plan.recipe._calibrated and self._study.calibration is None:
                 notices.append("No calibration text is chosen yet, so this run will use the default.")

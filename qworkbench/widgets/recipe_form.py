@@ -111,11 +111,8 @@ class RecipeForm(widgets.Box):
 
     def read(self) -> Recipe:
         stack, fixed = self._stack(), self._not_ours_to_choose()
-        changed = {
-            key: control.value
-            for key, control in self._controls_of(stack).items()
-            if control.value != stack_settings(stack)[key]
-        }
+        given = {key: _typed(key, control) for key, control in self._controls_of(stack).items()}
+        changed = {key: value for key, value in given.items() if not _is_default(value, stack_settings(stack)[key])}
         overrides = [override.read() for override in self._overrides.children if override.pattern]
         if len(dict(overrides)) < len(overrides):
             raise SettingError("Two overrides have the same pattern.", "Merge them into one.")
@@ -135,7 +132,10 @@ class RecipeForm(widgets.Box):
         self._skip.value = ", ".join(recipe.skip)
         for key, control in self._controls_of(recipe._stack).items():
             given = getattr(recipe, key)
-            control.value = stack_settings(recipe._stack)[key] if given is None else given
+            if isinstance(control, widgets.Text):
+                control.value = "" if given is None else str(given)
+            else:
+                control.value = stack_settings(recipe._stack)[key] if given is None else given
         replace_children(self._overrides, [])
         for pattern, settings in recipe.overrides.items():
             self._add_override(pattern, settings)
@@ -153,6 +153,12 @@ class RecipeForm(widgets.Box):
         for key, control in self._plain.items():
             show(control, key not in fixed)
         show(self._overrides, self._overrides.children)
+
+    def show_automatic(self, resolved: Recipe) -> None:
+        """In each number's empty box, show what the plan chose for it."""
+        for key, control in self._controls_of(resolved._stack).items():
+            if isinstance(control, widgets.Text):
+                control.placeholder = str(getattr(resolved, key))
 
     def _names(self) -> list[str]:
         return [self._method.value, *self._stacked.value.replace(",", " ").replace("+", " ").split()]
@@ -238,7 +244,21 @@ def _setting_field(key: str, default: Any) -> widgets.Widget:
         return field(widgets.Checkbox, label, tooltip, value=default)
     if isinstance(default, int):
         return field(widgets.IntText, label, tooltip, value=default)
-    return field(widgets.FloatText, label, tooltip, value=default, step=0.001)
+    return styled(field(widgets.Text, label, tooltip, placeholder=str(default)), "number")
+
+
+def _typed(key: str, control: widgets.Widget) -> Any:
+    """A control's value. A number's box may be left empty, for the plan to fill."""
+    if not isinstance(control, widgets.Text):
+        return control.value
+    try:
+        return float(control.value) if control.value.strip() else None
+    except ValueError:
+        raise SettingError(f"{key} cannot be {control.value!r}.", "Give a number such as 0.1, or nothing.") from None
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    return value is None if isinstance(default, float) else value == default
 
 
 def _select(menu: widgets.Dropdown, value: Any) -> None:

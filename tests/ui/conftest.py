@@ -82,7 +82,7 @@ def _served(folder, app):
         options += ["--Voila.ip=127.0.0.1", "--theme=dark"]
     else:
         options += ["--no-browser"]
-        options += ["--ip=127.0.0.1", "--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
+        options += ["--ip=127.0.0.1", "--LabApp.extension_manager=readonly"]
         options += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
     private = {f"JUPYTER_{kind}_DIR": str(folder / ".jupyter" / kind) for kind in ("CONFIG", "DATA", "RUNTIME")}
     environment = {**os.environ, **private, "IPYTHONDIR": str(folder / ".ipython"), "HF_HUB_OFFLINE": "1"}

@@ -107,7 +107,7 @@ def test_all_seven_steps_in_jupyterlab(page, serve, tiny_folder, tmp_path):
     expect(screen.find(".qw-card .qw-figure")).to_be_in_viewport(ratio=0.8)
 
     screen.click("Next: Perplexity", "Quick run")
-    screen.sees("Partial run: 16 of")
+    screen.sees("Partial run: 8 of")
     expect(screen.find(".qw-table tbody tr")).to_have_count(3)
 
     screen.click("Next: Chat")
@@ -127,6 +127,7 @@ def test_all_seven_steps_in_jupyterlab(page, serve, tiny_folder, tmp_path):
     screen.sees("Saved and checked")
     assert (tmp_path / "saved" / "config.json").is_file()
 
+    assert page.get_by_text("Jupyter news").count() == 0
     assert page.evaluate("window.hacked") is None and screen.root.locator("img").count() == 0
     assert page.locator(".jp-OutputArea-output[data-mime-type$='stderr']").count() == 0
 

@@ -193,7 +193,7 @@ def test_an_upload_is_read_and_shown_as_text(study, opened):
 
 def test_the_form_makes_the_variant_that_its_python_makes(study, opened):
     panel = opened(panels.QuantizePanel, study)
-    fill(panel, {"Method": "gptq", "Bits": 3, "Group size": 32, "Grid": False, "Damping": 0.05})
+    fill(panel, {"Method": "gptq", "Bits": 3, "Group size": 32, "Grid": False, "Damping": "0.05"})
     fill(panel, {"Leave in float": "layers.0.mlp, k_proj"})
     click(panel, "Add an override")
     fill(panel, {"For layers": "v_proj", "Their bits": 8})
@@ -217,6 +217,7 @@ def test_stacks_grids_and_named_recipes_are_within_the_forms_reach(study, opened
     assert "do the same job" in words(panel) and control(panel, "Run").disabled
     click(panel, "Recipe: fast")
     assert repr(qw.Recipe.named("fast")) in python(panel)
+    assert control(panel, "Ridge").placeholder == str(study.plan().recipe.ridge) != "0.4"
     fill(panel, {"Method": "hqq"})
     assert "Recipe(method='hqq', bits=4)" in python(panel)
 

@@ -1,0 +1,91 @@
+"""Each way in which a recipe can fail to fit a model, and the nearest recipe that might."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from qworkbench.errors import choices, some
+from qworkbench.formats.format import Contents
+from qworkbench.models.loaded import LoadedModel
+from qworkbench.models.structure import Layer, Structure
+from qworkbench.pipeline.quarot import can_rotate
+from qworkbench.pipeline.resolve import settings_of
+from qworkbench.recipe import Recipe, covered, matches
+from qworkbench.recipe.recipe import layer_contradiction
+
+
+def find_conflicts(recipe: Recipe, loaded: LoadedModel, structure: Structure, contents: Contents) -> list[str]:
+    conflicts = [*_pattern_conflicts(recipe, loaded, structure), *_scheme_conflicts(recipe, contents)]
+    conflicts += _group_conflicts(contents)
+    if not contents:
+        conflicts.append("The recipe skips every layer. Skip fewer.")
+    if "rotation" in recipe._stack and not can_rotate(structure):
+        conflicts.append(
+            "'quarot' needs blocks whose layers all read the residual stream through a norm or add to it "
+            "directly, and this model's do not. Leave it out."
+        )
+    return conflicts
+
+
+def _pattern_conflicts(recipe: Recipe, loaded: LoadedModel, structure: Structure) -> list[str]:
+    def unmatched(what: str, patterns: Iterable[str], names: Iterable[str]) -> list[str]:
+        parts = dict.fromkeys(layer.projection.split(".")[-1] for layer in structure.layers.values())
+        return [
+            f"The {what} pattern {pattern!r} matches no layer that is quantized. {choices(pattern, parts)}"
+            for pattern in patterns
+            if not any(matches(pattern, name) for name in names)
+        ]
+
+    # Skipping what is never quantized, such as lm_head, is harmless, and other tools require it.
+    conflicts = unmatched("skip", recipe.skip, [name for name, _ in loaded.model.named_modules()])
+    conflicts += unmatched("override", recipe.overrides, [n for n in structure.layers if not covered(n, recipe.skip)])
+    if left := [name for name in structure.unsupported if not covered(name, recipe.skip)]:
+        conflicts.append(
+            f"{some(left)} cannot be quantized: only linear layers that see every token can. "
+            "Skip them to leave them in float."
+        )
+    return conflicts
+
+
+def _scheme_conflicts(recipe: Recipe, layers: Iterable[Layer]) -> list[str]:
+    """Each override was checked by itself when the recipe was made. Here two may meet in one layer."""
+    problems = {layer_contradiction(settings_of(recipe, layer), recipe.method): layer.name for layer in layers}
+    return [
+        f"The overrides for {name} contradict each other. {problem[0]}" for problem, name in problems.items() if problem
+    ]
+
+
+def _group_conflicts(contents: Contents) -> list[str]:
+    misfits: dict[tuple[int, int], list[str]] = {}
+    for layer, scheme in contents.items():
+        if scheme.group_size and layer.inputs % scheme.group_size:
+            misfits.setdefault((scheme.group_size, layer.inputs), []).append(layer.name)
+    fitting = [str(g) for g in range(16, 257, 16) if all(layer.inputs % g == 0 for layer in contents)]
+    return [
+        f"Groups of {group} do not divide the {inputs} inputs of {some(names, 1)}. "
+        f"These fit: {', '.join([*fitting, repr('channel')])}."
+        for (group, inputs), names in misfits.items()
+    ]
+
+
+def mended(recipe: Recipe, structure: Structure, widths: Iterable[int]) -> Recipe:
+    """The recipe with the changes that most conflicts call for."""
+
+    def mend(settings: Mapping, members: list[Layer]) -> dict:
+        changed = dict(settings)
+        if "bits" in changed and settings.get("grid", recipe.grid) == "int":
+            changed["bits"] = min(widths, key=lambda bits: (abs(bits - settings["bits"]), -bits))
+        group = changed.get("group_size")
+        if isinstance(group, int) and any(layer.inputs % group for layer in members):
+            changed["group_size"] = "auto"
+        return changed
+
+    layers = list(structure.layers.values())
+    names = [*structure.layers, *structure.unsupported]
+    skip = [pattern for pattern in recipe.skip if any(matches(pattern, name) for name in names)]
+    blocks = [f"{block.path}." for block in structure.blocks]
+    left = (name for name in structure.unsupported if not covered(name, skip))
+    skip += dict.fromkeys(name.removeprefix(path) for name in left for path in blocks if name.startswith(path))
+    picked = {pattern: [layer for layer in layers if matches(pattern, layer.name)] for pattern in recipe.overrides}
+    overrides = {pattern: mend(recipe.overrides[pattern], members) for pattern, members in picked.items() if members}
+    own = mend({"bits": recipe.bits, "group_size": recipe.group_size}, layers)
+    return replace(recipe, skip=skip, overrides=overrides, **own)
