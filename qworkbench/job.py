@@ -56,7 +56,8 @@ class Job:
         self._lock = lock
         self._on_finish = on_finish
         self._cancel = threading.Event()
-        self._walk: Walk | None = Walk(original, structure, plan, calibration)
+        with explaining_memory_errors("Remove some variants, or leave 'quarot' out."):
+            self._walk: Walk | None = Walk(original, structure, plan, calibration)
         self._meter: ErrorMeter | None = None
 
     @property

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import count
 from os import PathLike
@@ -140,6 +141,8 @@ class Study(Shown):
                 raise SettingError(f"{variant.name!r} is in this study already.", "Use it as it is.")
             if name is not None:
                 self._check_name(name)
+            if variant.recipe is None and not self._original.has_same_norms(variant._loaded):
+                variant._loaded = replace(variant._loaded, bases=None)  # another tool has transformed it
             variant._name = name or self._free_name(variant.name)
             self._colours = {**self._colours, variant.name: self._free_colour()}
             self._variants = {**self._variants, variant.name: variant}
@@ -181,7 +184,9 @@ class Study(Shown):
             if not models:
                 raise SettingError("There is no variant to measure.", "Make one with study.quantize().")
             meter = ErrorMeter(self.model, models, self._structure, self._sample(text), self._colours)
-            return self._keep("layer_errors", meter.advance_to(len(self._structure.blocks), report))
+            errors = meter.advance_to(len(self._structure.blocks), report)
+            warn(errors.notices)
+            return self._keep("layer_errors", errors)
 
     def layer_detail(self, variant: Variant | str, layer: str, *, text: Any = None) -> LayerDetail:
         """One layer's weights against its grid, and its error in each input channel."""
@@ -269,9 +274,7 @@ class Study(Shown):
 
     def _windows_of(self, text: Any) -> Evaluation:
         """Enough text for layer errors, which settle long before perplexity does."""
-        evaluation = make_evaluation(text, self._original, self._original.window_length(256), None, 4)
-        warn(evaluation.notices)
-        return evaluation
+        return make_evaluation(text, self._original, self._original.window_length(256), None, 4)
 
     def _chosen(self, variants: Sequence[Variant | str]) -> dict[str, Variant]:
         names = [self._name_of(variant) for variant in variants if variant != ORIGINAL]

@@ -76,6 +76,15 @@ def test_flags_override_a_recipe_file(run, tiny_folder):
     assert "from_pretrained('b')" in output.out
 
 
+def test_a_new_method_keeps_the_settings_of_the_methods_that_stay(run, tiny_folder, tmp_path):
+    (tmp_path / "r.json").write_text('{"method": "quarot+gptq", "seed": 3, "damping": 0.2, "max_tokens": 256}')
+    common = ["quantize", tiny_folder, "--out", "a", "--overwrite", "--recipe", "r.json", "--json"]
+    recipe = json.loads(run(*common, "--method", "corrected+quarot", "--set", "max_tokens=null").out)["recipe"]
+    assert (recipe["seed"], recipe["damping"], recipe.get("max_tokens")) == (3, 0.1, None)
+    recipe = json.loads(run(*common, "--method", "rtn", "--set", "skip=o_proj", "--skip", "mlp").out)["recipe"]
+    assert recipe["skip"] == ["o_proj", "mlp"] and "seed" not in recipe
+
+
 def test_stacks_named_recipes_and_any_setting_are_within_reach(run, tiny_folder):
     flags = [
         "--recipe",

@@ -92,6 +92,11 @@ def test_refitting_a_few_rows_at_a_time_changes_nothing(monkeypatch):
     assert torch.equal(scales.refit_scales(W, H, weight).dequantize(), whole.dequantize())
 
 
+def test_hqq_keeps_its_fractions_in_a_bfloat16_model():
+    zeros = hqq_grid(problem()[0], Scheme(8, 32, False, float_zeros=True), torch.bfloat16).zero_codes
+    assert (zeros * 2 != (zeros * 2).round()).float().mean() > 0.6
+
+
 def test_hqq_beats_whole_zero_points_on_its_own_loss():
     W = problem(100)[0] * 0.05
     fitted, plain = hqq_grid(W, HQQ, FLOAT), min_max_grid(W, ASYMMETRIC, FLOAT)

@@ -13,6 +13,12 @@ def test_the_default_group_size_fits_the_model(width, expected):
     assert bool(plan.notices) == (expected == "channel")
 
 
+def test_8_bits_go_without_groups_unless_some_layers_are_narrower(study):
+    assert study.plan(qw.Recipe(bits=8)).recipe.group_size == "channel"
+    mixed = study.plan(qw.Recipe(bits=8, overrides={"mlp": {"bits": 3}}))
+    assert mixed.layers["model.layers.0.mlp.up_proj"] == Scheme(3, 64, True)
+
+
 def test_few_tokens_are_trusted_less_unless_the_recipe_says_otherwise(study):
     study.calibrate("builtin", samples=64)
     ample, few = (study.plan(qw.Recipe(max_tokens=n)).recipe for n in (1280, 160))

@@ -87,6 +87,22 @@ def test_a_transformed_and_packed_half_precision_model_reloads_as_it_was_measure
     assert torch.equal(logits(study.model), before)
 
 
+def test_m5_a_fold_into_a_1_plus_w_norm_stays_exact_in_bfloat16():
+    model = with_outliers("gemma2", **ALL["gemma2"])
+    study = study_of(moved_copy(model, torch.device("cpu"), torch.bfloat16))
+    errors = study.layer_errors(study.quantize(qw.Recipe(method="smoothquant+float")))["smoothquant+float"]
+    assert max(errors.local.values()) < 0.003  # what rounding the scaled weights to bfloat16 costs
+
+
+def test_a_transformed_checkpoint_from_elsewhere_is_left_out_of_layer_errors_aloud(study, tmp_path):
+    for method in ("rtn", "smoothquant"):
+        folder = study.quantize(qw.Recipe(method=method)).save(tmp_path / f"their-{method}").path
+        (folder / "qworkbench.json").unlink()
+        study.add(qw.load(folder))
+    with pytest.warns(qw.QWorkbenchWarning, match="their-smoothquant has no layer errors"):
+        assert list(study.layer_errors()) == ["rtn-w4g64", "their-rtn", "smoothquant-w4g64"]
+
+
 def test_a_model_that_cannot_be_rotated_is_refused_in_the_plan():
     assert "through a norm" in study_of("gemma2", **ALL["gemma2"]).plan(qw.Recipe(method="quarot")).conflicts[0]
 

@@ -13,6 +13,7 @@ from qworkbench.cli.options import TEXT_HELP, Device, Dtype, Json, Trust, print_
 from qworkbench.errors import SettingError, warn
 from qworkbench.progress import reporting
 from qworkbench.recipe import GRIDS, METHODS, NAMED_RECIPES, Recipe
+from qworkbench.recipe.methods import stack_settings
 from qworkbench.recipe.recipe import METHOD_SETTINGS, read_settings
 
 
@@ -38,8 +39,9 @@ def quantize(
     as_json: Json = False,
 ) -> None:
     """Quantize a model and save it."""
-    flags = {"method": method, "grid": grid, "bits": bits, "symmetric": False if asymmetric else None}
-    flags |= {"group_size": None if group_size is None else _value(group_size)} | dict(map(_setting, settings or []))
+    flags: dict[str, Any] = {"method": method, "grid": grid, "bits": bits, "symmetric": False if asymmetric else None}
+    flags["group_size"] = None if group_size is None else _value(group_size)
+    flags = {name: value for name, value in flags.items() if value is not None} | dict(map(_setting, settings or []))
     chosen = _with_flags(_named_or_file(recipe), skip or [], flags)
 
     from qworkbench.formats import find_format
@@ -89,7 +91,7 @@ def quantize(
 def _value(text: str) -> Any:
     """A number, true or false if it reads as one, and otherwise the word itself."""
     try:
-        return json.loads(text.lower())
+        return json.loads(text.lower() if text.lower() in ("true", "false", "null") else text)
     except ValueError:
         return text
 
@@ -112,8 +114,12 @@ def _named_or_file(recipe: str) -> Mapping[str, Any]:
 
 
 def _with_flags(settings: Mapping[str, Any], skip: list[str], flags: Mapping[str, Any]) -> Recipe:
-    given = {name: value for name, value in flags.items() if value is not None}
+    """A flag wins over the recipe. If it changes the method, the settings of methods that are gone go too."""
     base = Recipe(**settings)
-    if given.get("method", base.method) != base.method:  # those settings belonged to the other method
-        settings = {name: value for name, value in settings.items() if name not in METHOD_SETTINGS}
-    return Recipe(**{**settings, "skip": (*base.skip, *skip), **given})
+    new = Recipe(method=flags.get("method", base.method))
+    staying = {name for method in {*base._stack.values()} & {*new._stack.values()} for name in METHODS[method].settings}
+    gone = METHOD_SETTINGS - (staying & {*stack_settings(new._stack)})
+    if not (new._calibrated or base.static_activations):
+        gone.add("max_tokens")
+    recipe = Recipe(**{name: value for name, value in settings.items() if name not in gone} | dict(flags))
+    return replace(recipe, skip=(*recipe.skip, *skip))

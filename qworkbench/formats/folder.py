@@ -59,11 +59,19 @@ def staged(folder: Path) -> Iterator[Path]:
 def _hand_over(old: Path, folder: Path) -> None:
     """Delete the old checkpoint, and move whatever the user had put beside it into the new one."""
     ours = files_written(old)
-    for entry in list(old.iterdir()):
-        if entry.name not in ours:
-            target = folder / entry.name
-            entry.rename(target.with_name(f"{entry.name}.kept") if target.exists() else target)
-    shutil.rmtree(old)
+    try:
+        for entry in sorted(old.iterdir()):
+            if entry.name not in ours:
+                target = folder / entry.name
+                while target.exists():
+                    target = target.with_name(f"{target.name}.kept")
+                entry.rename(target)
+        shutil.rmtree(old)
+    except (OSError, KeyboardInterrupt) as error:
+        raise CheckpointError(
+            f"{folder} was saved, but tidying up after the old checkpoint stopped: {first_line(error)}.",
+            f"Any files of your own that are missing from it are in {old}.",
+        ) from error
 
 
 @contextmanager

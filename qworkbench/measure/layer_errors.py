@@ -61,6 +61,10 @@ class ErrorMeter:
         self._structure = structure
         self._done = 0
         self._original = Run.begin(original, ids)
+        # One variant that cannot be compared does not stand in the others' way.
+        left_out = [name for name, loaded in variants.items() if loaded.bases is None]
+        if len(left_out) < len(variants):
+            variants = {name: loaded for name, loaded in variants.items() if name not in left_out}
         self._bases = {name: bases_of(loaded, name) for name, loaded in variants.items()}
         self._variants = {name: Run.begin(loaded.model, ids) for name, loaded in variants.items()}
         self._result = LayerErrors(
@@ -70,7 +74,7 @@ class ErrorMeter:
             text=text.protocol.text,
             text_hash=text.protocol.text_hash,
             tokens=sum(batch.numel() for batch in ids),
-            notices=text.notices,
+            notices=(*text.notices, *(_unknown_basis(name).cause for name in left_out)),
         )
 
     def advance_to(self, blocks: int, report: OnProgress) -> LayerErrors:
@@ -120,12 +124,15 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
 
 def bases_of(loaded: LoadedModel, name: str) -> Bases:
     if loaded.bases is None:
-        raise ModelError(
-            f"The layers of {name} were scaled or rotated, and a checkpoint does not record how, so they cannot be "
-            "set beside the original's.",
-            "Compare it by perplexity or in chat, or make it again from its recipe.",
-        )
+        raise _unknown_basis(name)
     return loaded.bases
+
+
+def _unknown_basis(name: str) -> ModelError:
+    return ModelError(
+        f"{name} has no layer errors: its layers were scaled or rotated, and a checkpoint does not record how.",
+        "Compare it by perplexity or in chat, or make it again here.",
+    )
 
 
 def input_basis(module: nn.Module, layer: Layer, bases: Bases) -> Basis:

@@ -59,6 +59,15 @@ class LoadedModel:
                 "Compare a variant with the model that it was made from.",
             )
 
+    def has_same_norms(self, other: "LoadedModel") -> bool:
+        """Quantizing leaves gains and biases alone, but for their dtype. Scaling and rotating do not."""
+        theirs = dict(other.model.named_parameters())
+        return all(
+            (theirs[name].to(ours) - ours).norm() <= 0.01 * ours.norm()
+            for name, ours in self.model.named_parameters()
+            if ours.dim() == 1 and name in theirs and theirs[name].shape == ours.shape
+        )
+
 
 def shared_copy(model: PreTrainedModel) -> PreTrainedModel:
     """New modules and new Parameters over the same storage, which costs no memory.

@@ -9,6 +9,7 @@ from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure import Layer, Structure
 from qworkbench.pipeline.quarot import can_rotate
 from qworkbench.pipeline.resolve import settings_of
+from qworkbench.quant.grid import SCALE_DTYPES
 from qworkbench.recipe import Recipe, covered, matches
 from qworkbench.recipe.recipe import layer_contradiction
 
@@ -18,6 +19,11 @@ def find_conflicts(recipe: Recipe, loaded: LoadedModel, structure: Structure, co
     conflicts += _group_conflicts(contents)
     if not contents:
         conflicts.append("The recipe skips every layer. Skip fewer.")
+    grids = {scheme.grid for scheme in contents.values()}
+    if loaded.model.device.type == "mps" and (
+        grids & {*SCALE_DTYPES} or "fp8" in (recipe.activations, recipe.kv_cache)
+    ):
+        conflicts.append("This recipe computes with 8-bit floats, which MPS lacks. Load the model with device='cpu'.")
     if "rotation" in recipe._stack and not can_rotate(structure):
         conflicts.append(
             "'quarot' needs blocks whose layers all read the residual stream through a norm or add to it "

@@ -81,6 +81,14 @@ class BlockEdit:
             self.tensors[name] = basis.apply(self.tensors[name] + fold.gain_offset) - fold.gain_offset
             self.change_bias(fold.producer, basis)
 
+    def storable(self, fold: Fold, t: Tensor, dtype: torch.dtype) -> Tensor:
+        """The t nearest to this one that leaves a norm with a weight that `dtype` holds exactly."""
+        if fold.gain_offset is None:
+            return t
+        gain = self.tensors[f"{fold.producer}.weight"] + fold.gain_offset
+        stored = (gain / t - fold.gain_offset).to(dtype).float() + fold.gain_offset
+        return torch.where((stored != 0) & stored.isfinite(), gain / stored, 1.0)
+
     def run(self, call: Call, stream: Tensor) -> Tensor:
         """The block's output as it would be with these tensors. It computes in the stream's dtype."""
         parameters = {name: tensor.to(stream.dtype) for name, tensor in self._flipped(self.tensors).items()}

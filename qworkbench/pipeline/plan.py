@@ -53,7 +53,7 @@ def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, tokens: int,
         added = loaded.model.get_input_embeddings().weight.numel()
         extra = size(added * loaded.stored_dtype.itemsize)
         notices.append(f"Rotating unties the head from the embeddings, which adds {extra}.")
-    if asked.group_size == "auto" and recipe.group_size == "channel" and recipe.bits != 8:
+    if asked.group_size == "auto" and recipe.group_size == "channel" and any(s.bits < 8 for s in packed.values()):
         notices.append(f"None of the group sizes {AUTO_GROUPS} fits every layer, so each channel has one scale.")
     if format_name:
         conflicts += obstacles(format, packed, recipe)
@@ -64,7 +64,7 @@ def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, tokens: int,
     weights = sum(layer.outputs * layer.inputs for layer in packed)
     bits = sum(s.stored_bits(layer.outputs, layer.inputs, 8 * dtype.itemsize) for layer, s in packed.items())
     packed_bytes = sum(format.layer_bytes(layer, scheme, dtype) for layer, scheme in packed.items())
-    memory = bits // 8 + added * 2 * loaded.model.dtype.itemsize + _working_memory(recipe, loaded, structure, tokens)
+    memory = bits // 8 + _working_memory(recipe, loaded, structure, tokens)
     if memory > (free := free_memory(loaded.model.device)):
         conflicts.append(
             f"The job needs about {size(memory)}, and {loaded.model.device} has {size(free)} free. "
@@ -121,6 +121,8 @@ def _working_memory(recipe: Recipe, loaded: LoadedModel, structure: Structure, t
     float32_copies = 8 * weights + block * (3 * recipe._transforms + 12 * ("tuning" in recipe._stack))
     if recipe._stack["solver"] == "float":
         float32_copies += block * len(structure.blocks) * loaded.model.dtype.itemsize // 4
+    if "rotation" in recipe._stack:  # the embeddings and the head, before and after
+        float32_copies += 4 * loaded.model.get_input_embeddings().weight.numel()
     if not recipe._calibrated:
         return 4 * float32_copies
     float32_copies += 6 * structure.widest_input**2

@@ -20,8 +20,8 @@ def resolved(recipe: Recipe, layers: list[Layer], tokens_per_input: float) -> Re
         if settings["group_size"] != "auto":
             return settings["group_size"]
         fitting = (g for g in AUTO_GROUPS if all(layer.inputs % g == 0 for layer in members))
-        # 8 bits gain little from groups.
-        return GRIDS[settings["grid"]].group_size or ("channel" if settings["bits"] == 8 else next(fitting, "channel"))
+        all_wide = all(settings_of(recipe, layer)["bits"] == 8 for layer in members)  # 8 bits gain little from groups
+        return GRIDS[settings["grid"]].group_size or ("channel" if all_wide else next(fitting, "channel"))
 
     recipe = _regularised(recipe, tokens_per_input)
     overrides = {pattern: dict(settings) for pattern, settings in recipe.overrides.items()}

@@ -116,7 +116,7 @@ class Transforms:
             else:
                 both = self._recipe.awq_scales == "both"
                 t = search_scales(layers, found.hessian.total(), found.magnitudes, both, fold.share, self._scale_dtype)
-            edit.fold(fold, t)
+            edit.fold(fold, edit.storable(fold, t, self._scale_dtype))
 
 
 def _float32_ends(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> Shell:

@@ -21,15 +21,15 @@ ROUNDS = 20
 def hqq_grid(W: Tensor, scheme: Scheme, dtype: torch.dtype) -> Grid:
     grid = min_max_grid(W, scheme, dtype)
     groups, scale = grid.grouped(W), grid.sizes[..., None]
-    grid = replace(grid, zeros=(-group_range(W, scheme)[0] / grid.sizes).to(dtype))
-    best, least = grid, torch.inf
+    grid = replace(grid, zeros=-group_range(W, scheme)[0] / grid.sizes)
+    best, least = grid.zero_codes, torch.inf
     for _ in range(ROUNDS):
         steps = grid.nearest_steps(W)
         errors = groups - steps * scale
         if (loss := float(errors.abs().mean())) >= least:
             break
-        best, least = grid, loss
+        best, least = grid.zero_codes, loss
         set_aside = errors.sign() * (errors.abs() - errors.abs().pow(P - 1) / BETA).clamp(min=0)
-        zeros = grid.zero_codes + (steps - (groups - set_aside) / scale).mean(-1)
-        grid = replace(grid, zeros=zeros.to(dtype))
-    return best
+        grid = replace(grid, zeros=grid.zero_codes + (steps - (groups - set_aside) / scale).mean(-1))
+    # A zero point needs no range, but does need the fraction that bfloat16 would round away.
+    return replace(grid, zeros=best.to(torch.float16 if dtype == torch.bfloat16 else dtype))

@@ -71,14 +71,18 @@ class LearnedRounding:
     def __init__(self, W: Tensor, start: QuantizedWeight) -> None:
         self._grid, steps = start.grid, start.steps()
         aim = start.grid.grouped(W) / start.grid.sizes[..., None]
-        slack = 0.499 * start.grid.levels.spacing(steps + (aim - steps).sign() * 1e-3)
+        spacing = start.grid.levels.spacing(steps + (aim - steps).sign() * 1e-3)
+        # A weight that the solver sent to a further level starts well inside that level's reach. On its
+        # edge, the very first step would undo half of the solver's choices.
+        slack = spacing * torch.full_like(aim, 0.25).masked_fill_((aim - steps).abs() <= spacing / 2, 0.499)
         self._weights = (aim.clamp(steps - slack, steps + slack) * start.grid.sizes[..., None]).flatten(1)
         self._ratios = W.new_ones(2, *steps.shape[:2], requires_grad=True)
         self._offsets = torch.zeros_like(steps, requires_grad=True)
         self.parameters = [self._ratios, self._offsets]
 
     def __call__(self, W: Tensor) -> tuple[Tensor, Grid, Tensor]:
-        return soft_round(self._weights, self._grid, self._ratios.clamp(0.1, self.WIDEST), self._offsets)
+        self._ratios.data.clamp_(0.1, self.WIDEST)
+        return soft_round(self._weights, self._grid, self._ratios, self._offsets)
 
 
 class SignDescent(torch.optim.Optimizer):

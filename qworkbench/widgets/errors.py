@@ -60,7 +60,10 @@ class ErrorsPanel(StudyPanel):
 
     @property
     def _unmeasured(self) -> list[str]:
-        return [name for name in self._picker.chosen if name not in (self._errors or ())]
+        measured, variants = self._errors or (), self._study.variants
+        # The result's own notices say why a variant with no record of its transforms is left out.
+        possible = [name for name in self._picker.chosen if name in variants and variants[name]._loaded.bases]
+        return [name for name in possible if name not in measured]
 
     def _on_shown(self) -> None:
         if self._unmeasured and not self._busy:

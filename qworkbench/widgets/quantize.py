@@ -14,7 +14,7 @@ from qworkbench.results.layers import LayerErrors
 from qworkbench.results.plan import Plan
 from qworkbench.study import Study
 from qworkbench.widgets import markup
-from qworkbench.widgets.controls import button, field, row, show, styled
+from qworkbench.widgets.controls import button, descendants, field, row, show, styled
 from qworkbench.widgets.figure import FigureView
 from qworkbench.widgets.panel import StudyPanel
 from qworkbench.widgets.recipe_form import RecipeForm
@@ -172,7 +172,10 @@ class QuantizePanel(StudyPanel):
         self._go.disabled = self._one.disabled = self._busy or not runnable
         self._pause.disabled = not self._busy or self._pausing
         self._cancel.disabled = not live
-        self._name.disabled = live
+        # A run keeps the recipe that it started with, so the form must not seem to say otherwise.
+        for control in (self._name, self._mend, *descendants(self._form)):
+            if control.has_trait("disabled"):
+                control.disabled = live
         if not live and self._plotted not in self._study.variants:
             self._draw(None)
 

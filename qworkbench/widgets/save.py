@@ -18,6 +18,11 @@ from qworkbench.widgets.controls import button, column, field, offer, row, show,
 from qworkbench.widgets.panel import StudyPanel, call
 from qworkbench.widgets.worker import Task
 
+_UNROUNDED = {
+    "transformed": "Transformed only: scaled or rotated floats, with nothing rounded",
+    "float": "The model as it was loaded, with nothing rounded",
+}
+
 
 class SavePanel(StudyPanel):
     """Saves one of the study's variants as a checkpoint."""
@@ -78,7 +83,10 @@ class SavePanel(StudyPanel):
 
     def _refresh(self) -> None:
         variants = self._study.variants
+        chosen = self._offered_for if self._variant.value not in variants else None
         offer(self._variant, [(name, name) for name in variants])
+        if chosen is not None and chosen in variants.values():  # it was renamed, and is still the one to save
+            self._variant.value = chosen.name
         variant = variants.get(self._variant.value)
         show(self._form, variant)
         show(self._python, variant)
@@ -92,7 +100,8 @@ class SavePanel(StudyPanel):
         model = Path(self._study.summary.name).name
         self._folder.placeholder = re.sub(r"[^\w.-]+", "-", f"{model}-{variant.name}").strip("-.")
         self._go.disabled = self._busy or bool(self._conflicts[name])
-        about = markup.badge(FORMATS[name].kind) + markup.hint(FORMATS[name].summary)
+        kind = variant._provenance.kind(packed=FORMATS[name].kind == "packed")
+        about = markup.badge(kind) + markup.hint(_UNROUNDED.get(kind, FORMATS[name].summary))
         self._about.value = about + markup.notices(self._conflicts[name], "error")
         self._usage.value = markup.code(FORMATS[name].usage(self._destination), "To load it elsewhere")
         show(self._usage, not self._conflicts[name])

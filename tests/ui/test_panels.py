@@ -414,6 +414,22 @@ def test_a_saved_variant_can_be_added_again(quantized, opened, tmp_path):
     assert quantized.variants["out"].recipe.bits == 2
 
 
+def test_the_variant_to_save_stays_chosen_through_a_rename_and_says_what_it_is(quantized, opened):
+    quantized.quantize(qw.Recipe(method="quarot+float"), name="rotated")
+    panel = opened(panels.SavePanel, quantized)
+    fill(panel, {"Variant": "rotated"})
+    quantized.rename("rotated", "turned")
+    assert control(panel, "Variant").value == "turned" and "Transformed only" in words(panel)
+
+
+def test_the_form_is_locked_while_a_job_is_paused(study, opened):
+    panel = opened(panels.QuantizePanel, study)
+    click(panel, "Step one block")
+    assert control(panel, "Bits").disabled
+    click(panel, "Cancel")
+    assert not control(panel, "Bits").disabled
+
+
 def test_a_format_that_cannot_hold_the_variant_says_why(opened):
     study = qw.Study(tiny_model("gpt2"), tokenizer=tiny_tokenizer())
     study.quantize(qw.Recipe(method="rtn"))
