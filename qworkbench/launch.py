@@ -69,8 +69,7 @@ def _options(app: bool) -> list[str]:
             "--TagRemovePreprocessor.remove_cell_tags=lab-only",
         ]
     is_root = hasattr(os, "geteuid") and os.geteuid() == 0
-    # JupyterLab's offer of news would pop up right over the workbench's Next button.
-    return ["--LabApp.news_url=None", *(["--allow-root"] if is_root else [])]
+    return ["--allow-root"] if is_root else []
 
 
 def _serve(command: list[str], environment: dict[str, str]) -> int:

@@ -127,7 +127,6 @@ def test_all_seven_steps_in_jupyterlab(page, serve, tiny_folder, tmp_path):
     screen.sees("Saved and checked")
     assert (tmp_path / "saved" / "config.json").is_file()
 
-    assert page.get_by_text("Jupyter news").count() == 0
     assert page.evaluate("window.hacked") is None and screen.root.locator("img").count() == 0
     assert page.locator(".jp-OutputArea-output[data-mime-type$='stderr']").count() == 0
 
