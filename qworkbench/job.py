@@ -48,6 +48,7 @@ class Job:
         self.blocks_done = 0
         self.seconds = 0.0
         self.variant: Variant | None = None
+        self._preparing_seconds = 0.0
         self._colour = colour
         self._calibration = calibration
         self._original = original
@@ -63,7 +64,9 @@ class Job:
     @property
     def seconds_left(self) -> float | None:
         """Estimated from the blocks so far; None before the first."""
-        return self.seconds / self.blocks_done * (self.blocks - self.blocks_done) if self.blocks_done else None
+        if not self.blocks_done:
+            return None
+        return (self.seconds - self._preparing_seconds) / self.blocks_done * (self.blocks - self.blocks_done)
 
     def step(self, *, progress: OnProgress | None = None) -> bool:
         """Quantize the next block. Returns whether any is left."""
@@ -105,14 +108,20 @@ class Job:
         return f"<Job {self.name}: {self.state}, {self.blocks_done} of {self.blocks} blocks>"
 
     def _quantize_block(self, walk: Walk, report: OnProgress) -> None:
-        def tick(fraction: float) -> None:
+        def checked(event: Progress) -> None:
             if self._cancel.is_set():
                 raise Cancelled(f"{self.name} was cancelled.")
-            report(Progress("Quantizing", self.blocks_done + fraction, self.blocks, "blocks"))
+            report(event)
 
-        tick(0)
-        started = time.perf_counter()
+        def tick(fraction: float) -> None:
+            checked(Progress("Quantizing", self.blocks_done + fraction, self.blocks, "blocks"))
+
         with explaining_memory_errors("Calibrate on fewer or shorter samples, or use method='rtn'."):
+            started = time.perf_counter()
+            if not self.blocks_done:
+                walk.prepare(checked)
+                self._preparing_seconds = time.perf_counter() - started
+            tick(0)
             walk.quantize_block(self.blocks_done, tick)
         self.seconds += time.perf_counter() - started
         self.blocks_done += 1

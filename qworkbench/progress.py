@@ -39,6 +39,9 @@ def reporting(callback: OnProgress | None, *, delay: float = 1.0) -> Iterator[On
     bars: list[tqdm] = []
 
     def draw(event: Progress) -> None:
+        if bars and bars[0].desc != event.task:
+            bars[0].update((bars[0].total or 0) - bars[0].n)  # the next task has begun, so this one is done
+            bars.pop().close()
         if not bars:
             layout = "{l_bar}{bar}| {n:.0f}/{total} {unit} [{elapsed}<{remaining}]"
             bars.append(tqdm(desc=event.task, total=event.total, unit=event.unit, delay=delay, bar_format=layout))

@@ -10,6 +10,7 @@ import qworkbench as qw
 from tests.support import logits, random_ids, study_of
 
 STACKS = [
+    {"method": "guided", "own_tokens": 8},
     {"method": "quarot+awq+gptq+descent", "grid": "nvfp4", "online_rotations": True, "sweeps": 1, "kv_cache": "int8"},
     {"method": "smoothquant+hqq", "activations": "int8", "static_activations": True},
 ]

@@ -169,3 +169,15 @@ def test_calibration_prefers_the_training_split_and_never_takes_the_test_split(s
         (tmp_path / f"wiki.{name}.raw").write_text(TEXT, encoding="utf-8")
         assert study.calibrate(tmp_path).text == f"WikiText-2 {expected}"
     assert "test split" in study.calibrate(tmp_path / "wiki.test.raw").notices[0]
+
+
+def test_the_default_calibration_of_a_chat_model_has_chats_in_it(study):
+    def chats_in(calibration):
+        return sum(study.tokenizer.decode(window).startswith("<s>user:") for window in calibration.windows)
+
+    mixed = study.calibrate(samples=16, seq_len=64)
+    assert (chats_in(mixed), len(mixed.windows), mixed.tokens) == (2, 16, 1024)
+    assert mixed.text.endswith("and built-in chats")
+    assert chats_in(study.calibrate("builtin", samples=16, seq_len=64)) == 0
+    study.tokenizer.chat_template = None
+    assert "chats" not in study.calibrate(samples=16, seq_len=64).text

@@ -10,6 +10,7 @@ from qworkbench.models.devices import free_memory
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure import Structure
 from qworkbench.pipeline.conflicts import find_conflicts, mended
+from qworkbench.pipeline.memory import Amount, working_memory
 from qworkbench.pipeline.quarot import is_tied
 from qworkbench.pipeline.resolve import AUTO_GROUPS, resolved, scheme_of
 from qworkbench.quant.hadamard import has_hadamard
@@ -31,18 +32,20 @@ def make_plan(
     if not isinstance(recipe, Recipe):
         raise SettingError(f"{recipe!r} is not a recipe.", "Write one like qw.Recipe(bits=4).")
     tokens = calibration.tokens if calibration else DEFAULT_SAMPLES * loaded.window_length(DEFAULT_SEQ_LEN)
-    tokens = min(tokens, recipe.max_tokens or tokens)
-    plan = _plan(recipe, loaded, structure, tokens, format)
+    tokens = min(tokens, recipe.max_tokens or tokens) + (recipe.own_tokens or 0)
+    longest = max(map(len, calibration.windows)) if calibration else loaded.window_length(DEFAULT_SEQ_LEN)
+    amount = Amount(tokens, longest)
+    plan = _plan(recipe, loaded, structure, amount, format)
     if plan.conflicts:
         nearest = mended(recipe, structure, find_format(plan.format).bits if format else range(2, 9))
-        if not _plan(nearest, loaded, structure, tokens, format).conflicts:
+        if not _plan(nearest, loaded, structure, amount, format).conflicts:
             return replace(plan, suggestion=nearest)
     return plan
 
 
-def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, tokens: int, format_name: str | None) -> Plan:
+def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amount, format_name: str | None) -> Plan:
     kept = [layer for layer in structure.layers.values() if not covered(layer.name, asked.skip)]
-    recipe = resolved(asked, kept, tokens / structure.widest_input)
+    recipe = resolved(asked, kept, amount.tokens / structure.widest_input)
     contents: Contents = {layer: scheme_of(recipe, layer) for layer in kept}
     packed = {} if recipe._stack["solver"] == "float" else contents
     format = find_format(format_name) if format_name else default_format(packed)
@@ -64,7 +67,7 @@ def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, tokens: int,
     weights = sum(layer.outputs * layer.inputs for layer in packed)
     bits = sum(s.stored_bits(layer.outputs, layer.inputs, 8 * dtype.itemsize) for layer, s in packed.items())
     packed_bytes = sum(format.layer_bytes(layer, scheme, dtype) for layer, scheme in packed.items())
-    memory = bits // 8 + _working_memory(recipe, loaded, structure, tokens)
+    memory = bits // 8 + working_memory(recipe, loaded, structure, amount)
     if memory > (free := free_memory(loaded.model.device)):
         conflicts.append(
             f"The job needs about {size(memory)}, and {loaded.model.device} has {size(free)} free. "
@@ -111,21 +114,3 @@ def _fused_notices(structure: Structure, contents: Contents) -> list[str]:
         f"{names} are not all stored alike. transformers loads that, but vLLM joins them into one matrix and does not."
         for names in mixed
     ]
-
-
-def _working_memory(recipe: Recipe, loaded: LoadedModel, structure: Structure, tokens: int) -> int:
-    """Only one block is worked on at a time, so depth does not come into it."""
-    stages = [stage for block in structure.blocks for stage in block.stages]
-    weights = max((sum(layer.outputs * layer.inputs for layer in stage.layers) for stage in stages), default=0)
-    block = max(sum(layer.outputs * layer.inputs for layer in block.layers) for block in structure.blocks)
-    float32_copies = 8 * weights + block * (3 * recipe._transforms + 12 * ("tuning" in recipe._stack))
-    if recipe._stack["solver"] == "float":
-        float32_copies += block * len(structure.blocks) * loaded.model.dtype.itemsize // 4
-    if "rotation" in recipe._stack:  # the embeddings and the head, before and after
-        float32_copies += 4 * loaded.model.get_input_embeddings().weight.numel()
-    if not recipe._calibrated:
-        return 4 * float32_copies
-    float32_copies += 6 * structure.widest_input**2
-    # The stream, the attention's output and one wide input; and the original's side for a corrected target.
-    per_token = structure.width * (7 if recipe._stack["solver"] == "corrected" else 4) + structure.widest_input
-    return 4 * float32_copies + tokens * per_token * loaded.model.dtype.itemsize

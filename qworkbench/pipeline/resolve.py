@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from qworkbench.models.structure import Layer
-from qworkbench.recipe import GRIDS, METHODS, Recipe, Scheme, covered, matches
+from qworkbench.recipe import GRIDS, Recipe, Scheme, covered, matches
 from qworkbench.recipe.methods import stack_settings
 
 AUTO_GROUPS = (128, 64, 32)
@@ -37,9 +37,9 @@ def resolved(recipe: Recipe, layers: list[Layer], tokens_per_input: float) -> Re
 
 def _regularised(recipe: Recipe, tokens_per_input: float) -> Recipe:
     """The corrected method fits the calibration text, so the less text there is, the less it is trusted."""
-    if recipe._stack["solver"] != "corrected":
+    if not recipe._corrects:
         return recipe
-    shortfall, usual = max(1.0, AMPLE_TOKENS_PER_INPUT / tokens_per_input), METHODS["corrected"].settings
+    shortfall, usual = max(1.0, AMPLE_TOKENS_PER_INPUT / tokens_per_input), stack_settings(recipe._stack)
     powers = {name: power for name, power in REGULARISER_POWERS.items() if getattr(recipe, name) is None}
     raised: dict[str, Any] = {name: round(usual[name] * shortfall**power, 2) for name, power in powers.items()}
     return replace(recipe, **raised)

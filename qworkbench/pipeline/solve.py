@@ -13,6 +13,7 @@ from qworkbench.quant import awq, corrected
 from qworkbench.quant.descent import descend
 from qworkbench.quant.gptq import gptq
 from qworkbench.quant.grid import Grid, QuantizedWeight, min_max_grid
+from qworkbench.quant.guided import solve_in_parts
 from qworkbench.quant.hessian import Factor, damped, factor
 from qworkbench.quant.hqq import hqq_grid
 from qworkbench.quant.scales import full_range_grid, search_grid
@@ -21,10 +22,11 @@ from qworkbench.recipe import Recipe, Scheme
 
 @dataclass(frozen=True)
 class Statistics:
-    """What calibration showed of one stage. Only the corrected method has a `miss`."""
+    """What calibration showed of one stage. Correcting methods have a `miss`, and "guided" has `curvatures` too."""
 
     H: Tensor
     miss: MissSum | None
+    curvatures: Mapping[Layer, Tensor]
 
 
 class Solver:
@@ -37,7 +39,7 @@ class Solver:
 
     @property
     def needs_hessian(self) -> bool:
-        return self._awq_clips or bool(self._methods & {"gptq", "corrected", "clip", "descent"})
+        return self._awq_clips or self.recipe._corrects or bool(self._methods & {"gptq", "clip", "descent"})
 
     def solve(
         self,
@@ -58,39 +60,54 @@ class Solver:
         solved: dict[Layer, QuantizedWeight] = {}
         for scheme, layers in stacks.items():
             W, rows = (torch.cat([each[layer] for layer in layers]) for each in (weights, clippable))
-            stacked = self._solve(W, rows, scheme, statistics, ", ".join(layer.name for layer in layers))
+            stacked = self._solve(W, rows, scheme, statistics, layers)
             solved |= zip(layers, stacked.split([layer.outputs for layer in layers]), strict=True)
         return solved
 
     def _solve(
-        self, W: Tensor, clippable: Tensor, scheme: Scheme, statistics: Statistics | None, names: str
+        self, W: Tensor, clippable: Tensor, scheme: Scheme, statistics: Statistics | None, layers: list[Layer]
     ) -> QuantizedWeight:
         if statistics is None:
             return self._plain_grid(W, scheme).round(W)
+        names = ", ".join(layer.name for layer in layers)
         H = finite(statistics.H, f"The calibration input of {names}")
         if not H.any():
             self.notices.append(f"{names}: calibration gave no input, so the weights were rounded to nearest.")
             return self._plain_grid(W, scheme).round(W)
+        if statistics.miss is None:
+            return self._imitate(W, H, clippable, scheme, names)
 
-        if statistics.miss is not None:
-            G = finite(statistics.miss.total(W, H), f"The original model's output at {names}")
-            W = corrected.move_weights(W, G, self._factor(H, "ridge", names))
-            weight = corrected.solve(W, H, self._factor(H, "damping", names), scheme, self.scale_dtype)
+        G = finite(statistics.miss.total(W, H), f"The original model's output at {names}")
+        W = corrected.move_weights(W, G, self._factor(H, "ridge", names))
+        factored = self._factor(H, "damping", names)
+        unit = min_max_grid(W, scheme, self.scale_dtype).unit
+
+        def solve(aim: Tensor) -> QuantizedWeight:
+            return self._descend(aim, H, corrected.solve(aim, H, factored, scheme, self.scale_dtype, unit))
+
+        if any(layer not in statistics.curvatures for layer in layers):
+            return solve(W)
+        curvatures = [statistics.curvatures[layer] for layer in layers]
+        return solve_in_parts(W, curvatures, self.recipe.output_damping or 0, solve)
+
+    def _imitate(self, W: Tensor, H: Tensor, clippable: Tensor, scheme: Scheme, names: str) -> QuantizedWeight:
+        """The methods that copy the layer as it is, whatever has happened to its input."""
+        factored = self._factor(H, "damping", names) if "gptq" in self._methods else None
+        if "clip" in self._methods:
+            importance = damped(H, 0.01).diagonal() if factored is None else factored.importance
+            grid = search_grid(W, importance, scheme, self.scale_dtype)
         else:
-            factored = self._factor(H, "damping", names) if "gptq" in self._methods else None
-            if "clip" in self._methods:
-                importance = damped(H, 0.01).diagonal() if factored is None else factored.importance
-                grid = search_grid(W, importance, scheme, self.scale_dtype)
-            else:
-                grid = self._plain_grid(W, scheme)
-            if self._awq_clips:
-                grid = awq.clipped_grid(W, H, grid, clippable)
-                W = awq.clamped(W, grid) if self.recipe.awq_clip == "clamp" else W
-            weight = grid.round(W) if factored is None else gptq(W, factored, grid)
-        if self.recipe.sweeps:
-            # Descent divides by H_jj, which is 0 for a silent channel unless there is some damping.
-            weight = descend(W, damped(H, max(self.recipe.damping or 0, 1e-6)), weight, self.recipe.sweeps)
-        return weight
+            grid = self._plain_grid(W, scheme)
+        if self._awq_clips:
+            grid = awq.clipped_grid(W, H, grid, clippable)
+            W = awq.clamped(W, grid) if self.recipe.awq_clip == "clamp" else W
+        return self._descend(W, H, grid.round(W) if factored is None else gptq(W, factored, grid))
+
+    def _descend(self, W: Tensor, H: Tensor, weight: QuantizedWeight) -> QuantizedWeight:
+        if not self.recipe.sweeps:
+            return weight
+        # Descent divides by H_jj, which is 0 for a silent channel unless there is some damping.
+        return descend(W, damped(H, max(self.recipe.damping or 0, 1e-6)), weight, self.recipe.sweeps)
 
     def _plain_grid(self, W: Tensor, scheme: Scheme) -> Grid:
         """The grid that needs no calibration."""

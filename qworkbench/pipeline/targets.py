@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qworkbench.models.hooks import rows, watching
+from qworkbench.models.hooks import watching
 from qworkbench.models.shell import Call
 from qworkbench.models.structure import Block, Stage
 
@@ -45,11 +45,14 @@ class MissSum:
         outputs = layer.outputs if stage.writes_stream else layer.inputs
         self._sum = torch.zeros(outputs, layer.inputs, device=device, dtype=torch.float32)
 
-    def add(self, X: Tensor, reference: Tensor, stream: Tensor) -> None:
-        gap = rows(reference) - (rows(stream) if self._writes_stream else X)
+    def add(self, X: Tensor, gap: Tensor, roots: Tensor | None) -> None:
+        """`gap` is h° after the stage less h before it, if it writes there, and otherwise X° − X.
+
+        If tokens are weighted, `roots` has the square roots of their weights, and X carries those already.
+        """
         if self._writes_stream and self._bias is not None:
-            gap -= self._bias
-        self._sum.addmm_(gap.T, X)
+            gap = gap - self._bias
+        self._sum.addmm_((gap if roots is None else gap * roots).T, X)
 
     def total(self, W: Tensor, H: Tensor) -> Tensor:
         return self._sum - W @ H if self._writes_stream else W @ self._sum

@@ -4,6 +4,7 @@ For each block: transform it; see what the original gives; solve its stages in t
 then pack its layers and move the streams on. A recipe leaves out the parts that it has no use for.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
@@ -17,21 +18,25 @@ from qworkbench.models.loaded import LoadedModel, shared_copy
 from qworkbench.models.shell import Call, Shell, batches
 from qworkbench.models.structure import Block, Layer, Stage, Structure
 from qworkbench.pipeline.edit import BlockEdit, set_parameter
+from qworkbench.pipeline.guidance import Guidance
 from qworkbench.pipeline.replay import Replay
 from qworkbench.pipeline.simulate import round_inputs, round_keys_and_values
 from qworkbench.pipeline.solve import Solver, Statistics
+from qworkbench.pipeline.store import Store, holding_dtype
 from qworkbench.pipeline.targets import MissSum, original_run
 from qworkbench.pipeline.transforms import Transforms
 from qworkbench.pipeline.tune import Example, Tuner
+from qworkbench.progress import OnProgress, Progress
 from qworkbench.quant.grid import QuantizedWeight
 from qworkbench.quant.hessian import HessianSum
 from qworkbench.results.calibration import Calibration
 from qworkbench.results.plan import Plan
+from qworkbench.runtime.own_text import write_windows
 from qworkbench.runtime.packed_linear import PackedLinear
 from qworkbench.runtime.simulation import preparation_of, prepare_input, route_attention
 
 Solved = dict[Layer, QuantizedWeight]
-References = list[dict[Stage, Tensor]]
+References = dict[Stage, Store]
 
 
 class Pace:
@@ -64,11 +69,13 @@ class Walk:
         recipe = self._recipe = plan.recipe
         self._model = shared_copy(original.model)
         self._structure = structure
+        self._original = original
         self._calibration = calibration
+        self._guidance: Guidance | None = None
         self._schemes = plan.layers
         self._stored_dtype = original.stored_dtype
         self._solver = Solver(recipe, original.stored_dtype)
-        self._corrected = recipe._stack["solver"] == "corrected"
+        self._corrected = recipe._corrects
         self._rounds = recipe._stack["solver"] != "float"
         if recipe.kv_cache or recipe.online_rotations:
             route_attention(self._model)
@@ -80,20 +87,37 @@ class Walk:
             original, model=self._model, bases=self._transforms.bases if self._transforms else Bases()
         )
         self._calls: list[list[Call]] = []  # by batch, then by block
-        self._streams: list[Tensor] = []
-        self._original_streams: list[Tensor] = []
+        self._streams = self._original_streams = Store([])
 
     @property
     def notices(self) -> list[str]:
         return [*(self._transforms.notices if self._transforms else ()), *self._solver.notices]
 
     @torch.no_grad()
+    def prepare(self, report: OnProgress) -> None:
+        """Call this once, before the first block. `report` may raise to stop the work."""
+        if self._calibration is None:
+            return
+        recipe, windows = self._recipe, list(self._calibration.windows)
+        if wanted := recipe.own_tokens:
+
+            def tick(tokens: int) -> None:
+                report(Progress("Writing text", min(tokens, wanted), wanted, "tokens"))
+
+            windows += write_windows(self._original, windows, wanted, recipe.seed or 0, tick)
+        all_ids = batches(windows, self._model.device)
+        if recipe._stack["solver"] == "guided":
+            self._guidance = Guidance(self._original.model, self._structure, self._schemes, recipe.seed or 0)
+            for done, window in enumerate(window for ids in all_ids for window in ids):
+                report(Progress("Tracing errors", done, len(windows), "samples"))
+                self._guidance.add(window)
+        self._enter(all_ids)
+
+    @torch.no_grad()
     def quantize_block(self, index: int, tick: Callable[[float], None]) -> None:
         """`tick` is told the fraction of the block that is done, and may raise to stop the work."""
         block = self._structure.blocks[index]
         module = self._model.get_submodule(block.path)
-        if self._calibration and not self._calls:
-            self._enter(self._calibration, tick)
         calls = [of_batch[index] for of_batch in self._calls]
         tuning_passes = (self._recipe.steps or 0) / 2
         pace = Pace(tick, len(block.stages) + 2 + ("scaling" in self._recipe._stack) + tuning_passes)
@@ -118,31 +142,36 @@ class Walk:
         if self._transforms:
             self._make_storable(module, solved)
         for batch in pace.through(len(calls)):
-            replay.streams[batch] = replay.run(batch)
-        self._streams = replay.streams
+            self._streams[batch] = replay.run(batch)
         for layer, weight in solved.items():
             old = module.get_submodule(layer.projection)
             packed = PackedLinear(weight, bias_of(old), layer.conv1d)
             prepare_input(packed, preparation_of(old))
             module.set_submodule(layer.projection, packed)
 
-    def _enter(self, calibration: Calibration, tick: Callable[[float], None]) -> None:
+    def _enter(self, all_ids: list[Tensor]) -> None:
         shell = Shell(self._model)
-        for ids in batches(calibration.windows, self._model.device):
-            tick(0)
-            stream, calls = shell.enter(ids)
-            self._streams.append(stream)
+        self._streams = Store([ids.numel() for ids in all_ids], holding_dtype(self._model.dtype, self._stored_dtype))
+        if self._corrected or self._recipe.steps:
+            self._original_streams = self._streams.another()
+        for batch, ids in enumerate(all_ids):
+            self._streams[batch], calls = shell.enter(ids)
             self._calls.append(calls)
-        self._original_streams = list(self._streams) if self._corrected or self._recipe.steps else []
+            if self._original_streams:
+                self._original_streams[batch] = self._streams[batch]
 
     def _run_original(self, block: Block, module: nn.Module, calls: list[Call], pace: Pace) -> References:
         """No layer of this block is rounded yet, so `module` still computes what the original does."""
-        references = []
+        references: References = {}
         streams = self._original_streams
         for batch in pace.through(len(streams)):
-            seen, streams[batch] = original_run(block, module, calls[batch], streams[batch])
-            if self._corrected:
-                references.append(seen)
+            seen, output = original_run(block, module, calls[batch], streams[batch])
+            for stage, reference in seen.items() if self._corrected else ():
+                if reference is output:
+                    references[stage] = streams
+                else:
+                    references.setdefault(stage, streams.another())[batch] = reference
+            streams[batch] = output
         return references
 
     def _solve_stage(self, block: Block, stage: Stage, replay: Replay, references: References, pace: Pace) -> Solved:
@@ -151,31 +180,47 @@ class Walk:
         reader = (chosen or stage.layers)[0]
 
         def inputs() -> Iterator[Tensor]:
-            pairs = zip(pace.through(len(replay.streams)), replay.inputs(stage, reader), strict=True)
+            pairs = zip(pace.through(replay.batches), replay.inputs(stage, reader), strict=True)
             return (rows(X) for _, X in pairs)
 
         pace.at(0)
         if self._recipe.activations and chosen:
             round_inputs(modules.values(), self._recipe, inputs, reader.name)
-        hessian = HessianSum(reader.inputs, self._model.device) if chosen and self._solver.needs_hessian else None
-        miss = MissSum(stage, bias_of(modules[reader]), self._model.device) if chosen and references else None
-        # A stage that ends a branch is run in any case, since the replay needs its inputs to settle it.
-        for batch, X in enumerate(inputs() if hessian or stage.ends else ()):
-            if hessian:
-                hessian.add(X)
-            if miss:
-                miss.add(X, references[batch].pop(stage), replay.streams[batch])
+        statistics = None
+        if chosen and self._solver.needs_hessian:
+            statistics = self._gather(stage, chosen, inputs(), replay, references)
+        elif stage.ends:  # the replay needs such a stage's inputs to settle it
+            deque(inputs(), maxlen=0)
+        references.pop(stage, None)
 
         weights = {layer: weight_of(module).float() for layer, module in modules.items()}
-        statistics = Statistics(hessian.total(), miss) if hessian else None
         solved = self._solver.solve(
             weights, self._schemes, statistics, {la: self._clippable(block, la) for la in chosen}
         )
         # Held in float until the block is done, which saves unpacking them for every batch.
         for layer, weight in solved.items():
             set_weight(modules[layer], weight.dequantize())
-        replay.settle(stage)
+        replay.settle(stage, last=stage is block.stages[-1])
         return solved
+
+    def _gather(
+        self, stage: Stage, chosen: list[Layer], inputs: Iterable[Tensor], replay: Replay, references: References
+    ) -> Statistics:
+        device, bias = self._model.device, bias_of(replay.block.get_submodule(chosen[0].projection))
+        hessian = HessianSum(chosen[0].inputs, device)
+        miss = MissSum(stage, bias, device) if self._corrected else None
+        weights = self._guidance.token_weights(chosen) if self._guidance else None
+        seen = 0
+        for batch, X in enumerate(inputs):
+            roots = None if weights is None else weights[seen : seen + len(X), None].sqrt()
+            seen += len(X)
+            weighted = X if roots is None else X * roots
+            hessian.add(weighted)
+            if miss:
+                gap = rows(references[stage][batch]) - (rows(replay.stream(batch)) if stage.writes_stream else X)
+                miss.add(weighted, gap, roots)
+        curvatures = self._guidance.curvatures(chosen, self.loaded.bases or Bases()) if self._guidance else {}
+        return Statistics(hessian.total(), miss, curvatures)
 
     def _clippable(self, block: Block, layer: Layer) -> Tensor:
         """The rows that AWQ may clip: all but queries and keys, whose errors the softmax magnifies."""

@@ -30,7 +30,9 @@ def move_weights(W: Tensor, G: Tensor, ridged: Factor) -> Tensor:
     return W + torch.linalg.solve_triangular(R, half, upper=True, left=False)[:, order.argsort()]
 
 
-def solve(W: Tensor, H: Tensor, factor: Factor, scheme: Scheme, dtype: torch.dtype) -> QuantizedWeight:
+def solve(
+    W: Tensor, H: Tensor, factor: Factor, scheme: Scheme, dtype: torch.dtype, unit: float | None = None
+) -> QuantizedWeight:
     """Search the scales, run GPTQ on them, and refit them to the codes that it chose."""
-    weight = gptq(W, factor, search_grid(W, factor.importance, scheme, dtype))
+    weight = gptq(W, factor, search_grid(W, factor.importance, scheme, dtype, unit))
     return weight if factor.damping is None else refit_scales(W, damped(H, factor.damping), weight)

@@ -4,8 +4,10 @@ Each run of `group_size` weights in a row has its own scale. Rounding every weig
 of the min-max grid is the method "rtn".
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -47,6 +49,10 @@ class Grid:
         """This grid, with the scales nearest to `sizes` that can be stored."""
         return replace(self, scales=storable(sizes / self.unit, self.scales.dtype))
 
+    def with_unit(self, unit: float) -> "Grid":
+        """The nearest grid with this unit. Layers that a runtime joins into one matrix have to share theirs."""
+        return replace(self, unit=unit).resized(self.sizes)
+
     def grouped(self, W: Tensor) -> Tensor:
         """(outputs, inputs) seen as (outputs, groups, group_size)."""
         return W.reshape(*self.scales.shape, -1)
@@ -81,14 +87,28 @@ class QuantizedWeight:
     def dequantize(self) -> Tensor:
         return self.steps().mul_(self.grid.sizes[..., None]).flatten(1)
 
+    def rows(self, index: Tensor | slice) -> "QuantizedWeight":
+        grid = self.grid
+        zeros = None if grid.zeros is None else _take(grid.zeros, index)
+        return QuantizedWeight(self.codes[index], replace(grid, scales=_take(grid.scales, index), zeros=zeros))
+
     def split(self, rows: list[int]) -> list["QuantizedWeight"]:
         """Part layers that were stacked to be solved as one matrix."""
-        grid = self.grid
-        zeros = [None] * len(rows) if grid.zeros is None else [z.clone() for z in grid.zeros.split(rows)]
-        return [
-            QuantizedWeight(codes, replace(grid, scales=scales.clone(), zeros=zero))
-            for codes, scales, zero in zip(self.codes.split(rows), grid.scales.split(rows), zeros, strict=True)
-        ]
+        return [self.rows(slice(start, end)) for start, end in pairwise([0, *accumulate(rows)])]
+
+    @staticmethod
+    def stacked(parts: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
+        """The parts' grids must have one scheme and one unit."""
+        first, grids = parts[0].grid, [part.grid for part in parts]
+        scales = torch.cat([grid.scales.float() for grid in grids]).to(first.scales.dtype)
+        zeros = [grid.zeros for grid in grids if grid.zeros is not None]
+        grid = replace(first, scales=scales, zeros=torch.cat(zeros) if zeros else None)
+        return QuantizedWeight(torch.cat([part.codes for part in parts]), grid)
+
+
+def _take(tensor: Tensor, index: Tensor | slice) -> Tensor:
+    """A copy of some rows. It goes through float32, since torch cannot index every 8-bit float."""
+    return tensor.float()[index].to(tensor.dtype, copy=True)
 
 
 def storable(scales: Tensor, dtype: torch.dtype) -> Tensor:

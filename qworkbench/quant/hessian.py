@@ -21,7 +21,8 @@ class HessianSum:
             self._lower[start:end, :end].addmm_(X[:, start:end].T, X[:, :end])
 
     def total(self) -> Tensor:
-        return self._lower.tril() + self._lower.tril(-1).T
+        """H itself. It is finished in place, so nothing can be added afterwards."""
+        return self._lower.tril_().add_(self._lower.tril(-1).T)
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,12 @@ def factor(H: Tensor, damping: float, act_order: bool = True) -> Factor:
     order = H.diagonal().argsort(descending=True, stable=True) if act_order else torch.arange(width, device=H.device)
     # Cholesky gives a lower triangle. Reversing the order before and after makes it an upper one.
     backwards = order.flip(0)
-    reversed_H = H[backwards][:, backwards]
     for attempt in (damping, *(more for more in MORE_DAMPING if more > damping)):
-        matrix = damped(reversed_H, attempt)
+        matrix = H.index_select(0, backwards).index_select(1, backwards)
+        diagonal = matrix.diagonal().add_(attempt * H.diagonal().mean()).clone()
         L, failed = torch.linalg.cholesky_ex(matrix)
+        del matrix
         # A pivot at the level of rounding noise means singular too, though Cholesky may get through.
-        if not failed and (L.diagonal().square() > 1e-6 * matrix.diagonal()).all():
+        if not failed and (L.diagonal().square() > 1e-6 * diagonal).all():
             return Factor(L.flip(0, 1), order, attempt)
     return Factor(torch.diag(H.new_ones(width)), order, None)

@@ -59,8 +59,7 @@ class LearnedClipping:
         return soft_round(W, base, self.parameters[0].sigmoid() * (reach / reach.detach()))
 
     def _widest(self, W: Tensor) -> Grid:
-        grid = min_max_grid(W, self._scheme, self._dtype)
-        return replace(grid, unit=self._unit).resized(grid.sizes)  # layers that share a unit go on sharing it
+        return min_max_grid(W, self._scheme, self._dtype).with_unit(self._unit)
 
 
 class LearnedRounding:

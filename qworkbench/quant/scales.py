@@ -27,9 +27,10 @@ def full_range_grid(W: Tensor, scheme: Scheme, dtype: torch.dtype) -> Grid:
     return Grid(scheme, storable(extreme / -(2 ** (scheme.bits - 1)), dtype))
 
 
-def search_grid(W: Tensor, importance: Tensor, scheme: Scheme, dtype: torch.dtype) -> Grid:
+def search_grid(W: Tensor, importance: Tensor, scheme: Scheme, dtype: torch.dtype, unit: float | None = None) -> Grid:
     """For each group, the multiple of its scale with the least Σ importance × error². importance: (inputs,)."""
     start = full_range_grid(W, scheme, dtype)
+    start = start if unit is None else start.with_unit(unit)
     importance = (importance / importance.max()).view(start.scales.shape[1], -1)
     span = TABLE_SPANS.get(scheme.grid) or INTEGER_SPANS.get(scheme.bits, USUAL_SPAN)
     best, least = start.sizes, torch.full_like(start.sizes, torch.inf)

@@ -26,6 +26,11 @@ METHODS = {
         "GPTQ aimed at the original model's outputs, so each layer cancels the error before it",
         settings={"act_order": True, "damping": 0.1, "ridge": 0.4},
     ),
+    "guided": Method(
+        "solver",
+        "The corrected method, with each error weighed by the harm that it does to the model's predictions",
+        settings={"act_order": True, "damping": 0.1, "ridge": 0.4, "output_damping": 0.5, "own_tokens": 0, "seed": 0},
+    ),
     "gptq": Method(
         "solver",
         "Round column by column, and let later columns make up for the error",
@@ -64,12 +69,15 @@ METHODS = {
     ),
 }
 
+# The solvers that aim at the original model's outputs.
+CORRECTING = ("corrected", "guided")
+
 # (this, cannot be stacked with these, because)
 _CLASHES = [
-    ("corrected", ("clip", "hqq"), "it searches for its own ranges"),
+    *((solver, ("clip", "hqq"), "it searches for its own ranges") for solver in CORRECTING),
     ("float", ("clip", "hqq", "descent", "omniquant", "autoround"), "it rounds nothing"),
     ("hqq", ("omniquant", "autoround"), "its zero points would be thrown away"),
-    ("omniquant", ("gptq", "corrected", "descent"), "it ends by rounding to nearest"),
+    ("omniquant", ("gptq", *CORRECTING, "descent"), "it ends by rounding to nearest"),
 ]
 
 
@@ -102,6 +110,6 @@ def stack_settings(stack: Mapping[str, str]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for name in stack.values():
         settings = dict(METHODS[name].settings) | settings
-    if "range" in stack or stack["solver"] in ("corrected", "float"):
+    if "range" in stack or stack["solver"] in (*CORRECTING, "float"):
         settings.pop("awq_clip", None)  # the ranges are chosen by another, or not at all
     return settings

@@ -9,13 +9,17 @@ from typing import Any
 
 from qworkbench.errors import SettingError, choices, whole_number
 from qworkbench.files import expanded, read_json
-from qworkbench.recipe.methods import METHODS, parse_stack, stack_name, stack_settings
+from qworkbench.recipe.methods import CORRECTING, METHODS, parse_stack, stack_name, stack_settings
 from qworkbench.recipe.scheme import GRIDS
 from qworkbench.recipe.settings import check_keys, checked
 
 RECIPE_VERSION = 1
 METHOD_SETTINGS = {name for method in METHODS.values() for name in method.settings}
-NAMED_RECIPES: Mapping[str, Mapping[str, Any]] = {"fast": {"max_tokens": 2048}, "default": {}}
+NAMED_RECIPES: Mapping[str, Mapping[str, Any]] = {
+    "fast": {"max_tokens": 2048},
+    "default": {},
+    "best": {"method": "guided+descent", "own_tokens": 16384, "sweeps": 1},
+}
 
 
 class _RefusesUnknownSettings(type):
@@ -59,6 +63,8 @@ class Recipe(metaclass=_RefusesUnknownSettings):
     act_order: bool | None = None
     damping: float | None = None
     ridge: float | None = None
+    output_damping: float | None = None
+    own_tokens: int | None = None
     online_rotations: bool | None = None
     awq_scales: str | None = None
     awq_clip: str | None = None
@@ -109,6 +115,10 @@ class Recipe(metaclass=_RefusesUnknownSettings):
     @property
     def _calibrated(self) -> bool:
         return self.static_activations or any(METHODS[name].calibrated for name in self._stack.values())
+
+    @property
+    def _corrects(self) -> bool:
+        return self._stack["solver"] in CORRECTING
 
     @property
     def _transforms(self) -> bool:

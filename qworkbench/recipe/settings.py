@@ -73,8 +73,9 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "skip": _skip,
     "overrides": _overrides,
     "smoothing": partial(real_number, least=0, most=1),
+    "own_tokens": partial(whole_number, least=0),
     "seed": partial(whole_number, least=0, most=2**63 - 1),
     **dict.fromkeys(["symmetric", "act_order", "online_rotations", "learn_scales", "static_activations"], _switch),
-    **dict.fromkeys(["damping", "ridge", "learning_rate"], partial(real_number, least=0)),
+    **dict.fromkeys(["damping", "ridge", "output_damping", "learning_rate"], partial(real_number, least=0)),
     **dict.fromkeys(["max_tokens", "sweeps", "steps"], partial(whole_number, least=1)),
 }

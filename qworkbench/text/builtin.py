@@ -1,7 +1,11 @@
-"""The built-in text: the prose of Python's own help topics, which every installation has."""
+"""Text that is always at hand: the prose of Python's own help topics, and a few chats."""
 
+import json
 from functools import cache
+from pathlib import Path
 from pydoc_data.topics import topics
+
+from qworkbench.results.chat import Message
 
 # Neighbouring paragraphs resemble each other, so whole runs are held out and not single paragraphs.
 RUN = 40
@@ -16,6 +20,11 @@ def read_builtin(for_calibration: bool) -> str:
     return "\n\n".join(
         paragraph for index, paragraph in enumerate(unique) if (index // RUN % HELD_OUT_EVERY > 0) == for_calibration
     )
+
+
+def sample_chats() -> list[list[Message]]:
+    """A language model wrote these for this project. Each ranges widely, so that even one does some good."""
+    return json.loads(Path(__file__).with_name("sample_chats.json").read_text(encoding="utf-8"))
 
 
 def _is_prose(paragraph: str) -> bool:

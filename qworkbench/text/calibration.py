@@ -7,12 +7,15 @@ from typing import Any
 from qworkbench.errors import TextError, whole_number
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.results.calibration import Calibration
+from qworkbench.text.builtin import sample_chats
+from qworkbench.text.chats import has_template, templated_ids
 from qworkbench.text.sources import open_corpus
 from qworkbench.text.tokens import chat_ids, check_ids, encode, fingerprint, spread
 
 DEFAULT_SAMPLES = 32
 DEFAULT_SEQ_LEN = 512
 SHORTEST_CUT = 128
+SAMPLES_PER_CHAT = 8
 # Tokenizing takes some hundred bytes for each character, so a longer text is sampled first.
 MOST_CHARACTERS = 2_000_000
 CHARACTERS_PER_TOKEN = 16  # generous: prose has about 4
@@ -24,7 +27,7 @@ def make_calibration(
     """Token ids are used as given. Text and chats give up to `samples` windows, spread evenly."""
     samples = whole_number("samples", samples, 1)
     corpus = open_corpus(source, for_calibration=True)
-    notices = list(corpus.notices)
+    name, notices = corpus.name, list(corpus.notices)
     windows: Sequence[Sequence[int]] = corpus.ids
     if not corpus.ids:
         length = loaded.window_length(DEFAULT_SEQ_LEN, seq_len)
@@ -39,7 +42,10 @@ def make_calibration(
             # A model that starts every prompt with BOS has its largest activations there, so it must see one.
             bos = loaded.tokenizer.bos_token_id
             lead = [bos] if loaded.tokenizer("a").input_ids[0] == bos else []
-            windows = [[*lead, *ids] for ids in _text_windows(loaded, corpus.text, samples, length - len(lead))]
+            chats = _some_chats(loaded, samples, length) if source is None else []
+            text = _text_windows(loaded, corpus.text, samples - len(chats), length - len(lead))
+            windows = [*([*lead, *ids] for ids in text), *chats]
+            name += " and built-in chats" if chats else ""
         if len(windows) < samples:
             notices.append(f"There is only enough in {corpus.name} for {len(windows)} of {samples} samples.")
     if not windows:
@@ -52,7 +58,7 @@ def make_calibration(
             f"Calibration has {tokens:,} tokens, fewer than the {widest_input:,} inputs of the widest layer, so "
             f"the result will be poor. Give more text: {10 * widest_input:,} tokens or more."
         )
-    return Calibration(corpus.name, tuple(map(tuple, windows)), fingerprint(windows), tuple(notices))
+    return Calibration(name, tuple(map(tuple, windows)), fingerprint(windows), tuple(notices))
 
 
 def at_most(calibration: Calibration, tokens: int | None) -> Calibration:
@@ -62,6 +68,12 @@ def at_most(calibration: Calibration, tokens: int | None) -> Calibration:
     windows = spread(calibration.windows, max(1, tokens // SHORTEST_CUT))
     windows = tuple(window[: tokens // len(windows)] for window in windows)
     return replace(calibration, windows=windows, hash=fingerprint(windows))
+
+
+def _some_chats(loaded: LoadedModel, samples: int, length: int) -> list[list[int]]:
+    """A chat model that is calibrated on prose alone is tuned for the wrong text, so the default has chats in it."""
+    chats = sample_chats()[: samples // SAMPLES_PER_CHAT] if has_template(loaded.tokenizer) else []
+    return [templated_ids(loaded.tokenizer, chat, to_answer=False)[:length] for chat in chats]
 
 
 def _text_windows(loaded: LoadedModel, text: str, samples: int, length: int) -> Sequence[Sequence[int]]:

@@ -1,6 +1,7 @@
 """Messages, and the tokens that a model's own template makes of them."""
 
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -42,6 +43,13 @@ def templated_ids(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message
         ) from error
     # The template writes any BOS token itself. Left to it, the tokenizer would add a second.
     return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+
+
+def opening_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """What the template writes before the user's first word."""
+    one, other = (templated_ids(tokenizer, [{"role": "user", "content": word}], to_answer=False) for word in "A9")
+    shared = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
+    return shared or one[:1]
 
 
 def _role(given: str, tokenizer: PreTrainedTokenizerBase) -> str:

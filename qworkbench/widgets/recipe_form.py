@@ -39,6 +39,8 @@ _SETTING_LABELS = {
         "Ridge",
         "How firmly the correction of earlier layers' errors is held back. Left alone, it rises for few tokens",
     ),
+    "output_damping": ("Output damping", "The larger it is, the less one output is asked to make up for another"),
+    "own_tokens": ("Own tokens", "How much more calibration text the model writes for itself"),
     "online_rotations": ("Online rotations", "Also the rotations that must run with the model. They cannot be saved."),
     "awq_scales": ("Scale by", "The activations' sizes alone, or those and the weights'"),
     "awq_clip": ("Clipping", "Clamp the weights to the best range, only narrow the grid, or neither"),

@@ -30,7 +30,7 @@ class Status(widgets.Box):
             words = f"{task.label}…"
         else:
             fraction = event.done / max(event.total, 1)
-            words = f"{task.label}: {int(event.done):,} of {event.total:,} {event.unit}"
+            words = f"{event.task}: {int(event.done):,} of {event.total:,} {event.unit}"
             if (left := task.seconds_left) is not None:
                 words += f" · about {markup.duration(left)} left"
         self.say(markup.text(words, "doing") + markup.bar(fraction), stoppable=stoppable)

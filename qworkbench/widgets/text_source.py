@@ -22,7 +22,7 @@ class TextSource:
         self.menu = field(
             widgets.Dropdown,
             "Text",
-            "The default is WikiText-2 where it can be had, and otherwise the built-in text",
+            "The default is WikiText-2, or failing that the built-in text. A chat model also calibrates on a few chats",
             on_change,
             options=[*_CORPORA, _PATH, _UPLOAD, _PASTE],
         )

@@ -1,0 +1,100 @@
+"""One backward pass through the original, to learn how an error at each layer's output would reach the logits.
+
+The gradient of KL from the original is 0 at the original, so the harm of a small error lies in the second
+derivative. At the logits that is diag(p) − p pᵀ, for the predicted probabilities p. So we send back a random
+vector that has just that covariance. Its gradient D at a layer's output then has the second derivative there
+as its own covariance. No labels are needed, and the noise is far less than a sampled label's would be.
+"""
+
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from qworkbench.models.bases import Bases
+from qworkbench.models.hooks import rows, watching
+from qworkbench.models.loaded import shared_copy
+from qworkbench.models.structure import Layer, Structure
+from qworkbench.pipeline.solve import finite
+from qworkbench.quant.hessian import HessianSum
+
+# One random vector makes a noisy weight, so no token counts for more than this many average ones.
+HEAVIEST_TOKEN = 8.0
+LOGIT_ROWS = 128
+
+
+def mixed_linearly(structure: Structure) -> set[str]:
+    """The layers whose outputs can make up for one another: the attention's, and those that end a branch.
+
+    Each hidden unit of the MLP goes through its own switch, so which errors cancel differs from token to token.
+    """
+    return {
+        layer.name
+        for block in structure.blocks
+        for stage in block.stages
+        for layer in stage.layers
+        if stage.ends or layer.projection.startswith(f"{block.attention}.")
+    }
+
+
+class Guidance:
+    """For each layer that is named: how much each calibration token matters, and how its outputs' errors add up."""
+
+    def __init__(self, model: PreTrainedModel, structure: Structure, names: Collection[str], seed: int) -> None:
+        self._model = shared_copy(model)
+        self._generator = torch.Generator().manual_seed(seed)
+        self._energies: dict[str, list[Tensor]] = {name: [] for name in names}
+        self._curvatures = {
+            name: HessianSum(structure.layers[name].outputs, model.device)
+            for name in mixed_linearly(structure).intersection(names)
+        }
+
+    @torch.enable_grad()
+    def add(self, window: Tensor) -> None:
+        """Trace one window of token ids. Windows must come in the order in which the batches hold them."""
+
+        def observe(name: str, given: Tensor, output: Any) -> None:
+            output.register_hook(partial(self._record, name))
+
+        def start(module: torch.nn.Module, args: Any, output: Tensor) -> Tensor:
+            return output.detach().requires_grad_().clone()  # some families go on to change it in place
+
+        model, ids = self._model, window[None]
+        with (
+            model.get_input_embeddings().register_forward_hook(start),
+            watching({name: model.get_submodule(name) for name in self._energies}, observe),
+        ):
+            logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0]
+        logits.backward(torch.cat([self._probe(some) for some in logits.detach().split(LOGIT_ROWS)]))
+
+    def token_weights(self, layers: Sequence[Layer]) -> Tensor:
+        """One for each calibration token, for layers that share an input. Their mean is about 1."""
+        energy = torch.stack([torch.cat(self._energies.pop(layer.name)) for layer in layers]).sum(0)
+        finite(energy, f"The gradient at {layers[0].name}")
+        return (energy / energy.mean()).clamp(max=HEAVIEST_TOKEN) if energy.any() else torch.ones_like(energy)
+
+    def curvatures(self, layers: Sequence[Layer], bases: Bases) -> dict[Layer, Tensor]:
+        """DᵀD for those layers that have one, in the basis that transforms have given their outputs."""
+        found = {}
+        for layer in layers:
+            if layer.name in self._curvatures:
+                basis = bases.output(layer.name)
+                found[layer] = basis.reader(basis.reader(self._curvatures.pop(layer.name).total()).T)
+        return found
+
+    def _probe(self, logits: Tensor) -> Tensor:
+        p = logits.float().softmax(-1)
+        signs = torch.randint(2, p.shape, generator=self._generator, dtype=torch.int8).to(p.device) * 2 - 1
+        probe = p.sqrt() * signs
+        return (probe - p * probe.sum(-1, keepdim=True)).to(logits.dtype)
+
+    def _record(self, name: str, gradient: Tensor) -> None:
+        D = rows(gradient)
+        energy = D.square().sum(1)
+        self._energies[name].append(energy)
+        if name in self._curvatures:
+            # The tokens' weights go into H, so here each counts only by the root of its own.
+            self._curvatures[name].add(D / energy.clamp(min=1e-30).pow(0.25)[:, None])
