@@ -1,5 +1,6 @@
 """Long work reports to a callback, and stops when that callback raises `Cancelled`."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,6 +9,9 @@ from typing import Any
 from tqdm import tqdm
 
 from qworkbench.errors import SettingError
+
+# A log file keeps every drawing of a bar, so it gets few.
+SECONDS_BETWEEN_DRAWINGS = {"screen": 0.1, "log": 5.0}
 
 
 @dataclass(frozen=True)
@@ -43,8 +47,7 @@ def reporting(callback: OnProgress | None, *, delay: float = 1.0) -> Iterator[On
             bars[0].update((bars[0].total or 0) - bars[0].n)  # the next task has begun, so this one is done
             bars.pop().close()
         if not bars:
-            layout = "{l_bar}{bar}| {n:.0f}/{total} {unit} [{elapsed}<{remaining}]"
-            bars.append(tqdm(desc=event.task, total=event.total, unit=event.unit, delay=delay, bar_format=layout))
+            bars.append(_bar(event, delay))
         bars[0].update(event.done - bars[0].n)
 
     try:
@@ -52,3 +55,16 @@ def reporting(callback: OnProgress | None, *, delay: float = 1.0) -> Iterator[On
     finally:
         for bar in bars:
             bar.close()
+
+
+def _bar(event: Progress, delay: float) -> tqdm:
+    on_screen = sys.stderr.isatty() or "ipykernel" in sys.modules
+    return tqdm(
+        desc=event.task,
+        total=event.total,
+        unit=event.unit,
+        delay=delay,
+        mininterval=SECONDS_BETWEEN_DRAWINGS["screen" if on_screen else "log"],
+        smoothing=0,  # steps are uneven, so time left goes by the mean rate
+        bar_format="{l_bar}{bar}| {n:.0f}/{total} {unit} [{elapsed}<{remaining}]",
+    )

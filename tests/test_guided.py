@@ -63,7 +63,7 @@ def test_the_backward_pass_predicts_the_kl_of_a_small_error(study, monkeypatch):
     name, window, probes = "model.layers.0.self_attn.o_proj", random_ids(1, 6), 200
     gradients = []
     monkeypatch.setattr(Guidance, "_record", lambda self, name, gradient: gradients.append(gradient))
-    traced = Guidance(study.model, study._structure, [name], seed=0)
+    traced = Guidance(study.model, study._structure, [name], tokens=6 * probes, seed=0)
     for _ in range(probes):
         traced.add(window[0])
 
@@ -80,8 +80,8 @@ def test_a_curvature_follows_its_layer_into_a_new_basis(study):
     rotated = study.quantize(qw.Recipe(method="quarot+float"))
     found = []
     for model, bases in [(study.model, rotated._loaded.bases), (rotated.model, Bases())]:
-        traced = Guidance(model, study._structure, [layer.name], seed=0)
-        traced.add(random_ids(1)[0])
+        traced = Guidance(model, study._structure, [layer.name], tokens=24, seed=0)
+        traced.add(random_ids(1, 24)[0])
         found.append(traced.curvatures([layer], bases)[layer])
     assert (found[0] - found[1]).norm() < 1e-3 * found[1].norm()
 

@@ -43,10 +43,14 @@ def mixed_linearly(structure: Structure) -> set[str]:
 class Guidance:
     """For each layer that is named: how much each calibration token matters, and how its outputs' errors add up."""
 
-    def __init__(self, model: PreTrainedModel, structure: Structure, names: Collection[str], seed: int) -> None:
+    def __init__(
+        self, model: PreTrainedModel, structure: Structure, names: Collection[str], tokens: int, seed: int
+    ) -> None:
         self._model = shared_copy(model)
         self._generator = torch.Generator().manual_seed(seed)
-        self._energies: dict[str, list[Tensor]] = {name: [] for name in names}
+        # Made beforehand: small tensors kept from amid a backward pass would stop its memory from being used again.
+        self._energies = {name: torch.zeros(tokens, device=model.device, dtype=torch.float32) for name in names}
+        self._traced = 0
         self._curvatures = {
             name: HessianSum(structure.layers[name].outputs, model.device)
             for name in mixed_linearly(structure).intersection(names)
@@ -69,10 +73,11 @@ class Guidance:
         ):
             logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0]
         logits.backward(torch.cat([self._probe(some) for some in logits.detach().split(LOGIT_ROWS)]))
+        self._traced += len(window)
 
     def token_weights(self, layers: Sequence[Layer]) -> Tensor:
         """One for each calibration token, for layers that share an input. Their mean is about 1."""
-        energy = torch.stack([torch.cat(self._energies.pop(layer.name)) for layer in layers]).sum(0)
+        energy = torch.stack([self._energies.pop(layer.name) for layer in layers]).sum(0)
         finite(energy, f"The gradient at {layers[0].name}")
         return (energy / energy.mean()).clamp(max=HEAVIEST_TOKEN) if energy.any() else torch.ones_like(energy)
 
@@ -94,7 +99,7 @@ class Guidance:
     def _record(self, name: str, gradient: Tensor) -> None:
         D = rows(gradient)
         energy = D.square().sum(1)
-        self._energies[name].append(energy)
+        self._energies[name][self._traced : self._traced + len(energy)] = energy
         if name in self._curvatures:
             # The tokens' weights go into H, so here each counts only by the root of its own.
             self._curvatures[name].add(D / energy.clamp(min=1e-30).pow(0.25)[:, None])

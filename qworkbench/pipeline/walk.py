@@ -107,7 +107,8 @@ class Walk:
             windows += write_windows(self._original, windows, wanted, recipe.seed or 0, tick)
         all_ids = batches(windows, self._model.device)
         if recipe._stack["solver"] == "guided":
-            self._guidance = Guidance(self._original.model, self._structure, self._schemes, recipe.seed or 0)
+            total = sum(map(len, windows))
+            self._guidance = Guidance(self._original.model, self._structure, self._schemes, total, recipe.seed or 0)
             for done, window in enumerate(window for ids in all_ids for window in ids):
                 report(Progress("Tracing errors", done, len(windows), "samples"))
                 self._guidance.add(window)

@@ -5,6 +5,7 @@ chats: given only the opening of a user's turn, it makes up the question as well
 """
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -39,7 +40,8 @@ def write_windows(
     sampler = _Sampler(seed, loaded.name, tick)
     windows: list[tuple[int, ...]] = []
     for size in sorted({len(prompt) for prompt in prompts}):
-        for ids in torch.tensor([prompt for prompt in prompts if len(prompt) == size]).split(BATCH):
+        alike = torch.tensor([prompt for prompt in prompts if len(prompt) == size])
+        for ids in alike.tensor_split(math.ceil(len(alike) / BATCH)):
             ids, sampler.before = ids.to(model.device), len(windows) * length
             written = model.generate(
                 input_ids=ids,
