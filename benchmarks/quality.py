@@ -95,7 +95,8 @@ def apart(function: Callable[..., Figures], *args: object) -> Figures:
 
 
 def output_of(*command: object) -> str:
-    return subprocess.run([str(part) for part in command], check=True, stdout=subprocess.PIPE, text=True).stdout
+    with tempfile.TemporaryDirectory() as scratch:  # some tools leave logs in the current folder
+        return subprocess.check_output([str(part) for part in command], cwd=scratch, text=True)
 
 
 def table(rows: dict[str, Figures]) -> str:
@@ -141,15 +142,19 @@ def compare(args: argparse.Namespace, work: Path) -> dict[str, Figures]:
     return rows
 
 
+def absolute(path: str) -> Path:
+    return Path(path).absolute()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--tools", type=Path, required=True)
-    parser.add_argument("--peer-python", default=sys.executable)
-    parser.add_argument("--gptqmodel-python", default=sys.executable)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tools", type=absolute, required=True)
+    parser.add_argument("--peer-python", type=absolute, default=sys.executable)
+    parser.add_argument("--gptqmodel-python", type=absolute, default=sys.executable)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub id")
     parser.add_argument("--bits", type=int, default=4)
     parser.add_argument("--only", nargs="+", choices=[*OURS, *PEERS], default=[*OURS, *PEERS])
-    parser.add_argument("--keep", type=Path)
+    parser.add_argument("--keep", type=absolute)
     parser.add_argument("--chart", type=Path)
     args = parser.parse_args()
 

@@ -6,8 +6,11 @@ from transformers import AutoModelForCausalLM
 
 import qworkbench as qw
 from qworkbench.formats.writing import READ_BY_TRANSFORMERS
+from qworkbench.models.hooks import input_of
 from qworkbench.models.shell import Shell, moved
 from qworkbench.models.structure import find_structure
+from qworkbench.pipeline.replay import Replay
+from qworkbench.pipeline.store import Store
 from qworkbench.runtime.packed_linear import packed_layers
 from tests.support import logits, random_ids, study_of
 from tests.tiny import FAMILIES, tiny_model, tiny_tokenizer
@@ -50,6 +53,21 @@ def test_m1_m2_replaying_the_blocks_equals_the_forward_pass_and_leaves_no_trace(
         assert torch.equal(once, stream)
     torch.testing.assert_close(shell.logits(stream), logits(model, ids))
     assert torch.equal(logits(shell.model, ids), logits(model, ids))
+
+
+@pytest.mark.parametrize("family", [*ALL, "falcon"])
+@torch.no_grad()
+def test_a_replay_that_skips_final_branches_gives_what_the_whole_block_does(family):
+    model = tiny_model(family, **ALL.get(family, {}))
+    shell, stages = Shell(model), find_structure(model).blocks[0].stages
+    block, entering = shell.blocks[0], Store([40])
+    entering[0], calls = shell.enter(random_ids(1, 40))
+    replay = Replay(block, calls[:1], entering)
+    for stage in stages:
+        whole = input_of(block.get_submodule(stage.layers[0].projection), lambda: calls[0](block, entering[0]))
+        torch.testing.assert_close(list(replay.inputs(stage, stage.layers[0])), [whole])
+        replay.settle(stage, last=stage is stages[-1])
+    torch.testing.assert_close(replay.run(0), calls[0](block, entering[0]))
 
 
 @pytest.mark.parametrize("family", OTHERS)

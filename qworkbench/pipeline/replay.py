@@ -24,6 +24,8 @@ class Replay:
         self._entering = entering
         self._final: dict[Branch, Callable[[int], Tensor]] = {}
         self._written: list[Store] = []
+        self._settled: list[Stage] = []
+        self._idle_norms: set[str] = set()
         self._kept_inputs = entering.another()
 
     def inputs(self, stage: Stage, layer: Layer) -> Iterator[Tensor]:
@@ -42,8 +44,11 @@ class Replay:
         return sum((outputs[batch].view_as(entering) for outputs in self._written), entering)
 
     def settle(self, stage: Stage, *, last: bool) -> None:
+        self._settled.append(stage)
         if not stage.ends:
             return
+        if stage.writes_stream:
+            self._idle_norms |= _norms_of(stage.ends, self._settled)
         layer = self.block.get_submodule(stage.layers[0].projection)
         inputs, self._kept_inputs = self._kept_inputs, self._entering.another()
 
@@ -67,4 +72,15 @@ class Replay:
                 answer = output(batch) if extra is None else (output(batch), *[None] * extra)
                 module = self.block.get_submodule(branch.name)
                 stack.enter_context(standing_in(module, lambda *args, answer=answer, **kwargs: answer))
+            for norm in self._idle_norms:
+                stack.enter_context(standing_in(self.block.get_submodule(norm), lambda x, *args, **kwargs: x))
             return self._calls[batch](self.block, self._entering[batch])
+
+
+def _norms_of(branch: Branch, stages: Sequence[Stage]) -> set[str]:
+    """The norms that feed this branch alone. Once it is final, nothing reads their outputs."""
+    return {
+        stage.norm
+        for stage in stages
+        if stage.norm and all(layer.projection.split(".")[0] == branch.name for layer in stage.layers)
+    }

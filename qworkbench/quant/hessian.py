@@ -21,8 +21,10 @@ class HessianSum:
             self._lower[start:end, :end].addmm_(X[:, start:end].T, X[:, :end])
 
     def total(self) -> Tensor:
-        """H itself. It is finished in place, so nothing can be added afterwards."""
-        return self._lower.tril_().add_(self._lower.tril(-1).T)
+        """H itself, with the strips mirrored to above the diagonal."""
+        for start in range(STRIP, len(self._lower), STRIP):
+            self._lower[:start, start : start + STRIP] = self._lower[start : start + STRIP, :start].T
+        return self._lower
 
 
 @dataclass(frozen=True)
