@@ -9,6 +9,7 @@ import ipywidgets as widgets
 from qworkbench.errors import SettingError
 from qworkbench.recipe import GRIDS, METHODS, NAMED_RECIPES, Recipe
 from qworkbench.recipe.methods import parse_stack, stack_name, stack_settings
+from qworkbench.recipe.recipe import METHOD_SETTINGS
 from qworkbench.recipe.settings import CHOICES, ROUNDINGS
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import (
@@ -19,6 +20,7 @@ from qworkbench.widgets.controls import (
     fold,
     replace_children,
     row,
+    set_style,
     show,
     styled,
 )
@@ -32,6 +34,11 @@ _LEVELS = [("Integers" if name == "int" else name.upper(), name) for name in GRI
 _LEVELS_TIP = "The values that a weight may take"
 _ROUNDINGS = [("Float", None), *((name, name) for name in ROUNDINGS)]
 _TOKENS = [("All", None), *((f"{n:,}", n) for n in (2048, 4096, 8192, 16384))]
+_PRESET_TIPS = {
+    "fast": "A quick look, from a little of the calibration",
+    "default": "Each layer cancels the error of those before it",
+    "best": "Loses the least, and takes several times as long",
+}
 _SETTING_LABELS = {
     "act_order": ("Largest inputs first", "act_order: round the columns with the largest inputs first"),
     "damping": ("Damping", "Added to the Hessian's diagonal, as a share of its mean"),
@@ -90,22 +97,20 @@ class RecipeForm(widgets.Box):
             for key, value in method.settings.items()
         }
         self._overrides = column()
-        presets = [
-            button(f"Recipe: {name}", "Fill the form with it", partial(self._write_named, name), "chip")
+        self._presets = {
+            name: button(name.title(), _PRESET_TIPS[name], partial(self._write_method, Recipe.named(name)), "chip")
             for name in NAMED_RECIPES
-        ]
+        }
         more = fold(
             "Single layers, stacks and solver settings",
             row(styled(self._stacked, "grow"), *self._settings.values()),
             row(*rare.values()),
             row(styled(self._skip, "grow")),
             self._overrides,
-            row(
-                button("Add an override", "Give some layers other settings", lambda: self._add_override("", {})),
-                *presets,
-            ),
+            row(button("Add an override", "Give some layers other settings", lambda: self._add_override("", {}))),
         )
-        super().__init__([row(self._method, *main.values()), self._about, more])
+        presets = styled(row(*self._presets.values()), "tight")
+        super().__init__([presets, row(self._method, *main.values()), self._about, more])
         styled(self, "column", "tight")
         self.write(Recipe())
         for control in (self._method, self._stacked, *self._plain.values(), self._skip, *self._settings.values()):
@@ -127,17 +132,10 @@ class RecipeForm(widgets.Box):
         )
 
     def write(self, recipe: Recipe) -> None:
-        self._method.value, *others = recipe.method.split("+")
-        self._stacked.value = ", ".join(others)
+        self._write_method(recipe)
         for key, control in self._plain.items():
             _select(control, getattr(recipe, key))
         self._skip.value = ", ".join(recipe.skip)
-        for key, control in self._controls_of(recipe._stack).items():
-            given = getattr(recipe, key)
-            if isinstance(control, widgets.Text):
-                control.value = "" if given is None else str(given)
-            else:
-                control.value = stack_settings(recipe._stack)[key] if given is None else given
         replace_children(self._overrides, [])
         for pattern, settings in recipe.overrides.items():
             self._add_override(pattern, settings)
@@ -155,6 +153,8 @@ class RecipeForm(widgets.Box):
         for key, control in self._plain.items():
             show(control, key not in fixed)
         show(self._overrides, self._overrides.children)
+        for name, chip in self._presets.items():
+            set_style(chip, "current", self._solves_as(Recipe.named(name)))
 
     def show_automatic(self, resolved: Recipe) -> None:
         """In each number's empty box, show what the plan chose for it."""
@@ -186,8 +186,24 @@ class RecipeForm(widgets.Box):
         }
         return {key for key, is_fixed in fixed.items() if is_fixed}
 
-    def _write_named(self, name: str) -> None:
-        self.write(Recipe.named(name))
+    def _write_method(self, recipe: Recipe) -> None:
+        """Take how the recipe solves, and leave the bits, groups and layers as the user has them."""
+        self._method.value, *others = recipe.method.split("+")
+        self._stacked.value = ", ".join(others)
+        _select(self._plain["max_tokens"], recipe.max_tokens)
+        for key, control in self._controls_of(recipe._stack).items():
+            given = getattr(recipe, key)
+            if isinstance(control, widgets.Text):
+                control.value = "" if given is None else str(given)
+            else:
+                control.value = stack_settings(recipe._stack)[key] if given is None else given
+
+    def _solves_as(self, named: Recipe) -> bool:
+        try:
+            own = self.read()
+        except SettingError:
+            return False
+        return all(getattr(own, key) == getattr(named, key) for key in ("method", "max_tokens", *METHOD_SETTINGS))
 
     def _add_override(self, pattern: str, settings: Mapping[str, Any]) -> None:
         self._overrides.children += (_Override(pattern, settings, self._on_change, self._drop_override),)

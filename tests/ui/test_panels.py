@@ -215,11 +215,26 @@ def test_stacks_grids_and_named_recipes_are_within_the_forms_reach(study, opened
     assert clicked.recipe == study.plan(qw.Recipe(method="awq+gptq+descent", **settings)).recipe
     fill(panel, {"Stack with": "smoothquant"})
     assert "do the same job" in words(panel) and control(panel, "Run").disabled
-    click(panel, "Recipe: fast")
+    fill(panel, {"Levels": "int", "Activations": None})
+    click(panel, "Fast")
     assert repr(qw.Recipe.named("fast")) in python(panel)
     assert control(panel, "Ridge").placeholder == str(study.plan().recipe.ridge) != "0.4"
     fill(panel, {"Method": "hqq"})
     assert "Recipe(method='hqq', bits=4)" in python(panel)
+
+
+def test_a_named_recipe_changes_the_method_alone_and_is_lit_while_it_holds(study, opened):
+    def lit():
+        return [name for name in ("Fast", "Default", "Best") if "qw-current" in control(panel, name)._dom_classes]
+
+    panel = opened(panels.QuantizePanel, study)
+    assert lit() == ["Default"]
+    fill(panel, {"Bits": 3, "Leave in float": "down_proj"})
+    click(panel, "Best")
+    assert repr(qw.Recipe.named("best", bits=3, skip=["down_proj"])) in python(panel)
+    assert lit() == ["Best"]
+    fill(panel, {"Sweeps": 3})
+    assert lit() == []
 
 
 def test_a_conflict_blocks_the_run_until_it_is_mended(study, opened):
