@@ -12,6 +12,7 @@ from qworkbench.measure.layer_errors import ErrorMeter
 from qworkbench.models.devices import explaining_memory_errors
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure import Structure
+from qworkbench.pipeline.memory import remedy
 from qworkbench.pipeline.walk import Walk
 from qworkbench.progress import OnProgress, Progress, reporting, silent
 from qworkbench.results.calibration import Calibration
@@ -116,7 +117,7 @@ class Job:
         def tick(fraction: float) -> None:
             checked(Progress("Quantizing", self.blocks_done + fraction, self.blocks, "blocks"))
 
-        with explaining_memory_errors("Calibrate on fewer or shorter samples, or use method='rtn'."):
+        with explaining_memory_errors(remedy(self.plan.recipe)):
             started = time.perf_counter()
             if not self.blocks_done:
                 walk.prepare(checked)

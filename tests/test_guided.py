@@ -150,3 +150,48 @@ def test_a_broken_model_is_named_before_any_block_is_solved(study):
     for own_tokens, message in [(128, "wrote calibration text"), (0, "The gradient at")]:
         with pytest.raises(qw.QWorkbenchError, match=message):
             study.quantize(qw.Recipe(method="guided", own_tokens=own_tokens))
+
+
+@pytest.mark.parametrize("settings", [{"own_tokens": 256}, {"method": "autoround", "steps": 4}])
+def test_gradients_are_taken_in_inference_mode_and_of_a_model_made_there(settings):
+    recipe = qw.Recipe.named("best", **settings)
+    expected = study_of("llama").quantize(recipe)
+    with torch.inference_mode():
+        study = study_of("llama")
+        assert_same_weights(study.quantize(recipe), expected)
+    assert_same_weights(study.quantize(recipe), expected)
+
+
+BROKEN_TEMPLATES = [
+    "{{ raise_exception('no') }}",
+    "{% for m in messages %}{% for c in m.content %}{{ c.text }}{% endfor %}{% endfor %}",
+    {"rag": "{{ messages }}"},
+]
+
+
+@pytest.mark.parametrize("template", BROKEN_TEMPLATES)
+def test_the_default_calibration_does_without_chats_that_the_template_will_not_take(template):
+    study = study_of("llama")
+    study.tokenizer.chat_template = template
+    calibration = study.calibrate(samples=8)
+    assert len(calibration.windows) == 8 and "chats" not in calibration.text
+    assert any("only prose is used" in notice for notice in calibration.notices)
+
+
+@pytest.mark.parametrize("template", [*BROKEN_TEMPLATES, "Be kind. " * 60 + "{{ messages[0].content }}"])
+def test_the_model_writes_prose_alone_if_it_cannot_open_a_chat(template):
+    study = study_of("llama")
+    study.tokenizer.chat_template = template
+    given = study.calibration.windows
+    assert "will write no chats" in study.plan(qw.Recipe.named("best")).notices[0]
+    windows = write_windows(study._original, given, 512, 0, lambda tokens: None)
+    assert {window[:48] for window in windows} <= {own[:48] for own in given} and len(windows) == 4
+
+
+def test_too_much_text_to_write_is_blamed_on_own_tokens(study):
+    assert "lower own_tokens" in study.plan(qw.Recipe.named("best", own_tokens=10**10)).conflicts[0]
+
+
+def test_a_named_recipe_drops_the_settings_of_a_method_that_is_replaced():
+    assert qw.Recipe.named("best", method="gptq") == qw.Recipe(method="gptq")
+    assert qw.Recipe.named("best", method="awq+guided").own_tokens == qw.Recipe.named("best").own_tokens

@@ -12,9 +12,8 @@ from typer import Argument, Option
 from qworkbench.cli.options import TEXT_HELP, Device, Dtype, Json, Trust, print_json
 from qworkbench.errors import SettingError, warn
 from qworkbench.progress import reporting
-from qworkbench.recipe import GRIDS, METHODS, NAMED_RECIPES, Recipe
-from qworkbench.recipe.methods import stack_settings
-from qworkbench.recipe.recipe import METHOD_SETTINGS, read_settings
+from qworkbench.recipe import GRIDS, METHODS, NAMED_RECIPES
+from qworkbench.recipe.recipe import amended, read_settings
 
 
 def quantize(
@@ -42,7 +41,8 @@ def quantize(
     flags: dict[str, Any] = {"method": method, "grid": grid, "bits": bits, "symmetric": False if asymmetric else None}
     flags["group_size"] = None if group_size is None else _value(group_size)
     flags = {name: value for name, value in flags.items() if value is not None} | dict(map(_setting, settings or []))
-    chosen = _with_flags(_named_or_file(recipe), skip or [], flags)
+    chosen = amended(_named_or_file(recipe), flags)
+    chosen = replace(chosen, skip=(*chosen.skip, *(skip or [])))
 
     from qworkbench.formats import find_format
     from qworkbench.formats.folder import check_destination
@@ -84,7 +84,8 @@ def quantize(
         )
     else:
         print(f"Quantized to {variant.bits_per_weight:.2f} bits per weight in {seconds:.0f} s", end="")
-        print(f", on {tokens:,} tokens of {study.calibration.text}." if study.calibration else ".")
+        own = f", and {chosen.own_tokens:,} that the model wrote" if chosen.own_tokens else ""
+        print(f", on {tokens:,} tokens of {study.calibration.text}{own}." if study.calibration else ".")
         print(f"{replace(saved, notices=())}\n\nTo load it elsewhere:\n\n{saved.usage}")
 
 
@@ -111,15 +112,3 @@ def _named_or_file(recipe: str) -> Mapping[str, Any]:
             f"{recipe!r} is neither a recipe's name nor a file.", f"Give {', '.join(NAMED_RECIPES)} or a JSON file."
         )
     return read_settings(Path(recipe))
-
-
-def _with_flags(settings: Mapping[str, Any], skip: list[str], flags: Mapping[str, Any]) -> Recipe:
-    """A flag wins over the recipe. If it changes the method, the settings of methods that are gone go too."""
-    base = Recipe(**settings)
-    new = Recipe(method=flags.get("method", base.method))
-    staying = {name for method in {*base._stack.values()} & {*new._stack.values()} for name in METHODS[method].settings}
-    gone = METHOD_SETTINGS - (staying & {*stack_settings(new._stack)})
-    if not (new._calibrated or base.static_activations):
-        gone.add("max_tokens")
-    recipe = Recipe(**{name: value for name, value in settings.items() if name not in gone} | dict(flags))
-    return replace(recipe, skip=(*recipe.skip, *skip))

@@ -69,14 +69,19 @@ class LoadedModel:
         )
 
 
-def shared_copy(model: PreTrainedModel) -> PreTrainedModel:
+def shared_copy(model: PreTrainedModel, *, for_gradients: bool = False) -> PreTrainedModel:
     """New modules and new Parameters over the same storage, which costs no memory.
 
     Layers of the copy can be hooked, replaced, moved or cast, and the original stays as it was. Sharing
     the Parameters themselves would not do: `.to()` changes a Parameter in place.
+    Gradients cannot pass tensors that were made in inference mode, so `for_gradients` copies those.
     """
-    shared: dict[int, object] = {id(buffer): buffer.detach() for buffer in model.buffers()}
-    shared |= {id(p): nn.Parameter(p.detach(), requires_grad=False) for p in model.parameters()}
+
+    def alias(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach().clone() if for_gradients and tensor.is_inference() else tensor.detach()
+
+    shared: dict[int, object] = {id(buffer): alias(buffer) for buffer in model.buffers()}
+    shared |= {id(p): nn.Parameter(alias(p), requires_grad=False) for p in model.parameters()}
     return copy.deepcopy(model, shared).eval()
 
 

@@ -46,7 +46,7 @@ class Guidance:
     def __init__(
         self, model: PreTrainedModel, structure: Structure, names: Collection[str], tokens: int, seed: int
     ) -> None:
-        self._model = shared_copy(model)
+        self._model = shared_copy(model, for_gradients=True)
         self._generator = torch.Generator().manual_seed(seed)
         # Made beforehand: small tensors kept from amid a backward pass would stop its memory from being used again.
         self._energies = {name: torch.zeros(tokens, device=model.device, dtype=torch.float32) for name in names}

@@ -37,6 +37,11 @@ def working_memory(recipe: Recipe, loaded: LoadedModel, structure: Structure, am
     return 4 * float32_copies + held + guidance
 
 
+def remedy(recipe: Recipe) -> str:
+    own = "lower own_tokens, " if recipe.own_tokens else ""
+    return f"Calibrate on fewer or shorter samples, {own}remove variants, or use method='rtn'."
+
+
 def _guidance(loaded: LoadedModel, structure: Structure, window: int) -> int:
     """Every layer's curvature, and what one window's backward pass holds on to."""
     curvatures = 4 * sum(structure.layers[name].outputs ** 2 for name in mixed_linearly(structure))

@@ -10,7 +10,7 @@ from qworkbench.models.devices import free_memory
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure import Structure
 from qworkbench.pipeline.conflicts import find_conflicts, mended
-from qworkbench.pipeline.memory import Amount, working_memory
+from qworkbench.pipeline.memory import Amount, remedy, working_memory
 from qworkbench.pipeline.quarot import is_tied
 from qworkbench.pipeline.resolve import AUTO_GROUPS, resolved, scheme_of
 from qworkbench.quant.hadamard import has_hadamard
@@ -18,7 +18,9 @@ from qworkbench.recipe import Recipe, covered
 from qworkbench.results.base import size
 from qworkbench.results.calibration import Calibration
 from qworkbench.results.plan import Plan
+from qworkbench.runtime.own_text import chat_opening
 from qworkbench.text.calibration import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN
+from qworkbench.text.chats import has_template
 
 
 def make_plan(
@@ -51,6 +53,8 @@ def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amou
     format = find_format(format_name) if format_name else default_format(packed)
     conflicts = find_conflicts(recipe, loaded, structure, contents)
     notices = [*_fused_notices(structure, packed), *_recipe_notices(recipe, structure)]
+    if recipe.own_tokens and has_template(loaded.tokenizer) and not chat_opening(loaded):
+        notices.append("The model will write no chats of its own: its template fails, or has too long an opening.")
     added = 0
     if "rotation" in recipe._stack and is_tied(loaded.model):
         added = loaded.model.get_input_embeddings().weight.numel()
@@ -70,8 +74,7 @@ def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amou
     memory = bits // 8 + working_memory(recipe, loaded, structure, amount)
     if memory > (free := free_memory(loaded.model.device)):
         conflicts.append(
-            f"The job needs about {size(memory)}, and {loaded.model.device} has {size(free)} free. "
-            "Calibrate on fewer or shorter samples, remove variants, or use method='rtn'."
+            f"The job needs about {size(memory)}, and {loaded.model.device} has {size(free)} free. {remedy(recipe)}"
         )
     return Plan(
         recipe=recipe,

@@ -41,6 +41,6 @@ class Store:
 
 
 def holding_dtype(running: torch.dtype, stored: torch.dtype) -> torch.dtype:
-    """A bfloat16 model is made for bfloat16 activations, so it loses nothing by them when it runs wider for speed.
+    """A bfloat16 model is made for bfloat16 activations, so it loses little by them when it runs wider for speed.
     float16 is not used so, since it can overflow."""
     return stored if stored == torch.bfloat16 else running

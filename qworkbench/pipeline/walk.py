@@ -60,14 +60,16 @@ class Walk:
 
     Between blocks only the residual streams are kept, one tensor for each calibration batch: the
     quantized model's, and for methods that aim at the original, the original's too.
+    Some methods take gradients, so the walk leaves any inference mode that its caller is in.
     """
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def __init__(
         self, original: LoadedModel, structure: Structure, plan: Plan, calibration: Calibration | None
     ) -> None:
         recipe = self._recipe = plan.recipe
-        self._model = shared_copy(original.model)
+        self._model = shared_copy(original.model, for_gradients="tuning" in recipe._stack)
         self._structure = structure
         self._original = original
         self._calibration = calibration
@@ -93,6 +95,7 @@ class Walk:
     def notices(self) -> list[str]:
         return [*(self._transforms.notices if self._transforms else ()), *self._solver.notices]
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def prepare(self, report: OnProgress) -> None:
         """Call this once, before the first block. `report` may raise to stop the work."""
@@ -114,6 +117,7 @@ class Walk:
                 self._guidance.add(window)
         self._enter(all_ids)
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def quantize_block(self, index: int, tick: Callable[[float], None]) -> None:
         """`tick` is told the fraction of the block that is done, and may raise to stop the work."""

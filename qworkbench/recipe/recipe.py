@@ -18,7 +18,7 @@ METHOD_SETTINGS = {name for method in METHODS.values() for name in method.settin
 NAMED_RECIPES: Mapping[str, Mapping[str, Any]] = {
     "fast": {"max_tokens": 2048},
     "default": {},
-    "best": {"method": "guided+descent", "own_tokens": 16384, "sweeps": 1},
+    "best": {"method": "guided+descent", "own_tokens": 24576, "sweeps": 1},
 }
 
 
@@ -173,12 +173,23 @@ class Recipe(metaclass=_RefusesUnknownSettings):
         """One of the named recipes, with any of its settings changed."""
         if name not in NAMED_RECIPES:
             raise SettingError(f"There is no recipe named {name!r}.", choices(name, NAMED_RECIPES))
-        return cls(**{**NAMED_RECIPES[name], **settings})
+        return amended(NAMED_RECIPES[name], settings)
 
     @classmethod
     def open(cls, path: str | PathLike[str]) -> "Recipe":
         """Read a JSON recipe, such as the `recipe.json` in a saved checkpoint."""
         return cls(**read_settings(expanded(path)))
+
+
+def amended(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> Recipe:
+    """A change wins over a setting. If it changes the method, the settings of methods that are gone go too."""
+    base = Recipe(**settings)
+    new = Recipe(method=changes.get("method", base.method))
+    staying = {name for method in {*base._stack.values()} & {*new._stack.values()} for name in METHODS[method].settings}
+    gone = METHOD_SETTINGS - (staying & {*stack_settings(new._stack)})
+    if not (new._calibrated or base.static_activations):
+        gone.add("max_tokens")
+    return Recipe(**{name: value for name, value in settings.items() if name not in gone} | dict(changes))
 
 
 def read_settings(path: Path) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
-from qworkbench.errors import NumericalError
+from qworkbench.errors import NumericalError, TextError
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.text.chats import has_template, opening_ids
 from qworkbench.text.tokens import spread
@@ -30,8 +30,9 @@ def write_windows(
     """Windows of about `tokens` tokens in all. `tick` is told how many there are so far."""
     length = min(loaded.window_length(LENGTH), max(tokens, 2))
     count = max(1, round(tokens / length))
-    chats = round(CHAT_SHARE * count) if has_template(loaded.tokenizer) else 0
-    prompts: list[Sequence[int]] = [opening_ids(loaded.tokenizer)[: length - 1]] * chats if chats else []
+    opening = chat_opening(loaded)
+    chats = round(CHAT_SHARE * count) if opening else 0
+    prompts: list[Sequence[int]] = [opening[: length - 1]] * chats
     prompts += _scraps(calibration, count - chats, min(SCRAP, length // 2))
 
     # The same layers, with no stop token, so that every window comes to its full length.
@@ -52,6 +53,15 @@ def write_windows(
             )
             windows += map(tuple, written.tolist())
     return windows
+
+
+def chat_opening(loaded: LoadedModel) -> list[int]:
+    """How a chat starts. It is empty without a template that works, and leaves room for the chat itself."""
+    try:
+        opening = opening_ids(loaded.tokenizer) if has_template(loaded.tokenizer) else []
+    except TextError:
+        return []
+    return opening if 2 * len(opening) <= loaded.window_length(LENGTH) else []
 
 
 def _scraps(windows: Sequence[Sequence[int]], count: int, size: int) -> list[Sequence[int]]:

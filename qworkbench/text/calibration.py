@@ -42,7 +42,10 @@ def make_calibration(
             # A model that starts every prompt with BOS has its largest activations there, so it must see one.
             bos = loaded.tokenizer.bos_token_id
             lead = [bos] if loaded.tokenizer("a").input_ids[0] == bos else []
-            chats = _some_chats(loaded, samples, length) if source is None else []
+            wanted = samples // SAMPLES_PER_CHAT if source is None and has_template(loaded.tokenizer) else 0
+            chats = _some_chats(loaded, wanted, length)
+            if wanted and not chats:
+                notices.append("The model's template does not take the built-in chats, so only prose is used.")
             text = _text_windows(loaded, corpus.text, samples - len(chats), length - len(lead))
             windows = [*([*lead, *ids] for ids in text), *chats]
             name += " and built-in chats" if chats else ""
@@ -70,10 +73,13 @@ def at_most(calibration: Calibration, tokens: int | None) -> Calibration:
     return replace(calibration, windows=windows, hash=fingerprint(windows))
 
 
-def _some_chats(loaded: LoadedModel, samples: int, length: int) -> list[list[int]]:
+def _some_chats(loaded: LoadedModel, count: int, length: int) -> list[list[int]]:
     """A chat model that is calibrated on prose alone is tuned for the wrong text, so the default has chats in it."""
-    chats = sample_chats()[: samples // SAMPLES_PER_CHAT] if has_template(loaded.tokenizer) else []
-    return [templated_ids(loaded.tokenizer, chat, to_answer=False)[:length] for chat in chats]
+    try:
+        chats = [templated_ids(loaded.tokenizer, chat, to_answer=False) for chat in sample_chats()[:count]]
+    except TextError:
+        return []
+    return [ids[:length] for ids in chats if ids]
 
 
 def _text_windows(loaded: LoadedModel, text: str, samples: int, length: int) -> Sequence[Sequence[int]]:

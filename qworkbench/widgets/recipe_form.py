@@ -46,7 +46,7 @@ _SETTING_LABELS = {
         "Ridge",
         "How firmly the correction of earlier layers' errors is held back. Left alone, it rises for few tokens",
     ),
-    "output_damping": ("Row damping", "output_damping: the larger it is, the less one output is asked to make up for another"),
+    "output_damping": ("Row damping", "output_damping: the larger it is, the less one row makes up for another"),
     "own_tokens": ("Own tokens", "How much more calibration text the model writes for itself"),
     "online_rotations": ("Online rotations", "Also the rotations that must run with the model. They cannot be saved."),
     "awq_scales": ("Scale by", "The activations' sizes alone, or those and the weights'"),
