@@ -132,11 +132,12 @@ def compare(args: argparse.Namespace, work: Path) -> dict[str, Figures]:
     work.mkdir(parents=True, exist_ok=True)
     if not calibration.exists():
         output_of(sys.executable, referee, "--reference", args.model, "calibration", calibration)
-    for name in args.only:
-        out = work / f"{name}, {args.bits} bits"
+    folders = {name: work / f"{name}, {args.bits} bits" for name in args.only}
+    for name, out in folders.items():
         ours = partial(apart, run_ours, name, args.model, args.bits, calibration, out)
         quantize = ours if name in OURS else partial(run_peer, name, args, calibration, out)
         rows[name] = kept(Path(f"{out}, cost.json"), quantize)
+    for name, out in folders.items():
         rows[name] |= kept(Path(f"{out}, scores.json"), partial(apart, score, referee, args.model, out, work))
         print(json.dumps(rows[name]), flush=True)
     return rows
