@@ -37,6 +37,12 @@ PEERS = {
     "AutoRound light": ["run_autoround.py"],
     "AutoRound 200": ["run_autoround.py", "--iters", "200"],
 }
+# llm-compressor's AWQ pins memory for an accelerator even when there is none, and fails. Pinning changes no result.
+WITHOUT_PINNING = """
+import runpy, sys, torch
+torch.Tensor.pin_memory = lambda tensor: tensor
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
 YARDSTICK = "llm-compressor GPTQ"
 
 
@@ -61,7 +67,8 @@ def run_peer(name: str, args: argparse.Namespace, calibration: Path, out: Path) 
     options += ["--bits", str(args.bits), "--model", args.model]
     scripts, gptq_layout = args.tools / "peers", name == "GPTQModel"
     python, saved = (args.gptqmodel_python, f"{out} packed") if gptq_layout else (args.peer_python, out)
-    cost = json.loads(output_of(python, scripts / script, calibration, saved, *options).splitlines()[-1])
+    launcher = [python, "-c", WITHOUT_PINNING] if name == "llm-compressor AWQ" else [python]
+    cost = json.loads(output_of(*launcher, scripts / script, calibration, saved, *options).splitlines()[-1])
     if gptq_layout:
         output_of(sys.executable, scripts / "unpack_gptq.py", saved, out)
     return cost
@@ -131,7 +138,9 @@ def compare(args: argparse.Namespace, work: Path) -> dict[str, Figures]:
     referee, calibration, rows = args.tools / "referee.py", work / "calibration.json", {}
     work.mkdir(parents=True, exist_ok=True)
     if not calibration.exists():
-        output_of(sys.executable, referee, "--reference", args.model, "calibration", calibration)
+        output_of(
+            sys.executable, referee, "--reference", args.model, "--windows", args.samples, "calibration", calibration
+        )
     folders = {name: work / f"{name}, {args.bits} bits" for name in args.only}
     for name, out in folders.items():
         ours = partial(apart, run_ours, name, args.model, args.bits, calibration, out)
@@ -154,13 +163,14 @@ def main() -> None:
     parser.add_argument("--gptqmodel-python", type=absolute, default=sys.executable)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub id")
     parser.add_argument("--bits", type=int, default=4)
+    parser.add_argument("--samples", type=int, default=32, help="calibration windows of 512 tokens")
     parser.add_argument("--only", nargs="+", choices=[*OURS, *PEERS], default=[*OURS, *PEERS])
     parser.add_argument("--keep", type=absolute)
     parser.add_argument("--chart", type=Path)
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
-        rows = compare(args, (args.keep or Path(scratch)) / Path(args.model).name)
+        rows = compare(args, (args.keep or Path(scratch)) / f"{Path(args.model).name}, {args.samples} samples")
     print(table(rows))
     if args.chart:
         chart(rows, args.chart)
