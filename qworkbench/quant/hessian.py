@@ -60,6 +60,7 @@ def factor(H: Tensor, damping: float, act_order: bool = True) -> Factor:
     backwards = order.flip(0)
     for attempt in (damping, *(more for more in MORE_DAMPING if more > damping)):
         matrix = H.index_select(0, backwards).index_select(1, backwards)
+        # As `damped` does, but in place, to save a copy of H.
         diagonal = matrix.diagonal().add_(attempt * H.diagonal().mean()).clone()
         L, failed = torch.linalg.cholesky_ex(matrix)
         del matrix

@@ -153,8 +153,12 @@ class RecipeForm(widgets.Box):
         for key, control in self._plain.items():
             show(control, key not in fixed)
         show(self._overrides, self._overrides.children)
+        try:
+            chosen = _way_of_solving(self.read())
+        except SettingError:
+            chosen = None
         for name, chip in self._presets.items():
-            set_style(chip, "current", self._solves_as(Recipe.named(name)))
+            set_style(chip, "current", chosen == _way_of_solving(Recipe.named(name)))
 
     def show_automatic(self, resolved: Recipe) -> None:
         """In each number's empty box, show what the plan chose for it."""
@@ -197,13 +201,6 @@ class RecipeForm(widgets.Box):
                 control.value = "" if given is None else str(given)
             else:
                 control.value = stack_settings(recipe._stack)[key] if given is None else given
-
-    def _solves_as(self, named: Recipe) -> bool:
-        try:
-            own = self.read()
-        except SettingError:
-            return False
-        return all(getattr(own, key) == getattr(named, key) for key in ("method", "max_tokens", *METHOD_SETTINGS))
 
     def _add_override(self, pattern: str, settings: Mapping[str, Any]) -> None:
         self._overrides.children += (_Override(pattern, settings, self._on_change, self._drop_override),)
@@ -252,6 +249,10 @@ class _Override(widgets.Box):
 
     def read(self) -> tuple[str, dict[str, Any]]:
         return self.pattern, {key: menu.value for key, menu in self._settings.items() if menu.value is not None}
+
+
+def _way_of_solving(recipe: Recipe) -> dict[str, Any]:
+    return {key: getattr(recipe, key) for key in ("method", "max_tokens", *METHOD_SETTINGS)}
 
 
 def _setting_field(key: str, default: Any) -> widgets.Widget:
