@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Tiny models gain nothing from threads, so the tests share the cores between processes.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 
 # A copy of WikiText-2 beside the checkout is used in place of the hub's.
 WIKITEXT2 := $(abspath $(wildcard ../shared/data/wikitext-2-raw))
@@ -13,11 +15,11 @@ run: install
 	$(BIN)/qworkbench $(ARGS)
 
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 # Without real models, browsers and fresh installations.
 quick: lint
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 lint: install
 	$(BIN)/ruff check .

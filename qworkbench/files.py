@@ -1,12 +1,13 @@
-"""Read text and JSON files as people really save them: with a BOM, in UTF-16, with CRLF."""
+"""Read text, JSON and YAML files as people really save them: with a BOM, in UTF-16, with CRLF."""
 
 import codecs
 import json
+from collections import Counter
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from qworkbench.errors import TextError
+from qworkbench.errors import TextError, first_line
 
 # UTF-32's little-endian mark starts with UTF-16's, so it has to be tried first.
 _MARKS = [
@@ -73,3 +74,32 @@ def parse_json(text: str, name: str, first_line: int = 1) -> Any:
 def read_json(path: Path) -> Any:
     text, _ = decode(read_bytes(path), str(path))
     return parse_json(text, str(path))
+
+
+def read_yaml(path: Path) -> Any:
+    """Plain data only. Aliases are refused, since a few nested ones can stand for billions of values."""
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        def compose_node(self, parent: Any, index: Any) -> Any:
+            if self.check_event(yaml.AliasEvent):
+                line = self.peek_event().start_mark.line + 1
+                raise TextError(f"{path} has an alias on line {line}.", "Write the value out.")
+            return super().compose_node(parent, index)
+
+        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+            keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+            if repeated := [key for key, count in Counter(keys).items() if count > 1]:
+                raise TextError(f"{path} gives {repeated[0]!r} twice.", "Keep one of them.")
+            return super().construct_mapping(node, deep)
+
+    text, _ = decode(read_bytes(path), str(path))
+    try:
+        return yaml.load(text, Loader)
+    except yaml.MarkedYAMLError as error:
+        place = f" (line {error.problem_mark.line + 1})" if error.problem_mark else ""
+        raise TextError(
+            f"{path} is not valid YAML: {error.problem}{place}.", "Indent with spaces, and close every quote."
+        ) from error
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise TextError(f"{path} cannot be read as YAML: {first_line(error)}.", "Check the file.") from error

@@ -18,10 +18,11 @@ from qworkbench.measure.activations import ActivationMeter
 from qworkbench.measure.layer_detail import describe_layer
 from qworkbench.measure.layer_errors import ErrorMeter
 from qworkbench.measure.perplexity import score
+from qworkbench.measure.speed import Schedule, measure_speeds
 from qworkbench.models.loading import open_original
 from qworkbench.models.structure import Structure, find_structure
 from qworkbench.pipeline.plan import make_plan
-from qworkbench.progress import OnProgress, reporting
+from qworkbench.progress import OnProgress, Progress, reporting
 from qworkbench.recipe import Recipe
 from qworkbench.results.base import ORIGINAL, ByVariant, Shown, Table, size
 from qworkbench.results.calibration import Activations, Calibration
@@ -30,6 +31,7 @@ from qworkbench.results.layers import LayerDetail, LayerErrors
 from qworkbench.results.model import ModelSummary
 from qworkbench.results.perplexity import Scores
 from qworkbench.results.plan import Plan
+from qworkbench.results.speed import DEFAULT_PAIR, Speeds, workloads
 from qworkbench.runtime.chat import converse
 from qworkbench.runtime.generation import Sampling
 from qworkbench.text.calibration import DEFAULT_SAMPLES, at_most, make_calibration
@@ -229,6 +231,28 @@ class Study(Shown):
             models = {ORIGINAL: self._original} | {name: v._loaded for name, v in self._chosen(variants).items()}
             return self._keep("chat", converse(models, prompt, after, sampling, self._colours, report))
 
+    def speed(
+        self,
+        *variants: Variant | str,
+        pairs: str | Sequence[str] = DEFAULT_PAIR,
+        batch_sizes: int | Sequence[int] = 1,
+        beams: int = 1,
+        warm_up: int = Schedule.warm_up,
+        trials: int = Schedule.trials,
+        progress: OnProgress | None = None,
+    ) -> Speeds:
+        """First-token latency, decoding rate, load time and peak memory. A pair is tokens in and out."""
+        schedule = Schedule(workloads(pairs, batch_sizes, beams), warm_up, trials)
+        schedule.check(self._summary.name, self._original.context)
+        with self._lock, reporting(progress) as report:
+            chosen, notices = self._chosen(variants), []
+            for done, variant in enumerate(chosen.values()):
+                report(Progress("Saving and loading", done, len(chosen), "variants"))
+                notices += variant._time_loading()
+            models = {ORIGINAL: self._original} | {name: variant._loaded for name, variant in chosen.items()}
+            warn(notices)
+            return self._keep("speed", measure_speeds(models, schedule, self._colours, notices, report))
+
     def table(self) -> Table:
         rows = [(ORIGINAL, "float", "", size(self._original.stored_bytes))]
         rows += [(n, v.kind, f"{v.bits_per_weight:.2f}", size(v.bytes)) for n, v in self._variants.items()]
@@ -241,7 +265,7 @@ class Study(Shown):
         """Hear of changes, on the thread that made them. Returns the function that unsubscribes.
 
         The listener gets "calibration", "variants", or the key in `_latest` of a new result:
-        "activations", "layer_errors", "perplexity" or "chat".
+        "activations", "layer_errors", "perplexity", "chat" or "speed".
         """
         self._listeners = (*self._listeners, listener)
 
@@ -320,6 +344,8 @@ def _default_name(recipe: Recipe) -> str:
         recipe.method,
         weights if recipe.group_size == "channel" else f"{weights}g{recipe.group_size}",
         "" if recipe.symmetric else "asym",
+        f"head{recipe.head_bits}" if recipe.head_bits else "",
+        f"emb{recipe.embedding_bits}" if recipe.embedding_bits else "",
         recipe.activations and f"a{recipe.activations.removeprefix('int')}",
         recipe.kv_cache and f"kv{recipe.kv_cache.removeprefix('int')}",
     ]

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NoReturn
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from qworkbench.errors import CheckpointError, warn
+from qworkbench.errors import CheckpointError, QWorkbenchError, warn
 from qworkbench.formats.provenance import Provenance
 from qworkbench.formats.reading import read_checkpoint
 from qworkbench.formats.writing import write_checkpoint
@@ -20,6 +21,7 @@ from qworkbench.results.base import Shown, Table, size
 from qworkbench.results.chat import Message, Reply
 from qworkbench.results.plan import Saved
 from qworkbench.runtime.chat import converse
+from qworkbench.runtime.ends import half_bytes
 from qworkbench.runtime.generation import Sampling
 from qworkbench.runtime.packed_linear import packed_layers
 
@@ -78,7 +80,7 @@ class Variant(Shown):
     def bytes(self) -> int:
         """The whole model's tensors as a checkpoint holds them, embeddings included."""
         packed = sum(layer.stored_bits for layer in packed_layers(self.model).values()) // 8
-        return self._loaded.stored_bytes + packed
+        return self._loaded.stored_bytes + half_bytes(self.model) + packed
 
     def chat(
         self,
@@ -104,6 +106,19 @@ class Variant(Shown):
         saved = write_checkpoint(self._loaded, self._provenance, Path(folder), format, overwrite)
         warn(saved.notices)
         return saved
+
+    def _time_loading(self) -> list[str]:
+        """A variant that was made here is saved to a temporary folder, once, to time its load. Returns any notice."""
+        loaded, model = self._loaded, self.model
+        if loaded.load_seconds is None:
+            try:
+                with TemporaryDirectory() as folder:
+                    path = write_checkpoint(loaded, self._provenance, Path(folder) / "timed", None, False).path
+                    seconds = read_checkpoint(path, model.device, model.dtype, loaded.trusted)[0].load_seconds
+            except QWorkbenchError as error:
+                return [f"{self.name} has no load time. {error.cause}"]
+            self._loaded = replace(loaded, load_seconds=seconds)
+        return []
 
     def table(self) -> Table:
         rows = [

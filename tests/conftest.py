@@ -1,8 +1,10 @@
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from qworkbench.cli import main
 from qworkbench.text import wikitext
 from tests.support import WIKITEXT, study_of, unavailable
 from tests.tiny import save_tiny
@@ -38,3 +40,20 @@ def study():
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """Run the `qworkbench` command in a fresh folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*args, status=0):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["qworkbench", *map(str, args)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        output = capsys.readouterr()
+        assert exit.value.code == status, output.err
+        return output
+
+    return run

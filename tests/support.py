@@ -4,11 +4,13 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import qworkbench as qw
+from qworkbench.runtime import products
 from qworkbench.runtime.packed_linear import packed_layers
 from tests.tiny import VOCABULARY, tiny_model, tiny_tokenizer
 
@@ -43,6 +45,12 @@ def logits(model, ids=None):
     return model(input_ids=ids.to(model.device)).logits.cpu().float()
 
 
+def plain_logits(model):
+    """With every packed layer expanded, which is exact. The kernels round their inputs to 16 bits."""
+    with mock.patch.dict(products.BACKENDS, clear=True):
+        return logits(model)
+
+
 def weights(variant):
     """The quantized weights, by layer name."""
     return {name: layer.quantized_weight().dequantize().cpu() for name, layer in packed_layers(variant.model).items()}
@@ -58,3 +66,11 @@ def python(*args, cwd=ROOT, env=None, check=True, **options):
     done = subprocess.run(command, cwd=cwd, env=os.environ | (env or {}), capture_output=True, text=True, **options)
     assert not check or done.returncode == 0, done.stderr[-4000:]
     return done
+
+
+def decoded_logits(decoder, ids, prompt_length):
+    """A fast decoder's logits after the prompt, and after each later token of `ids`, fed through its cache."""
+    ids = ids[0].tolist()
+    found = [decoder.logits_after(ids[:prompt_length], 0).clone()]
+    found += [decoder.logits_after(ids[: known + 1], known).clone() for known in range(prompt_length, len(ids))]
+    return torch.cat(found).float().cpu()

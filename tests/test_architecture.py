@@ -8,6 +8,7 @@ PACKAGE = ROOT / "qworkbench"
 ROOMS = [
     ["__init__", "__main__"],
     ["cli"],
+    ["compat"],
     ["launch"],
     ["widgets"],
     ["plots"],
@@ -23,7 +24,7 @@ ROOMS = [
     ["quant"],
     ["results"],
     ["recipe"],
-    ["files", "progress"],
+    ["files", "progress", "twins"],
     ["errors", "version"],
 ]
 LEVELS = {room: level for level, rooms in enumerate(ROOMS) for room in rooms}

@@ -5,25 +5,8 @@ import sys
 import pytest
 
 import qworkbench as qw
-from qworkbench.cli import main
 from tests.support import assert_same_weights, random_ids
 from tests.tiny import save_tiny
-
-
-@pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*args, status=0):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["qworkbench", *map(str, args)])
-        with pytest.raises(SystemExit) as exit:
-            main()
-        output = capsys.readouterr()
-        assert exit.value.code == status, output.err
-        return output
-
-    return run
 
 
 def test_quantize_perplexity_and_chat_give_what_python_does(run, tiny_folder, tmp_path):

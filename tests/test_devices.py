@@ -4,7 +4,6 @@ import torch
 import qworkbench as qw
 from qworkbench.models import devices
 from qworkbench.models.devices import free_memory, pick_device, place
-from qworkbench.runtime.packed_linear import packed_layers
 from tests.device_checks import whole_pipeline
 from tests.support import python, study_of
 from tests.tiny import FAMILIES, tiny_model
@@ -36,17 +35,6 @@ def test_a_half_precision_model_picks_the_gpu_and_survives_a_save(dtype, tmp_pat
     scores = study.perplexity(windows=4)
     assert scores[reloaded.name].kl == pytest.approx(scores[corrected.name].kl, rel=0.02)
     assert scores[corrected.name].kl < scores[rounded.name].kl
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(GPU.type != "cuda" or torch.cuda.get_device_capability() < (8, 0), reason="needs a recent GPU")
-def test_cuda_decodes_through_the_packed_op():
-    variant = study_of(tiny_model(hidden_size=128).bfloat16(), device="cuda").quantize(qw.Recipe(method="rtn"))
-    for layer in packed_layers(variant.model).values():
-        x = torch.randn(1, 1, layer.in_features, device="cuda", dtype=torch.bfloat16)
-        assert layer.kernel_for(x) is not None
-        expected = x.float() @ layer.quantized_weight().dequantize().T
-        assert (layer(x).float() - expected).norm() < 0.02 * expected.norm()
 
 
 @pytest.mark.parametrize(

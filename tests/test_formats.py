@@ -12,7 +12,7 @@ import qworkbench as qw
 from qworkbench.formats import FORMATS
 from qworkbench.quant.grid import Grid, QuantizedWeight
 from qworkbench.recipe import Scheme
-from tests.support import assert_same_weights, logits, random_ids, study_of, weights
+from tests.support import assert_same_weights, logits, plain_logits, random_ids, study_of, weights
 from tests.tiny import tiny_model
 
 MIXED = qw.Recipe(
@@ -74,7 +74,7 @@ def test_e7_the_gptq_layout_holds_every_code_and_zero_point(bits, symmetric):
 def test_stock_transformers_reads_what_was_measured(recipe, tmp_path):
     variant = study_of("qwen2", tie_word_embeddings=True).quantize(recipe)
     folder = variant.save(tmp_path / "out").path
-    torch.testing.assert_close(logits(AutoModelForCausalLM.from_pretrained(folder)), logits(variant.model))
+    torch.testing.assert_close(logits(AutoModelForCausalLM.from_pretrained(folder)), plain_logits(variant.model))
     assert torch.equal(logits(qw.load(folder, device="cpu").model), logits(variant.model))
 
 
@@ -91,7 +91,7 @@ def test_e8_order_groups_and_symmetry_survive_a_reload(act_order, group_size, sy
         assert_same_weights(reloaded, variant)
         assert reloaded.bits_per_weight == variant.bits_per_weight
     stock = AutoModelForCausalLM.from_pretrained(tmp_path / "compressed-tensors")
-    torch.testing.assert_close(logits(stock), logits(variant.model))
+    torch.testing.assert_close(logits(stock), plain_logits(variant.model))
 
 
 @pytest.mark.parametrize("symmetric", [True, False])
@@ -113,7 +113,7 @@ def test_m4_gpt2_is_saved_with_groups_along_its_inputs(symmetric, tmp_path):
     torch.testing.assert_close(by_hand, study.model.get_submodule(name).weight.T, rtol=0, atol=3e-3)
 
     dense = AutoModelForCausalLM.from_pretrained(variant.save(tmp_path / "dense", format="dense").path)
-    torch.testing.assert_close(logits(dense), logits(variant.model))
+    torch.testing.assert_close(logits(dense), plain_logits(variant.model))
     with pytest.raises(qw.QWorkbenchError, match=r"Conv1D.*'gptq'"):
         variant.save(tmp_path / "no", format="compressed-tensors")
 

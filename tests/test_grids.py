@@ -55,7 +55,9 @@ def test_every_grid_is_really_packed_and_survives_a_cast(scheme, bits):
     W = problem()[0]
     weight = (hqq_grid if scheme.float_zeros else min_max_grid)(W, scheme, torch.bfloat16).round(W)
     layer = PackedLinear(weight, None).to(torch.float16)
-    assert layer.stored_bits == 8 * sum(tensor.nbytes for tensor in layer.buffers()) == bits * W.numel()
+    assert layer.stored_bits == bits * W.numel()
+    padded = layer.stored_bits * 32 / len(W)  # to whole tiles
+    assert padded <= 8 * sum(tensor.nbytes for tensor in layer.buffers()) <= 1.12 * padded
     assert torch.equal(layer.quantized_weight().dequantize(), weight.dequantize())
 
 

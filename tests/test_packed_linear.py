@@ -1,57 +1,86 @@
 import pytest
 import torch
-from torch.profiler import profile
+from hypothesis import given
+from hypothesis import strategies as st
 
 import qworkbench as qw
-from qworkbench.quant.scales import full_range_grid
 from qworkbench.recipe import Scheme
-from qworkbench.runtime import kernels
+from qworkbench.runtime import products, tiles
+from qworkbench.runtime.cpu import products as cpu
 from qworkbench.runtime.packed_linear import PackedLinear, packed_layers
+from qworkbench.runtime.tiles import Tiles
+from tests.kernel_cases import CASES, random, weight_of
 from tests.support import logits, random_ids, study_of, weights
 
 
-def layer_of(scheme, outputs=48, inputs=128):
-    generator = torch.Generator().manual_seed(0)
-    W, bias = torch.randn(outputs, inputs, generator=generator), torch.randn(outputs, generator=generator)
-    weight = full_range_grid(W, scheme, torch.bfloat16).round(W)
-    return PackedLinear(weight, bias), weight.dequantize(), torch.randn(2, 1, inputs, generator=generator)
+@pytest.fixture
+def undecided(monkeypatch):
+    monkeypatch.setattr(products, "_chosen", {})
+
+
+def layer_of(scheme, dtype, outputs, inputs):
+    weight, bias = weight_of(scheme, dtype, outputs, inputs), random(outputs)
+    return PackedLinear(weight, bias), lambda x: x.float() @ weight.dequantize().T + bias
+
+
+@given(st.integers(2, 8), st.integers(1, 40), st.integers(1, 5), st.integers(2, 33), st.booleans())
+def test_tiles_give_back_the_weight_whatever_its_size(bits, outputs, groups, size, symmetric):
+    weight = weight_of(Scheme(bits, size, symmetric), torch.float32, outputs, groups * size)
+    rows, tiled = torch.tensor([outputs - 1, 0]), Tiles.of(weight)
+    for found, expected in [(tiled.weight(), weight), (tiled.weight(rows), weight.rows(rows))]:
+        assert torch.equal(found.codes, expected.codes)
+        torch.testing.assert_close(
+            [found.grid.scales, found.grid.zeros], [expected.grid.scales, expected.grid.zeros], rtol=0, atol=0
+        )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
-    ("scheme", "shape", "op"),
+    ("case", "product"),
     [
-        (Scheme(4, 64, True), (48, 128), "_weight_int4pack_mm_for_cpu"),
-        (Scheme(4, 32, False), (48, 128), "_weight_int4pack_mm_for_cpu"),
-        (Scheme(4, None, True), (48, 192), "_weight_int4pack_mm_for_cpu"),
-        (Scheme(3, 64, False), (48, 128), "_weight_int4pack_mm_for_cpu"),
-        (Scheme(2, 64, True), (48, 128), "_weight_int4pack_mm_for_cpu"),
-        (Scheme(8, None, True), (48, 128), "_weight_int8pack_mm"),
-        (Scheme(6, None, True), (48, 128), "_weight_int8pack_mm"),
-        (Scheme(4, 16, True), (48, 128), None),
-        (Scheme(4, 64, True), (40, 128), None),
-        (Scheme(8, 64, True), (48, 128), None),
-        (Scheme(8, None, False), (48, 128), None),
-        (Scheme(8, None, True), (48, 584), None),  # the op crashes on this width
+        (CASES["int4"], cpu.packed_product),
+        (CASES["fp8"], Tiles.plain_product),
+        ((Scheme(4, 8, True), torch.bfloat16, 48, 128), Tiles.plain_product),
+        ((Scheme(8, None, True), torch.bfloat16, 48, 584), Tiles.plain_product),
     ],
 )
-def test_decoding_uses_the_packed_op_where_it_applies(scheme, shape, op, dtype):
-    layer, W, x = layer_of(scheme, *shape)
-    expected = x @ W.T + layer.bias
-    layer, x = layer.to(dtype), x.to(dtype)
-    layer(x)
-    with profile() as trace:
-        y = layer(x)
-    used = {event.name.removeprefix("aten::") for event in trace.events() if "pack_mm" in event.name}
-    assert used == ({op} if op else set())
-    assert y.dtype == dtype and (y - expected).norm() < 0.015 * expected.norm()
+def test_a_layer_uses_a_kernel_where_one_applies(case, product, dtype):
+    layer, exact = layer_of(*case)
+    layer, x = layer.to(dtype), random(2, 3, 2 * layer.in_features).to(dtype)[..., ::2]
+    assert products.product_for(layer.tiles, x[0]) is product
+    assert layer(x).dtype == dtype and (layer(x) - exact(x)).norm() < 0.015 * exact(x).norm()
+    assert layer(x[:0]).shape == (0, 3, layer.out_features)
+    with pytest.raises(RuntimeError):
+        layer(x[..., :32])
 
 
-def test_a_kernel_that_disagrees_is_dropped_aloud(monkeypatch):
-    monkeypatch.setattr(kernels, "_int4", lambda weight: lambda x: torch.zeros(len(x), 48))
-    layer, W, x = layer_of(Scheme(4, 64, True))
-    with pytest.warns(qw.QWorkbenchWarning, match="disagrees with the plain product"):
-        torch.testing.assert_close(layer(x), x @ W.T + layer.bias)
+def test_a_large_weight_is_expanded_in_parts(monkeypatch):
+    monkeypatch.setattr(tiles, "EXPANDED_AT_ONCE", 1)
+    layer, exact = layer_of(*CASES["int4-zeros-ragged"])
+    x = random(3, layer.in_features)
+    for product in (Tiles.plain_product, cpu.expanded_product):
+        torch.testing.assert_close(product(layer.tiles, x, layer.bias), exact(x), rtol=1e-4, atol=1e-4)
+
+
+def test_gradients_pass_through_a_packed_layer():
+    layer, exact = layer_of(*CASES["int4"])
+    x = random(2, 128).requires_grad_()
+    torch.testing.assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (layer, exact)))
+
+
+@pytest.mark.parametrize(("fault", "message"), [(torch.zeros, "disagrees with its plain twin"), (None, "failed")])
+def test_a_bad_kernel_is_dropped_aloud(undecided, monkeypatch, fault, message):
+    monkeypatch.setattr(cpu, "packed_product", lambda tiles, x, bias: fault(len(x), 48) + bias)
+    layer, exact = layer_of(*CASES["int4"])
+    with pytest.warns(qw.QWorkbenchWarning, match=message):
+        torch.testing.assert_close(layer(random(2, 128)), exact(random(2, 128)))
+
+
+@pytest.mark.parametrize(("rivals_time", "winner"), [(0.9, cpu.packed_product), (0.5, cpu.bfloat16_product)])
+def test_a_rival_needs_a_clear_lead(undecided, monkeypatch, rivals_time, winner):
+    monkeypatch.setattr(cpu, "candidates", lambda *_: [cpu.packed_product, cpu.bfloat16_product])
+    monkeypatch.setattr(cpu, "seconds", lambda run, device: 1 if run.func is cpu.packed_product else rivals_time)
+    assert products.product_for(layer_of(*CASES["int4"])[0].tiles, random(2, 128)) is winner
 
 
 @pytest.mark.parametrize("bits", range(2, 9))
@@ -60,7 +89,7 @@ def test_variants_are_really_packed(study, bits):
     layers = packed_layers(variant.model).values()
     held = sum(tensor.nbytes for layer in layers for tensor in layer.state_dict().values())
     assert variant.bits_per_weight == bits + 1
-    assert 8 * held == (bits + 1) * sum(layer.in_features * layer.out_features for layer in layers)
+    assert 8 * held == (bits + 0.5) * sum(layer.in_features * layer.out_features for layer in layers)
 
 
 def test_casting_a_variant_changes_neither_its_scales_nor_the_original(study):
@@ -78,4 +107,4 @@ def test_p3_cached_decoding_matches_the_uncached_forward(bits):
         random_ids(1, 5), min_new_tokens=8, max_new_tokens=8, output_logits=True, return_dict_in_generate=True
     )
     expected = logits(model, output.sequences)[0, 4:-1]
-    assert (torch.cat(output.logits) - expected).norm() < 0.02 * expected.norm()
+    assert (torch.cat(output.logits) - expected).norm() < 1e-3 * expected.norm()

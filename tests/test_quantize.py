@@ -190,6 +190,7 @@ def test_r1_live_memory_does_not_grow_with_depth():
     def float_bytes():
         gc.collect()
         tensors = [t for t in gc.get_objects() if type(t) is torch.Tensor and t.dim() == 3 and not t.is_meta]
+        tensors = [t for t in tensors if t.is_floating_point()]
         return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
 
     def peak(blocks):

@@ -32,7 +32,7 @@ def test_e1_e2_e3_an_export_stands_alone_in_a_new_process(tmp_path):
     moved = (tmp_path / "first").rename(tmp_path / "moved")
     assert not any(str(tmp_path) in path.read_text() for path in moved.glob("*.json"))
 
-    script = FORMATS["compressed-tensors"].usage(str(moved))
+    script = FORMATS["compressed-tensors"].usage(str(moved), {})
     script += f"""
 import json, qworkbench as qw
 ours = qw.load({str(moved)!r}, device="cpu")

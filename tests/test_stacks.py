@@ -6,7 +6,7 @@ import torch
 import qworkbench as qw
 from qworkbench.recipe import GRIDS, METHODS
 from qworkbench.runtime.packed_linear import packed_layers
-from tests.support import assert_same_weights, logits, random_ids, study_of
+from tests.support import assert_same_weights, logits, plain_logits, random_ids, study_of
 from tests.test_transforms import kls, with_outliers
 from tests.tiny import FAMILIES
 
@@ -63,7 +63,7 @@ def test_other_grids_are_planned_measured_and_saved_as_dense(study, grid, tmp_pa
     with pytest.raises(qw.QWorkbenchError, match="only for integer grids"):
         variant.save(tmp_path / "out")
     reloaded = qw.load(variant.save(tmp_path / "out", format="dense").path, device="cpu")
-    torch.testing.assert_close(logits(reloaded.model), logits(variant.model))
+    torch.testing.assert_close(logits(reloaded.model), plain_logits(variant.model))
 
 
 @pytest.mark.parametrize("symmetric", [True, False])

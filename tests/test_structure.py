@@ -12,7 +12,7 @@ from qworkbench.models.structure import find_structure
 from qworkbench.pipeline.replay import Replay
 from qworkbench.pipeline.store import Store
 from qworkbench.runtime.packed_linear import packed_layers
-from tests.support import logits, random_ids, study_of
+from tests.support import logits, plain_logits, random_ids, study_of
 from tests.tiny import FAMILIES, tiny_model, tiny_tokenizer
 
 OTHERS = {
@@ -79,7 +79,9 @@ def test_other_families_go_through_the_same_path(family, tmp_path):
     assert study.chat("Hello", corrected, max_new_tokens=7)[corrected.name].token_ids
     reloaded = qw.load(corrected.save(tmp_path / "out").path, device="cpu")
     torch.testing.assert_close(logits(reloaded.model), logits(corrected.model))
-    torch.testing.assert_close(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "out")), logits(corrected.model))
+    torch.testing.assert_close(
+        logits(AutoModelForCausalLM.from_pretrained(tmp_path / "out")), plain_logits(corrected.model)
+    )
 
 
 def test_only_families_that_transformers_was_seen_to_read_are_saved_without_a_caveat(tmp_path):
@@ -124,4 +126,4 @@ def test_m3_experts_are_never_left_in_float_without_a_word(tmp_path):
     assert plan.share == pytest.approx(2 * 64 * 192 / study.model.num_parameters())
     variant = study.quantize(plan.recipe)
     stock = AutoModelForCausalLM.from_pretrained(variant.save(tmp_path / "out").path)
-    torch.testing.assert_close(logits(stock), logits(variant.model))
+    torch.testing.assert_close(logits(stock), plain_logits(variant.model))

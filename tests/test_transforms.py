@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 import qworkbench as qw
 from qworkbench.models.loaded import moved_copy
 from qworkbench.pipeline import edit, quarot
-from tests.support import logits, study_of
+from tests.support import logits, plain_logits, study_of
 from tests.test_structure import ALL
 from tests.tiny import tiny_model
 
@@ -83,7 +83,7 @@ def test_a_transformed_and_packed_half_precision_model_reloads_as_it_was_measure
     before = logits(study.model)
     variant = study.quantize(qw.Recipe(method=method, skip="k_proj", steps=9 if method == "omniquant" else None))
     stock = AutoModelForCausalLM.from_pretrained(variant.save(tmp_path / "out").path, dtype=torch.float32)
-    torch.testing.assert_close(logits(stock), logits(variant.model))
+    torch.testing.assert_close(logits(stock), plain_logits(variant.model))
     assert torch.equal(logits(study.model), before)
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from qworkbench.cli.bench import bench
 from qworkbench.cli.chat import chat
 from qworkbench.cli.perplexity import perplexity
 from qworkbench.cli.quantize import quantize
@@ -40,7 +41,7 @@ def app(port: Port = None, browser: Browser = True) -> None:
     _launch(True, port, browser)
 
 
-for command in (quantize, perplexity, chat):
+for command in (quantize, perplexity, chat, bench):
     commands.command()(command)
 
 

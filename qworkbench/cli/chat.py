@@ -42,7 +42,7 @@ def chat(
         with reporting(_Typewriter() if alone else None, delay=0) as report:
             replies = converse(loaded, text, replies, sampling, {}, report)
         if as_json:
-            fields = ("text", "mode", "finish", "tokens_per_second")
+            fields = ("text", "mode", "finish", "tokens_per_second", "path")
             rows = [{"model": name} | {key: getattr(replies[name], key) for key in fields} for name in models]
             print_json({"replies": rows, "notices": replies.notices})
         else:

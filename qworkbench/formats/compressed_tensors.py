@@ -34,6 +34,14 @@ class CompressedTensors(PackedFormat):
             ]
         return []
 
+    def cautions(self, contents: Contents) -> list[str]:
+        if not any(layer.end == "embeddings" for layer in contents):
+            return []
+        return [
+            "transformers stops with an error at packed embeddings, which a tied head has too. qw.load reads them. "
+            "For transformers, leave them in float, or save as 'dense'."
+        ]
+
     def layer_bytes(self, layer: Layer, scheme: Scheme, dtype: torch.dtype) -> int:
         groups = scheme.groups(layer.inputs)
         words = layer.outputs * words_for(layer.inputs, scheme.bits)
@@ -45,9 +53,10 @@ class CompressedTensors(PackedFormat):
         members: dict[Scheme, list[str]] = {}
         for layer, scheme in contents.items():
             members.setdefault(scheme, []).append(layer.name)
+        by_name = len(members) > 1 or any(layer.end for layer in contents)
         groups = {
             f"group_{index}": {
-                "targets": names if len(members) > 1 else ["Linear"],
+                "targets": names if by_name else ["Linear"],
                 "format": LAYOUT,
                 "weights": {
                     "type": "int",

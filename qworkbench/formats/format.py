@@ -26,11 +26,17 @@ class Format:
         """Each reason why these layers cannot be held, with its remedy."""
         return []
 
+    def cautions(self, contents: Contents) -> list[str]:
+        """What it can hold of these layers, but its usual readers cannot."""
+        return []
+
     def layer_bytes(self, layer: Layer, scheme: Scheme, dtype: torch.dtype) -> int:
         raise NotImplementedError
 
-    def usage(self, folder: str) -> str:
-        """Python that loads the checkpoint without qworkbench."""
+    def usage(self, folder: str, contents: Contents) -> str:
+        """Python that loads the checkpoint: without qworkbench, where that can be done."""
+        if self.cautions(contents):
+            return f"import qworkbench as qw\n\nmodel = qw.load({folder!r}).model"
         return (
             f"# pip install transformers{self.install}\n"
             "from transformers import AutoModelForCausalLM, AutoTokenizer\n\n"

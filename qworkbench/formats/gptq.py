@@ -41,6 +41,11 @@ class Gptq(PackedFormat):
                 f"The GPTQ layout needs sizes that are multiples of 32, unlike those of {some(names, 1)}. "
                 "Skip those layers, or use another format."
             )
+        if any(layer.end == "embeddings" for layer in contents):
+            conflicts.append(
+                "The GPTQ layout cannot hold quantized embeddings, nor a head that is tied to them. "
+                "Leave them in float, or use another format."
+            )
         if len({scheme.symmetric for scheme in contents.values()}) > 1:
             conflicts.append("The GPTQ layout cannot mix symmetric and asymmetric layers. Choose one kind.")
         return conflicts
@@ -60,7 +65,7 @@ class Gptq(PackedFormat):
             "checkpoint_format": "gptq" if usual.symmetric else "gptq_v2",
             **_settings(usual),
             "desc_act": False,  # groups are static, so the order of solving leaves no trace
-            "lm_head": False,
+            "lm_head": any(layer.end == "head" for layer in contents),
             **({"dynamic": dynamic} if dynamic else {}),
         }
 

@@ -1,6 +1,7 @@
 """Open a checkpoint. Packed layers are never expanded, so it takes about as much memory as disk."""
 
 import copy
+import time
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -22,6 +23,7 @@ from qworkbench.models.loading import Device, Dtype, open_source
 from qworkbench.models.source import Source, complete_model
 from qworkbench.models.structure import Layer
 from qworkbench.quant.grid import QuantizedWeight
+from qworkbench.runtime.ends import hold_ends, is_plain, is_tied, pack_ends
 from qworkbench.runtime.packed_linear import PackedLinear
 
 _FETCH_AGAIN = "Copy or save the checkpoint again."
@@ -30,11 +32,13 @@ _FETCH_AGAIN = "Copy or save the checkpoint again."
 def read_checkpoint(
     where: str | PathLike[str], device: Device, dtype: Dtype, trust_remote_code: bool
 ) -> tuple[LoadedModel, Provenance]:
+    began = time.perf_counter()
     source = Source.at(where, trust_remote_code)
     quantization = getattr(source.config, "quantization_config", None)
     provenance = Provenance.read(source)
     if quantization:
-        return _read_packed(source, dict(quantization), device, dtype), provenance
+        loaded = _read_packed(source, dict(quantization), device, dtype)
+        return replace(loaded, load_seconds=time.perf_counter() - began), provenance
     loaded, summary = open_source(source, None, device, dtype)
     warn(summary.notices)
     return loaded, provenance
@@ -49,14 +53,19 @@ def _read_packed(source: Source, quantization: dict, device: Device, dtype: Dtyp
         )
     skeleton, tokenizer, tensors = source.skeleton(), source.tokenizer(), _read_tensors(source)
     stored = source.config.dtype or torch.float32
-    packed = {}
+    packed, ends = {}, {}
+    end_of = {skeleton.get_input_embeddings(): "embeddings", skeleton.get_output_embeddings(): "head"}
     for name, module in skeleton.named_modules():
-        if is_linear(module) and f"{name}.{format.marker}" in tensors:
+        if (is_plain(module) if module in end_of else is_linear(module)) and f"{name}.{format.marker}" in tensors:
             own = [key for key in tensors if key.startswith(f"{name}.") and key != f"{name}.bias"]
             parts = {key.removeprefix(f"{name}."): tensors.pop(key) for key in own}
             outputs, inputs = weight_of(module).shape
-            layer = Layer(name, name, outputs, inputs, is_conv1d(module))
-            packed[name] = PackedLinear(_decode(format, layer, parts, quantization, stored), None, layer.conv1d)
+            layer = Layer(name, name, outputs, inputs, is_conv1d(module), end_of.get(module))
+            weight = _decode(format, layer, parts, quantization, stored)
+            if layer.end:
+                ends[layer.end] = weight
+            else:
+                packed[name] = PackedLinear(weight, None, layer.conv1d)
             # transformers loads the rest. It is given a stand-in for this weight that takes no memory.
             tensors[f"{name}.weight"] = torch.zeros((), dtype=stored).expand(module.weight.shape)
     unread = [key for key in tensors if key.endswith((f".{format.marker}", "_scale", ".scales"))]
@@ -74,9 +83,11 @@ def _read_packed(source: Source, quantization: dict, device: Device, dtype: Dtyp
         if (bias := bias_of(model.get_submodule(name))) is not None:
             layer_module.bias = torch.nn.Parameter(bias, requires_grad=False)
         model.set_submodule(name, layer_module)
+    pack_ends(model, ends.get("embeddings"), ends.get("head", ends.get("embeddings") if is_tied(model) else None))
 
     where = place(stored, model.num_parameters(), device, dtype)
     warn(where.notices)
+    hold_ends(model, where.dtype)
     with explaining_memory_errors("Choose another device."):
         model = moved_copy(model, where.device, where.dtype)
     return LoadedModel(model, tokenizer, source.name, where.stored_dtype, source.folder, source.trust_remote_code)

@@ -1,6 +1,7 @@
 """Save a variant: write it out of sight, reload it, check it against the one in memory, then show it."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -16,12 +17,13 @@ from qworkbench.formats.reading import read_checkpoint
 from qworkbench.models.devices import explaining_memory_errors, free_memory
 from qworkbench.models.finite import non_finite_error
 from qworkbench.models.linear import is_linear
-from qworkbench.models.loaded import LoadedModel, moved_copy
+from qworkbench.models.loaded import LoadedModel, moved_copy, shared_copy
 from qworkbench.models.source import in_library
 from qworkbench.models.structure import Layer
 from qworkbench.recipe import Recipe
 from qworkbench.results.plan import Saved
-from qworkbench.runtime.packed_linear import effective_weight, packed_layers
+from qworkbench.runtime.ends import HalfHead, Head, Lookup, name_of, restore_ends, swap
+from qworkbench.runtime.packed_linear import PackedLinear, effective_weight, packed_layers
 from qworkbench.text.tokens import encode
 
 PROBE_TEXT = "A checkpoint is only saved once it has been loaded again and has read this sentence."
@@ -30,13 +32,13 @@ READ_BY_TRANSFORMERS = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma2
 
 
 def format_conflicts(loaded: LoadedModel, recipe: Recipe | None, name: str) -> list[str]:
-    return obstacles(find_format(name), _contents(loaded.model), recipe)
+    return obstacles(find_format(name), contents_of(loaded.model), recipe)
 
 
 def write_checkpoint(
     loaded: LoadedModel, provenance: Provenance, folder: Path, format_name: str | None, overwrite: bool
 ) -> Saved:
-    contents = _contents(loaded.model)
+    contents = contents_of(loaded.model)
     format = find_format(format_name) if format_name else default_format(contents)
     if conflicts := obstacles(format, contents, provenance.recipe):
         raise CheckpointError(f"This variant cannot be saved as {format.name}.", " ".join(conflicts))
@@ -50,7 +52,7 @@ def write_checkpoint(
         with explaining_memory_errors("Nothing was saved. Remove some variants, and save again."):
             _check(loaded, stage, packed=isinstance(format, PackedFormat))
 
-    notices = []
+    notices = format.cautions(contents)
     if format_name is None and format.name == "gptq":
         notices.append("Saved in the GPTQ layout, since compressed-tensors cannot hold Conv1D layers.")
     if format.name == "compressed-tensors" and (family := loaded.model.config.model_type) not in READ_BY_TRANSFORMERS:
@@ -62,33 +64,40 @@ def write_checkpoint(
     if kind == "transformed":
         notices.append("Transformed only: the weights are scaled or rotated, and none of them is quantized.")
     total = sum(path.stat().st_size for path in destination.rglob("*") if path.is_file())
-    return Saved(folder, format.name, kind, total, format.usage(str(folder)), tuple(notices))
+    return Saved(folder, format.name, kind, total, format.usage(str(folder), contents), tuple(notices))
 
 
-def _contents(model: PreTrainedModel) -> Contents:
-    return {
-        Layer(name, name, layer.out_features, layer.in_features, layer.conv1d): layer.scheme
-        for name, layer in packed_layers(model).items()
-    }
+def contents_of(model: PreTrainedModel) -> Contents:
+    return {layer: module.scheme for layer, module in _stored_layers(model).items()}
+
+
+def _stored_layers(model: PreTrainedModel) -> dict[Layer, PackedLinear]:
+    """Each packed layer, under the name that a checkpoint gives it. A tied head goes by the embeddings'."""
+    embeddings, stored = model.get_input_embeddings(), {}
+    for name, module in packed_layers(model).items():
+        end = "head" if module is model.get_output_embeddings() else None
+        if isinstance(embeddings, Lookup) and module is embeddings.table:
+            name, end = name_of(model, embeddings), "embeddings"
+        stored[Layer(name, name, module.out_features, module.in_features, module.conv1d, end)] = module
+    return stored
 
 
 def _write_model(loaded: LoadedModel, format: Format, contents: Contents, folder: Path) -> None:
     """Swap each packed layer for a module that holds the format's tensors, and let transformers save that."""
     model = moved_copy(loaded.model, torch.device("cpu"), loaded.stored_dtype)
+    restore_ends(model, loaded.stored_dtype, HalfHead if isinstance(format, PackedFormat) else Head)
     if isinstance(format, PackedFormat):
         config = format.config(contents, [name for name, module in model.named_modules() if is_linear(module)])
         model.config.quantization_config = config
         if format.config_file:
             (folder / format.config_file).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-    for name, layer in packed_layers(model).items():
-        if isinstance(format, PackedFormat):
-            holder = nn.Module()
-            holder.register_parameter("bias", layer.bias)
-            for key, tensor in format.encode(layer.quantized_weight()).items():
-                holder.register_buffer(key, tensor.contiguous())
-        else:
-            holder = layer.to_float(loaded.stored_dtype)
-        model.set_submodule(name, holder)
+        for layer, module in _stored_layers(model).items():
+            if layer.end == "embeddings" and module is model.get_output_embeddings():
+                swap(model, module, _holder({}, module.bias))
+            bias = None if layer.end == "embeddings" else module.bias
+            model.set_submodule(layer.name, _holder(format.encode(module.quantized_weight()), bias))
+    for name, module in packed_layers(model).items():
+        model.set_submodule(name, module.to_float(loaded.stored_dtype))
 
     # Saving refuses a generation config with idle sampling settings, though many published models have one.
     generation, model.generation_config = model.generation_config, type(model.generation_config)()
@@ -97,6 +106,14 @@ def _write_model(loaded: LoadedModel, format: Format, contents: Contents, folder
         # so their tensors must not go back to the older names that some families have on disk.
         type(model).save_pretrained(model, folder, save_original_format=not isinstance(format, PackedFormat))
     generation.to_json_file(folder / "generation_config.json")
+
+
+def _holder(tensors: Mapping[str, Tensor], bias: nn.Parameter | None) -> nn.Module:
+    holder = nn.Module()
+    holder.register_parameter("bias", bias)
+    for key, tensor in tensors.items():
+        holder.register_buffer(key, tensor.contiguous())
+    return holder
 
 
 @torch.no_grad()
@@ -114,11 +131,15 @@ def _check(loaded: LoadedModel, folder: Path, packed: bool) -> None:
                 "Try another format, and please report this.",
             )
 
-    for name, layer in packed_layers(model).items():
-        ours, theirs = effective_weight(layer).to(device), effective_weight(reloaded.model.get_submodule(name))
-        expect(torch.equal(ours if packed else ours.to(stored).float(), theirs), name)
-    for name, parameter in model.named_parameters():
-        expect(torch.allclose(parameter.to(device, stored), reloaded.model.get_parameter(name), 0, 0, True), name)
+    for layer, module in _stored_layers(model).items():
+        other = reloaded.model.get_submodule(layer.name)
+        ours, theirs = effective_weight(module).to(device), effective_weight(getattr(other, "table", other))
+        expect(torch.equal(ours if packed else ours.to(stored).float(), theirs), layer.name)
+    floats = shared_copy(model)
+    restore_ends(floats, stored, HalfHead)
+    for name, parameter in floats.named_parameters():
+        if parameter.numel():
+            expect(torch.allclose(parameter.to(device, stored), reloaded.model.get_parameter(name), 0, 0, True), name)
     tokens = encode(loaded, PROBE_TEXT)
     expect(encode(reloaded, PROBE_TEXT) == tokens, "its tokenizer")
 

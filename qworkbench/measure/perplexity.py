@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from qworkbench.errors import whole_number
 from qworkbench.models.devices import explaining_memory_errors
 from qworkbench.models.finite import non_finite_error
+from qworkbench.models.loaded import vocabulary_of
 from qworkbench.models.shell import Shell
 from qworkbench.models.structure import check_causal
 from qworkbench.progress import OnProgress, Progress
@@ -65,7 +66,7 @@ def _batches(windows: Sequence[Window], size: int) -> Iterator[list[Window]]:
 def _window_sums(shells: Mapping[str, Shell], streams: Mapping[str, Tensor], window: Window) -> np.ndarray:
     reference = next(iter(shells.values())).model
     ids = torch.tensor(window.ids, device=reference.device)
-    step = max(1, LOGITS_PER_SLICE // len(reference.get_input_embeddings().weight))
+    step = max(1, LOGITS_PER_SLICE // vocabulary_of(reference))
     sums = np.zeros((len(shells), 3))
     for start in range(window.first_scored, len(ids), step):
         targets = ids[start : start + step, None]

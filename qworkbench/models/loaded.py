@@ -3,6 +3,7 @@
 import copy
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -23,6 +24,8 @@ class LoadedModel:
     folder: Path | None = None
     trusted: bool = False  # whether the user lets its own code run
     bases: Bases | None = field(default_factory=Bases)  # None: it was transformed, and the record is not at hand
+    load_seconds: float | None = None  # None: it was not read from files
+    kept: list[Any] = field(default_factory=list, init=False, compare=False)  # its decoder, between turns
 
     @property
     def context(self) -> int | None:
@@ -30,7 +33,7 @@ class LoadedModel:
 
     @property
     def vocabulary(self) -> int:
-        return self.model.get_input_embeddings().weight.shape[0]
+        return vocabulary_of(self.model)
 
     @property
     def stored_bytes(self) -> int:
@@ -67,6 +70,11 @@ class LoadedModel:
             for name, ours in self.model.named_parameters()
             if ours.dim() == 1 and name in theirs and theirs[name].shape == ours.shape
         )
+
+
+def vocabulary_of(model: PreTrainedModel) -> int:
+    embeddings = model.get_input_embeddings()
+    return getattr(embeddings, "num_embeddings", None) or len(embeddings.weight)
 
 
 def shared_copy(model: PreTrainedModel, *, for_gradients: bool = False) -> PreTrainedModel:

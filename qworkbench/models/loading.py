@@ -1,5 +1,6 @@
 """Open a float model by hub id, folder or object, and put it on its device."""
 
+import time
 from dataclasses import replace
 from itertools import chain
 from os import PathLike
@@ -71,6 +72,7 @@ def open_original(
 def open_source(
     source: Source, tokenizer: PreTrainedTokenizerBase | None, device: Device, dtype: Dtype
 ) -> tuple[LoadedModel, ModelSummary]:
+    began = time.perf_counter()
     expected = _preview(source, device, dtype)
     if not expected.fits:
         raise ModelError(
@@ -82,7 +84,8 @@ def open_source(
     with explaining_memory_errors(_SMALLER):
         model = source.float_model()
     loaded = LoadedModel(model, tokenizer, source.name, model.dtype, source.folder, source.trust_remote_code)
-    return _placed(loaded, device, dtype)
+    loaded, summary = _placed(loaded, device, dtype)
+    return replace(loaded, load_seconds=time.perf_counter() - began), summary
 
 
 def _preview(source: Source, device: Device, dtype: Dtype) -> ModelSummary:

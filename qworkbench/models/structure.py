@@ -20,13 +20,17 @@ PROBE_TOKENS = 8
 
 @dataclass(frozen=True)
 class Layer:
-    """`name` is its path in the model, and `projection` its path in its block."""
+    """`name` is its path in the model, and `projection` its path in its block.
+
+    `end` is "embeddings" or "head" for those two, which lie outside the blocks.
+    """
 
     name: str
     projection: str
     outputs: int
     inputs: int
     conv1d: bool
+    end: str | None = None
 
 
 @dataclass(frozen=True)

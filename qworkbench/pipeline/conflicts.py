@@ -41,7 +41,7 @@ def _pattern_conflicts(recipe: Recipe, loaded: LoadedModel, structure: Structure
             if not any(matches(pattern, name) for name in names)
         ]
 
-    # Skipping what is never quantized, such as lm_head, is harmless, and other tools require it.
+    # Skipping what is not quantized anyway, such as lm_head, is harmless, and other tools require it.
     conflicts = unmatched("skip", recipe.skip, [name for name, _ in loaded.model.named_modules()])
     conflicts += unmatched("override", recipe.overrides, [n for n in structure.layers if not covered(n, recipe.skip)])
     if left := [name for name in structure.unsupported if not covered(name, recipe.skip)]:

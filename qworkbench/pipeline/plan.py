@@ -10,14 +10,15 @@ from qworkbench.models.devices import free_memory
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure import Structure
 from qworkbench.pipeline.conflicts import find_conflicts, mended
+from qworkbench.pipeline.ends import end_conflicts, planned_ends
 from qworkbench.pipeline.memory import Amount, remedy, working_memory
-from qworkbench.pipeline.quarot import is_tied
 from qworkbench.pipeline.resolve import AUTO_GROUPS, resolved, scheme_of
 from qworkbench.quant.hadamard import has_hadamard
 from qworkbench.recipe import Recipe, covered
 from qworkbench.results.base import size
 from qworkbench.results.calibration import Calibration
 from qworkbench.results.plan import Plan
+from qworkbench.runtime.ends import is_tied
 from qworkbench.runtime.own_text import chat_opening
 from qworkbench.text.calibration import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN
 from qworkbench.text.chats import has_template
@@ -49,9 +50,10 @@ def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amou
     kept = [layer for layer in structure.layers.values() if not covered(layer.name, asked.skip)]
     recipe = resolved(asked, kept, amount.tokens / structure.widest_input)
     contents: Contents = {layer: scheme_of(recipe, layer) for layer in kept}
-    packed = {} if recipe._stack["solver"] == "float" else contents
+    ends = planned_ends(recipe, loaded.model)
+    packed = {} if recipe._stack["solver"] == "float" else {**contents, **ends}
     format = find_format(format_name) if format_name else default_format(packed)
-    conflicts = find_conflicts(recipe, loaded, structure, contents)
+    conflicts = find_conflicts(recipe, loaded, structure, contents) + end_conflicts(recipe, loaded.model)
     notices = [*_fused_notices(structure, packed), *_recipe_notices(recipe, structure)]
     if recipe.own_tokens and has_template(loaded.tokenizer) and not chat_opening(loaded):
         notices.append("The model will write no chats of its own: its template fails, or has too long an opening.")
@@ -66,6 +68,8 @@ def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amou
         conflicts += obstacles(format, packed, recipe)
     elif packed and not recipe._simulations and obstacles(format, packed, recipe):
         notices.append("No packed format holds this variant, so it can be saved only as 'dense'.")
+    if not obstacles(format, packed, recipe):
+        notices += format.cautions(packed)
 
     dtype = loaded.stored_dtype
     weights = sum(layer.outputs * layer.inputs for layer in packed)
@@ -79,12 +83,12 @@ def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amou
     return Plan(
         recipe=recipe,
         format=format.name,
-        layers={layer.name: scheme for layer, scheme in contents.items()},
+        layers={layer.name: scheme for layer, scheme in {**contents, **ends}.items()},
         skipped=tuple(name for name in (*structure.layers, *structure.unsupported) if covered(name, recipe.skip)),
         bytes=loaded.stored_bytes + (added - weights) * dtype.itemsize + packed_bytes,
         original_bytes=loaded.stored_bytes,
         bits_per_weight=bits / weights if weights else 8.0 * dtype.itemsize,
-        share=weights * dtype.itemsize / loaded.stored_bytes,
+        share=weights / (loaded.stored_bytes / dtype.itemsize + added),
         memory=memory,
         conflicts=tuple(conflicts),
         notices=tuple(notices),

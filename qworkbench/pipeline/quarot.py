@@ -26,10 +26,6 @@ def can_rotate(structure: Structure) -> bool:
     return not structure.unsupported and all(stage.norm or stage.writes_stream for stage in stages)
 
 
-def is_tied(model: PreTrainedModel) -> bool:
-    return model.get_output_embeddings().weight is model.get_input_embeddings().weight
-
-
 class QuaRot:
     def __init__(self, model: PreTrainedModel, structure: Structure, seed: int) -> None:
         self._model = model

@@ -18,6 +18,7 @@ from qworkbench.models.loaded import LoadedModel, shared_copy
 from qworkbench.models.shell import Call, Shell, batches
 from qworkbench.models.structure import Block, Layer, Stage, Structure
 from qworkbench.pipeline.edit import BlockEdit, set_parameter
+from qworkbench.pipeline.ends import head_factor, planned_ends, quantize_ends
 from qworkbench.pipeline.guidance import Guidance
 from qworkbench.pipeline.replay import Replay
 from qworkbench.pipeline.simulate import round_inputs, round_keys_and_values
@@ -31,6 +32,7 @@ from qworkbench.quant.grid import QuantizedWeight
 from qworkbench.quant.hessian import HessianSum
 from qworkbench.results.calibration import Calibration
 from qworkbench.results.plan import Plan
+from qworkbench.runtime.ends import is_tied
 from qworkbench.runtime.own_text import write_windows
 from qworkbench.runtime.packed_linear import PackedLinear
 from qworkbench.runtime.simulation import preparation_of, prepare_input, route_attention
@@ -75,6 +77,7 @@ class Walk:
         self._calibration = calibration
         self._guidance: Guidance | None = None
         self._schemes = plan.layers
+        self._ends = planned_ends(recipe, original.model)
         self._stored_dtype = original.stored_dtype
         self._solver = Solver(recipe, original.stored_dtype)
         self._corrected = recipe._corrects
@@ -86,7 +89,10 @@ class Walk:
             self._transforms = Transforms(self._model, structure, recipe, plan.layers, original.stored_dtype)
             self._make_storable(self._model)
         self.loaded = replace(
-            original, model=self._model, bases=self._transforms.bases if self._transforms else Bases()
+            original,
+            model=self._model,
+            load_seconds=None,
+            bases=self._transforms.bases if self._transforms else Bases(),
         )
         self._calls: list[list[Call]] = []  # by batch, then by block
         self._streams = self._original_streams = Store([])
@@ -100,6 +106,7 @@ class Walk:
     def prepare(self, report: OnProgress) -> None:
         """Call this once, before the first block. `report` may raise to stop the work."""
         if self._calibration is None:
+            self._quantize_ends([], report)
             return
         recipe, windows = self._recipe, list(self._calibration.windows)
         if wanted := recipe.own_tokens:
@@ -115,7 +122,7 @@ class Walk:
             for done, window in enumerate(window for ids in all_ids for window in ids):
                 report(Progress("Tracing errors", done, len(windows), "samples"))
                 self._guidance.add(window)
-        self._enter(all_ids)
+        self._enter(all_ids, report)
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -154,7 +161,23 @@ class Walk:
             prepare_input(packed, preparation_of(old))
             module.set_submodule(layer.projection, packed)
 
-    def _enter(self, all_ids: list[Tensor]) -> None:
+    def _quantize_ends(self, all_ids: list[Tensor], report: OnProgress) -> None:
+        if not self._ends:
+            return
+
+        def tick(fraction: float) -> None:
+            report(Progress("Quantizing the vocabulary", 100 * fraction, 100, "%"))
+
+        tick(0)
+        shell, basis, factored = Shell(self._original.model), (self.loaded.bases or Bases()).stream, None
+        if all_ids and (self._recipe.head_bits or is_tied(self._model)):
+            streams = (basis.apply(shell.final_stream(ids).float()).to(self._model.dtype) for ids in all_ids)
+            factored = head_factor(self._model, streams)
+        quantize_ends(self._model, self._ends, factored, self._stored_dtype, tick)
+
+    def _enter(self, all_ids: list[Tensor], report: OnProgress) -> None:
+        unrounded = Shell(self._model)
+        self._quantize_ends(all_ids, report)
         shell = Shell(self._model)
         self._streams = Store([ids.numel() for ids in all_ids], holding_dtype(self._model.dtype, self._stored_dtype))
         if self._corrected or self._recipe.steps:
@@ -163,7 +186,7 @@ class Walk:
             self._streams[batch], calls = shell.enter(ids)
             self._calls.append(calls)
             if self._original_streams:
-                self._original_streams[batch] = self._streams[batch]
+                self._original_streams[batch] = unrounded.enter(ids)[0] if self._ends else self._streams[batch]
 
     def _run_original(self, block: Block, module: nn.Module, calls: list[Call], pace: Pace) -> References:
         """No layer of this block is rounded yet, so `module` still computes what the original does."""

@@ -11,9 +11,11 @@ from qworkbench.plots.activations import plot_activations
 from qworkbench.plots.layer_detail import plot_layer_detail
 from qworkbench.plots.layer_errors import plot_layer_errors
 from qworkbench.plots.scores import plot_scores
+from qworkbench.plots.speeds import plot_speeds
 from qworkbench.results.calibration import Activations
 from qworkbench.results.layers import LayerDetail, LayerErrors
 from qworkbench.results.perplexity import Scores
+from qworkbench.results.speed import Speeds
 
 __all__ = ["plot"]
 
@@ -22,6 +24,7 @@ _BUILDERS: dict[type, Callable[..., go.Figure]] = {
     LayerErrors: plot_layer_errors,
     LayerDetail: plot_layer_detail,
     Scores: plot_scores,
+    Speeds: plot_speeds,
 }
 
 

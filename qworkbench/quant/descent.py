@@ -5,9 +5,10 @@ loss. Unlike GPTQ, this lets early columns answer for the errors of later ones. 
 scales are refitted.
 """
 
+import torch
 from torch import Tensor
 
-from qworkbench.quant.gptq import BATCH
+from qworkbench.quant.columns import BATCH, Batch, round_columns
 from qworkbench.quant.grid import QuantizedWeight
 from qworkbench.quant.scales import refit_scales
 
@@ -27,15 +28,13 @@ def sweep(W: Tensor, H: Tensor, weight: QuantizedWeight) -> QuantizedWeight:
     scales, zeros = grid.sizes.T.contiguous(), grid.zero_codes.T.contiguous()
     steps = weight.steps().flatten(1).T.contiguous()
     errors = (W - weight.dequantize()).T.contiguous()
+    group_of = torch.arange(width, device=W.device) // size
     for start in range(0, width, BATCH):
-        end = min(start + BATCH, width)
-        moves = pull[start:end] @ errors  # G_j / H_jj, as things stand at the start of the batch
-        changes = moves.new_zeros(moves.shape)
-        for i, j in enumerate(range(start, end)):
-            scale = scales[j // size]
-            move = moves[i].addmv_(changes[:i].T, pull[j, start:j], alpha=-1)
-            best = grid.levels.snap_(move.div_(scale).add_(steps[j]), zeros[j // size])
-            changes[i] = (best - steps[j]).mul_(scale)
-            steps[j] = best
-        errors[start:end] -= changes
+        batch = slice(start, start + BATCH)
+        own = scales[group_of[batch]], zeros[group_of[batch]]
+        # This is GPTQ's loop, with each column's error measured from where it stands now.
+        now = steps[batch] * own[0]
+        aims, drops = torch.addmm(now, pull[batch], errors, out=steps[batch]), torch.empty_like(now)
+        round_columns(Batch(aims, drops, now, *own, pull[batch, batch], grid.levels))
+        errors[batch] += drops
     return grid.weight(steps.T)

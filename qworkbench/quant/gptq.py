@@ -11,18 +11,16 @@ the columns, each group is still a run of neighbours and the checkpoint needs no
 import torch
 from torch import Tensor
 
+from qworkbench.quant.columns import BATCH, Batch, round_columns
 from qworkbench.quant.grid import Grid, QuantizedWeight
 from qworkbench.quant.hessian import Factor
-
-# Errors are passed on column by column within a batch, and by one matrix product between batches.
-BATCH = 64
 
 
 def gptq(W: Tensor, factor: Factor, grid: Grid) -> QuantizedWeight:
     order, width = factor.order, W.shape[1]
     feedback = (factor.R / factor.R.diagonal()).T.contiguous()  # feedback[j, k] = R_kj / R_jj
     group_of = order // (width // grid.scales.shape[1])
-    scales, zeros, snap_ = grid.sizes.T, grid.zero_codes.T, grid.levels.snap_
+    scales, zeros = grid.sizes.T, grid.zero_codes.T
 
     # Transposed, so that each column of W is a contiguous row here.
     columns = W.T[order].contiguous()
@@ -30,9 +28,6 @@ def gptq(W: Tensor, factor: Factor, grid: Grid) -> QuantizedWeight:
     for start in range(0, width, BATCH):
         batch = slice(start, start + BATCH)
         aims = torch.addmm(columns[batch], feedback[batch, :start], errors[:start], out=steps[batch])
-        each = zip(aims, scales[group_of[batch]], zeros[group_of[batch]], strict=True)
-        for j, (aim, scale, zero) in enumerate(each, start):
-            # Aim off target, to cancel the error made in earlier columns. Then round, in place.
-            aim.addmv_(errors[start:j].T, feedback[j, start:j])
-            torch.addcmul(columns[j], snap_(aim.div_(scale), zero), scale, value=-1, out=errors[j])
+        own = scales[group_of[batch]], zeros[group_of[batch]]
+        round_columns(Batch(aims, errors[batch], columns[batch], *own, feedback[batch, batch], grid.levels))
     return grid.weight(steps[order.argsort()].T.contiguous())

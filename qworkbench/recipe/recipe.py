@@ -42,6 +42,7 @@ class Recipe(metaclass=_RefusesUnknownSettings):
     symmetric: False gives each group a zero point as well. By default True, except with "hqq".
     skip: patterns of layers to leave in float, such as "down_proj" or "layers.0".
     overrides: {pattern: {"grid" | "bits" | "group_size" | "symmetric": value}}. Later patterns win.
+    head_bits, embedding_bits: quantize those too, to symmetric integers. If they are tied, either sets both.
     activations, kv_cache: "int8", "int4" or "fp8", to simulate rounding those as well.
     static_activations: one calibrated scale for each layer's input, in place of one for each token.
     max_tokens: use no more of the calibration than this.
@@ -54,6 +55,8 @@ class Recipe(metaclass=_RefusesUnknownSettings):
     symmetric: bool | None = None
     skip: Sequence[str] = ()
     overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
+    head_bits: int | None = None
+    embedding_bits: int | None = None
     activations: str | None = None
     static_activations: bool = False
     kv_cache: str | None = None
@@ -103,8 +106,9 @@ class Recipe(metaclass=_RefusesUnknownSettings):
                 "Static activation scales would be out of date once 'omniquant' had learned its own scales.",
                 "Set learn_scales=False, or use a scale for each token.",
             )
-        if self._stack["solver"] == "float" and (self.activations or self.kv_cache):
-            raise SettingError("The method 'float' rounds nothing.", "Leave out activations and kv_cache.")
+        rounded = [name for name in ("activations", "kv_cache", "head_bits", "embedding_bits") if getattr(self, name)]
+        if self._stack["solver"] == "float" and rounded:
+            raise SettingError("The method 'float' rounds nothing.", f"Leave out {' and '.join(rounded)}.")
         if self.max_tokens and not self._calibrated:
             raise SettingError(f"The method {self.method!r} has no use for max_tokens.", "Leave it out.")
 

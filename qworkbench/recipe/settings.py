@@ -68,7 +68,7 @@ def _overrides(name: str, value: Any) -> dict[str, dict[str, Any]]:
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "bits": partial(whole_number, least=2, most=8),
+    **dict.fromkeys(["bits", "head_bits", "embedding_bits"], partial(whole_number, least=2, most=8)),
     "group_size": _group_size,
     "skip": _skip,
     "overrides": _overrides,

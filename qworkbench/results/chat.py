@@ -17,6 +17,7 @@ class Reply:
     pieces: the text that each of `token_ids` added; empty for a stop token or half a character.
     finish: "stop" at a stop token, "length" at the limit, or None while it is still being written.
     tokens_per_second: this model's own decoding rate, without the prompt or the other models' turns.
+    path: what decoded it: "fused" on a CPU, "graph" on CUDA, or "stock". `path_note` says more, or why.
     """
 
     messages: tuple[Message, ...]
@@ -26,6 +27,8 @@ class Reply:
     pieces: tuple[str, ...] = ()
     finish: str | None = None
     tokens_per_second: float | None = None
+    path: str | None = None
+    path_note: str = ""
 
     @property
     def text(self) -> str:

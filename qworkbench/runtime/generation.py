@@ -1,6 +1,6 @@
-"""One model's reply, a few tokens at a time, through transformers' own `generate`."""
+"""One model's reply, a few tokens at a time."""
 
-import copy
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, GenerationConfig, LogitsProcessor, LogitsProcessorList, TopPLogitsWarper
+from transformers import LogitsProcessor, TopPLogitsWarper
 
 from qworkbench.errors import SettingError, real_number, whole_number
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.results.chat import Message, Reply
+from qworkbench.runtime.choosing import borrowed_decoder
 from qworkbench.text.chats import has_template, prompt_ids
 
-# `generate` is called again and again on one cache, so that several models can take turns on one thread.
+# A decoder writes only this many at a time, so that several models can take turns on one thread.
 TOKENS_PER_TURN = 4
 
 
@@ -40,7 +41,7 @@ class BadLogits(Exception):
 
 
 class Sampler(LogitsProcessor):
-    """Sampling by the Gumbel-max trick: add noise to the logits, and let `generate` take the largest.
+    """Sampling by the Gumbel-max trick: add noise to the logits, and let the decoder take the largest.
 
     With one seed, every model gets the same noise at each position. So replies part only where the
     models' predictions do, and never because one of them drew a different random number.
@@ -50,10 +51,10 @@ class Sampler(LogitsProcessor):
         self.sampling = sampling
         self.generator = torch.Generator().manual_seed(int(sampling.seed))
 
-    def __call__(self, ids: Tensor, logits: Tensor) -> Tensor:
+    def __call__(self, ids: Any, logits: Tensor) -> Tensor:
         logits = logits.float()
-        if not logits.max().isfinite():
-            raise BadLogits(ids)
+        if not math.isfinite(logits.max()):
+            raise BadLogits(torch.atleast_2d(torch.as_tensor(ids)))
         if self.sampling.temperature == 0:
             return logits
         logits = (logits - logits.max()) / max(self.sampling.temperature, 1e-6)
@@ -79,44 +80,32 @@ def stream_reply(loaded: LoadedModel, reply: Reply, sampling: Sampling) -> Itera
     limit = sampling.max_new_tokens
     if loaded.context:
         limit = min(limit, loaded.context - start)
-    stops = _stop_ids(loaded)
-    # The same layers, without the model's own sampling defaults, so that all models are sampled alike.
-    model = copy.copy(loaded.model)
-    # Nothing is padded in a batch of one, but `generate` asks for a pad token.
-    model.generation_config = GenerationConfig(eos_token_id=stops or None, pad_token_id=stops[0] if stops else 0)
-    processors = LogitsProcessorList([Sampler(sampling)])
-    ids = torch.tensor([reply.prompt_ids], device=model.device)
-    cache: dict[str, Any] = {}
+    stops, sampler = _stop_ids(loaded), Sampler(sampling)
+    tokens: list[int] = []
     timed_tokens, seconds = 0, 0.0
 
-    while reply.finish is None:
-        done = len(reply.token_ids)
-        began = time.perf_counter()
-        output = model.generate(
-            input_ids=ids,
-            attention_mask=torch.ones_like(ids),
+    with borrowed_decoder(loaded, start + limit, reply.messages) as decoder:
+        while reply.finish is None:
             # The first token reads the prompt and the second prepares kernels, so those two are not timed.
-            max_new_tokens=min(limit - done, TOKENS_PER_TURN if done else 2),
-            logits_processor=processors,
-            use_cache=True,
-            return_dict_in_generate=True,
-            **cache,
-        )
-        ids = output.sequences
-        tokens = ids[0, start:].tolist()
-        if done:
-            timed_tokens, seconds = timed_tokens + len(tokens) - done, seconds + time.perf_counter() - began
-        # The argument's name depends on the version of transformers; it is the name it came back under.
-        cache = {key: value for key, value in output.items() if isinstance(value, Cache)}
-        finish = "stop" if tokens[-1] in stops else "length" if len(tokens) >= limit else None
-        reply = replace(
-            reply,
-            token_ids=tuple(tokens),
-            pieces=_pieces(loaded, reply, tokens, finish),
-            finish=finish,
-            tokens_per_second=timed_tokens / seconds if timed_tokens else None,
-        )
-        yield reply
+            count = min(limit - len(tokens), TOKENS_PER_TURN if tokens else 2)
+            began = time.perf_counter()
+            new = decoder.extend([*reply.prompt_ids, *tokens], count, sampler, stops)
+            if tokens:
+                timed_tokens, seconds = timed_tokens + len(new), seconds + time.perf_counter() - began
+            tokens += new
+            finish = "stop" if tokens[-1] in stops else "length" if len(tokens) >= limit else None
+            reply = replace(
+                reply,
+                token_ids=tuple(tokens),
+                pieces=_pieces(loaded, reply, tokens, finish),
+                finish=finish,
+                tokens_per_second=timed_tokens / seconds if timed_tokens else None,
+                path=decoder.path,
+                path_note=decoder.note,
+            )
+            if finish is None:
+                yield reply
+    yield reply
 
 
 def _stop_ids(loaded: LoadedModel) -> list[int]:

@@ -4,16 +4,16 @@ Most of it goes on from scraps of the calibration, so it is more text of that ki
 chats: given only the opening of a user's turn, it makes up the question as well as the answer.
 """
 
-import copy
 import math
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
+from transformers import LogitsProcessor, LogitsProcessorList
 
 from qworkbench.errors import NumericalError, TextError
 from qworkbench.models.loaded import LoadedModel
+from qworkbench.runtime.decoder import without_defaults
 from qworkbench.text.chats import has_template, opening_ids
 from qworkbench.text.tokens import spread
 
@@ -35,9 +35,7 @@ def write_windows(
     prompts: list[Sequence[int]] = [opening[: length - 1]] * chats
     prompts += _scraps(calibration, count - chats, min(SCRAP, length // 2))
 
-    # The same layers, with no stop token, so that every window comes to its full length.
-    model = copy.copy(loaded.model)
-    model.generation_config = GenerationConfig(pad_token_id=0)
+    model = without_defaults(loaded.model, stops=())  # so that every window comes to its full length
     sampler = _Sampler(seed, loaded.name, tick)
     windows: list[tuple[int, ...]] = []
     for size in sorted({len(prompt) for prompt in prompts}):

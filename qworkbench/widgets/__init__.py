@@ -1,4 +1,4 @@
-"""The workbench, and its seven steps. Each step also works alone in a cell: `ChatPanel(study)`."""
+"""The workbench, and its eight steps. Each step also works alone in a cell: `ChatPanel(study)`."""
 
 from qworkbench.widgets.calibrate import CalibratePanel
 from qworkbench.widgets.chat import ChatPanel
@@ -7,6 +7,7 @@ from qworkbench.widgets.model import ModelPanel
 from qworkbench.widgets.perplexity import PerplexityPanel
 from qworkbench.widgets.quantize import QuantizePanel
 from qworkbench.widgets.save import SavePanel
+from qworkbench.widgets.speed import SpeedPanel
 from qworkbench.widgets.workbench import Workbench
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "PerplexityPanel",
     "QuantizePanel",
     "SavePanel",
+    "SpeedPanel",
     "Workbench",
 ]

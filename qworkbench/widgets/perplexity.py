@@ -6,7 +6,6 @@ from typing import Any
 import ipywidgets as widgets
 
 from qworkbench.progress import OnProgress
-from qworkbench.results.base import ORIGINAL
 from qworkbench.results.perplexity import Scores
 from qworkbench.study import Study
 from qworkbench.widgets import markup
@@ -80,17 +79,13 @@ class PerplexityPanel(StudyPanel):
         stride = None if parts == 1 else length // parts
         return {"seq_len": length, "stride": stride, "windows": self._windows.value if quick else None}
 
-    def _names(self) -> list[str]:
-        """Naming no model would mean all of them."""
-        return self._picker.chosen or [ORIGINAL]
-
     def _show_call(self, quick: bool) -> None:
-        names = [] if self._picker.chosen == list(self._study.variants) else self._names()
+        names = [] if self._picker.chosen == list(self._study.variants) else self._picker.or_original
         measure = call("study.perplexity", *names, text=self._source.as_python(), **self._settings(quick))
         self._show_python(f"scores = {measure}", "scores.plot()")
 
     def _start(self, quick: bool) -> None:
-        names, text, settings = self._names(), self._source.read(), self._settings(quick)
+        names, text, settings = self._picker.or_original, self._source.read(), self._settings(quick)
 
         def work(progress: OnProgress) -> None:
             self._study.perplexity(*names, text=text, progress=progress, **settings)

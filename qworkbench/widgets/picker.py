@@ -2,6 +2,7 @@
 
 import ipywidgets as widgets
 
+from qworkbench.results.base import ORIGINAL
 from qworkbench.study import Study
 from qworkbench.variant import Variant
 from qworkbench.widgets import markup
@@ -26,6 +27,11 @@ class VariantPicker(widgets.Box):
     @property
     def chosen(self) -> list[str]:
         return [variant.name for variant, box in self._boxes.items() if box.value]
+
+    @property
+    def or_original(self) -> list[str]:
+        """The names to give a measure, where naming none would mean all of them."""
+        return self.chosen or [ORIGINAL]
 
     def refresh(self, study: Study) -> None:
         boxes = {}

@@ -1,4 +1,4 @@
-"""Step 7: write a variant to a folder, and see how to load it elsewhere."""
+"""Step 8: write a variant to a folder, and see how to load it elsewhere."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ import ipywidgets as widgets
 
 from qworkbench.errors import SettingError
 from qworkbench.formats import FORMATS
-from qworkbench.formats.writing import format_conflicts
+from qworkbench.formats.writing import contents_of, format_conflicts
 from qworkbench.progress import OnProgress
 from qworkbench.results.base import size
 from qworkbench.results.plan import Saved
@@ -103,7 +103,9 @@ class SavePanel(StudyPanel):
         kind = variant._provenance.kind(packed=FORMATS[name].kind == "packed")
         about = markup.badge(kind) + markup.hint(_UNROUNDED.get(kind, FORMATS[name].summary))
         self._about.value = about + markup.notices(self._conflicts[name], "error")
-        self._usage.value = markup.code(FORMATS[name].usage(self._destination), "To load it elsewhere")
+        self._usage.value = markup.code(
+            FORMATS[name].usage(self._destination, contents_of(variant.model)), "To load it elsewhere"
+        )
         show(self._usage, not self._conflicts[name])
         save = call("save", self._destination, format=name, overwrite=self._overwrite.value or None)
         self._show_python(f"study.variants[{variant.name!r}].{save}")

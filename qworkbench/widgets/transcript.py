@@ -3,7 +3,7 @@
 from html import escape
 
 from qworkbench.results.base import ORIGINAL
-from qworkbench.results.chat import Replies
+from qworkbench.results.chat import Replies, Reply
 from qworkbench.widgets import markup
 
 
@@ -30,8 +30,15 @@ def _pane(replies: Replies, name: str, live: bool) -> str:
         f'<div class="qw-pane {markup.colour_class(colour)}">'
         f'<div class="qw-pane-head">{markup.model_name(name, colour)}{verdict}</div>'
         f'<div class="qw-reply{" qw-writing" if writing else ""}">{words}</div>'
-        f"{markup.hint(' · '.join(facts))}</div>"
+        f'<div class="qw-pane-foot">{markup.hint(" · ".join(facts))}{_path(reply)}</div></div>'
     )
+
+
+def _path(reply: Reply) -> str:
+    if reply.path is None:
+        return ""
+    badge = markup.badge(f"{reply.path} path", "plain" if reply.path == "stock" else "good")
+    return f'<span title="{escape(reply.path_note)}">{badge}</span>'
 
 
 def _compared(replies: Replies, name: str) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""The guided path: the seven steps, one at a time, over one study."""
+"""The guided path: the eight steps, one at a time, over one study."""
 
 from functools import partial
 
@@ -17,6 +17,7 @@ from qworkbench.widgets.panel import Panel
 from qworkbench.widgets.perplexity import PerplexityPanel
 from qworkbench.widgets.quantize import QuantizePanel
 from qworkbench.widgets.save import SavePanel
+from qworkbench.widgets.speed import SpeedPanel
 
 STEPS: tuple[type[Panel], ...] = (
     ModelPanel,
@@ -25,6 +26,7 @@ STEPS: tuple[type[Panel], ...] = (
     ErrorsPanel,
     PerplexityPanel,
     ChatPanel,
+    SpeedPanel,
     SavePanel,
 )
 

@@ -64,7 +64,7 @@ def add_cells(folder, *sources):
     nbformat.write(notebook, path)
 
 
-def test_all_seven_steps_in_jupyterlab(page, serve, tiny_folder, tmp_path):
+def test_all_eight_steps_in_jupyterlab(page, serve, tiny_folder, tmp_path):
     add_cells(tmp_path, f"_ = workbench.study.quantize(qw.Recipe(method='rtn', bits=2), name={HOSTILE!r})")
     screen = open_lab(page, serve())
     screen.load(tiny_folder)
@@ -119,6 +119,15 @@ def test_all_seven_steps_in_jupyterlab(page, serve, tiny_folder, tmp_path):
         expect(screen.button("New chat")).to_be_enabled()
     expect(screen.find(".qw-prompt").first).to_have_text("<img src=x>")
     expect(screen.find(".qw-reply mark").first).to_be_visible()
+
+    expect(screen.find(".qw-pane-foot .qw-badge").first).to_have_text("fused path")
+
+    screen.click("Next: Speed")
+    screen.field("Tokens in-out").fill("8-4")
+    screen.sees("pairs=['8-4']")
+    screen.click("Time them")
+    expect(screen.find(".barlayer .point")).to_have_count(9)
+    expect(screen.find(".qw-table tbody tr").last).to_contain_text("8 in, 4 out")
 
     screen.click("Next: Save")
     screen.field("Folder").fill("saved")

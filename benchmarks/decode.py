@@ -1,0 +1,158 @@
+"""Decoding and prefill on the CPU, beside stock transformers and llama.cpp, in one run.
+
+    python benchmarks/decode.py --tools FOLDER --peer-python PYTHON
+
+FOLDER holds the scripts that time the other tools. PYTHON has torch, transformers, gguf, and a llama-cpp-python
+that was built on this machine. Leave the machine alone meanwhile: it takes about ten minutes on two cores.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+import qworkbench as qw
+from qworkbench.measure.memory import tensor_bytes
+from qworkbench.measure.speed import Schedule, time_model
+from qworkbench.models.loaded import LoadedModel, moved_copy
+from qworkbench.progress import silent
+from qworkbench.results.speed import Workload
+from qworkbench.runtime.choosing import borrowed_decoder
+from qworkbench.runtime.cpu.products import float_product
+from qworkbench.runtime.ends import Head, restore_ends
+from qworkbench.runtime.packed_linear import packed_layers
+from qworkbench.text.evaluation import make_evaluation
+
+MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
+THREADS, PROMPT, NEW, PREFILL = 2, 32, 128, 512
+RECIPES = {
+    "ours, 4 bits as Q4_0, 8-bit head": qw.Recipe.named("fast", group_size=32, head_bits=8),
+    "ours, 4 bits, 16-bit head": qw.Recipe.named("fast"),
+}
+TO_Q4_0 = """
+import sys, llama_cpp
+settings = llama_cpp.llama_model_quantize_default_params()
+settings.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
+sys.exit(llama_cpp.llama_model_quantize(sys.argv[1].encode(), sys.argv[2].encode(), settings))
+"""
+Row = dict[str, Any]
+
+
+def run(*command: object) -> str:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr[-3000:])
+    return done.stdout
+
+
+def stock(model: str, dtype: str, tools: Path, folder: Path) -> Row:
+    (ids := folder / "ids.json").write_text(json.dumps([list(range(500, 500 + PREFILL))]))
+    script = tools / "peers" / "time_transformers.py"
+    found = json.loads(run(sys.executable, script, ids, model, "--dtype", dtype, "--threads", THREADS))
+    return {**found, "bytes": found["tensors_mb"] * 2**20}
+
+
+def llama_cpp(model: str, python: str, tools: Path, folder: Path) -> Row:
+    half, packed = folder / "f16.gguf", folder / "q4_0.gguf"
+    run(python, tools / "peers" / "write_gguf.py", half, "--model", model)
+    run(python, "-c", TO_Q4_0, half, packed)
+    found = json.loads(run(python, tools / "peers" / "time_llamacpp.py", packed, "--threads", THREADS))
+    return {**found, "bytes": packed.stat().st_size}
+
+
+def ours(study: qw.Study, recipe: qw.Recipe, folder: Path) -> Row:
+    saved = study.quantize(recipe, progress=silent).save(folder / "ours", overwrite=True)
+    loaded = qw.load(saved.path, device="cpu")._loaded
+    decode, prefill = time_model(
+        "ours", loaded, Schedule([Workload(PROMPT, NEW), Workload(PREFILL, 2)]), lambda _: None
+    )
+    assert decode.path == "fused", decode.path
+    return {
+        "decode_tokens_per_s": 1 / median(decode.next_seconds),
+        "prefill_tokens_per_s": PREFILL / median(prefill.first_seconds),
+        "kl": added_kl(loaded),
+        "bytes": tensor_bytes(loaded.model),
+        "file_bytes": (saved.path / "model.safetensors").stat().st_size,
+    }
+
+
+@torch.no_grad()
+def added_kl(loaded: LoadedModel) -> float:
+    """From the same weights as ordinary float32 layers, to the fast path fed real text through its cache."""
+    plain = moved_copy(loaded.model, loaded.model.device, torch.float32)
+    restore_ends(plain, torch.float32, Head)
+    for name, layer in packed_layers(plain).items():
+        plain.set_submodule(name, layer.to_float(torch.float32))
+    divergences = []
+    with borrowed_decoder(loaded, PROMPT + NEW) as decoder:
+        for window in make_evaluation(None, loaded, PROMPT + NEW, None, 8).windows:
+            ids = list(window.ids)
+            log_p = plain(torch.tensor([ids])).logits[0, PROMPT:].double().log_softmax(-1)
+            decoder.logits_after(ids[:PROMPT], 0)
+            fast = [decoder.logits_after(ids[: known + 1], known).clone() for known in range(PROMPT, len(ids))]
+            divergences.append((log_p.exp() * (log_p - torch.cat(fast).double().log_softmax(-1))).sum(-1))
+    return float(torch.cat(divergences).mean())
+
+
+def read_bandwidth() -> float:
+    """Bytes a second, for the faster of two ways to do next to nothing with a gigabyte."""
+    W, x = torch.ones(2**18, 2**10), torch.ones(1, 2**10)
+    times = []
+    for read in [W.sum, lambda: float_product(W, x)] * 4:
+        began = time.perf_counter()
+        read()
+        times.append(time.perf_counter() - began)
+    return W.nbytes / min(times)
+
+
+def print_table(model: str, rows: dict[str, Row]) -> None:
+    best = {
+        key: max(row[key] for name, row in rows.items() if name.startswith("transformers"))
+        for key in ("decode_tokens_per_s", "prefill_tokens_per_s")
+    }
+    theirs = rows["llama.cpp, Q4_0"]["decode_tokens_per_s"]
+    print(f"\n{model}\n")
+    print(
+        "| | Decode, tokens/s | × stock | × llama.cpp | GB/s | Prefill, tokens/s | × stock | MB | × file | Added KL |"
+    )
+    print("|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|")
+    for name, row in rows.items():
+        decode, prefill = (row[key] for key in best)
+        own = f"{row['bytes'] / row['file_bytes']:.2f} | {row['kl']:.0e}" if "kl" in row else " | "
+        print(
+            f"| {name} | {decode:.1f} | {decode / best['decode_tokens_per_s']:.1f} | {decode / theirs:.2f} "
+            f"| {decode * row['bytes'] / 1e9:.1f} | {prefill:.0f} | {prefill / best['prefill_tokens_per_s']:.2f} "
+            f"| {row['bytes'] / 1e6:.0f} | {own} |",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--tools", type=Path, required=True)
+    parser.add_argument("--peer-python", required=True)
+    parser.add_argument("--models", nargs="+", default=MODELS)
+    args = parser.parse_args()
+    torch.set_num_threads(THREADS)
+    for model in args.models:
+        with tempfile.TemporaryDirectory() as name:
+            folder, study = Path(name), qw.Study(model, device="cpu")
+            rows = {
+                f"transformers, {dtype}": stock(model, dtype, args.tools, folder)
+                for dtype in ("float32", "bfloat16", "float16")
+            }
+            rows["llama.cpp, Q4_0"] = llama_cpp(model, args.peer_python, args.tools, folder)
+            rows |= {label: ours(study, recipe, folder) for label, recipe in RECIPES.items()}
+        print_table(model, rows)
+    print(f"\n{THREADS} threads read memory at {read_bandwidth() / 1e9:.1f} GB/s.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Other tools' words, translated into ours."""

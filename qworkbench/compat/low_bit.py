@@ -1,0 +1,28 @@
+"""ipex-llm's names for grids, as recipes. It rounds to nearest as it loads, and quantizes the head too."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from qworkbench.errors import SettingError, choices
+from qworkbench.recipe import Recipe
+
+FLOATS = {"fp16": "float16", "bf16": "bfloat16"}
+GRIDS: Mapping[str, Mapping[str, Any]] = {
+    "sym_int4": {"bits": 4, "group_size": 64},
+    "asym_int4": {"bits": 4, "group_size": 64, "symmetric": False},
+    "sym_int5": {"bits": 5, "group_size": 32},
+    "asym_int5": {"bits": 5, "group_size": 32, "symmetric": False},
+    "sym_int8": {"bits": 8, "group_size": 64},
+    "nf4": {"grid": "nf4", "bits": 4, "group_size": 64},
+    "fp4": {"grid": "mxfp4", "bits": 4},
+    "fp8": {"grid": "fp8", "bits": 8},
+    "fp8_e4m3": {"grid": "fp8", "bits": 8},
+}
+DIFFERENCES = {"fp4": "fp4 is run as MXFP4.", "fp8": "fp8 is E5M2 in ipex-llm. Here it is E4M3."}
+
+
+def recipe_for(low_bit: object) -> Recipe | None:
+    """None for a name that only chooses a float dtype."""
+    if not isinstance(low_bit, str) or low_bit not in {**GRIDS, **FLOATS}:
+        raise SettingError(f"low_bit cannot be {low_bit!r}.", choices(low_bit, [*GRIDS, *FLOATS]))
+    return Recipe(method="rtn", head_bits=GRIDS[low_bit]["bits"], **GRIDS[low_bit]) if low_bit in GRIDS else None

@@ -1,0 +1,1 @@
+"""Kernels and decoding for CUDA devices."""

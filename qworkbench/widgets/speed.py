@@ -1,0 +1,105 @@
+"""Step 7: time the original and its variants on the same work."""
+
+from typing import Any
+
+import ipywidgets as widgets
+
+from qworkbench.progress import OnProgress
+from qworkbench.results.speed import Speeds
+from qworkbench.study import Study
+from qworkbench.widgets import markup
+from qworkbench.widgets.controls import button, field, row, styled
+from qworkbench.widgets.figure import FigureView
+from qworkbench.widgets.panel import StudyPanel, call
+from qworkbench.widgets.picker import VariantPicker
+from qworkbench.widgets.worker import Task
+
+_GUIDE = (
+    "Each new token reads every weight once, so decoding speeds up as the model shrinks. "
+    "Reading the prompt is limited by arithmetic, and gains little."
+)
+
+
+class SpeedPanel(StudyPanel):
+    """First-token latency, decoding rate, load time and peak memory."""
+
+    _step = "Speed"
+    _title = "Measure the gain"
+    _lead = "Each model reads the same prompt and writes the same number of tokens, one model at a time."
+
+    def __init__(self, study: Study) -> None:
+        super().__init__(study)
+        self._drawn: Speeds | None = None
+        changed = self._guarded(self._show_call)
+
+        def count(label: str, tooltip: str, value: int, least: int) -> widgets.BoundedIntText:
+            return styled(field(widgets.BoundedIntText, label, tooltip, changed, value=value, min=least), "number")
+
+        self._picker = VariantPicker("Time this variant beside the original", changed)
+        pair = f"32-{max(2, min(128, (study.summary.context or 160) - 32))}"
+        self._pairs = field(
+            widgets.Text, "Tokens in-out", "One pair or several, as in 32-128, 512-32", changed, value=pair
+        )
+        self._batches = field(widgets.Text, "Batch sizes", "Sequences at once, as in 1, 4", changed, value="1")
+        self._counts = {
+            "beams": count("Beams", "1 always takes the most likely token", 1, 1),
+            "warm_up": count("Warm-up runs", "These are not timed", 1, 0),
+            "trials": count("Timed runs", "The figures are their means", 3, 1),
+        }
+        self._go = button(
+            "Time them", "Other work on this machine will slow them", self._guarded(self._start), "primary", "right"
+        )
+        self._figure = FigureView()
+        self._report = widgets.HTML()
+        self._show_call()
+        self._lay_out(
+            row(self._pairs, styled(self._batches, "number"), *self._counts.values(), self._go),
+            self._picker,
+            self._status,
+            self._figure,
+            styled(self._report, "scrolls"),
+        )
+
+    def _settings(self) -> dict[str, Any]:
+        sizes = [int(size) if size.isdecimal() else size for size in self._batches.value.replace(",", " ").split()]
+        pairs = [pair.strip() for pair in self._pairs.value.split(",") if pair.strip()]
+        return {"pairs": pairs, "batch_sizes": sizes, **{name: box.value for name, box in self._counts.items()}}
+
+    def _show_call(self) -> None:
+        names = [] if self._picker.chosen == list(self._study.variants) else self._picker.or_original
+        self._show_python(f"speeds = {call('study.speed', *names, **self._settings())}", "speeds.plot()")
+
+    def _start(self) -> None:
+        names, settings = self._picker.or_original, self._settings()
+
+        def work(progress: OnProgress) -> None:
+            self._study.speed(*names, progress=progress, **settings)
+
+        self._run("Timing", work)
+
+    def _on_progress(self, task: Task) -> None:
+        # Drawing takes a core from the model that is being timed, so it waits for a new result.
+        if task.progress and task.progress.partial and task.progress.partial is not self._drawn:
+            self._draw(task.progress.partial)
+
+    def _is_done(self) -> bool:
+        return "speed" in self._study._latest
+
+    def _refresh(self) -> None:
+        self._picker.refresh(self._study)
+        self._go.disabled = self._busy
+        speeds: Speeds | None = self._study._latest.get("speed")
+        if self._busy:
+            return
+        if speeds is None:
+            self._drawn = None
+            self._figure.draw(None)
+            self._report.value = markup.empty("Press Time them to see what the smaller weights are worth.")
+        elif speeds is not self._drawn:
+            self._draw(speeds)
+
+    def _draw(self, speeds: Speeds) -> None:
+        self._drawn = speeds
+        self._figure.draw(speeds.plot())
+        notes = markup.hint(speeds.method) + markup.hint(_GUIDE) + markup.notices(speeds.notices)
+        self._report.value = markup.table(speeds.table(), speeds.colours) + notes
