@@ -10,6 +10,7 @@ time for all blocks is then projected from those that were done, and marked as s
 import argparse
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from statistics import median
 
@@ -43,7 +44,7 @@ SHAPES = {
 }
 SCHEMES = [*(Scheme(bits, 128, True) for bits in (4, 2, 3, 8)), Scheme(4, 64, True, "nf4")]
 SAMPLES, SEQ_LEN, PROMPT, NEW = 128, 2048, 32, 128
-LIMIT_SECONDS = 420  # leaves a minute for imports and for the last block
+LIMIT_SECONDS = 420  # leaves a minute for imports
 BEYOND_CACHE = 400 * 10**6  # each timing cycles through this many bytes of weights, or it would time the L2 cache
 
 
@@ -116,8 +117,13 @@ def quantize_row(study: qw.Study, samples: int, seq_len: int, deadline: float) -
     if conflicts := study.plan().conflicts:
         return f"{what}: not measured. {conflicts[0]}"
     job = study.start()
-    while time.monotonic() < deadline and job.step():
-        pass
+
+    def watch(event: object) -> None:
+        if time.monotonic() > deadline:
+            raise qw.Cancelled
+
+    with suppress(qw.Cancelled):
+        job.run(progress=watch)
     if job.variant:
         return f"{what}: {job.seconds:.0f} s"
     if job.seconds_left is None:

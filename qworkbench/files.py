@@ -1,13 +1,15 @@
-"""Read text, JSON and YAML files as people really save them: with a BOM, in UTF-16, with CRLF."""
+"""Read text, JSON and YAML files as people really save them: with a BOM, in UTF-16, with CRLF. Write them safely."""
 
 import codecs
 import json
+import uuid
 from collections import Counter
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from qworkbench.errors import TextError, first_line
+from qworkbench.errors import SettingError, TextError, first_line
 
 # UTF-32's little-endian mark starts with UTF-16's, so it has to be tried first.
 _MARKS = [
@@ -32,6 +34,25 @@ def read_bytes(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise TextError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
+
+
+def write_text(path: str | PathLike[str], text: str, overwrite: bool) -> Path:
+    """The file appears whole or not at all, and replaces another only if `overwrite` says so."""
+    if not isinstance(path, str | PathLike) or not expanded(path).name:
+        raise SettingError(f"{path!r} is not a file's path.", "Give a name for the file.")
+    target = expanded(path)
+    draft = target.with_name(f".{target.name[:40]}.{uuid.uuid4().hex[:8]}")
+    try:
+        if target.exists() and not overwrite:
+            raise SettingError(f"{path} exists.", "Choose another name, or pass overwrite=True.")
+        draft.write_bytes(text.encode("utf-8", errors="replace"))
+        draft.replace(target)
+    except OSError as error:
+        raise SettingError(f"{path} cannot be written: {error.strerror}.", "Check the path.") from error
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+    return target
 
 
 def decode(data: bytes, name: str) -> tuple[str, tuple[str, ...]]:

@@ -41,6 +41,7 @@ class Job:
         held_out: Callable[[], Evaluation],
         lock: AbstractContextManager[Any],
         on_finish: Callable[[Variant], Variant],
+        spend: Callable[[OnProgress], Plan] | None = None,
     ) -> None:
         self.name = name
         self.plan = plan
@@ -58,8 +59,8 @@ class Job:
         self._lock = lock
         self._on_finish = on_finish
         self._cancel = threading.Event()
-        with explaining_memory_errors("Remove some variants, or leave 'quarot' out."):
-            self._walk: Walk | None = Walk(original, structure, plan, calibration)
+        self._spend = spend  # for a budget: it does the work that turns `plan` into one with every layer's width
+        self._walk: Walk | None = None if spend else self._new_walk()
         self._meter: ErrorMeter | None = None
 
     @property
@@ -74,10 +75,10 @@ class Job:
         with self._lock:
             if self.state == "finished":
                 return False
-            walk = self._live_walk()
+            self._check_alive()
             self.state = "running"
             try:
-                self._quantize_block(walk, progress or silent)
+                self._quantize_block(progress or silent)
             except BaseException as error:
                 self._end("cancelled" if isinstance(error, Cancelled | KeyboardInterrupt) else "failed")
                 raise
@@ -100,7 +101,8 @@ class Job:
         """The errors of the blocks that are finished, on held-out text. Each block is measured once."""
         with self._lock:
             if self._meter is None:
-                model = self.variant._loaded if self.variant else self._live_walk().loaded
+                self._check_alive()
+                model = self.variant._loaded if self.variant else self._walk.loaded if self._walk else self._original
                 models, colours = {self.name: model}, {self.name: self._colour}
                 self._meter = ErrorMeter(self._original.model, models, self._structure, self._held_out(), colours)
             return self._meter.advance_to(self.blocks_done, silent)
@@ -108,7 +110,7 @@ class Job:
     def __repr__(self) -> str:
         return f"<Job {self.name}: {self.state}, {self.blocks_done} of {self.blocks} blocks>"
 
-    def _quantize_block(self, walk: Walk, report: OnProgress) -> None:
+    def _quantize_block(self, report: OnProgress) -> None:
         def checked(event: Progress) -> None:
             if self._cancel.is_set():
                 raise Cancelled(f"{self.name} was cancelled.")
@@ -119,7 +121,11 @@ class Job:
 
         with explaining_memory_errors(remedy(self.plan.recipe)):
             started = time.perf_counter()
+            if self._spend and not self.blocks_done:
+                self.plan = self._spend(checked)
+            walk = self._walk = self._walk or self._new_walk()
             if not self.blocks_done:
+                self._meter = None  # one that is older than this has not seen the embeddings quantized
                 walk.prepare(checked)
                 self._preparing_seconds = time.perf_counter() - started
             tick(0)
@@ -137,12 +143,16 @@ class Job:
         self.state, self._walk = "finished", None
         warn(walk.notices)
 
-    def _live_walk(self) -> Walk:
-        if self._walk is not None:
-            return self._walk
+    def _new_walk(self) -> Walk:
+        calibration = self._calibration if self.plan.recipe._calibrated else None
+        with explaining_memory_errors("Remove some variants, or leave 'quarot' out."):
+            return Walk(self._original, self._structure, self.plan, calibration)
+
+    def _check_alive(self) -> None:
         if self.state == "cancelled":
             raise Cancelled(f"{self.name} was cancelled. Start a new job with study.start(recipe).")
-        raise SettingError(f"The job {self.name} has failed.", "Start a new one with study.start(recipe).")
+        if self.state == "failed":
+            raise SettingError(f"The job {self.name} has failed.", "Start a new one with study.start(recipe).")
 
     def _end(self, state: str) -> None:
         """Let go of the half-made model and its activations."""

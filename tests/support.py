@@ -74,3 +74,24 @@ def decoded_logits(decoder, ids, prompt_length):
     found = [decoder.logits_after(ids[:prompt_length], 0).clone()]
     found += [decoder.logits_after(ids[: known + 1], known).clone() for known in range(prompt_length, len(ids))]
     return torch.cat(found).float().cpu()
+
+
+def use_every_measure(study, variant):
+    """Leave a result of each kind in the study, and a vote."""
+    study.activations(1)
+    study.layer_errors(variant)
+    study.perplexity(variant, seq_len=16, windows=2)
+    study.chat("Hello", variant, max_new_tokens=4)
+    study.speed(variant, pairs="4-2", warm_up=0, trials=1)
+    study.partings(variant, prompts=["Hello"], max_new_tokens=4)
+    study.playground()
+    study.microscope(methods=["rtn", "gptq"])
+    study.gptq_step(columns=3)
+    study.calibration_curve()
+    study.allocate(qw.Recipe(method="rtn", target_bits=4))
+    study.sensitivity(variant, measure="0.mlp", windows=1)
+    study.tokens("A <b>class</b> is =1+1", variant)
+    study.blame()
+    study.repair(1)
+    study.arena.ask("Hello", "original", variant, max_new_tokens=4)
+    study.arena.vote("b")

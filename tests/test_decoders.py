@@ -1,5 +1,7 @@
 """Which path decodes a model, that the fast ones agree with the stock forward, and the cache between turns."""
 
+import pickle
+
 import pytest
 import torch
 
@@ -88,8 +90,12 @@ def test_the_choice_follows_changes_to_the_model(study):
     assert path_of(variant).path == "fused"
     variant.model.model.norm.weight = torch.nn.Parameter(-variant.model.model.norm.weight)
     assert path_of(variant).token_ids != first.token_ids
+    assert path_of(pickle.loads(pickle.dumps(variant))).token_ids == path_of(variant).token_ids
     variant.model.to(torch.bfloat16)
-    assert path_of(variant).path == "fused"
+    variant.model(random_ids(), output_hidden_states=True)
+    before = path_of(variant)
+    variant.model.model.norm.weight.data.mul_(-1)
+    assert before.path == "fused" and path_of(variant).token_ids[1:] != before.token_ids[1:]
 
 
 @pytest.mark.parametrize(("family", "config"), [("llama", {}), ("gpt2", {}), ("mistral", {"sliding_window": 10})])

@@ -72,12 +72,30 @@ def test_the_gptq_layout_holds_a_head_of_its_own(study, tmp_path):
         ("gpt2", {"head_bits": 8, "embedding_bits": 4}, None, "one matrix"),
         ("gpt2", {"head_bits": 8}, "gptq", "cannot hold quantized embeddings"),
         ("llama", {"head_bits": 8, "skip": "lm_head"}, None, "both skips lm_head"),
-        ("gemma3_text", {"head_bits": 8}, None, "does more than a plain layer"),
     ],
 )
 def test_ends_that_cannot_be_quantized_so_are_conflicts(family, settings, format, message):
     (conflict,) = study_of(family).plan(qw.Recipe(method="rtn", **settings), format=format).conflicts
     assert message in conflict
+
+
+def test_embeddings_that_do_more_than_look_up_are_a_conflict(study):
+    study.model.get_input_embeddings().max_norm = 1e9
+    assert "does more than a plain layer" in study.plan(qw.Recipe(embedding_bits=8)).conflicts[0]
+
+
+@pytest.mark.parametrize("head_bits", [None, 8])
+def test_scaled_embeddings_keep_their_factor_and_their_size(head_bits, tmp_path):
+    study = study_of(tiny_model("gemma2", head_dim=16, dtype=torch.bfloat16))
+    variant = study.quantize(qw.Recipe(method="rtn", bits=8, head_bits=head_bits))
+    loaded = qw.load(variant.save(tmp_path / "out").path, device="cpu")
+    dense = qw.load(loaded.save(tmp_path / "dense", format="dense").path, device="cpu")
+    for model in (loaded.model, dense.model):
+        assert (logits(model) - logits(study.model)).norm() < 0.05 * logits(study.model).norm()
+    assert tensor_bytes(loaded.model) < 1.05 * file_bytes(tmp_path / "out")
+    loaded.model.tie_weights()
+    with pytest.raises(qw.QWorkbenchError, match="cannot be resized"):
+        loaded.model.resize_token_embeddings(600)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -14,8 +14,8 @@ from qworkbench import twins
 from qworkbench.quant import columns
 from qworkbench.quant.levels import levels_of
 from qworkbench.recipe import Scheme
-from qworkbench.runtime.gpu import graph, products
-from qworkbench.runtime.gpu.torch_op import as_int4, torch_int4_product
+from qworkbench.runtime.gpu import graph, products, torch_op
+from qworkbench.runtime.gpu.torch_op import as_int4
 from qworkbench.runtime.tiles import Tiles
 from tests.kernel_cases import CASES, error_of, random, weight_of
 from tests.support import decoded_logits, logits, python, random_ids, study_of, unavailable
@@ -109,16 +109,38 @@ def test_torchs_op_is_given_the_same_weight(case):
     [
         (1, (9, 0), 2, ["triton_product", "torch_int4_product"]),
         (1, (9, 0), 0, ["triton_product"]),
-        (16, (7, 5), 2, ["triton_product"]),
+        (16, (7, 5), 2, ["triton_product", "expanded_product"]),
         (1024, (9, 0), 2, ["triton_product", "expanded_product"]),
     ],
 )
 def test_torchs_op_is_tried_only_where_it_runs_and_its_copy_fits(triton, monkeypatch, rows, capability, free, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 1)
-    monkeypatch.setattr(products, "free_memory", lambda device: free)
+    monkeypatch.setattr(torch_op, "free_memory", lambda device: free)
     layout = Tiles.of(weight_of(*CASES["int4"])).layout
     assert [p.__name__ for p in products.candidates(layout, torch.device("cuda"), torch.bfloat16, rows)] == expected
+
+
+def test_the_ops_copy_is_counted_follows_an_overwrite_and_is_not_made_without_room(monkeypatch):
+    room = [True, True, False]
+    monkeypatch.setattr(torch_op, "has_room", lambda device: room.pop(0))
+    monkeypatch.setattr(torch_op, "_repacked", lambda tiles: (tiles.words.clone(), 64, tiles.scales))
+    tiles, later = (Tiles.of(weight_of(*CASES["int4"])) for _ in range(2))
+    assert (
+        torch_op.copy_of(tiles) is torch_op.copy_of(tiles) and torch_op.copied_bytes(tiles.words) > tiles.words.nbytes
+    )
+    tiles.words.zero_()
+    assert not torch_op.copy_of(tiles)[0].any() and torch_op.copy_of(later) is None
+
+
+def test_an_overflow_in_one_chat_does_not_spoil_the_next(monkeypatch):
+    monkeypatch.setattr(graph, "captured", lambda work, device: work)
+    model, ids = tiny_model(), torch.tensor([[5, 6, 7, 8, 9, 10]])
+    model.get_input_embeddings().weight.data[10] = math.inf
+    decoder = graph.GraphDecoder(model)
+    assert (
+        not decoded_logits(decoder, ids, 2).isfinite().all() and decoded_logits(decoder, ids[:, :4], 2).isfinite().all()
+    )
 
 
 def test_a_gpu_without_triton_is_told_so(monkeypatch):
@@ -147,7 +169,7 @@ def test_torchs_op_matches_the_plain_product_on_cuda():
         Tiles.of(weight_of(Scheme(4, 64, True), torch.bfloat16, 16, 64)).layout, "cuda", torch.bfloat16
     ):
         pytest.skip("it needs capability 8.0")
-    assert error_of(torch_int4_product, "int4", 2, torch.bfloat16, "cuda") < 0.02
+    assert error_of(products.torch_int4_product, "int4", 2, torch.bfloat16, "cuda") < 0.02
 
 
 def test_the_gpu_benchmark_runs_from_end_to_end_at_a_toy_size():

@@ -62,6 +62,12 @@ def test_a_large_weight_is_expanded_in_parts(monkeypatch):
         torch.testing.assert_close(product(layer.tiles, x, layer.bias), exact(x), rtol=1e-4, atol=1e-4)
 
 
+def test_a_cast_that_takes_the_integers_too_is_caught():
+    layer = layer_of(*CASES["int4"])[0].type(torch.bfloat16)
+    with pytest.raises(qw.QWorkbenchError, match="have been cast"):
+        layer(random(1, 128).bfloat16())
+
+
 def test_gradients_pass_through_a_packed_layer():
     layer, exact = layer_of(*CASES["int4"])
     x = random(2, 128).requires_grad_()

@@ -3,6 +3,7 @@
 import csv
 import json
 from itertools import count
+from pathlib import Path
 
 import pytest
 import torch
@@ -67,6 +68,7 @@ def test_memory_that_a_run_takes_is_seen():
         ({"pairs": "8-1"}, "the output cannot be 1"),
         ({"pairs": "100-100"}, "longer than the 128 tokens"),
         ({"batch_sizes": [1, 0]}, "batch size cannot be 0"),
+        ({"batch_sizes": "9" * 20}, "batch size cannot be 99"),
         ({"beams": 1.5}, "beams"),
         ({"trials": 0}, "trials"),
     ],
@@ -84,6 +86,10 @@ def test_bench_times_checkpoints(run, tiny_folder):
     ]
     assert all(row[key] > 0 for row in rows for key in ("first_token_ms", "decode_tokens_per_s", "peak_memory_gb"))
     assert "4 in, 3 out, batch of 2" in run("bench", "w4", "--pairs", "4-3", "--batch-size", 2).out
+    Path("config.yaml").write_text("low_bit: bf16")
+    assert "quantized already" in run("bench", "config.yaml", tiny_folder, "w4", "--pairs", "4-3", status=2).err
+    run("bench", "config.yaml", tiny_folder, "--pairs", "4-3", "--dtype", "float32", "--csv", "out.csv")
+    assert ",float32," in Path("out.csv").read_text()
     assert "no folder ./typo" in run("bench", "w4", "./typo", "--pairs", "4-3", status=2).err
 
 

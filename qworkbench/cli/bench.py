@@ -1,7 +1,7 @@
 """`qworkbench bench`: time checkpoints, or run ipex-llm's all-in-one config."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import partial
 from pathlib import Path
@@ -50,6 +50,7 @@ def bench(
     from qworkbench.models.source import Source
     from qworkbench.variant import load
 
+    csv = csv and expanded(csv)
     files = [name for name in models if name.lower().endswith((".yaml", ".yml"))]
     if len(files) > 1:
         raise SettingError(f"{len(files)} configs were given.", "Run them one at a time.")
@@ -79,7 +80,7 @@ def bench(
                 where,
                 partial(config.load, api, where, device or config.device(api), dtype, trust_remote_code),
                 own,
-                config.low_bit(api),
+                config.low_bit(api, dtype),
                 csv or Path(f"{api}-results-{date.today()}.csv"),
             )
             for api in apis
@@ -90,7 +91,10 @@ def bench(
             raise SettingError(f"{config.path} excludes every run.", "Exclude fewer.")
     # Whatever would stop a later model should stop us now. It also keeps imports out of the first one's load time.
     for entrant in entrants:
-        text_config = Source.at(entrant.where, trust_remote_code).skeleton().config.get_text_config()
+        source = Source.at(entrant.where, trust_remote_code)
+        if config and getattr(source.config, "quantization_config", None):
+            raise SettingError(f"{entrant.name} is quantized already.", "Time it without the config.")
+        text_config = source.skeleton().config.get_text_config()
         Schedule(entrant.workloads).check(entrant.name, getattr(text_config, "max_position_embeddings", None))
         if entrant.csv:
             check_csv(entrant.csv)
@@ -102,7 +106,7 @@ def bench(
     method = " ".join(dict.fromkeys(method for _, method in results.values()))
     written = list(dict.fromkeys(str(entrant.csv) for entrant in entrants if entrant.csv))
     if as_json:
-        rows = [_row(label, timing) for label, (timings, _) in results.items() for timing in timings]
+        rows = [{"model": label, **timing._figures()} for label, (timings, _) in results.items() for timing in timings]
         print_json({"rows": rows, "method": method, "csv": written, "notices": notices})
     else:
         entries = {label: timings for label, (timings, _) in results.items()}
@@ -123,8 +127,3 @@ def _time(entrant: _Entrant, schedule: Any, report: OnProgress) -> tuple[tuple[T
         if entrant.csv:
             append_row(entrant.csv, entrant.name, entrant.low_bit, timing)
     return tuple(timings), own.describe(loaded)
-
-
-def _row(label: str, timing: Timing) -> dict[str, Any]:
-    figures = ("first_token_ms", "decode_tokens_per_s", "peak_memory_gb", "load_seconds", "path")
-    return {"model": label, **asdict(timing.workload), **{name: getattr(timing, name) for name in figures}}

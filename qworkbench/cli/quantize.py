@@ -13,7 +13,7 @@ from qworkbench.cli.options import TEXT_HELP, Device, Dtype, Json, Trust, print_
 from qworkbench.errors import SettingError, warn
 from qworkbench.progress import reporting
 from qworkbench.recipe import GRIDS, METHODS, NAMED_RECIPES
-from qworkbench.recipe.recipe import amended, read_settings
+from qworkbench.recipe.recipe import WIDTHS, amended, read_settings
 
 
 def quantize(
@@ -23,6 +23,9 @@ def quantize(
     method: Annotated[str | None, Option(help=f"{', '.join(METHODS)}; or several joined by +.")] = None,
     grid: Annotated[str | None, Option(help=", ".join(GRIDS))] = None,
     bits: Annotated[int | None, Option(help="2 to 8. By default, 4.")] = None,
+    target_bits: Annotated[
+        float | None, Option(help="A ceiling on bits per weight, spent where they help most.")
+    ] = None,
     group_size: Annotated[str | None, Option(help="A number, 'channel' or 'auto' (the default).")] = None,
     asymmetric: Annotated[bool, Option("--asymmetric", help="Give each group a zero point.")] = False,
     skip: Annotated[list[str] | None, Option(help="Layers to leave in float. May be repeated.")] = None,
@@ -39,6 +42,7 @@ def quantize(
 ) -> None:
     """Quantize a model and save it."""
     flags: dict[str, Any] = {"method": method, "grid": grid, "bits": bits, "symmetric": False if asymmetric else None}
+    flags["target_bits"] = target_bits
     flags["group_size"] = None if group_size is None else _value(group_size)
     flags = {name: value for name, value in flags.items() if value is not None} | dict(map(_setting, settings or []))
     chosen = amended(_named_or_file(recipe), flags)
@@ -62,7 +66,10 @@ def quantize(
         tokens = at_most(study.calibrate(calibration, seq_len=seq_len, **counts), chosen.max_tokens).tokens
     elif calibration is not None:
         warn([f"The method {chosen.method!r} needs no calibration, so {calibration} is not read."])
-    study.plan(chosen, format=format or study.plan(chosen).format).check()
+    target = format or study.plan(chosen).format
+    if chosen.target_bits and not chosen.widths:
+        chosen = replace(chosen, widths=[bits for bits in WIDTHS if bits in find_format(target).bits])
+    study.plan(chosen, format=target).check()
     with reporting(None, delay=0) as bar:
         variant = study.quantize(chosen, progress=bar)
     seconds = time.perf_counter() - started

@@ -104,8 +104,10 @@ class Config:
         short = f"{model}:{workload.prompt_tokens}"
         return bool({short, f"{short}:{workload.batch_size}"} & {*self.settings["exclude"]})
 
-    def low_bit(self, api: str) -> str:
-        return FLOAT_APIS.get(api, self.settings["low_bit"])
+    def low_bit(self, api: str, dtype: str | None = None) -> str:
+        """The grid; or for a float model its dtype, which `dtype` overrides."""
+        name = FLOAT_APIS.get(api, self.settings["low_bit"])
+        return dtype if name in FLOATS and dtype not in (None, "auto", FLOATS[name]) and dtype else name
 
     def device(self, api: str) -> str:
         device = pick_device() if "_gpu" in api else pick_device("cpu")
@@ -130,8 +132,8 @@ def check_csv(path: Path) -> int:
     """How many rows it has already. This is called before any work too, so that no result goes unwritten."""
     if not path.parent.is_dir():
         raise SettingError(f"There is no folder {path.parent} for {path.name}.", "Check the path.")
-    rows = list(csv.reader(decode(read_bytes(path), str(path))[0].splitlines())) if path.exists() else []
-    if rows and (tuple(rows[0]) != COLUMNS or b"\0" in read_bytes(path)):
+    rows = decode(read_bytes(path), str(path))[0].splitlines() if path.exists() else []
+    if rows and (rows[0].replace('"', "") != ",".join(COLUMNS) or b"\0" in read_bytes(path)):
         raise SettingError(f"{path} holds something other than these results.", "Give another file with --csv.")
     return sum(map(bool, rows[1:]))
 

@@ -10,14 +10,17 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from qworkbench.errors import CheckpointError, first_line
-from qworkbench.files import expanded
-from qworkbench.formats.provenance import files_written
+from qworkbench.files import expanded, read_json
+from qworkbench.formats.provenance import PROVENANCE_FILE
 
 _ANOTHER = "Choose another folder."
 
 
-def check_destination(folder: Path, source: Path | None, overwrite: bool) -> Path:
-    """Refuse whatever would lose the user's files, or would fail after the work. Returns the folder's real path."""
+def check_destination(folder: Path, source: Path | None, overwrite: bool, record: str = PROVENANCE_FILE) -> Path:
+    """Refuse whatever would lose the user's files, or would fail after the work. Returns the folder's real path.
+
+    `record` is the file in which this kind of folder lists what we wrote.
+    """
     with _explaining(folder):
         real = expanded(folder).resolve()
         if source is not None and source.is_relative_to(real):
@@ -28,8 +31,9 @@ def check_destination(folder: Path, source: Path | None, overwrite: bool) -> Pat
         if not nearest.is_dir():
             raise CheckpointError(f"{nearest} is a file.", _ANOTHER)
         if real.is_dir() and any(real.iterdir()):
-            if not files_written(real):
-                raise CheckpointError(f"{folder} is not a checkpoint saved here, so it is never replaced.", _ANOTHER)
+            if not _files_written(real, record):
+                kind = "checkpoint" if record == PROVENANCE_FILE else Path(record).stem
+                raise CheckpointError(f"{folder} is not a {kind} saved here, so it is never replaced.", _ANOTHER)
             if not overwrite:
                 raise CheckpointError(f"{folder} exists.", "Choose another, or pass overwrite=True (--overwrite).")
         tempfile.TemporaryDirectory(dir=real.parent if nearest == real else nearest, prefix=".").cleanup()
@@ -37,7 +41,7 @@ def check_destination(folder: Path, source: Path | None, overwrite: bool) -> Pat
 
 
 @contextmanager
-def staged(folder: Path) -> Iterator[Path]:
+def staged(folder: Path, record: str = PROVENANCE_FILE) -> Iterator[Path]:
     """Yield an empty folder beside `folder`, which takes its place if the block ends without an error."""
     tag = uuid.uuid4().hex[:8]
     new, old = (folder.with_name(f".{folder.name[:40]}.{tag}.{age}") for age in ("new", "old"))
@@ -53,12 +57,17 @@ def staged(folder: Path) -> Iterator[Path]:
             if old.exists() and not folder.exists():
                 old.rename(folder)
     if old.exists():
-        _hand_over(old, folder)
+        _hand_over(old, folder, _files_written(old, record))
 
 
-def _hand_over(old: Path, folder: Path) -> None:
+def _files_written(folder: Path, record: str) -> list[str]:
+    """The files in a folder that a save of ours wrote; none if it is not ours."""
+    content = read_json(folder / record) if (folder / record).is_file() else None
+    return content.get("files", []) if isinstance(content, dict) and "made_with" in content else []
+
+
+def _hand_over(old: Path, folder: Path, ours: list[str]) -> None:
     """Delete the old checkpoint, and move whatever the user had put beside it into the new one."""
-    ours = files_written(old)
     try:
         for entry in sorted(old.iterdir()):
             if entry.name not in ours:

@@ -43,12 +43,7 @@ class Provenance:
                 "tokens": calibration.tokens,
                 "hash": calibration.hash,
             }
-        made_with = {
-            "qworkbench": __version__,
-            "torch": str(torch.__version__),
-            "transformers": transformers.__version__,
-        }
-        return cls(original, plan.recipe, facts, made_with, tuple(notices))
+        return cls(original, plan.recipe, facts, library_versions(), tuple(notices))
 
     def kind(self, packed: bool) -> str:
         """What a model with this history is, given whether it has packed layers."""
@@ -94,7 +89,5 @@ class Provenance:
             ) from error
 
 
-def files_written(folder: Path) -> list[str]:
-    """The files in a folder that a save of ours wrote; none if it is not our checkpoint."""
-    record = read_json(path) if (path := folder / PROVENANCE_FILE).is_file() else None
-    return record.get("files", []) if isinstance(record, dict) else []
+def library_versions() -> dict[str, str]:
+    return {"qworkbench": __version__, "torch": str(torch.__version__), "transformers": transformers.__version__}

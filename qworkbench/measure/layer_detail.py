@@ -1,22 +1,14 @@
 """Open one layer: its weights against the grid, and where among its input channels the error lies."""
 
-from functools import partial
-
 import numpy as np
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
-from qworkbench.errors import SettingError, choices, some
 from qworkbench.measure.layer_errors import bases_of, counterpart, input_basis, unrounded_weight, weight_error
-from qworkbench.models.finite import non_finite_error
-from qworkbench.models.hooks import input_of, rows
+from qworkbench.measure.layer_inputs import inputs_of
 from qworkbench.models.loaded import LoadedModel
-from qworkbench.models.shell import Shell, batches
-from qworkbench.models.structure import Layer, Structure
+from qworkbench.models.structure import Layer
 from qworkbench.quant.levels import levels_of
-from qworkbench.recipe import matches
-from qworkbench.results.base import ORIGINAL
 from qworkbench.results.layers import LayerDetail
 from qworkbench.runtime.packed_linear import PackedLinear, effective_weight
 from qworkbench.text.evaluation import Evaluation
@@ -28,16 +20,15 @@ BINS = 160
 def describe_layer(
     original: PreTrainedModel,
     variant: LoadedModel,
-    structure: Structure,
-    pattern: str,
+    layer: Layer,
     text: Evaluation,
     name: str,
     colour: int,
 ) -> LayerDetail:
-    layer = _one_layer(structure, pattern)
     module, bases = counterpart(variant.model, layer, name), bases_of(variant, name)
     W, rounded = unrounded_weight(original, module, layer, bases).cpu(), effective_weight(module).cpu()
-    activation = input_basis(module, layer, bases).apply(_inputs(original, layer, text)).square().mean(0).sqrt().cpu()
+    X = torch.cat(list(inputs_of(original, layer, [window.ids for window in text.windows])))
+    activation = input_basis(module, layer, bases).apply(X).square().mean(0).sqrt().cpu()
 
     scheme, values, group = None, W, layer.inputs
     levels = group_levels = W.new_empty(0)
@@ -74,23 +65,3 @@ def describe_layer(
         text=text.protocol.text,
         text_hash=text.protocol.text_hash,
     )
-
-
-def _one_layer(structure: Structure, pattern: str) -> Layer:
-    names = [name for name in structure.layers if matches(str(pattern), name)]
-    if not names:
-        raise SettingError(f"There is no layer {pattern!r}.", choices(pattern, structure.layers))
-    if len(names) > 1:
-        raise SettingError(f"{pattern!r} matches {len(names)} layers.", f"Name one: {some(names)}.")
-    return structure.layers[names[0]]
-
-
-def _inputs(model: PreTrainedModel, layer: Layer, text: Evaluation) -> Tensor:
-    shell = Shell(model)
-    reader = shell.model.get_submodule(layer.name)
-    ids = batches([window.ids for window in text.windows], model.device)
-    inputs = [rows(input_of(reader, partial(shell.final_stream, batch))) for batch in ids]
-    for batch, X in zip(ids, inputs, strict=True):
-        if not X.isfinite().all():
-            raise non_finite_error(ORIGINAL, model, batch)
-    return torch.cat(inputs)

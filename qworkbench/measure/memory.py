@@ -1,30 +1,27 @@
 """How much memory one model takes, in a process that may hold several."""
 
-import ctypes
-import gc
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from itertools import chain
 
 import psutil
 import torch
 from torch import nn
 
+from qworkbench.models.devices import release_memory
+from qworkbench.runtime.gpu.torch_op import copied_bytes
+
 SECONDS_BETWEEN_SAMPLES = 0.002
 
 
 def tensor_bytes(model: nn.Module) -> int:
-    """Tied tensors count once."""
-    return sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
+    """Tied tensors count once, and so does any copy that torch's op keeps of one."""
+    return sum(tensor.nbytes + copied_bytes(tensor) for tensor in chain(model.parameters(), model.buffers()))
 
 
 def most_added_by(run: Callable[[], object], device: torch.device) -> int:
     """How far memory in use rose while `run` ran. A thread samples it, so do not time the same run."""
-    gc.collect()
-    # glibc keeps freed memory for reuse, which would hide as much of the rise.
-    with suppress(OSError, AttributeError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)
+    release_memory()  # or what is kept for reuse would hide as much of the rise
     readings, finished = [_in_use(device)], threading.Event()
 
     def watch() -> None:

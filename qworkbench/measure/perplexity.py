@@ -63,10 +63,20 @@ def _batches(windows: Sequence[Window], size: int) -> Iterator[list[Window]]:
         yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
 
+def log_probabilities(shell: Shell, stream: Tensor) -> Iterator[Tensor]:
+    """The predictions from a final stream of (tokens, width), in float32, some tokens at a time."""
+    for part in stream.split(_slice_length(shell)):
+        yield shell.logits(part[None])[0].float().log_softmax(-1)
+
+
+def _slice_length(shell: Shell) -> int:
+    return max(1, LOGITS_PER_SLICE // vocabulary_of(shell.model))
+
+
 def _window_sums(shells: Mapping[str, Shell], streams: Mapping[str, Tensor], window: Window) -> np.ndarray:
     reference = next(iter(shells.values())).model
     ids = torch.tensor(window.ids, device=reference.device)
-    step = max(1, LOGITS_PER_SLICE // vocabulary_of(reference))
+    step = _slice_length(next(iter(shells.values())))
     sums = np.zeros((len(shells), 3))
     for start in range(window.first_scored, len(ids), step):
         targets = ids[start : start + step, None]

@@ -1,7 +1,9 @@
 """Choose where a model runs and in what dtype, and know how much room there is."""
 
+import ctypes
+import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -103,6 +105,13 @@ def free_memory(device: torch.device) -> int:
         except (OSError, ValueError, KeyError):  # no such cgroup, or its limit is "max"
             continue
     return max(free, 0)
+
+
+def release_memory() -> None:
+    """Hand back to the system what nothing uses any more. Left alone, glibc keeps it for reuse."""
+    gc.collect()
+    with suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextmanager

@@ -24,8 +24,12 @@ class LoadedModel:
     folder: Path | None = None
     trusted: bool = False  # whether the user lets its own code run
     bases: Bases | None = field(default_factory=Bases)  # None: it was transformed, and the record is not at hand
+    location: str | None = None  # the hub id or folder that would give this very model again
     load_seconds: float | None = None  # None: it was not read from files
     kept: list[Any] = field(default_factory=list, init=False, compare=False)  # its decoder, between turns
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "kept": []}  # a decoder holds addresses, which mean nothing in a copy
 
     @property
     def context(self) -> int | None:

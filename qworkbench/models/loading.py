@@ -85,7 +85,7 @@ def open_source(
         model = source.float_model()
     loaded = LoadedModel(model, tokenizer, source.name, model.dtype, source.folder, source.trust_remote_code)
     loaded, summary = _placed(loaded, device, dtype)
-    return replace(loaded, load_seconds=time.perf_counter() - began), summary
+    return replace(loaded, location=source.location, load_seconds=time.perf_counter() - began), summary
 
 
 def _preview(source: Source, device: Device, dtype: Dtype) -> ModelSummary:

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from qworkbench.errors import ModelError
+from qworkbench.errors import ModelError, SettingError, choices, some
 from qworkbench.models.hooks import first, watching
 from qworkbench.models.linear import bias_of, is_conv1d, is_linear, weight_of
 from qworkbench.models.shell import Shell, block_paths
+from qworkbench.recipe import matches
 
 PROBE_TOKENS = 8
 
@@ -89,6 +90,15 @@ class Structure:
     @cached_property
     def layout(self) -> tuple[dict[str, str], ...]:
         return tuple({layer.projection: layer.name for layer in block.layers} for block in self.blocks)
+
+    def layer(self, pattern: str) -> Layer:
+        """The one layer that a name or a pattern stands for."""
+        names = [name for name in self.layers if matches(str(pattern), name)]
+        if not names:
+            raise SettingError(f"There is no layer {pattern!r}.", choices(pattern, self.layers))
+        if len(names) > 1:
+            raise SettingError(f"{pattern!r} matches {len(names)} layers.", f"Name one: {some(names)}.")
+        return self.layers[names[0]]
 
     @property
     def widest_input(self) -> int:

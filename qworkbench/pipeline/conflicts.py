@@ -1,6 +1,6 @@
 """Each way in which a recipe can fail to fit a model, and the nearest recipe that might."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from qworkbench.errors import choices, some
@@ -11,7 +11,7 @@ from qworkbench.pipeline.quarot import can_rotate
 from qworkbench.pipeline.resolve import settings_of
 from qworkbench.quant.grid import SCALE_DTYPES
 from qworkbench.recipe import Recipe, covered, matches
-from qworkbench.recipe.recipe import layer_contradiction
+from qworkbench.recipe.recipe import WIDTHS, layer_contradiction
 
 
 def find_conflicts(recipe: Recipe, loaded: LoadedModel, structure: Structure, contents: Contents) -> list[str]:
@@ -73,12 +73,12 @@ def _group_conflicts(contents: Contents) -> list[str]:
     ]
 
 
-def mended(recipe: Recipe, structure: Structure, widths: Iterable[int]) -> Recipe:
+def mended(recipe: Recipe, structure: Structure, widths: Sequence[int]) -> Recipe:
     """The recipe with the changes that most conflicts call for."""
 
     def mend(settings: Mapping, members: list[Layer]) -> dict:
         changed = dict(settings)
-        if "bits" in changed and settings.get("grid", recipe.grid) == "int":
+        if changed.get("bits") and settings.get("grid", recipe.grid) == "int":
             changed["bits"] = min(widths, key=lambda bits: (abs(bits - settings["bits"]), -bits))
         group = changed.get("group_size")
         if isinstance(group, int) and any(layer.inputs % group for layer in members):
@@ -94,4 +94,6 @@ def mended(recipe: Recipe, structure: Structure, widths: Iterable[int]) -> Recip
     picked = {pattern: [layer for layer in layers if matches(pattern, layer.name)] for pattern in recipe.overrides}
     overrides = {pattern: mend(recipe.overrides[pattern], members) for pattern, members in picked.items() if members}
     own = mend({"bits": recipe.bits, "group_size": recipe.group_size}, layers)
+    if recipe.target_bits and not {*(recipe.widths or WIDTHS)} <= {*widths}:
+        own["widths"] = [bits for bits in recipe.widths or WIDTHS if bits in widths] or [*widths]
     return replace(recipe, skip=skip, overrides=overrides, **own)

@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from qworkbench.models.bases import Bases
-from qworkbench.models.hooks import rows, watching
+from qworkbench.models.hooks import Observer, rows, watching
 from qworkbench.models.loaded import shared_copy
 from qworkbench.models.structure import Layer, Structure
 from qworkbench.pipeline.solve import finite
@@ -40,6 +40,31 @@ def mixed_linearly(structure: Structure) -> set[str]:
     }
 
 
+@torch.enable_grad()
+def trace_back(
+    model: PreTrainedModel, window: Tensor, names: Collection[str], observe: Observer, generator: torch.Generator
+) -> None:
+    """Run a window forward and the random vector back. To get a layer's D, `observe` puts a hook on its output."""
+
+    def start(module: torch.nn.Module, args: Any, output: Tensor) -> Tensor:
+        return output.detach().requires_grad_().clone()  # some families go on to change it in place
+
+    ids = window[None]
+    with (
+        model.get_input_embeddings().register_forward_hook(start),
+        watching({name: model.get_submodule(name) for name in names}, observe),
+    ):
+        logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0]
+    logits.backward(torch.cat([_probe(some, generator) for some in logits.detach().split(LOGIT_ROWS)]))
+
+
+def _probe(logits: Tensor, generator: torch.Generator) -> Tensor:
+    p = logits.float().softmax(-1)
+    signs = torch.randint(2, p.shape, generator=generator, dtype=torch.int8).to(p.device) * 2 - 1
+    probe = p.sqrt() * signs
+    return (probe - p * probe.sum(-1, keepdim=True)).to(logits.dtype)
+
+
 class Guidance:
     """For each layer that is named: how much each calibration token matters, and how its outputs' errors add up."""
 
@@ -56,23 +81,13 @@ class Guidance:
             for name in mixed_linearly(structure).intersection(names)
         }
 
-    @torch.enable_grad()
     def add(self, window: Tensor) -> None:
         """Trace one window of token ids. Windows must come in the order in which the batches hold them."""
 
         def observe(name: str, given: Tensor, output: Any) -> None:
             output.register_hook(partial(self._record, name))
 
-        def start(module: torch.nn.Module, args: Any, output: Tensor) -> Tensor:
-            return output.detach().requires_grad_().clone()  # some families go on to change it in place
-
-        model, ids = self._model, window[None]
-        with (
-            model.get_input_embeddings().register_forward_hook(start),
-            watching({name: model.get_submodule(name) for name in self._energies}, observe),
-        ):
-            logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0]
-        logits.backward(torch.cat([self._probe(some) for some in logits.detach().split(LOGIT_ROWS)]))
+        trace_back(self._model, window, self._energies, observe, self._generator)
         self._traced += len(window)
 
     def token_weights(self, layers: Sequence[Layer]) -> Tensor:
@@ -89,12 +104,6 @@ class Guidance:
                 basis = bases.output(layer.name)
                 found[layer] = basis.reader(basis.reader(self._curvatures.pop(layer.name).total()).T)
         return found
-
-    def _probe(self, logits: Tensor) -> Tensor:
-        p = logits.float().softmax(-1)
-        signs = torch.randint(2, p.shape, generator=self._generator, dtype=torch.int8).to(p.device) * 2 - 1
-        probe = p.sqrt() * signs
-        return (probe - p * probe.sum(-1, keepdim=True)).to(logits.dtype)
 
     def _record(self, name: str, gradient: Tensor) -> None:
         D = rows(gradient)

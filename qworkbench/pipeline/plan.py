@@ -1,7 +1,8 @@
 """Fit a recipe to a model and a format, and list every conflict before any work is done."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from qworkbench.errors import SettingError
 from qworkbench.formats import default_format, find_format, obstacles
@@ -9,12 +10,14 @@ from qworkbench.formats.format import Contents
 from qworkbench.models.devices import free_memory
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure import Structure
+from qworkbench.pipeline.allocate import allocated, at_one_width
 from qworkbench.pipeline.conflicts import find_conflicts, mended
 from qworkbench.pipeline.ends import end_conflicts, planned_ends
 from qworkbench.pipeline.memory import Amount, remedy, working_memory
 from qworkbench.pipeline.resolve import AUTO_GROUPS, resolved, scheme_of
 from qworkbench.quant.hadamard import has_hadamard
 from qworkbench.recipe import Recipe, covered
+from qworkbench.recipe.recipe import WIDTHS
 from qworkbench.results.base import size
 from qworkbench.results.calibration import Calibration
 from qworkbench.results.plan import Plan
@@ -40,13 +43,47 @@ def make_plan(
     amount = Amount(tokens, longest)
     plan = _plan(recipe, loaded, structure, amount, format)
     if plan.conflicts:
-        nearest = mended(recipe, structure, find_format(plan.format).bits if format else range(2, 9))
+        nearest = mended(
+            recipe, structure, find_format(plan.format).bits if format or recipe.target_bits else range(2, 9)
+        )
         if not _plan(nearest, loaded, structure, amount, format).conflicts:
             return replace(plan, suggestion=nearest)
     return plan
 
 
+def spend(recipe: Recipe, loaded: LoadedModel, structure: Structure, harms: Mapping[str, float] | None) -> Recipe:
+    """The ordinary recipe that a budget comes to."""
+    kept = [layer for layer in structure.layers.values() if not covered(layer.name, recipe.skip)]
+    ends = planned_ends(resolved(at_one_width(recipe), kept, 1), loaded.model)
+    return allocated(recipe, structure, ends, 8 * loaded.stored_dtype.itemsize, harms)
+
+
+def _budget_plan(
+    asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amount, format_name: str | None
+) -> Plan:
+    """Which layer gets which width is not known until work is done. Spread evenly, they take the same room."""
+    plan = _plan(at_one_width(asked), loaded, structure, amount, format_name)
+    conflicts, widths = [], asked.widths or WIDTHS
+    if not plan.conflicts:
+        try:
+            plan = _plan(spend(asked, loaded, structure, None), loaded, structure, amount, format_name)
+        except SettingError as error:
+            conflicts.append(str(error))
+    held = find_format(plan.format).bits
+    if not {*widths} <= {*held}:
+        conflicts.append(f"{plan.format} holds only some of the budget's widths. Set widths={[*held]}.")
+    budget: dict[str, Any] = {
+        "target_bits": asked.target_bits,
+        "widths": widths,
+        "fused_alike": asked.fused_alike is not False,
+    }
+    recipe = replace(plan.recipe, bits=None, overrides=asked.overrides, max_tokens=asked.max_tokens, **budget)
+    return replace(plan, recipe=recipe, conflicts=(*conflicts, *plan.conflicts))
+
+
 def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amount, format_name: str | None) -> Plan:
+    if asked.target_bits:
+        return _budget_plan(asked, loaded, structure, amount, format_name)
     kept = [layer for layer in structure.layers.values() if not covered(layer.name, asked.skip)]
     recipe = resolved(asked, kept, amount.tokens / structure.widest_input)
     contents: Contents = {layer: scheme_of(recipe, layer) for layer in kept}

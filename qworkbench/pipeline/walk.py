@@ -91,6 +91,7 @@ class Walk:
         self.loaded = replace(
             original,
             model=self._model,
+            location=None,
             load_seconds=None,
             bases=self._transforms.bases if self._transforms else Bases(),
         )

@@ -48,20 +48,27 @@ def add_map(
     row: int = 0,
     variant: str | None = None,
     selected: str | None = None,
+    marks: Mapping[str, str] | None = None,
 ) -> None:
-    """Draw `values` by layer name. Each cell carries [variant, layer], which a click hands back."""
+    """Draw `values` by layer name, with any `marks` on them. A click hands back its cell's [variant, layer]."""
     rows = projections(blocks)
     names = [[block.get(projection, "") for block in blocks] for projection in rows]
     cells = go.Heatmap(
         z=[[values.get(name) for name in line] for line in names],
-        text=[[f"{label(name)}<br>{hovers.get(name, '')}" for name in line] for line in names],
+        hovertext=[[f"{label(name)}<br>{hovers.get(name, '')}" for name in line] for line in names],
         customdata=[[[variant, name] for name in line] for line in names],
-        hovertemplate="%{text}<extra></extra>",
+        hovertemplate="%{hovertext}<extra></extra>",
         hoverongaps=False,
         coloraxis="coloraxis",
         xgap=2,
         ygap=2,
     )
+    if marks:
+        cells.update(
+            text=[[marks.get(name, "") for name in line] for line in names],
+            texttemplate="%{text}",
+            textfont={"size": 11},
+        )
     ticks = {"tickvals": list(range(len(rows))), "ticktext": [label(name) for name in rows]}
     y = {**ticks, "range": (len(rows) - 0.5, -0.5), "showgrid": False, "fixedrange": True}
     place = sheet.chart(title, [cells], row=row, x={**block_axis(blocks), "showline": False}, y=y)

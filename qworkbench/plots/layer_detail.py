@@ -1,9 +1,9 @@
 """One layer: its weights against the grid, and its error beside the size of each input channel."""
 
-import numpy as np
 import plotly.graph_objects as go
 
-from qworkbench.plots.theme import FAINT, NEUTRAL, Sheet, colour, label
+from qworkbench.plots.marks import rules, stems
+from qworkbench.plots.theme import NEUTRAL, Sheet, colour, label
 from qworkbench.results.layers import LayerDetail
 
 _LEFT, _RIGHT = (0, 0.46), (0.54, 1)
@@ -24,7 +24,7 @@ def plot_layer_detail(detail: LayerDetail) -> go.Figure:
     tallest = float(detail.counts.max())
     sheet.chart(
         "<b>All weights</b> against the grid" if gridded else "<b>All weights</b>: held in float, so no grid",
-        [bars, _rules(detail.levels, 0, 1.05 * tallest, upright=True)],
+        [bars, rules(detail.levels, 0, 1.05 * tallest, upright=True)],
         span=_LEFT,
         x={"title": "weight, in steps of its group's grid" if gridded else "weight"},
         y={"title": "weights", "showgrid": False, "range": (0, 1.05 * tallest)},
@@ -39,14 +39,14 @@ def plot_layer_detail(detail: LayerDetail) -> go.Figure:
     )
     sheet.chart(
         "<b>Error</b> from each input channel",
-        [_stems(detail.channel_error, hue)],
+        [stems(detail.channel_error, hue)],
         span=_RIGHT,
         x={"title": "channel"},
         y={"rangemode": "tozero", "exponentformat": "none"},
     )
     sheet.chart(
         "<b>Size</b> of each input channel",
-        [_stems(detail.activation, NEUTRAL)],
+        [stems(detail.activation, NEUTRAL)],
         row=1,
         span=_RIGHT,
         x={"title": "channel", "matches": "x3"},
@@ -55,33 +55,12 @@ def plot_layer_detail(detail: LayerDetail) -> go.Figure:
     return sheet.figure(bargap=0)
 
 
-def _rules(levels: np.ndarray, start: float, end: float, *, upright: bool) -> go.Scatter:
-    """One thin line at each level of a grid, as a single trace with gaps."""
-    at = [value for level in levels.tolist() for value in (level, level, None)]
-    along = [start, end, None] * len(levels)
-    x, y = (at, along) if upright else (along, at)
-    style = {"color": FAINT, "width": 1 if len(levels) <= 32 else 0.3}
-    return go.Scatter(x=x, y=y, mode="lines", line=style, name="grid level", showlegend=upright, hoverinfo="skip")
-
-
 def _group(detail: LayerDetail, hue: str) -> list[go.Scatter]:
     size = 6 if len(detail.group) <= 128 else 3
     dots = {"mode": "markers", "hovertemplate": "weight %{x}: %{y:.4g}<extra></extra>"}
     before = {"color": NEUTRAL, "size": size, "symbol": "circle-open"}
     return [
-        _rules(detail.group_levels, -1, len(detail.group), upright=False),
+        rules(detail.group_levels, -1, len(detail.group), upright=False),
         go.Scatter(y=detail.group, name="original", marker=before, **dots),
         go.Scatter(y=detail.rounded_group, name=label(detail.variant), marker={"color": hue, "size": size}, **dots),
     ]
-
-
-def _stems(values: np.ndarray, hue: str) -> go.Scatter:
-    """Drawn as a line, because bars thinner than a pixel would hide the very spikes that matter."""
-    return go.Scatter(
-        y=values,
-        mode="lines",
-        line={"color": hue, "width": 1, "shape": "hvh"},
-        fill="tozeroy",
-        showlegend=False,
-        hovertemplate="channel %{x}: %{y:.3g}<extra></extra>",
-    )

@@ -14,6 +14,7 @@ FAINT = "rgba(139, 145, 154, 0.45)"
 ACCENT = "#7c6bf0"  # for data that belongs to no variant
 ALERT = "#e5484d"
 SCALE = "Viridis"
+DIVERGING = [[0, PALETTE[1]], [0.5, "rgba(139, 145, 154, 0.1)"], [1, PALETTE[5]]]
 
 _DASHES = ("solid", "dash", "dot", "dashdot")
 _TEXT = "#767d87"
@@ -104,4 +105,6 @@ class Sheet:
         return {"xref": xref, "yref": yref}
 
     def figure(self, **layout: Any) -> go.Figure:
+        if "margin" in layout:  # the charts keep their heights
+            layout["height"] = self.layout["height"] + sum(layout["margin"][side] - _MARGIN[side] for side in "tb")
         return go.Figure(self._traces, {**self.layout, **layout})

@@ -17,7 +17,7 @@ def round_in_one_launch(batch: Batch) -> None:
     table = levels.levels if isinstance(levels, Table) else None
     with torch.cuda.device_of(batch.aims):
         round_batch[(triton.cdiv(outputs, OUTPUTS),)](
-            batch.aims, batch.errors, *read, table, count, outputs, levels.top, BATCH, OUTPUTS
+            batch.aims, batch.errors, *read, table, count, outputs, levels.top, BATCH, OUTPUTS, enable_fp_fusion=True
         )
 
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
 from qworkbench.errors import SettingError
 
 
+@lru_cache(maxsize=2**16)  # a budget makes a pattern for most layers, and a plan tries each on all
 def matches(pattern: str, name: str) -> bool:
     """Whether a glob matches a run of whole dotted components: "layers.1" is not in "layers.10.mlp"."""
     wanted, parts = pattern.split("."), name.split(".")

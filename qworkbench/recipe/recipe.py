@@ -15,6 +15,8 @@ from qworkbench.recipe.settings import check_keys, checked
 
 RECIPE_VERSION = 1
 METHOD_SETTINGS = {name for method in METHODS.values() for name in method.settings}
+BUDGET_SETTINGS = ("target_bits", "widths", "fused_alike")
+WIDTHS = (2, 3, 4, 5, 6, 8)
 NAMED_RECIPES: Mapping[str, Mapping[str, Any]] = {
     "fast": {"max_tokens": 2048},
     "default": {},
@@ -37,6 +39,8 @@ class Recipe(metaclass=_RefusesUnknownSettings):
     method: a name such as "gptq", or a stack such as "quarot+gptq+descent".
     grid: "int", "nf4", "fp8", "mxfp4" or "nvfp4".
     bits: 2 to 8. By default 4, or the grid's own.
+    target_bits: in place of bits, a ceiling on the bits per weight, scales included. Each layer then gets the one of
+        `widths` that serves best, unless an override pins it. With `fused_alike`, layers that share an input share one.
     group_size: how many weights share a scale. "channel" (also -1 or None) gives each output channel
         one scale, and "auto" takes the grid's own, or the largest of 128, 64 and 32 that fits the model.
     symmetric: False gives each group a zero point as well. By default True, except with "hqq".
@@ -51,6 +55,9 @@ class Recipe(metaclass=_RefusesUnknownSettings):
     method: str = "corrected"
     grid: str = "int"
     bits: int | None = None
+    target_bits: float | None = None
+    widths: Sequence[int] | None = None
+    fused_alike: bool | None = None
     group_size: int | str | None = "auto"
     symmetric: bool | None = None
     skip: Sequence[str] = ()
@@ -88,13 +95,20 @@ class Recipe(metaclass=_RefusesUnknownSettings):
             if item.name in METHOD_SETTINGS and item.name not in stack_settings(stack):
                 raise SettingError(f"The method {tidy['method']!r} has no use for {item.name}.", "Leave it out.")
             tidy[item.name] = checked(item.name, value)
-        tidy.setdefault("bits", GRIDS[tidy["grid"]].bits or 4)
+        if "target_bits" not in tidy:
+            tidy.setdefault("bits", GRIDS[tidy["grid"]].bits or 4)
         tidy.setdefault("symmetric", "hqq" not in stack.values())
         for name, value in tidy.items():
             object.__setattr__(self, name, value)
         self._refuse_contradictions()
 
     def _refuse_contradictions(self) -> None:
+        if self.target_bits is None and (self.widths or self.fused_alike is not None):
+            raise SettingError("widths and fused_alike are for a budget, and there is none.", "Add target_bits.")
+        if self.target_bits and self.bits:
+            raise SettingError("target_bits chooses each layer's bits, so bits cannot be set too.", "Leave one out.")
+        if self.target_bits and (self.grid != "int" or self._stack["solver"] == "float"):
+            raise SettingError("target_bits chooses among integer widths.", "Leave it out, or round to grid='int'.")
         for override in [{}, *self.overrides.values()]:
             layer = self._layer_settings([override])
             if problem := layer_contradiction(layer, self.method):
@@ -118,7 +132,9 @@ class Recipe(metaclass=_RefusesUnknownSettings):
 
     @property
     def _calibrated(self) -> bool:
-        return self.static_activations or any(METHODS[name].calibrated for name in self._stack.values())
+        return bool(self.static_activations or self.target_bits) or any(
+            METHODS[name].calibrated for name in self._stack.values()
+        )
 
     @property
     def _corrects(self) -> bool:
@@ -159,6 +175,7 @@ class Recipe(metaclass=_RefusesUnknownSettings):
             for item in fields(self)
             if getattr(self, item.name) != (item.default if item.name == "method" else getattr(usual, item.name))
             or item.name == "bits"
+            if item.name != "bits" or self.bits
         ]
         return f"Recipe({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
 
@@ -186,12 +203,16 @@ class Recipe(metaclass=_RefusesUnknownSettings):
 
 
 def amended(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> Recipe:
-    """A change wins over a setting. If it changes the method, the settings of methods that are gone go too."""
+    """A change wins over a setting. If it changes the method, the settings of methods that are gone go too.
+
+    A width takes the place of a budget, and the other way round.
+    """
     base = Recipe(**settings)
     new = Recipe(method=changes.get("method", base.method))
     staying = {name for method in {*base._stack.values()} & {*new._stack.values()} for name in METHODS[method].settings}
     gone = METHOD_SETTINGS - (staying & {*stack_settings(new._stack)})
-    if not (new._calibrated or base.static_activations):
+    gone |= {"bits"} if changes.get("target_bits") else {*BUDGET_SETTINGS} if changes.get("bits") else set()
+    if not (new._calibrated or base.static_activations or changes.get("target_bits", base.target_bits)):
         gone.add("max_tokens")
     return Recipe(**{name: value for name, value in settings.items() if name not in gone} | dict(changes))
 

@@ -35,6 +35,11 @@ class Scheme:
     grid: str = "int"
     float_zeros: bool = False
 
+    def describe(self) -> str:
+        grid = f"{self.bits} bits" if self.grid == "int" else self.grid.upper()
+        groups = f"in groups of {self.group_size}" if self.group_size else "per channel"
+        return f"{grid} {groups}{'' if self.symmetric else ', asymmetric'}"
+
     def groups(self, inputs: int) -> int:
         return inputs // (self.group_size or inputs)
 

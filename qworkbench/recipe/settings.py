@@ -56,6 +56,12 @@ def _skip(name: str, value: Any) -> tuple[str, ...]:
     return tuple(checked_pattern(pattern) for pattern in patterns)
 
 
+def _widths(name: str, value: Any) -> tuple[int, ...]:
+    if not isinstance(value, list | tuple | set | range) or not value:
+        raise SettingError(f"widths cannot be {value!r}.", "Give a list such as [4, 8].")
+    return tuple(sorted({whole_number("A width", bits, 2, 8) for bits in value}))
+
+
 def _overrides(name: str, value: Any) -> dict[str, dict[str, Any]]:
     if not isinstance(value, Mapping) or not all(isinstance(each, Mapping) for each in value.values()):
         raise SettingError(f"overrides cannot be {value!r}.", 'Write {"down_proj": {"bits": 8}}.')
@@ -70,6 +76,9 @@ def _overrides(name: str, value: Any) -> dict[str, dict[str, Any]]:
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(["bits", "head_bits", "embedding_bits"], partial(whole_number, least=2, most=8)),
     "group_size": _group_size,
+    "target_bits": partial(real_number, least=2, most=16),
+    "widths": _widths,
+    "fused_alike": _switch,
     "skip": _skip,
     "overrides": _overrides,
     "smoothing": partial(real_number, least=0, most=1),

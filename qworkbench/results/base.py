@@ -3,9 +3,12 @@
 import html
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from qworkbench.errors import choices
+from qworkbench.results.export import Records, write_csv
 
 ORIGINAL = "original"
 
@@ -51,6 +54,14 @@ class Shown:
     def table(self) -> Table:
         raise NotImplementedError
 
+    def to_csv(self, path: str | PathLike[str], *, overwrite: bool = False) -> Path:
+        """A measure writes all its figures, unrounded. Anything else writes its table."""
+        return write_csv(self._records(), path, overwrite)
+
+    def _records(self) -> Records:
+        table = self.table()
+        return [table.header or ("name", "value"), *table.rows]
+
     def __repr__(self) -> str:
         return self.table().text()
 
@@ -64,6 +75,18 @@ class Plotted(Shown):
         from qworkbench.plots import plot  # the one import that points upward; it keeps plotly optional
 
         return plot(self, **options)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class OfVariant(Plotted):
+    """A result that is about one variant. `colour` is that one's place in the palette."""
+
+    variant: str
+    colour: int
+
+    def renamed(self, old: str, new: str | None) -> Self | None:
+        """This result after a variant has got a new name, or has been removed if that is None."""
+        return self if old != self.variant else None if new is None else replace(self, variant=new)
 
 
 @dataclass(frozen=True, repr=False, eq=False)

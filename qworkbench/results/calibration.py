@@ -1,11 +1,12 @@
 """The tokens that a method learns from, and what they do inside the model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 
-from qworkbench.results.base import Plotted, Shown, Table
+from qworkbench.recipe import Scheme
+from qworkbench.results.base import Plotted, Records, Shown, Table
 
 OUTLIER_RATIO = 6.0
 
@@ -72,3 +73,40 @@ class Activations(Plotted):
         ]
         note = f"The layers with the largest inputs, over {self.tokens:,} tokens of {self.text}."
         return Table(("layer", "median channel", "largest value", "outlier channels"), rows, [note])
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    """A layer's relative output error after solving on so much: on held-out text, and on the calibration itself."""
+
+    samples: int
+    tokens: int
+    held_out: float
+    seen: float
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class CalibrationCurve(Plotted):
+    """GPTQ on one layer. `curves` are by calibration text, and `rtn` is the held-out error with no calibration."""
+
+    layer: str
+    scheme: Scheme
+    curves: Mapping[str, tuple[CurvePoint, ...]]
+    rtn: float
+    held_out_text: str
+    notices: tuple[str, ...] = ()
+
+    def table(self) -> Table:
+        rows = []
+        for text, (*earlier, last) in self.curves.items():
+            gain = f"{1 - last.held_out / earlier[-1].held_out:.1%}" if earlier and earlier[-1].held_out else ""
+            rows.append((text, f"{last.tokens:,}", f"{last.held_out:.2%}", f"{last.seen:.2%}", gain))
+        note = (
+            f"{self.layer} at {self.scheme.describe()}, on {self.held_out_text}. Plain rounding gives {self.rtn:.2%}."
+        )
+        header = ("calibration", "tokens", "held-out error", "error on itself", "gain from the last doubling")
+        return Table(header, rows, [note, *self.notices])
+
+    def _records(self) -> Records:
+        rows = [(text, *astuple(point)) for text, points in self.curves.items() for point in points]
+        return [("calibration", "samples", "tokens", "held_out_error", "seen_error"), *rows]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qworkbench.recipe import Scheme
-from qworkbench.results.base import ByVariant, Plotted, Table
+from qworkbench.results.base import ByVariant, OfVariant, Plotted, Records, Table
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,13 @@ class LayerErrors(Plotted, ByVariant[VariantErrors]):
         header = ("variant", "error after the last block", "largest local error")
         return Table(header, rows, [f"Relative errors on {self.tokens:,} tokens of {self.text}.", *self.notices])
 
+    def _records(self) -> Records:
+        rows = [(n, la, e.accumulated[la], e.local[la], e.weight[la]) for n, e in self.items() for la in e.local]
+        return [("variant", "layer", "accumulated", "local", "weight"), *rows]
+
 
 @dataclass(frozen=True, repr=False, eq=False)
-class LayerDetail(Plotted):
+class LayerDetail(OfVariant):
     """One layer of one variant. `scheme` is None where the layer is held in float, and so has no grid.
 
     edges, counts: a histogram of the original weights. With a grid it is in steps (weight / scale), so
@@ -61,8 +65,6 @@ class LayerDetail(Plotted):
     channel_error: that times the root mean square of the channel's weight errors.
     """
 
-    variant: str
-    colour: int
     layer: str
     shape: tuple[int, int]
     scheme: Scheme | None

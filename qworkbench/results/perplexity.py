@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qworkbench.errors import SettingError
-from qworkbench.results.base import ORIGINAL, ByVariant, Plotted, Table
+from qworkbench.results.base import ORIGINAL, ByVariant, Plotted, Records, Table
 
 Z_95 = 1.96
 
@@ -149,6 +149,11 @@ class Scores(Plotted, ByVariant[Score]):
         tokens = next(iter(self.values())).tokens
         note = f"{self.protocol}. {tokens:,} tokens scored; ± is one standard error."
         return Table(header[:columns], [row[:columns] for row in rows], [note, *self.notices])
+
+    def _records(self) -> Records:
+        figures = ("perplexity", "perplexity_stderr", "kl", "kl_stderr", "top1_agreement", "top1_stderr", "tokens")
+        rows = [(name, *(getattr(score, f) for f in figures), str(self.protocol)) for name, score in self.items()]
+        return [("model", *figures, "protocol"), *rows]
 
     def _comparison(self, name: str) -> list[str]:
         if name == ORIGINAL or ORIGINAL not in self:

@@ -13,6 +13,8 @@ from qworkbench.results.base import Shown, Table, size
 class Plan(Shown):
     """`recipe` has every setting spelt out, and `layers` holds the layers to be quantized.
 
+    With `target_bits`, `layers` only has widths that fit. The job chooses which layer gets which.
+
     bytes: the tensors of a checkpoint in `format`; `original_bytes` is the same for the float model.
     bits_per_weight: over the quantized layers, scales and zero points included.
     share: the fraction of the model's parameters that get quantized.

@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import product
 from statistics import fmean
 from typing import Any
 
 from qworkbench.errors import SettingError, whole_number
-from qworkbench.results.base import ORIGINAL, ByVariant, Plotted, Table, size
+from qworkbench.results.base import ORIGINAL, ByVariant, Plotted, Records, Table, size
 
 DEFAULT_PAIR = "32-128"
+MOST_SEQUENCES = 2**16
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,11 @@ def workloads(pairs: Any, batch_sizes: Any, beams: Any) -> list[Workload]:
     """Each pair at each batch size. Either may be one value, a list, or a string with commas."""
     sizes = [int(n) if isinstance(n, str) and n.isdecimal() else n for n in _listed("batch_sizes", batch_sizes)]
     return [
-        Workload(*_pair(pair), whole_number("A batch size", batch, 1), whole_number("beams", beams, 1))
+        Workload(
+            *_pair(pair),
+            whole_number("A batch size", batch, 1, MOST_SEQUENCES),
+            whole_number("beams", beams, 1, MOST_SEQUENCES),
+        )
         for pair, batch in product(_listed("pairs", pairs), sizes)
     ]
 
@@ -87,6 +92,10 @@ class Timing:
     def peak_memory_gb(self) -> float:
         return self.peak_bytes / 1e9
 
+    def _figures(self) -> dict[str, Any]:
+        names = ("first_token_ms", "decode_tokens_per_s", "peak_memory_gb", "load_seconds", "path")
+        return {**asdict(self.workload), **{name: getattr(self, name) for name in names}}
+
     @property
     def decode_range(self) -> tuple[float, float]:
         """The rates of the slowest trial and the fastest."""
@@ -125,3 +134,7 @@ class Speeds(ByVariant[tuple[Timing, ...]], Plotted):
         ]
         header = ("model", "tokens", "first token", "tokens/s", "load", "peak memory", "path")
         return Table(header, rows, [self.method, *self.notices])
+
+    def _records(self) -> Records:
+        rows = [{"model": name, **timing._figures()} for name, timings in self.items() for timing in timings]
+        return [tuple(rows[0]), *(tuple(row.values()) for row in rows)]

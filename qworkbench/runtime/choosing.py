@@ -122,7 +122,9 @@ def _reach(model: PreTrainedModel) -> float:
 
 
 def _is_watched(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+    """transformers leaves hooks of its own behind after `output_hidden_states=True`, and those are idle."""
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return "forward" in vars(module) or any(not getattr(h, "__module__", "").startswith("transformers.") for h in hooks)
 
 
 def _state(model: PreTrainedModel) -> tuple[Any, ...]:
@@ -131,4 +133,10 @@ def _state(model: PreTrainedModel) -> tuple[Any, ...]:
         (t.device, t.dtype, t.data_ptr() if t.device.type in FAST else id(t), t.is_inference() or t._version)
         for t in chain(model.parameters(), model.buffers())
     ]
-    return (*tensors, *((id(module), module.training, _is_watched(module)) for module in model.modules()))
+    # An edit through `.data` leaves no trace, and the fused step may hold its own copies of gains and biases.
+    vectors = [p.detach().float().numpy().tobytes() for p in model.parameters() if p.dim() == 1 and p.is_cpu]
+    return (
+        *tensors,
+        *map(hash, vectors),
+        *((id(module), module.training, _is_watched(module)) for module in model.modules()),
+    )

@@ -103,6 +103,7 @@ class FastDecoder(Decoder):
         config, head_size = model.config, model.model.layers[0].self_attn.head_dim
         shape = (config.num_hidden_layers, config.num_key_value_heads, 0, head_size)
         self.keys = self.values = torch.zeros(shape, dtype=cache_dtype, device=model.device)
+        self._filled = 0
         parameters = inspect.signature(model.forward).parameters
         self.cache_argument = "cache" if "cache" in parameters else "past_key_values"
 
@@ -121,6 +122,9 @@ class FastDecoder(Decoder):
             more = max(SMALLEST_CACHE, 2 ** (len(ids) - 1).bit_length()) - self.keys.shape[2]
             self.keys, self.values = (torch.nn.functional.pad(old, (0, 0, 0, more)) for old in (self.keys, self.values))
             self.cache_moved()
+        if known < self._filled:  # a mask hides what is left over from a longer text, unless that is NaN
+            self.keys[:, :, known : self._filled] = self.values[:, :, known : self._filled] = 0
+        self._filled = len(ids)
         if known == len(ids) - 1:
             return self.step(ids[-1], known)
         cache, dtype = DynamicCache(), self.model.dtype

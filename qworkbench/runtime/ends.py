@@ -3,13 +3,15 @@
 They are half of a small model's file. Widened to float32, they would outweigh all its packed layers twice over.
 """
 
-from typing import Any
+import copy
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from qworkbench.errors import ModelError
 from qworkbench.models.linear import bias_of, float_layer
 from qworkbench.quant.grid import QuantizedWeight
 from qworkbench.runtime.packed_linear import PackedLinear
@@ -79,13 +81,18 @@ Head = PackedHead | HalfHead
 
 
 class Lookup(nn.Module):
-    """Stands in for `nn.Embedding`. If it is `tied`, its table is the model's head."""
+    """Stands in for the embeddings `ordinary`. If it is `tied`, its table is the model's head."""
 
     table: Head
     like: Tensor
+    scale: Tensor | None
 
-    def __init__(self, table: Head, tied: bool, dtype: torch.dtype) -> None:
+    def __init__(self, ordinary: nn.Module, table: Head, tied: bool, dtype: torch.dtype) -> None:
         super().__init__()
+        emptied = copy.copy(ordinary)
+        emptied._parameters = {"weight": None}
+        self._emptied = [emptied]  # in a list, so that it is no child
+        self.register_buffer("scale", getattr(ordinary, "embed_scale", None), persistent=False)
         self.num_embeddings, self.embedding_dim = table.out_features, table.in_features
         self.tied = tied
         if tied:
@@ -101,7 +108,14 @@ class Lookup(nn.Module):
         return self.table.weight.to(self.like.dtype)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.table.rows(ids.flatten()).to(self.like.dtype).view(*ids.shape, self.embedding_dim)
+        rows = self.table.rows(ids.flatten()).to(self.like.dtype).view(*ids.shape, self.embedding_dim)
+        return rows if self.scale is None else rows * self.scale.to(rows.dtype)
+
+    def ordinary(self, weight: nn.Parameter) -> nn.Module:
+        """The embeddings that this stood in for, with this weight."""
+        embeddings = copy.deepcopy(self._emptied[0]).to(weight.device)
+        embeddings.weight = weight
+        return embeddings
 
 
 def name_of(model: nn.Module, module: nn.Module) -> str:
@@ -109,8 +123,9 @@ def name_of(model: nn.Module, module: nn.Module) -> str:
 
 
 def is_plain(end: nn.Module | None) -> bool:
-    """Some families scale their embeddings, or norm their head, inside a subclass. Those cannot be stood in for."""
-    return type(end) is nn.Linear or (type(end) is nn.Embedding and end.max_norm is None)
+    """Whether we can stand in for it. Gemma's embeddings only add a factor; other subclasses may do anything."""
+    scaled = type(end).__name__.endswith("ScaledWordEmbedding") and isinstance(getattr(end, "embed_scale", 0), Tensor)
+    return type(end) is nn.Linear or ((type(end) is nn.Embedding or scaled) and getattr(end, "max_norm", None) is None)
 
 
 def is_tied(model: PreTrainedModel) -> bool:
@@ -143,11 +158,8 @@ def restore_ends(model: PreTrainedModel, dtype: torch.dtype, kind: Any) -> None:
     if isinstance(head, kind):
         swap(model, head, head.to_float(dtype))
     if isinstance(embeddings, Lookup) and isinstance(embeddings.table, kind):
-        ordinary = nn.Embedding(embeddings.num_embeddings, embeddings.embedding_dim, device="meta")
-        ordinary.weight = (
-            model.get_output_embeddings() if embeddings.tied else embeddings.table.to_float(dtype)
-        ).weight
-        swap(model, embeddings, ordinary)
+        holder = model.get_output_embeddings() if embeddings.tied else embeddings.table.to_float(dtype)
+        swap(model, embeddings, embeddings.ordinary(holder.weight))
 
 
 def half_bytes(model: PreTrainedModel) -> int:
@@ -164,4 +176,14 @@ def _install(model: PreTrainedModel, table: Head | None, head: Head | None) -> N
     if head is not None:
         swap(model, model.get_output_embeddings(), head)
     if table is not None:
-        swap(model, model.get_input_embeddings(), Lookup(table, table is head, dtype))
+        swap(model, model.get_input_embeddings(), Lookup(model.get_input_embeddings(), table, table is head, dtype))
+    if head is not None or table is not None:  # transformers' own would look for Parameters that are not there
+        model.tie_weights, model.resize_token_embeddings = _already_tied, _refuse_resizing
+
+
+def _already_tied(*args: object, **kwargs: object) -> None:
+    """Ends that were tied are one table."""
+
+
+def _refuse_resizing(*args: object, **kwargs: object) -> NoReturn:
+    raise ModelError("This variant's embeddings or head cannot be resized.", "Resize the original, and quantize that.")

@@ -1,8 +1,11 @@
 """A linear layer whose weight stays packed in memory."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 
+from qworkbench.errors import ModelError
 from qworkbench.models.linear import bias_of, float_layer, weight_of
 from qworkbench.quant.grid import QuantizedWeight
 from qworkbench.runtime.products import product_for
@@ -26,11 +29,18 @@ class PackedLinear(nn.Module):
         self.register_buffer("words", tiles.words)
         self.register_buffer("scale_bits", tiles.scales)
         self.register_buffer("zero_bits", tiles.zeros)
+        self._shapes = _shapes((tiles.words, tiles.scales, tiles.zeros))
         self.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
 
     @property
     def tiles(self) -> Tiles:
-        return Tiles(self._layout, self.words, self.scale_bits, self.zero_bits)
+        buffers = (self.words, self.scale_bits, self.zero_bits)
+        if _shapes(buffers) != self._shapes:  # kernels are given addresses, and would read past the end
+            raise ModelError(
+                "A packed layer's integers have been cast or replaced, as `.type()` does.",
+                "Load or make the variant again, and change its dtype with `.to()`.",
+            )
+        return Tiles(self._layout, *buffers)
 
     @property
     def stored_bits(self) -> int:
@@ -49,6 +59,10 @@ class PackedLinear(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.in_features} → {self.out_features}, {self.scheme}, bias={self.bias is not None}"
+
+
+def _shapes(buffers: Iterable[Tensor | None]) -> list[object]:
+    return [None if buffer is None else (buffer.dtype, buffer.shape, buffer.is_contiguous()) for buffer in buffers]
 
 
 def packed_layers(model: nn.Module) -> dict[str, PackedLinear]:

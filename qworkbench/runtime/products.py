@@ -1,5 +1,6 @@
 """Choose how to multiply by a packed weight. It is done once for each kind of layer, device and number of rows."""
 
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -39,6 +40,7 @@ def product_for(tiles: Tiles, x: Tensor) -> Product:
 @torch.no_grad()
 def _choose(backend: Any, tiles: Tiles, rows: int, dtype: torch.dtype) -> Product:
     layout, device = tiles.layout, tiles.words.device
+    tiles = replace(tiles, words=tiles.words.detach())  # so that any copy which a candidate keeps goes with this
     # Not drawn from the global generator, which belongs to the user.
     generator = torch.Generator().manual_seed(0)
     x, bias = (

@@ -17,6 +17,7 @@ from qworkbench.widgets.picker import VariantPicker
 class ErrorsPanel(StudyPanel):
     """Maps each variant's error over the model's layers. A click opens a layer."""
 
+    _follows_views = True
     _step = "Errors"
     _title = "Find the damage"
     _lead = "The original and each variant read the same held-out text, and every layer's outputs are compared."
@@ -68,6 +69,18 @@ class ErrorsPanel(StudyPanel):
     def _on_shown(self) -> None:
         if self._unmeasured and not self._busy:
             self._start()
+        self._follow_selection()
+
+    def _hear(self, change: str) -> None:
+        if change == "selection" and self.layout.display != "none":
+            self._follow_selection()
+
+    def _follow_selection(self) -> None:
+        """Open the layer that another view or a cell has chosen."""
+        variant, layer = self._study.selection.variant, self._study._selection.layer
+        offered = (variant, variant) in self._variant.options
+        if layer and offered and (variant, layer) != (self._variant.value, self._layer.value):
+            self._pick(str(variant), layer)
 
     def _start(self) -> None:
         names = self._picker.chosen
@@ -92,6 +105,7 @@ class ErrorsPanel(StudyPanel):
         if variant is None or layer is None:
             self._draw_detail(None)
             return
+        self._study.select(variant=variant, layer=layer)
 
         def work(progress: OnProgress) -> None:
             if (variant, layer) == (self._variant.value, self._layer.value):  # else a later click has won

@@ -4,6 +4,7 @@ import re
 import traceback
 from collections.abc import Iterable, Mapping
 from html import escape
+from typing import Any
 
 from qworkbench.errors import QWorkbenchError, first_line
 from qworkbench.plots.theme import slot
@@ -63,13 +64,20 @@ def tiles(*facts: tuple[str, str, str]) -> str:
 
 
 def table(content: Table, colours: Mapping[str, int]) -> str:
-    """A result's table, whose first column names models."""
+    """A result's table. A model's name in the first column gets its colour."""
     head = "".join(f"<th>{escape(cell)}</th>" for cell in content.header)
     body = ""
     for name, *cells in content.rows:
         rest = "".join(f"<td>{escape(cell)}</td>" for cell in cells)
-        body += f"<tr><td>{model_name(name, colours[name])}</td>{rest}</tr>"
+        body += f"<tr><td>{model_name(name, colours[name]) if name in colours else escape(name)}</td>{rest}</tr>"
     return f'<table class="qw-table"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
+
+
+def result(shown: Any) -> str:
+    """A result's table, with its notes in small print and its notices in full."""
+    content, warnings = shown.table(), getattr(shown, "notices", ())
+    notes = "".join(hint(note) for note in content.notes if note not in warnings)
+    return table(content, getattr(shown, "colours", {})) + notes + notices(warnings)
 
 
 def bar(fraction: float | None) -> str:

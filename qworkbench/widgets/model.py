@@ -1,15 +1,18 @@
 """Step 1: choose a model, see whether it fits, and load it."""
 
+from contextlib import suppress
 from functools import partial
 
 import ipywidgets as widgets
 
 from qworkbench.errors import SettingError
+from qworkbench.files import expanded
 from qworkbench.models.loading import preview
 from qworkbench.progress import OnProgress
 from qworkbench.results.base import size
 from qworkbench.results.model import ModelSummary
 from qworkbench.study import Study
+from qworkbench.study.keeping import STUDY_FILE
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, field, on_enter, row, set_style, styled
 from qworkbench.widgets.panel import Panel, call
@@ -37,7 +40,7 @@ class ModelPanel(Panel):
         self._name = field(
             widgets.Text,
             "Hub id or folder",
-            "Such as openai-community/gpt2, or the path of a folder with a config.json",
+            "Such as openai-community/gpt2, a folder with a config.json, or a saved study",
             self._redraw,
             value=str(study._original.folder or study.summary.name) if study else next(iter(SUGGESTIONS)),
         )
@@ -79,22 +82,31 @@ class ModelPanel(Panel):
     def _wanted(self) -> Choice:
         return self._name.value.strip(), self._device.value
 
+    @property
+    def _is_saved_study(self) -> bool:
+        with suppress(OSError, ValueError):  # what is being typed need not be a path at all
+            return (expanded(self._wanted[0]) / STUDY_FILE).is_file()
+        return False
+
     def _pick(self, name: str) -> None:
         self._name.value = name
         if self._wanted != self._loaded_as:
             self._check()
 
     def _check(self) -> None:
+        if self._is_saved_study:
+            return
         choice, trust = self._read()
         self._run("Reading the configuration", lambda _: self._preview(choice, trust), stoppable=False)
 
     def _load(self) -> None:
         choice, trust = self._read()
-        name, device = choice
+        (name, device), saved = choice, self._is_saved_study
 
         def work(progress: OnProgress) -> None:
-            self._preview(choice, trust)
-            study = Study(name, device=device, trust_remote_code=trust)
+            if not saved:
+                self._preview(choice, trust)
+            study = (Study.open if saved else Study)(name, device=device, trust_remote_code=trust)
             study._structure  # noqa: B018  (found here, so that no click has to wait for it)
             self._guarded(self._adopt)(study, choice)
 
@@ -134,6 +146,9 @@ class ModelPanel(Panel):
             set_style(chip, "current", suggested == name)
 
         facts = markup.empty("Check or load the model to see its size, its blocks and whether it fits.")
+        self._load_button.description = "Open study" if self._is_saved_study else "Load model"
+        if self._is_saved_study:
+            facts = markup.empty("This is a saved study. It opens with its variants, results and votes.")
         if summary is not None:
             facts = _describe(summary, loaded)
         if study and study.variants and not loaded:
@@ -144,7 +159,13 @@ class ModelPanel(Panel):
         self._show_python(
             "import qworkbench as qw",
             "",
-            "study = " + call("qw.Study", name, device=device, trust_remote_code=self._trust.value or None),
+            "study = "
+            + call(
+                "qw.Study.open" if self._is_saved_study else "qw.Study",
+                name,
+                device=device,
+                trust_remote_code=self._trust.value or None,
+            ),
         )
 
 

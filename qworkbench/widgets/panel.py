@@ -22,11 +22,14 @@ from qworkbench.widgets.worker import WORKER, Task, Work
 # Panels show each result's notices in place, so the warnings that repeat them would only be noise.
 warnings.filterwarnings("ignore", category=QWorkbenchWarning, module=r"qworkbench\.widgets\.")
 
+_OF_VIEWS = ("playground", "microscope", "gptq_step", "allocation", "selection")
+
 
 class Panel(Frame):
     _step: str  # its name in the workbench's navigation
     _title: str
     _lead: str
+    _follows_views = False  # a slider announces many results a second, and most panels show none of them
 
     def __init__(self, study: Study | None) -> None:
         if study is not None and not isinstance(study, Study):
@@ -74,7 +77,10 @@ class Panel(Frame):
         self._unsubscribe()
         self._study = study
         if study is not None:
-            self._unsubscribe = study._subscribe(self._guarded(self._hear))
+            hear = self._guarded(self._hear)
+            self._unsubscribe = study._subscribe(
+                lambda change: hear(change) if self._follows_views or change not in _OF_VIEWS else None
+            )
         self._redraw()
 
     def _guarded(self, action: Callable[..., None]) -> Callable[..., None]:

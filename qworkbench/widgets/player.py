@@ -71,6 +71,7 @@ class Player(InnerPanel):
 
     def _pick(self, variant: None, layer: str) -> None:
         self._layer.value = layer
+        self._study.select(layer=layer)
 
     def _show_call(self) -> None:
         self._show_python(f"{call('study.activations', self._seen or 1)}.{call('plot', layer=self._layer.value)}")

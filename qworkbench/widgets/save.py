@@ -1,4 +1,4 @@
-"""Step 8: write a variant to a folder, and see how to load it elsewhere."""
+"""Step 9: write a variant to a folder, and see how to load it elsewhere."""
 
 import re
 from pathlib import Path
@@ -15,6 +15,7 @@ from qworkbench.study import Study
 from qworkbench.variant import Variant
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, column, field, offer, row, show, styled
+from qworkbench.widgets.keep import Keep
 from qworkbench.widgets.panel import StudyPanel, call
 from qworkbench.widgets.worker import Task
 
@@ -34,6 +35,7 @@ class SavePanel(StudyPanel):
     def __init__(self, study: Study) -> None:
         super().__init__(study)
         self._saved: Saved | None = None
+        self._kept = ""  # the Python of the last thing done to the whole study
         self._offered_for: Variant | None = None
         self._conflicts: dict[str, list[str]] = {}
         self._variant = field(widgets.Dropdown, "Variant", "Which one to save", self._redraw)
@@ -51,11 +53,16 @@ class SavePanel(StudyPanel):
             self._usage,
         )
         self._none = widgets.HTML(markup.empty("There is no variant yet. Quantize the model first."))
-        self._lay_out(self._form, self._none)
+        self._lay_out(self._form, self._none, Keep(study, self._show_kept))
 
     @property
     def _destination(self) -> str:
         return self._folder.value.strip() or self._folder.placeholder
+
+    def _show_kept(self, python: str) -> None:
+        self._kept = python
+        self._show_python(python)
+        show(self._python, True)
 
     def _save(self) -> None:
         variant = self._study.variants.get(self._variant.value)
@@ -89,7 +96,7 @@ class SavePanel(StudyPanel):
             self._variant.value = chosen.name
         variant = variants.get(self._variant.value)
         show(self._form, variant)
-        show(self._python, variant)
+        show(self._python, variant or self._kept)
         show(self._none, variant is None)
         if variant is not self._offered_for:
             self._offer_formats(variant)

@@ -1,4 +1,4 @@
-"""Step 7: time the original and its variants on the same work."""
+"""Step 8: time the original and its variants on the same work."""
 
 from typing import Any
 

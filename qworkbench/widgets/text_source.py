@@ -18,13 +18,14 @@ _LENGTHS = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 class TextSource:
     """`menu` goes in a row of settings, and `details`, which depends on the choice, under it."""
 
-    def __init__(self, on_change: Action) -> None:
+    def __init__(self, on_change: Action, first: str = "Default text") -> None:
         self.menu = field(
             widgets.Dropdown,
             "Text",
             "The default is WikiText-2, or failing that the built-in text. A chat model also calibrates on a few chats",
             on_change,
             options=[*_CORPORA, _PATH, _UPLOAD, _PASTE],
+            value=first,
         )
         self._path = field(widgets.Text, "Path", "A .txt, .md, .json or .jsonl file where the kernel runs", on_change)
         self._pasted = field(widgets.Textarea, "Your text", "Paste or type it here", on_change, rows=5)

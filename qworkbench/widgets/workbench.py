@@ -1,4 +1,4 @@
-"""The guided path: the eight steps, one at a time, over one study."""
+"""The guided path: the nine steps, one at a time, over one study."""
 
 from functools import partial
 
@@ -10,6 +10,7 @@ from qworkbench.widgets.anchor import Anchor
 from qworkbench.widgets.calibrate import CalibratePanel
 from qworkbench.widgets.chat import ChatPanel
 from qworkbench.widgets.controls import button, column, replace_children, row, set_style, show, styled
+from qworkbench.widgets.diagnose import DiagnosePanel
 from qworkbench.widgets.errors import ErrorsPanel
 from qworkbench.widgets.frame import DRAWING, Frame
 from qworkbench.widgets.model import ModelPanel
@@ -26,6 +27,7 @@ STEPS: tuple[type[Panel], ...] = (
     ErrorsPanel,
     PerplexityPanel,
     ChatPanel,
+    DiagnosePanel,
     SpeedPanel,
     SavePanel,
 )

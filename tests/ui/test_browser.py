@@ -1,5 +1,6 @@
 """The real launcher, notebook and widgets in Chromium, on a tiny model."""
 
+import ast
 import re
 
 import nbformat
@@ -7,6 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from qworkbench.launch import copy_notebook
+from tests.support import ROOT
 from tests.ui.driving import HOSTILE
 
 pytestmark = pytest.mark.slow
@@ -64,7 +66,7 @@ def add_cells(folder, *sources):
     nbformat.write(notebook, path)
 
 
-def test_all_eight_steps_in_jupyterlab(page, serve, tiny_folder, tmp_path):
+def test_all_nine_steps_in_jupyterlab(page, serve, tiny_folder, tmp_path):
     add_cells(tmp_path, f"_ = workbench.study.quantize(qw.Recipe(method='rtn', bits=2), name={HOSTILE!r})")
     screen = open_lab(page, serve())
     screen.load(tiny_folder)
@@ -122,7 +124,7 @@ def test_all_eight_steps_in_jupyterlab(page, serve, tiny_folder, tmp_path):
 
     expect(screen.find(".qw-pane-foot .qw-badge").first).to_have_text("fused path")
 
-    screen.click("Next: Speed")
+    screen.click("Next: Diagnose", "Next: Speed")
     screen.field("Tokens in-out").fill("8-4")
     screen.sees("pairs=['8-4']")
     screen.click("Time them")
@@ -138,6 +140,85 @@ def test_all_eight_steps_in_jupyterlab(page, serve, tiny_folder, tmp_path):
 
     assert page.evaluate("window.hacked") is None and screen.root.locator("img").count() == 0
     assert page.locator(".jp-OutputArea-output[data-mime-type$='stderr']").count() == 0
+
+
+def test_the_loop_from_a_token_to_a_repair_and_back_after_a_restart(page, serve, tiny_folder, tmp_path):
+    make = (
+        "_ = workbench.study.quantize(qw.Recipe(method='rtn', overrides={'1.mlp.down_proj': {'bits': 2}}), name='w4')"
+    )
+    add_cells(tmp_path, make)
+    screen = open_lab(page, serve())
+    screen.load(tiny_folder)
+    run_cell(page, 1)
+    screen.sees("1 variant")
+
+    screen.click("Diagnose", "Read this text")
+    worst = screen.find(".qw-worst .qw-token").first
+    screen.find(f'.qw-passage [data-token="{worst.get_attribute("data-token")}"]').hover()
+    expect(screen.find(".qw-guesses .qw-guess")).to_have_count(10)
+    worst.press("Enter")
+    expect(screen.find(".qw-card .qw-badge").first).to_contain_text("layers.1.mlp.down_proj")
+    expect(screen.find(".qw-selected")).to_have_count(2)
+
+    screen.click("Microscope")
+    screen.sees("model.layers.1.mlp.down_proj at 4 bits")
+    screen.click("2")
+    screen.sees("model.layers.1.mlp.down_proj at 2 bits")
+    expect(screen.find(".hm image")).to_have_count(9)
+    screen.click("Playground")
+    screen.find(".noUi-handle").first.press("ArrowLeft")
+    screen.sees("3 bits in groups of 32")
+
+    screen.click("Tokens", "Widen them and measure")
+    screen.sees("w4-repaired is w4 with these at 8 bits: model.layers.1.mlp.down_proj")
+    screen.click("Budget", "Plan the widths")
+    screen.find(".nsewdrag").first.click(position={"x": 20, "y": 8}, force=True)
+    screen.sees("with pins in brackets")
+    screen.click("Arena")
+    screen.field("Longest reply").fill("4")
+    screen.click("Ask", "Tie")
+    screen.sees("A was")
+
+    screen.click("Save", "Save study")
+    screen.sees("Written:")
+    screen.click("Write report")
+    screen.sees("my-study.html")
+    assert page.locator(".jp-OutputArea-output[data-mime-type$='stderr']").count() == 0
+
+    page.get_by_role("button", name=re.compile("^Restart the kernel$")).first.click()
+    page.locator(".jp-Dialog .jp-mod-accept").click()
+    expect(page.get_by_text(re.compile(r"\| Idle"))).to_be_hidden()
+    expect(page.get_by_text(re.compile(r"\| Idle"))).to_be_visible()
+    run_cell(page, 0)
+    screen.field("Hub id or folder").fill("my-study")
+    screen.click("Open study", "Diagnose")
+    screen.sees("w4-repaired is w4")
+    screen.click("Arena")
+    screen.sees("Votes: 1")
+
+    page.goto((tmp_path / "my-study.html").as_uri())  # the page can reach no other host
+    expect(page.locator(".js-plotly-plot .main-svg").first).to_be_visible()
+    expect(page.locator(".js-plotly-plot")).to_have_count(page.locator(".plotly-graph-div").count())
+
+
+CHURN = """
+from tests.ui.churn import churn, footprint
+churn(workbench, selections=10, variants=2)  # fills the caches, which are bounded
+before = footprint()
+churn(workbench, selections=50, variants=10)
+print("footprints", [before, footprint()])
+"""
+
+
+def test_memory_and_widgets_are_back_where_they_were_after_much_use(page, serve, tiny_folder, tmp_path):
+    add_cells(tmp_path, f"import sys; sys.path.insert(0, {str(ROOT)!r})" + CHURN)
+    screen = open_lab(page, serve())
+    screen.load(tiny_folder)
+    run_cell(page, 1)
+    printed = page.locator(".jp-OutputArea-output", has_text="footprints [{").inner_text()
+    before, after = ast.literal_eval(printed.removeprefix("footprints "))
+    assert (after["widgets"], after["variants"]) == (before["widgets"], before["variants"])
+    assert after["tensor_bytes"] <= before["tensor_bytes"] and after["resident"] < 1.03 * before["resident"]
 
 
 def test_voila_shows_the_workbench_alone_and_follows_a_dark_theme(page, serve, tiny_folder):

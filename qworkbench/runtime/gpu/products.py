@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
-from qworkbench.models.devices import free_memory
 from qworkbench.runtime.gpu.graph import captured
-from qworkbench.runtime.gpu.torch_op import fits_torch_op, torch_int4_product
-from qworkbench.runtime.tiles import Layout, Product
+from qworkbench.runtime.gpu.torch_op import copy_of, fits_torch_op, has_room
+from qworkbench.runtime.tiles import Layout, Product, Tiles, plus
 from qworkbench.twins import has_triton
 
 # Products are chosen for x of up to these many rows. The last stands for any more.
@@ -21,15 +21,22 @@ def candidates(layout: Layout, device: torch.device, dtype: torch.dtype, rows: i
     if layout.is_regular and has_triton():
         from qworkbench.runtime.gpu.triton_products import expanded_product, triton_product
 
-        found = [triton_product] if rows <= 16 else [triton_product, expanded_product]
-    # torch's op needs its own copy of the codes, so it is tried only if all that is loaded would fit twice.
-    if (
-        rows <= 16
-        and fits_torch_op(layout, device, dtype)
-        and free_memory(device) > torch.cuda.memory_allocated(device)
-    ):
+        # Triton gives a T4 no tensor cores, so there cuBLAS may win even on a few rows.
+        most_without_rival = 16 if torch.cuda.get_device_capability(device) >= (8, 0) else 1
+        found = [triton_product] if rows <= most_without_rival else [triton_product, expanded_product]
+    if rows <= 16 and fits_torch_op(layout, device, dtype) and has_room(device):
         found.append(torch_int4_product)
     return found
+
+
+def torch_int4_product(tiles: Tiles, x: Tensor, bias: Tensor | None) -> Tensor:
+    if (copy := copy_of(tiles)) is not None:
+        return plus(torch._weight_int4pack_mm(x.contiguous(), *copy), bias)
+    if not has_triton():
+        return tiles.plain_product(x, bias)
+    from qworkbench.runtime.gpu.triton_products import triton_product
+
+    return triton_product(tiles, x, bias)
 
 
 def seconds(run: Callable[[], object], device: torch.device) -> float:

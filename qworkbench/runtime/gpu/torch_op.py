@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from qworkbench.models.devices import free_memory
 from qworkbench.quant.grid import QuantizedWeight
-from qworkbench.runtime.tiles import Layout, Tiles, plus
+from qworkbench.runtime.tiles import Layout, Tiles
 
 GROUPS = (256, 128, 64, 32)
 
-_repacked = WeakTensorKeyDictionary()  # by a layer's words, for as long as those live
+_copies = WeakTensorKeyDictionary()  # by a layer's words, for as long as those live
 
 
 def fits_torch_op(layout: Layout, device: torch.device, dtype: torch.dtype) -> bool:
@@ -23,13 +24,29 @@ def fits_torch_op(layout: Layout, device: torch.device, dtype: torch.dtype) -> b
     )
 
 
-def torch_int4_product(tiles: Tiles, x: Tensor, bias: Tensor | None) -> Tensor:
-    if tiles.words not in _repacked:
-        codes, group, table = as_int4(tiles.weight())
-        inner_tiles = next(count for count in (8, 4, 2) if tiles.layout.inputs % (16 * count) == 0)
-        packed = torch.ops.aten._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], inner_tiles)
-        _repacked[tiles.words] = packed, group, table
-    return plus(torch._weight_int4pack_mm(x.contiguous(), *_repacked[tiles.words]), bias)
+def has_room(device: torch.device) -> bool:
+    """The op needs its own copy of the codes. We allow that only while all that is loaded would fit twice."""
+    return free_memory(device) > torch.cuda.memory_allocated(device)
+
+
+def copy_of(tiles: Tiles) -> tuple[Tensor, int, Tensor] | None:
+    """The op's arguments for this weight, made on first use and again if it is overwritten. None if they do not fit."""
+    words = tiles.words
+    version = 0 if words.is_inference() else words._version
+    if words not in _copies or _copies[words][0] != version:
+        _copies[words] = version, _repacked(tiles) if has_room(words.device) else None
+    return _copies[words][1]
+
+
+def copied_bytes(words: Tensor) -> int:
+    copy = _copies.get(words, (0, None))[1]
+    return 0 if copy is None else copy[0].nbytes + copy[2].nbytes
+
+
+def _repacked(tiles: Tiles) -> tuple[Tensor, int, Tensor]:
+    codes, group, table = as_int4(tiles.weight())
+    inner_tiles = next(count for count in (8, 4, 2) if tiles.layout.inputs % (16 * count) == 0)
+    return torch.ops.aten._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], inner_tiles), group, table
 
 
 def as_int4(weight: QuantizedWeight) -> tuple[Tensor, int, Tensor]:

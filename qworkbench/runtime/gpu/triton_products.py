@@ -15,6 +15,7 @@ from qworkbench.runtime.tiles import RUN, Tiles, plus
 DECODING_ROWS = 16
 OUTPUTS, RUNS, ELEMENTS = 64, 16, 256
 PROGRAMS_PER_CORE = 4
+FUSED = {"enable_fp_fusion": True}  # a multiply and an add may be one instruction
 
 
 def triton_product(tiles: Tiles, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -40,9 +41,11 @@ def triton_product(tiles: Tiles, x: Tensor, bias: Tensor | None) -> Tensor:
     sums = y if splits == 1 else x.new_empty(splits, rows, outputs, dtype=torch.float32)
     own = {"x": x.contiguous(), "bias": bias if splits == 1 else None, "y": sums, "per_split": per_split}
     with torch.cuda.device_of(x):
-        kernel[blocks, splits, panels](**_weight_arguments(tiles), **own, **settings, enable_fp_fusion=True)
+        kernel[blocks, splits, panels](**_weight_arguments(tiles), **own, **settings, **FUSED)
         if splits > 1:
-            kernels.add_splits[(cdiv(y.numel(), ELEMENTS),)](sums, bias, y, outputs, y.numel(), splits, ELEMENTS)
+            kernels.add_splits[(cdiv(y.numel(), ELEMENTS),)](
+                sums, bias, y, outputs, y.numel(), splits, ELEMENTS, **FUSED
+            )
     return y
 
 
@@ -53,7 +56,7 @@ def expanded_product(tiles: Tiles, x: Tensor, bias: Tensor | None) -> Tensor:
     transposed, block = x.new_empty(layout.inputs, layout.outputs, dtype=dtype), math.gcd(layout.group, 64)
     with torch.cuda.device_of(x):
         grid = cdiv(layout.outputs, OUTPUTS), layout.inputs // block
-        kernels.expand[grid](**_weight_arguments(tiles), y=transposed, BLOCK=block, OUTPUTS=OUTPUTS)
+        kernels.expand[grid](**_weight_arguments(tiles), y=transposed, BLOCK=block, OUTPUTS=OUTPUTS, **FUSED)
     return plus((x.to(dtype) @ transposed).to(x.dtype), bias)
 
 

@@ -1,0 +1,148 @@
+"""Any variant, as what sets it apart from its original. Unlike a checkpoint, this holds every grid and simulation."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+
+from qworkbench.models.devices import DTYPES, dtype_name
+from qworkbench.models.linear import bias_of, is_conv1d, weight_of
+from qworkbench.models.loaded import LoadedModel, moved_copy, shared_copy
+from qworkbench.models.source import Source, in_library
+from qworkbench.quant.grid import SCALE_DTYPES, Grid, QuantizedWeight
+from qworkbench.quant.packing import pack, unpack
+from qworkbench.runtime.ends import HalfHead, Lookup, PackedHead, is_tied, pack_ends, restore_ends
+from qworkbench.runtime.packed_linear import PackedLinear, packed_layers
+from qworkbench.runtime.simulation import PREFIX, prepare_attention, prepare_input, route_attention
+
+# Keys of a config that say where it came from or how it is held, and not what the model computes.
+_INCIDENTAL = ("_name_or_path", "dtype", "transformers_version", "architectures", "tie_word_embeddings")
+
+
+def describe_variant(variant: LoadedModel, original: LoadedModel, folder: Path) -> dict[str, Any]:
+    """What `formats.record` can store. A tokenizer or a config of the variant's own is written into `folder`."""
+    model = shared_copy(variant.model)
+    restore_ends(model, model.dtype, HalfHead)
+    own_config = _settings(model) != _settings(original.model)
+    own_tokenizer = variant.tokenizer is not original.tokenizer
+    with in_library():
+        if own_config:
+            model.config.save_pretrained(folder)
+        if own_tokenizer:
+            variant.tokenizer.save_pretrained(folder)
+    theirs = {} if own_config else dict(original.model.named_parameters(remove_duplicate=False))
+    embeddings, head, tied = model.get_input_embeddings(), model.get_output_embeddings(), is_tied(model)
+    modules = dict(model.named_modules())
+    return {
+        "source": variant.name,
+        "stored_dtype": dtype_name(variant.stored_dtype),
+        "load_seconds": variant.load_seconds,
+        "bases": variant.bases,
+        "own_config": own_config,
+        "own_tokenizer": own_tokenizer,
+        "generation": model.generation_config.to_json_string(),
+        "tied": tied,
+        "floats": {
+            name: _narrowed(parameter, variant.stored_dtype)
+            for name, parameter in model.named_parameters()
+            if parameter.numel() and not _same(parameter, theirs.get(name))
+        },
+        "packed": {n: _packed(m) for n, m in packed_layers(model).items() if not isinstance(m, PackedHead)},
+        "head": _packed(head) if isinstance(head, PackedHead) else None,
+        "embeddings": _packed(embeddings.table) if isinstance(embeddings, Lookup) and not tied else None,
+        "routed": model.config._attn_implementation.startswith(PREFIX),
+        "inputs": {n: m.preparation for n, m in modules.items() if "preparation" in vars(m) and m._forward_pre_hooks},
+        "attentions": {
+            n: m.preparation for n, m in modules.items() if "preparation" in vars(m) and not m._forward_pre_hooks
+        },
+    }
+
+
+def rebuild_variant(record: Mapping[str, Any], original: LoadedModel, folder: Path) -> LoadedModel:
+    """A record that does not fit the model raises KeyError, AttributeError or ValueError."""
+    source, device, dtype = Source(str(folder), original.trusted), original.model.device, original.model.dtype
+    if record["own_config"]:
+        with in_library(), torch.random.fork_rng(devices=[]):
+            model = AutoModelForCausalLM.from_config(
+                source.config, dtype=dtype, trust_remote_code=original.trusted
+            ).eval()
+    else:
+        model = shared_copy(original.model)
+
+    if is_tied(model) and not record["tied"]:
+        model.config.tie_word_embeddings = False
+        head = model.get_output_embeddings()
+        head.weight = nn.Parameter(head.weight.detach(), requires_grad=False)
+    for name, tensor in record["floats"].items():
+        parameter = model.get_parameter(name)
+        if parameter.shape != tensor.shape:
+            raise ValueError(f"the shape of {name} is wrong")
+        parameter.data = tensor.to(parameter, copy=True)  # the copy's Parameters are its own, so a tie survives
+    for name, packed in record["packed"].items():
+        old = model.get_submodule(name)
+        model.set_submodule(name, PackedLinear(_unpacked(packed, old), bias_of(old), is_conv1d(old)))
+    ends = {"head": model.get_output_embeddings(), "embeddings": model.get_input_embeddings()}
+    weights = {end: record[end] and _unpacked(record[end], module) for end, module in ends.items()}
+    pack_ends(model, weights["head" if record["tied"] else "embeddings"], weights["head"])
+
+    if record["routed"]:
+        route_attention(model)
+    for kind, prepare in (("inputs", prepare_input), ("attentions", prepare_attention)):
+        for name, preparation in record[kind].items():
+            prepare(model.get_submodule(name), preparation)
+    model.generation_config = GenerationConfig.from_dict(json.loads(record["generation"]))
+    return replace(
+        original,
+        model=moved_copy(model, device, dtype),
+        tokenizer=source.tokenizer() if record["own_tokenizer"] else original.tokenizer,
+        name=record["source"],
+        stored_dtype=DTYPES[record["stored_dtype"]],
+        bases=record["bases"],
+        location=None,
+        load_seconds=record["load_seconds"],
+    )
+
+
+def _settings(model: PreTrainedModel) -> dict[str, Any]:
+    return {key: value for key, value in model.config.to_dict().items() if key not in _INCIDENTAL}
+
+
+def _same(ours: Tensor, theirs: Tensor | None) -> bool:
+    return theirs is not None and ours.shape == theirs.shape and torch.equal(ours.to(theirs), theirs)
+
+
+def _narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype) if torch.equal(tensor.to(dtype).to(tensor.dtype), tensor) else tensor
+
+
+def _packed(layer: Any) -> dict[str, Any]:
+    weight = layer.quantized_weight()
+    grid = weight.grid
+    scales = (
+        grid.scales.float() if grid.scheme.grid in SCALE_DTYPES else grid.scales
+    )  # not every reader has 8-bit floats
+    return {
+        "scheme": grid.scheme,
+        "codes": pack(weight.codes, grid.scheme.bits),
+        "scales": scales,
+        "zeros": grid.zeros,
+        "unit": grid.unit,
+    }
+
+
+def _unpacked(record: Mapping[str, Any], old: nn.Module) -> QuantizedWeight:
+    """Kernels trust a layer's shapes, so they are checked against those of the float layer that it replaces."""
+    scheme, scales, zeros = record["scheme"], record["scales"], record["zeros"]
+    outputs, inputs = weight_of(old).shape
+    codes, groups = unpack(record["codes"], scheme.bits, inputs), (outputs, scheme.groups(inputs))
+    shapes = codes.shape, scales.shape, None if zeros is None else zeros.shape
+    if shapes != ((outputs, inputs), groups, None if scheme.symmetric else groups) or inputs % groups[1]:
+        raise ValueError("a packed layer has the wrong shape")
+    return QuantizedWeight(
+        codes, Grid(scheme, scales.to(SCALE_DTYPES.get(scheme.grid, scales.dtype)), zeros, record["unit"])
+    )

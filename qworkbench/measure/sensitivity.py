@@ -1,0 +1,81 @@
+"""How much each layer's error matters to the predictions: estimated for all, and measured for some."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from qworkbench.errors import SettingError, choices
+from qworkbench.measure.layer_errors import bases_of, counterpart
+from qworkbench.measure.swapping import Judge, run_trials
+from qworkbench.models.bases import Bases
+from qworkbench.models.loaded import LoadedModel
+from qworkbench.models.structure import Structure
+from qworkbench.pipeline.harm import estimate_harm
+from qworkbench.progress import OnProgress, Progress
+from qworkbench.recipe import matches
+from qworkbench.recipe.patterns import checked_pattern
+from qworkbench.results.sensitivity import Sensitivity
+from qworkbench.text.evaluation import Evaluation
+
+
+def swappable(variant: LoadedModel, name: str, structure: Structure) -> Bases:
+    """The variant's bases, once it is known that each of its layers can change places with the original's."""
+    for layer in structure.layers.values():
+        counterpart(variant.model, layer, name)
+    return bases_of(variant, name)
+
+
+def units_of(measure: Any, structure: Structure) -> dict[str, list[str]]:
+    """The layers in each thing to be measured, by its name, in the model's order."""
+    if measure is None or measure == "blocks":
+        return {block.path: [layer.name for layer in block.layers] for block in structure.blocks if measure}
+    patterns = measure if isinstance(measure, list | tuple) else ["*" if measure == "layers" else measure]
+    for pattern in map(checked_pattern, patterns):
+        if not any(matches(pattern, name) for name in structure.layers):
+            known = ["blocks", "layers", *structure.layers]
+            raise SettingError(f"measure cannot be {pattern!r}, which matches no layer.", choices(pattern, known))
+    return {name: [name] for name in structure.layers if any(matches(pattern, name) for pattern in patterns)}
+
+
+def estimate(
+    original: PreTrainedModel,
+    variant: LoadedModel,
+    structure: Structure,
+    text: Evaluation,
+    name: str,
+    colour: int,
+    report: OnProgress,
+) -> Sensitivity:
+    bases, windows = swappable(variant, name, structure), [window.ids for window in text.windows]
+    harms = estimate_harm(original, variant.model, bases, structure.layers, windows, report)
+    paths = tuple(block.path for block in structure.blocks)
+    return Sensitivity(name, colour, structure.layout, paths, harms, {}, {}, None, text.protocol, text.notices)
+
+
+def measuring(
+    so_far: Sensitivity,
+    original: PreTrainedModel,
+    variant: LoadedModel,
+    structure: Structure,
+    text: Evaluation,
+    units: Mapping[str, Sequence[str]],
+    report: OnProgress,
+) -> Iterator[Sensitivity]:
+    """`so_far` with one more of these units measured each time."""
+    units = {unit: layers for unit, layers in units.items() if unit not in so_far.only}
+    if not units:
+        return
+    report(Progress("Swapping layers", 0, len(units), "trials"))
+    name, bases = so_far.variant, bases_of(variant, so_far.variant)
+    judge = Judge(original, [window.ids for window in text.windows], slice(None))
+    rounded = [{layer: bases.in_original_terms(layer, variant.model) for layer in each} for each in units.values()]
+    restored = [{layer: bases.in_variant_terms(layer, original) for layer in each} for each in units.values()]
+    only = run_trials(name, original, structure, judge, rounded)
+    all_but = run_trials(name, variant.model, structure, judge, [{}, *restored])
+    result = replace(so_far, whole=next(all_but))
+    for done, (unit, alone, without) in enumerate(zip(units, only, all_but, strict=True), 1):
+        result = replace(result, only={**result.only, unit: alone}, all_but={**result.all_but, unit: without})
+        yield result
+        report(Progress("Swapping layers", done, len(units), "trials", result))

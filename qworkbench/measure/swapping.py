@@ -1,0 +1,74 @@
+"""Put one model's layers into another, and measure the KL from the original that results.
+
+A trial starts at the block that it changes, from the stream that the unchanged model has there. So the blocks
+before it are run once for all the trials, and not once for each.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from qworkbench.measure.perplexity import log_probabilities
+from qworkbench.models.finite import non_finite_error
+from qworkbench.models.shell import Shell
+from qworkbench.models.structure import Structure
+
+Trial = Mapping[str, nn.Module]  # by layer name, what stands in for each. They lie in one block
+
+
+class Judge:
+    """The original's predictions at `places` in each of some windows."""
+
+    @torch.no_grad()
+    def __init__(self, original: PreTrainedModel, windows: Sequence[Sequence[int]], places: slice) -> None:
+        self.original, self._places = original, places
+        self.windows = [torch.tensor([window]) for window in windows]
+        shell = Shell(original)
+        self._expected = [list(log_probabilities(shell, shell.final_stream(ids)[0, places])) for ids in self.windows]
+
+    def kl(self, shell: Shell, final_streams: Sequence[Tensor]) -> float:
+        total, tokens = 0.0, 0
+        for stream, expected in zip(final_streams, self._expected, strict=True):
+            for log_q, log_p in zip(log_probabilities(shell, stream[0, self._places]), expected, strict=True):
+                if log_q.isnan().any():
+                    return float("nan")
+                total, tokens = total + float(token_kl(log_p, log_q).sum()), tokens + len(log_p)
+        return total / tokens
+
+
+def token_kl(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """KL(p ‖ q) for each row. A token that both rule out gives 0 × NaN, which counts for nothing."""
+    return (log_p - log_q.to(log_p.device)).mul_(log_p.exp()).nansum(-1).clamp_(min=0)
+
+
+@torch.no_grad()
+def run_trials(
+    name: str, model: PreTrainedModel, structure: Structure, judge: Judge, trials: Sequence[Trial]
+) -> Iterator[float]:
+    """Each trial's KL. They must be in the order of their blocks, after any empty one: the model as it is."""
+    shell = Shell(model)
+    streams, calls = (list(each) for each in zip(*map(shell.enter, judge.windows), strict=True))
+    block_of = {layer: index for index, block in enumerate(structure.layout) for layer in block.values()}
+
+    def through(streams: list[Tensor], blocks: range) -> list[Tensor]:
+        for index in blocks:
+            streams = [own[index](shell.blocks[index], stream) for own, stream in zip(calls, streams, strict=True)]
+        return streams
+
+    reached = 0
+    for trial in trials:
+        start = min((block_of[layer] for layer in trial), default=0)
+        assert start >= reached
+        streams, reached = through(streams, range(reached, start)), start
+        own = {layer: shell.model.get_submodule(layer) for layer in trial}
+        for layer, stand_in in trial.items():
+            shell.model.set_submodule(layer, stand_in)
+        kl = judge.kl(shell, through(streams, range(start, len(shell.blocks))))
+        if not math.isfinite(kl):
+            raise non_finite_error(name, shell.model, judge.windows[0], judge.original)
+        for layer, module in own.items():
+            shell.model.set_submodule(layer, module)
+        yield kl

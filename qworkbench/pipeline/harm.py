@@ -1,0 +1,51 @@
+"""Estimate, from one backward pass, the KL that each quantized layer would cause by itself.
+
+Near the original, KL is half a quadratic form in the errors δ at a layer's output. `guidance.trace_back` gives
+gradients D whose covariance is that form, so a window's KL is about ½ (Σ D δ)², summed over tokens and outputs.
+
+That is one noisy number for each window. But each output's row is rounded by itself, so products of different
+outputs' errors average to nothing, and we square each output's sum instead. Squaring each token's would not do:
+tokens share the rounded weights, and attention adds their errors up.
+"""
+
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from qworkbench.models.bases import Bases
+from qworkbench.models.hooks import rows
+from qworkbench.models.loaded import shared_copy
+from qworkbench.pipeline.guidance import trace_back
+from qworkbench.pipeline.solve import finite
+from qworkbench.progress import OnProgress, Progress
+
+
+@torch.inference_mode(False)
+def estimate_harm(
+    original: PreTrainedModel,
+    variant: PreTrainedModel,
+    bases: Bases,
+    names: Collection[str],
+    windows: Sequence[Sequence[int]],
+    report: OnProgress,
+) -> dict[str, float]:
+    model, generator = shared_copy(original, for_gradients=True), torch.Generator().manual_seed(0)
+    rounded = {name: bases.in_original_terms(name, variant) for name in names}
+    sums = {name: torch.zeros((), device=model.device, dtype=torch.float32) for name in names}
+
+    def observe(name: str, given: Tensor, output: Tensor) -> None:
+        with torch.no_grad():
+            error = rows(rounded[name](given.detach())) - rows(output)
+
+        def record(gradient: Tensor) -> None:
+            sums[name] += (rows(gradient) * error).sum(0).square().sum()
+
+        output.register_hook(record)
+
+    for done, window in enumerate(windows):
+        report(Progress("Tracing errors", done, len(windows), "samples"))
+        trace_back(model, torch.tensor(window, device=model.device), names, observe, generator)
+    tokens = sum(map(len, windows))
+    return {name: float(finite(total, f"The gradient at {name}")) / (2 * tokens) for name, total in sums.items()}

@@ -1,0 +1,12 @@
+"""What every view of a study is looking at."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A variant's name, a layer's full name, and a token's place in the last text that `Study.tokens` was given."""
+
+    variant: str | None = None
+    layer: str | None = None
+    token: int | None = None

@@ -1,0 +1,66 @@
+"""Whose error matters: each layer's and each block's share in a variant's KL."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from qworkbench.results.base import OfVariant, Records, Table
+from qworkbench.results.perplexity import Protocol
+
+LISTED = 8
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Sensitivity(OfVariant):
+    """KL from the original, in nats a token. `only` and `all_but` have what was measured, by layer or block name.
+
+    estimate: for every layer, the KL with only it quantized, from one backward pass.
+    only: the original, with only this taken from the variant.
+    all_but: the variant, with only this restored. `whole` is the variant as it is, once anything is measured.
+    """
+
+    blocks: tuple[Mapping[str, str], ...]
+    block_names: tuple[str, ...]
+    estimate: Mapping[str, float]
+    only: Mapping[str, float]
+    all_but: Mapping[str, float]
+    whole: float | None
+    protocol: Protocol
+    notices: tuple[str, ...] = ()
+
+    @property
+    def block_estimate(self) -> dict[str, float]:
+        blocks = zip(self.block_names, self.blocks, strict=True)
+        return {name: sum(self.estimate[layer] for layer in block.values()) for name, block in blocks}
+
+    def agreement(self, of: str = "layers") -> float | None:
+        """The rank correlation of estimate and measurement, over the measured "layers" or "blocks". It needs three."""
+        estimates = {"layers": self.estimate, "blocks": self.block_estimate}[of]
+        pairs = np.array([(value, self.only[name]) for name, value in estimates.items() if name in self.only])
+        if len(pairs) < 3 or (np.ptp(pairs, axis=0) == 0).any():
+            return None
+        # Equal values share the mean of their ranks.
+        ranks = [(column[:, None] > column).sum(1) + (column[:, None] == column).sum(1) / 2 for column in pairs.T]
+        return float(np.corrcoef(ranks)[0, 1])
+
+    def table(self) -> Table:
+        def known(value: float | None) -> str:
+            return "" if value is None else f"{value:.2e}"
+
+        worst = sorted(self.estimate, key=self.estimate.__getitem__, reverse=True)[:LISTED]
+        rows = [
+            (name, *map(known, (self.estimate[name], self.only.get(name), self.all_but.get(name)))) for name in worst
+        ]
+        notes = [f"The layers of {self.variant} that matter most, by KL on {self.protocol}."]
+        if self.whole is not None:
+            notes.append(f"With every layer quantized, KL is {self.whole:.4f}.")
+        for kind in ("layers", "blocks"):
+            if (agreement := self.agreement(kind)) is not None:
+                notes.append(f"Over the measured {kind}, the estimate's rank correlation is {agreement:.2f}.")
+        return Table(("layer", "estimate", "only this", "all but this"), rows, [*notes, *self.notices])
+
+    def _records(self) -> Records:
+        estimates = {**self.estimate, **self.block_estimate}
+        rows = [(name, value, self.only.get(name), self.all_but.get(name)) for name, value in estimates.items()]
+        return [("layer or block", "estimate", "only", "all_but"), *rows]

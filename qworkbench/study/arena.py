@@ -1,0 +1,132 @@
+"""Two hidden models answer, and a person votes."""
+
+import json
+import math
+import random
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import combinations, count
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from qworkbench.errors import SettingError, choices, warn
+from qworkbench.files import write_text
+from qworkbench.measure.ratings import rate
+from qworkbench.progress import OnProgress, reporting
+from qworkbench.results.arena import CHOICES, Match, Ratings, Vote
+from qworkbench.results.base import ORIGINAL
+from qworkbench.results.chat import Message
+from qworkbench.runtime.chat import converse
+from qworkbench.runtime.generation import Sampling
+from qworkbench.variant import Variant
+
+if TYPE_CHECKING:
+    from qworkbench.study.core import Core
+
+FASTCHAT_TYPES = {"a": "leftvote", "b": "rightvote", "tie": "tievote", "both bad": "bothbad_vote"}
+
+
+class Arena:
+    """It is `study.arena`. `match` is the pair of answers that waits for a vote, if there is one."""
+
+    def __init__(self, study: "Core") -> None:
+        self._study = study
+        self._votes: tuple[Vote, ...] = ()
+        self._waiting: Vote | None = None  # with no choice yet
+        self._random = random.Random()
+
+    @property
+    def match(self) -> Match | None:
+        return self._waiting.match if self._waiting else None
+
+    @property
+    def votes(self) -> tuple[Vote, ...]:
+        return self._votes
+
+    def ask(
+        self,
+        prompt: str | Sequence[Message],
+        *models: Variant | str,
+        max_new_tokens: int = Sampling.max_new_tokens,
+        temperature: float = Sampling.temperature,
+        seed: int = Sampling.seed,
+        progress: OnProgress | None = None,
+    ) -> Match:
+        """Answers from two of `models`, by default the original and all variants: a pair that has met least."""
+        study, sampling = self._study, Sampling(max_new_tokens, temperature, seed=seed)
+        with study._lock, reporting(progress) as report:
+            entrants = study._with_original(models)
+            if models and ORIGINAL not in models:
+                del entrants[ORIGINAL]
+            if len(entrants) < 2:
+                raise SettingError("An arena needs two models.", "Make a variant, or name another model.")
+            met = Counter(frozenset((vote.a, vote.b)) for vote in self._votes)
+            pairs = self._random.sample(list(combinations(entrants, 2)), math.comb(len(entrants), 2))
+            a, b = self._random.sample(min(pairs, key=lambda pair: met[frozenset(pair)]), 2)
+
+            def hidden(replies: Any) -> Match:
+                return Match(replies[a].messages, replies[a].text, replies[b].text)
+
+            def tell(event: Any) -> None:
+                report(replace(event, partial=hidden(event.partial)))
+
+            replies = converse({a: entrants[a], b: entrants[b]}, prompt, None, sampling, {}, tell)
+            self._waiting = waiting = Vote(hidden(replies), a, b, "", 0)
+        study._announce("arena")
+        warn(replies.notices)
+        return waiting.match
+
+    def vote(self, choice: str) -> Vote:
+        """Give "a", "b", "tie" or "both bad". The vote that comes back reveals the models."""
+        word = str(choice).strip().lower()
+        if word not in CHOICES:
+            raise SettingError(f"A vote cannot be {choice!r}.", choices(choice, CHOICES))
+        with self._study._lock:
+            if self._waiting is None:
+                raise SettingError("No answers wait for a vote.", "Call study.arena.ask(prompt) first.")
+            vote = replace(self._waiting, choice=word, time=time.time())
+            self._votes, self._waiting = (*self._votes, vote), None
+        self._study._announce("arena")
+        return vote
+
+    def ratings(self) -> Ratings:
+        return rate(self._votes, self._study._colours)
+
+    def export(self, path: str | PathLike[str], *, overwrite: bool = False) -> Path:
+        """The votes as FastChat logs them, one JSON object on each line."""
+        return write_text(path, "".join(json.dumps(_fastchat(vote)) + "\n" for vote in self._votes), overwrite)
+
+    def _move(self, old: str, new: str | None) -> None:
+        """Votes follow a rename. They outlive their variant, under a name that no later one can be mistaken for."""
+        if new is None:
+            used = {name for vote in self._votes for name in (vote.a, vote.b)} | {*self._study._colours}
+            names = (f"{old} (removed{f', {n}' * (n > 1)})" for n in count(1))
+            new = next(name for name in names if name not in used)
+
+        def moved(vote: Vote) -> Vote:
+            return replace(vote, a=new if vote.a == old else vote.a, b=new if vote.b == old else vote.b)
+
+        self._votes, self._waiting = tuple(map(moved, self._votes)), self._waiting and moved(self._waiting)
+
+
+def _fastchat(vote: Vote) -> dict[str, Any]:
+    """FastChat counts a vote as blind if `models` is blank, and then takes the names from `states`."""
+    said = vote.match.messages
+    system = "\n".join(message["content"] for message in said if message["role"] == "system")
+    turns = [[message["role"], message["content"]] for message in said if message["role"] != "system"]
+    states = [
+        {
+            "template_name": "qworkbench",
+            "system_message": system,
+            "roles": ["user", "assistant"],
+            "messages": [*turns, ["assistant", answer]],
+            "offset": 0,
+            "conv_id": f"{round(vote.time * 1e6):x}{side}",
+            "model_name": name,
+        }
+        for side, name, answer in (("a", vote.a, vote.match.a), ("b", vote.b, vote.match.b))
+    ]
+    return {"tstamp": vote.time, "type": FASTCHAT_TYPES[vote.choice], "models": ["", ""], "states": states, "ip": ""}

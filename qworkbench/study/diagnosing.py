@@ -1,0 +1,278 @@
+"""A study's ways to find out why: from a token to a layer, to the cause, and to a variant that mends it.
+
+Where a `variant`, `layer` or `token` is left out, the study's selection stands in for it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from qworkbench.errors import SettingError, warn, whole_number
+from qworkbench.measure import microscope, sensitivity
+from qworkbench.measure.calibration_curve import calibration_curve
+from qworkbench.measure.layer_inputs import LayerInputs, gather_inputs, sampled_weight
+from qworkbench.measure.playground import round_group
+from qworkbench.measure.tokens import blame_layers, token_damage
+from qworkbench.models.devices import explaining_memory_errors
+from qworkbench.models.linear import weight_of
+from qworkbench.models.structure import Layer
+from qworkbench.pipeline.allocate import short_name
+from qworkbench.pipeline.resolve import scheme_of
+from qworkbench.progress import OnProgress, reporting
+from qworkbench.recipe import Recipe, covered
+from qworkbench.results.base import ORIGINAL
+from qworkbench.results.calibration import CalibrationCurve
+from qworkbench.results.microscope import GptqStep, GroupRounding, Microscope
+from qworkbench.results.sensitivity import Sensitivity
+from qworkbench.results.tokens import Blame, Repair, TokenDamage
+from qworkbench.study.measuring import Measuring
+from qworkbench.text.calibration import at_most, make_calibration
+from qworkbench.text.evaluation import make_evaluation
+from qworkbench.variant import Variant
+
+COMPARED_METHODS = ("rtn", "clip", "awq", "gptq")
+MICROSCOPE_TOKENS_PER_INPUT = 4
+KEPT_LAYER_INPUTS = 3
+
+
+class Diagnosing(Measuring):
+    # One layer of the original
+
+    def playground(
+        self,
+        layer: str | None = None,
+        *,
+        row: int = 0,
+        group: int = 0,
+        grid: str = "int",
+        bits: int | None = None,
+        group_size: int | str = "auto",
+        symmetric: bool = True,
+        clip: float = 1.0,
+    ) -> GroupRounding:
+        """One group of real weights, rounded to nearest. `clip` narrows the grid. It needs no calibration."""
+        chosen = self._layer(layer)
+        recipe = Recipe(method="rtn", grid=grid, bits=bits, group_size=group_size, symmetric=symmetric)
+        scheme = scheme_of(microscope.fitted(recipe, chosen), chosen)
+        W = weight_of(self.model.get_submodule(chosen.name))
+        return self._keep("playground", round_group(chosen, W, row, group, scheme, clip, self._original.stored_dtype))
+
+    def microscope(
+        self,
+        layer: str | None = None,
+        *,
+        methods: str | Sequence[str] = COMPARED_METHODS,
+        bits: int = 4,
+        group_size: int | str = "auto",
+        symmetric: bool = True,
+        progress: OnProgress | None = None,
+    ) -> Microscope:
+        """One layer's weights, inputs and Hessian, and its error under each method. Its inputs are read once."""
+        chosen = self._layer(layer)
+        names: Any = methods if isinstance(methods, list | tuple) else [methods]
+        if not names:
+            raise SettingError("There is no method to try.", "Name one, such as 'gptq'.")
+        recipes = [microscope.layer_recipe(chosen, name, bits, group_size, symmetric) for name in names]
+        with self._lock, reporting(progress) as report:
+            W, inputs = sampled_weight(self.model, chosen), self._inputs_of(chosen, report)
+            result = microscope.examine(chosen, W, inputs, recipes, self._original.stored_dtype)
+            warn(result.notices)
+            return self._keep("microscope", result)
+
+    def gptq_step(
+        self,
+        layer: str | None = None,
+        *,
+        columns: int = 1,
+        bits: int = 4,
+        group_size: int | str = "auto",
+        progress: OnProgress | None = None,
+    ) -> GptqStep:
+        """A few of a layer's outputs once GPTQ has rounded so many columns, and pushed their error onto the rest."""
+        chosen = self._layer(layer)
+        recipe = microscope.layer_recipe(chosen, "gptq", bits, group_size, True)
+        whole_number("columns", columns, 0, chosen.inputs)
+        with self._lock, reporting(progress) as report:
+            W, inputs, dtype = (
+                sampled_weight(self.model, chosen),
+                self._inputs_of(chosen, report),
+                self._original.stored_dtype,
+            )
+            return self._keep("gptq_step", microscope.gptq_step(chosen, W, inputs, recipe, dtype, columns))
+
+    def calibration_curve(
+        self,
+        layer: str | None = None,
+        *,
+        against: Any = None,
+        bits: int = 4,
+        group_size: int | str = "auto",
+        progress: OnProgress | None = None,
+    ) -> CalibrationCurve:
+        """A layer's held-out error against the number of calibration samples. `against` is a second text to try."""
+        chosen = self._layer(layer)
+        recipe = microscope.layer_recipe(chosen, "gptq", bits, group_size, True)
+        with self._lock, reporting(progress) as report:
+            own = self._calibration or self.calibrate()
+            texts = {own.text: own}
+            if against is not None:
+                longest = max(2, *map(len, own.windows))
+                other = make_calibration(against, self._original, chosen.inputs, len(own.windows), longest)
+                texts[other.text + " (the second text)" * (other.text in texts)] = other
+            curve = calibration_curve(
+                self.model, chosen, texts, self._held_out, recipe, self._original.stored_dtype, report
+            )
+            warn(curve.notices)
+            return self._keep("calibration_curve", curve)
+
+    # One variant
+
+    def sensitivity(
+        self,
+        variant: Variant | str | None = None,
+        *,
+        measure: str | Sequence[str] | None = None,
+        text: Any = None,
+        windows: int = 2,
+        progress: OnProgress | None = None,
+    ) -> Sensitivity:
+        """Every layer's share of the KL, estimated from one backward pass.
+
+        measure: "blocks", "layers" or layer patterns, for which KL is also measured, with only each quantized and
+        with all but each. What the last call found is kept, if it was for this variant and text.
+        """
+        units = sensitivity.units_of(measure, self._structure)
+        sample = make_evaluation(text, self._original, self._original.window_length(256), None, windows)
+        warn(sample.notices)
+        with self._lock, reporting(progress) as report, explaining_memory_errors("Use fewer windows."):
+            name = self._variant_name(variant)
+            model, result = self._variants[name]._loaded, self._latest.get("sensitivity")
+            if result is None or (result.variant, result.protocol) != (name, sample.protocol):
+                result = sensitivity.estimate(
+                    self.model, model, self._structure, sample, name, self._colours[name], report
+                )
+                self._keep("sensitivity", result)
+            try:
+                for fuller in sensitivity.measuring(result, self.model, model, self._structure, sample, units, report):
+                    result = fuller
+            finally:  # a long run that is stopped keeps what it has measured
+                self._keep("sensitivity", result)
+            return result
+
+    def tokens(self, text: Any, variant: Variant | str | None = None) -> TokenDamage:
+        """The KL at each token of a string, a list of messages, or an answer that `chat` gave."""
+        with self._lock, explaining_memory_errors("Give a shorter text."):
+            name = self._variant_name(variant)
+            damage = token_damage(self._original, self._variants[name].model, text, name, self._colours[name])
+            if getattr(self._latest.get("tokens"), "ids", None) != damage.ids:
+                self._selection = replace(self._selection, token=None)
+            self._selection = replace(self._selection, variant=name)
+            return self._keep("tokens", damage)
+
+    def blame(self, token: int | None = None, *, progress: OnProgress | None = None) -> Blame:
+        """Rank layers by how much restoring each repairs a token of the last `tokens` call, by default its worst.
+
+        That token and the first of those layers become the selection.
+        """
+        with self._lock, reporting(progress) as report:
+            damage: TokenDamage = self._needs("tokens", "study.tokens(text)")
+            chosen = self._selection.token
+            place = next(each for each in (token, chosen, damage.worst[0]) if each is not None)
+            place = whole_number("token", place, damage.first, len(damage.ids) - 1)
+            variant = self._variants[damage.variant]._loaded
+            blame = blame_layers(self.model, variant, self._structure, damage, place, report)
+            now = self._selection.token  # a click may have chosen another meanwhile
+            self._selection = replace(self._selection, layer=blame.ranking[0], token=place if now == chosen else now)
+            self._keep("blame", blame)
+            self._announce("selection")
+            return blame
+
+    def repair(
+        self,
+        layers: int | Sequence[str] = 3,
+        *,
+        bits: int = 8,
+        name: str | None = None,
+        progress: OnProgress | None = None,
+    ) -> Repair:
+        """Make the last `blame`'s variant again, with its worst layers or those named at `bits`, and measure it."""
+        with self._lock, reporting(progress) as report:
+            blame: Blame = self._needs("blame", "study.blame()")
+            old = self._variants[blame.variant]
+            recipe, widened = self._widened(old, blame, layers, whole_number("bits", bits, 2, 8))
+            new = self.quantize(recipe, name=name or self._free_name(f"{old.name}-repaired"), progress=report)
+            after = token_damage(self._original, new.model, blame.damage, new.name, self._colours[new.name])
+            points = self._points([old.name, new.name], report)
+            notices = []
+            if (old._provenance.calibration or {}).get("hash") != (new._provenance.calibration or {}).get("hash"):
+                notices.append(f"{old.name} had another calibration, so the wider layers are not the only difference.")
+            warn(notices)
+            result = Repair(
+                new.name,
+                after.colour,
+                old.name,
+                widened,
+                bits,
+                token_kl=(float(blame.damage.kl[blame.token]), float(after.kl[blame.token])),
+                text_kl=(blame.damage.mean_kl, after.mean_kl),
+                held_out_kl=(points[old.name].kl, points[new.name].kl),
+                bytes=(old.bytes, new.bytes),
+                notices=tuple(notices),
+            )
+            return self._keep("repair", result)
+
+    # Bookkeeping
+
+    def _widened(self, variant: Variant, blame: Blame, layers: Any, bits: int) -> tuple[Recipe, tuple[str, ...]]:
+        if (recipe := variant.recipe) is None or recipe._stack["solver"] == "float":
+            raise SettingError(
+                f"{variant.name} has no recipe that rounds.", "Make a variant here with study.quantize()."
+            )
+        narrow = [
+            name
+            for name in blame.ranking
+            if not covered(name, recipe.skip) and scheme_of(recipe, self._structure.layers[name]).bits < bits
+        ]
+        if isinstance(layers, str | list | tuple):
+            named = [self._structure.layer(each).name for each in ([layers] if isinstance(layers, str) else layers)]
+            if wide := [name for name in named if name not in narrow]:
+                raise SettingError(f"{wide[0]} has {bits} bits or more already.", "Name another, or give more bits.")
+        else:
+            named = [name for name in narrow if blame.repairs[name] > 0][: whole_number("layers", layers, 1)]
+        if not named:
+            raise SettingError(
+                f"No layer below {bits} bits repairs this token.", "Give more bits, or try another token."
+            )
+        overrides = dict(recipe.overrides)
+        for name in named:
+            pattern = short_name(name, self._structure)
+            grid = (
+                {} if recipe.grid == scheme_of(recipe, self._structure.layers[name]).grid == "int" else {"grid": "int"}
+            )
+            overrides[pattern] = {**overrides.pop(pattern, {}), **grid, "bits": bits}  # moved to the end, where it wins
+        return replace(recipe, overrides=overrides), tuple(named)
+
+    def _needs(self, kind: str, call: str) -> Any:
+        if kind not in self._latest:
+            raise SettingError(f"This goes on from {call}, and there is no result of that.", "Call it first.")
+        return self._latest[kind]
+
+    def _layer(self, pattern: str | None) -> Layer:
+        return self._structure.layer(str(self.selection.layer) if pattern is None else pattern)
+
+    def _variant_name(self, variant: Variant | str | None) -> str:
+        if variant == ORIGINAL:
+            raise SettingError("The original has no error to trace.", "Name a variant.")
+        if (chosen := self.selection.variant if variant is None else variant) is None:
+            raise SettingError("There is no variant to look at.", "Make one with study.quantize().")
+        return self._name_of(chosen)
+
+    def _inputs_of(self, layer: Layer, report: OnProgress) -> LayerInputs:
+        """Layers that read one input share these, and the last few are kept."""
+        calibration = self._calibration or self.calibrate()
+        stage = next(stage for block in self._structure.blocks for stage in block.stages if layer in stage.layers)
+        if (inputs := self._layer_inputs.pop(stage, None)) is None:
+            windows = at_most(calibration, MICROSCOPE_TOKENS_PER_INPUT * self._structure.widest_input).windows
+            inputs = gather_inputs(self.model, layer, windows, [w.ids for w in self._held_out.windows], report)
+        self._layer_inputs = dict([*self._layer_inputs.items(), (stage, inputs)][-KEPT_LAYER_INPUTS:])
+        return inputs

@@ -1,0 +1,111 @@
+"""A study's ways to make a variant."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from qworkbench.errors import SettingError, warn
+from qworkbench.job import Job
+from qworkbench.models.devices import explaining_memory_errors
+from qworkbench.pipeline.allocate import harm_at, pilot_recipe, pins
+from qworkbench.pipeline.pilot import pilot_harms
+from qworkbench.pipeline.plan import make_plan, spend
+from qworkbench.progress import OnProgress, reporting
+from qworkbench.recipe import Recipe
+from qworkbench.results.budget import Allocation
+from qworkbench.results.calibration import Calibration
+from qworkbench.results.plan import Plan
+from qworkbench.study.core import Core
+from qworkbench.text.calibration import at_most
+from qworkbench.variant import Variant
+
+
+class Making(Core):
+    def plan(self, recipe: Recipe | None = None, *, format: str | None = None) -> Plan:
+        """What a recipe would do, and every conflict, without doing any of it."""
+        return make_plan(recipe, self._original, self._structure, self._calibration, format)
+
+    def start(self, recipe: Recipe | None = None, *, name: str | None = None) -> Job:
+        """A job that has done nothing yet. When it finishes, its variant joins the study."""
+        plan = self.plan(recipe)
+        plan.check()
+        if name is not None:
+            self._check_name(name)
+        calibration = None
+        if plan.recipe._calibrated:
+            calibration = at_most(self._calibration or self.calibrate(), plan.recipe.max_tokens)
+        warn(plan.notices)
+        return Job(
+            name=name or self._free_name(_default_name(plan.recipe)),
+            colour=self._free_colour(),
+            plan=plan,
+            calibration=calibration,
+            original=self._original,
+            structure=self._structure,
+            held_out=lambda: self._held_out,
+            lock=self._lock,
+            on_finish=self.add,
+            spend=partial(self._spent, recipe, self._calibration) if plan.recipe.target_bits else None,
+        )
+
+    def quantize(
+        self, recipe: Recipe | None = None, *, name: str | None = None, progress: OnProgress | None = None
+    ) -> Variant:
+        return self.start(recipe, name=name).run(progress=progress)
+
+    def allocate(self, recipe: Recipe, *, progress: OnProgress | None = None) -> Allocation:
+        """The widths that a recipe's `target_bits` would be spent on. After the first call, it is quick."""
+        plan = self.plan(recipe)
+        if not plan.recipe.target_bits:
+            raise SettingError("This recipe has no budget to spend.", "Write one like qw.Recipe(target_bits=3.75).")
+        plan.check()
+        with self._lock, reporting(progress) as report:
+            calibration = self._calibration or self.calibrate()
+            harms = self._harms_for(recipe, calibration, report)
+            spent = spend(recipe, self._original, self._structure, harms)
+            final = self.plan(spent)
+            layers = [self._structure.layers[name] for name in harms]
+            widths = {name: final.layers[name].bits for name in harms}
+            result = Allocation(
+                recipe=spent,
+                target_bits=plan.recipe.target_bits,
+                bits_per_weight=final.bits_per_weight,
+                bytes=final.bytes,
+                blocks=self._structure.layout,
+                widths=widths,
+                harm={name: harm_at(bits, harms[name]) for name, bits in widths.items()},
+                pinned=tuple(sorted(pins(recipe, layers))),
+                notices=final.notices,
+            )
+            return self._keep("allocation", result)
+
+    def _spent(self, recipe: Any, calibration: Any, report: OnProgress) -> Plan:
+        spent = spend(recipe, self._original, self._structure, self._harms_for(recipe, calibration, report))
+        plan = make_plan(spent, self._original, self._structure, calibration, None)
+        plan.check()
+        return plan
+
+    def _harms_for(self, recipe: Recipe, calibration: Calibration, report: OnProgress) -> Mapping[str, float]:
+        key = (calibration.hash, pilot_recipe(self.plan(recipe).recipe))
+        if key not in self._harms:
+            with explaining_memory_errors("Remove some variants, or give each layer's bits yourself."):
+                self._harms = {key: pilot_harms(key[1], self._original, self._structure, calibration, report)}
+        return self._harms[key]
+
+
+def _default_name(recipe: Recipe) -> str:
+    if recipe._stack["solver"] == "float":
+        return recipe.method
+    weights = (
+        f"b{recipe.target_bits:g}" if recipe.target_bits else f"w{recipe.bits}" if recipe.grid == "int" else recipe.grid
+    )
+    parts = [
+        recipe.method,
+        weights if recipe.group_size == "channel" else f"{weights}g{recipe.group_size}",
+        "" if recipe.symmetric else "asym",
+        f"head{recipe.head_bits}" if recipe.head_bits else "",
+        f"emb{recipe.embedding_bits}" if recipe.embedding_bits else "",
+        recipe.activations and f"a{recipe.activations.removeprefix('int')}",
+        recipe.kv_cache and f"kv{recipe.kv_cache.removeprefix('int')}",
+    ]
+    return "-".join(filter(None, parts))

@@ -1,0 +1,155 @@
+"""A study's ways to measure its variants beside the original."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from os import PathLike
+from typing import Any
+
+from qworkbench.errors import SettingError, warn, whole_number
+from qworkbench.measure.activations import ActivationMeter
+from qworkbench.measure.layer_detail import describe_layer
+from qworkbench.measure.layer_errors import ErrorMeter
+from qworkbench.measure.partings import find_partings
+from qworkbench.measure.perplexity import score
+from qworkbench.measure.speed import Schedule, measure_speeds
+from qworkbench.progress import OnProgress, Progress, reporting
+from qworkbench.results.arena import Partings
+from qworkbench.results.base import ORIGINAL
+from qworkbench.results.budget import Frontier, Point
+from qworkbench.results.calibration import Activations
+from qworkbench.results.chat import Message, Replies
+from qworkbench.results.layers import LayerDetail, LayerErrors
+from qworkbench.results.perplexity import Scores
+from qworkbench.results.speed import DEFAULT_PAIR, Speeds, workloads
+from qworkbench.runtime.chat import converse
+from qworkbench.runtime.generation import Sampling
+from qworkbench.study.making import Making
+from qworkbench.text.evaluation import make_evaluation
+from qworkbench.text.prompts import read_prompts
+from qworkbench.variant import Variant
+
+FRONTIER_WINDOWS = 8
+
+
+class Measuring(Making):
+    def activations(self, samples: int | None = None, *, progress: OnProgress | None = None) -> Activations:
+        """Each layer's input sizes over the first `samples` calibration windows. It goes on from the last call."""
+        with self._lock, reporting(progress) as report:
+            calibration = self._calibration or self.calibrate()
+            total = len(calibration.windows)
+            samples = total if samples is None else whole_number("samples", samples, 1, total)
+            if self._activations is None or self._activations.samples > samples:
+                self._activations = ActivationMeter(self.model, self._structure, calibration)
+            return self._keep("activations", self._activations.advance_to(samples, report))
+
+    def layer_errors(
+        self, *variants: Variant | str, text: Any = None, progress: OnProgress | None = None
+    ) -> LayerErrors:
+        """Every layer's local and accumulated error, on a few windows of held-out text."""
+        with self._lock, reporting(progress) as report:
+            models = {name: variant._loaded for name, variant in self._chosen(variants).items()}
+            if not models:
+                raise SettingError("There is no variant to measure.", "Make one with study.quantize().")
+            meter = ErrorMeter(self.model, models, self._structure, self._sample(text), self._colours)
+            errors = meter.advance_to(len(self._structure.blocks), report)
+            warn(errors.notices)
+            return self._keep("layer_errors", errors)
+
+    def layer_detail(self, variant: Variant | str, layer: str, *, text: Any = None) -> LayerDetail:
+        """One layer's weights against its grid, and its error in each input channel."""
+        with self._lock:
+            name = self._name_of(variant)
+            model, colour = self._variants[name]._loaded, self._colours[name]
+            return describe_layer(self.model, model, self._structure.layer(layer), self._sample(text), name, colour)
+
+    def perplexity(
+        self,
+        *variants: Variant | str,
+        text: Any = None,
+        seq_len: int | None = None,
+        stride: int | None = None,
+        windows: int | None = None,
+        batch_size: int = 1,
+        progress: OnProgress | None = None,
+    ) -> Scores:
+        """Perplexity, KL from the original and top-1 agreement. `windows` makes it a partial run."""
+        evaluation = make_evaluation(text, self._original, seq_len, stride, windows)
+        warn(evaluation.notices)
+        with self._lock, reporting(progress) as report:
+            models = {ORIGINAL: self.model} | {name: v.model for name, v in self._chosen(variants).items()}
+            return self._keep("perplexity", score(models, evaluation, batch_size, self._colours, report))
+
+    def chat(
+        self,
+        prompt: str | Sequence[Message],
+        *variants: Variant | str,
+        after: Replies | None = None,
+        max_new_tokens: int = Sampling.max_new_tokens,
+        temperature: float = Sampling.temperature,
+        top_p: float = Sampling.top_p,
+        seed: int = Sampling.seed,
+        progress: OnProgress | None = None,
+    ) -> Replies:
+        """A reply from the original and each variant. With `after`, each goes on from its own last reply."""
+        sampling = Sampling(max_new_tokens, temperature, top_p, seed)
+        with self._lock, reporting(progress) as report:
+            models = self._with_original(variants)
+            return self._keep("chat", converse(models, prompt, after, sampling, self._colours, report))
+
+    def speed(
+        self,
+        *variants: Variant | str,
+        pairs: str | Sequence[str] = DEFAULT_PAIR,
+        batch_sizes: int | Sequence[int] = 1,
+        beams: int = 1,
+        warm_up: int = Schedule.warm_up,
+        trials: int = Schedule.trials,
+        progress: OnProgress | None = None,
+    ) -> Speeds:
+        """First-token latency, decoding rate, load time and peak memory. A pair is tokens in and out."""
+        schedule = Schedule(workloads(pairs, batch_sizes, beams), warm_up, trials)
+        schedule.check(self._summary.name, self._original.context)
+        with self._lock, reporting(progress) as report:
+            chosen, notices = self._chosen(variants), []
+            for done, variant in enumerate(chosen.values()):
+                report(Progress("Saving and loading", done, len(chosen), "variants"))
+                notices += variant._time_loading()
+            models = self._with_original(variants)
+            warn(notices)
+            return self._keep("speed", measure_speeds(models, schedule, self._colours, notices, report))
+
+    def frontier(self, *, progress: OnProgress | None = None) -> Frontier:
+        """Every variant's KL on a few held-out windows, against its bytes. Each is scored only once."""
+        with self._lock, reporting(progress) as report:
+            return self._points(list(self._variants), report)
+
+    def partings(
+        self,
+        *variants: Variant | str,
+        prompts: Sequence[str] | str | PathLike[str] | None = None,
+        max_new_tokens: int = 48,
+        progress: OnProgress | None = None,
+    ) -> Partings:
+        """How often and how soon each variant's answers leave the original's. A file has one prompt on each line."""
+        (asked, notices), sampling = read_prompts(prompts), Sampling(max_new_tokens)
+        with self._lock, reporting(progress) as report:
+            models = self._with_original(variants)
+            if len(models) < 2:
+                raise SettingError("There is no variant to measure.", "Make one with study.quantize().")
+            result = find_partings(models, asked, sampling, self._colours, notices, report)
+            warn(result.notices)
+            return self._keep("partings", result)
+
+    def _points(self, names: Sequence[str], report: OnProgress) -> Frontier:
+        """The frontier so far, with these variants on it too."""
+        text = make_evaluation(None, self._original, self._original.window_length(512), None, FRONTIER_WINDOWS)
+        old: Frontier | None = self._latest.get("frontier")
+        points = {ORIGINAL: Point(self._original.stored_bytes, 0.0, None)}
+        points |= old.entries if old is not None and old.protocol == text.protocol else {}
+        if new := {name: self._variants[name] for name in names if name not in points}:
+            models = {ORIGINAL: self.model} | {name: variant.model for name, variant in new.items()}
+            scores = score(models, text, 1, self._colours, lambda event: report(replace(event, partial=None)))
+            points |= {name: Point(each.bytes, scores[name].kl, scores[name].kl_stderr) for name, each in new.items()}
+        warn(text.notices)
+        colours = {name: self._colours[name] for name in points}
+        return self._keep("frontier", Frontier(points, colours, text.protocol, text.notices))

@@ -1,0 +1,75 @@
+"""Step 7: the views that find out why, one at a time. Each is made when it is first opened."""
+
+from functools import partial
+
+from qworkbench.study import Study
+from qworkbench.widgets.controls import button, column, row, set_style, show, styled
+from qworkbench.widgets.panel import StudyPanel
+from qworkbench.widgets.views.arena import ArenaPanel
+from qworkbench.widgets.views.budget import BudgetPanel
+from qworkbench.widgets.views.calibration import CalibrationCurvePanel
+from qworkbench.widgets.views.gptq import GptqPanel
+from qworkbench.widgets.views.microscope import MicroscopePanel
+from qworkbench.widgets.views.playground import PlaygroundPanel
+from qworkbench.widgets.views.sensitivity import SensitivityPanel
+from qworkbench.widgets.views.tokens import TokensPanel
+from qworkbench.widgets.views.view import View
+
+VIEWS: tuple[type[View], ...] = (
+    TokensPanel,
+    SensitivityPanel,
+    MicroscopePanel,
+    GptqPanel,
+    PlaygroundPanel,
+    CalibrationCurvePanel,
+    BudgetPanel,
+    ArenaPanel,
+)
+
+
+class DiagnosePanel(StudyPanel):
+    """All the views, over one selection of a variant, a layer and a token."""
+
+    _step = "Diagnose"
+    _title = "See why"
+    _lead = "A variant, layer or token that you choose in one view is chosen in all of them."
+
+    def __init__(self, study: Study) -> None:
+        super().__init__(study)
+        self._views: dict[type[View], View] = {}
+        self._current = VIEWS[0]
+        self._chips = {
+            view: button(view._step, view._title, self._guarded(partial(self._turn_to, view)), "chip") for view in VIEWS
+        }
+        self._pages = column()
+        show(self._python, False)  # each view shows its own
+        self._lay_out(styled(row(*self._chips.values()), "tight", "views"), self._status, self._pages)
+        self._guarded(self._on_shown)()
+
+    @property
+    def _busy(self) -> bool:
+        return any(view._busy for view in self._views.values())
+
+    def _on_shown(self) -> None:
+        show(self, True)
+        self._turn_to(self._current)
+
+    def _turn_to(self, kind: type[View]) -> None:
+        self._current = kind
+        if kind not in self._views:
+            view = self._views[kind] = styled(kind(self._study), "inner")
+            view._in_sight = lambda: self._current is kind and self.layout.display != "none"
+            view._on_change = self._redraw
+            self._pages.children += (view,)
+        self._views[kind]._redraw()
+
+    def _is_done(self) -> bool:
+        return bool(
+            {"tokens", "sensitivity", "microscope", "allocation"} & {*self._study._latest} or self._study.arena.votes
+        )
+
+    def _refresh(self) -> None:
+        for kind, chip in self._chips.items():
+            set_style(chip, "current", kind is self._current)
+        for kind, view in self._views.items():
+            show(view, kind is self._current)

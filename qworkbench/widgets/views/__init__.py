@@ -1,0 +1,1 @@
+"""The views of the Diagnose step. Each also works alone in a cell, and all follow the study's one selection."""

@@ -1,0 +1,118 @@
+"""Can you tell them apart? Blind votes; and where answers part, over a set of prompts."""
+
+from collections.abc import Mapping
+from functools import partial
+from html import escape
+
+import ipywidgets as widgets
+
+from qworkbench.results.arena import Match, Vote
+from qworkbench.study import Study
+from qworkbench.text.prompts import BUILT_IN
+from qworkbench.widgets import markup
+from qworkbench.widgets.controls import button, field, fold, on_enter, row, show, styled
+from qworkbench.widgets.views.view import Board, Call, View
+from qworkbench.widgets.worker import Task
+
+_CHOICES = {"A is better": "a", "B is better": "b", "Tie": "tie", "Both are bad": "both bad"}
+
+
+class ArenaPanel(View):
+    """Two hidden models answer, you vote, and then they are named and rated."""
+
+    _step = "Arena"
+    _title = "Judge them blind"
+    _lead = "Two of the models answer, the original among them. Their names appear once you have voted."
+
+    def __init__(self, study: Study) -> None:
+        super().__init__(study)
+        self._rated: tuple[Vote, ...] | None = None
+        self._answering = False
+        self._prompt = field(widgets.Text, "Prompt", "Press Enter to ask", value=BUILT_IN[0])
+        on_enter(self._prompt, self._guarded(self._put))
+        self._length = field(widgets.BoundedIntText, "Longest reply", "In tokens", value=96, min=1, max=8192)
+        self._go = button("Ask", "Two hidden models answer", self._guarded(self._put), "primary")
+        self._answers = widgets.HTML()
+        self._ballot = styled(
+            row(
+                *(
+                    button(words, "Vote, and see whose they were", self._guarded(partial(self._vote, choice)))
+                    for words, choice in _CHOICES.items()
+                )
+            ),
+            "centred",
+        )
+        self._ratings = Board("")
+        self._prompts = field(widgets.Textarea, "Prompts", "One on each line", value="\n".join(BUILT_IN), rows=5)
+        self._bulk = button(
+            "Run them all", "Every variant answers each, beside the original", self._guarded(self._run_all)
+        )
+        self._partings = Board("")
+        self._show_python(str(Call("arena.ask", (self._prompt.value,))))
+        self._lay_out(
+            row(styled(self._prompt, "grow"), self._length, self._go),
+            self._status,
+            self._answers,
+            self._ballot,
+            self._ratings,
+            fold("Many prompts, with no voting", self._prompts, row(self._bulk)),
+            self._partings,
+        )
+
+    def _show_calls(self, *calls: Call) -> None:
+        self._show_python(f"{calls[0]}{'.plot()' if calls[0].method == 'partings' else ''}")
+
+    def _put(self) -> None:
+        if not self._busy:
+            self._answering = True
+            self._ask("Answering", Call("arena.ask", (self._prompt.value,), {"max_new_tokens": self._length.value}))
+
+    def _vote(self, choice: str) -> None:
+        self._ask("Voting", Call("arena.vote", (choice,)))
+        if self._prompt.value in BUILT_IN:
+            self._prompt.value = BUILT_IN[(BUILT_IN.index(self._prompt.value) + 1) % len(BUILT_IN)]
+
+    def _run_all(self) -> None:
+        prompts = [line for line in self._prompts.value.splitlines() if line.strip()]
+        settings = {} if tuple(prompts) == BUILT_IN else {"prompts": prompts}
+        self._ask("Answering", Call("partings", (), {**settings, "max_new_tokens": self._length.value}))
+
+    def _on_progress(self, task: Task) -> None:
+        if task.progress and isinstance(task.progress.partial, Match):
+            self._answers.value = _panes(task.progress.partial, None, {})
+
+    def _on_end(self, task: Task) -> None:
+        self._answering = False
+
+    def _draw(self) -> None:
+        arena = self._study.arena
+        match, votes = arena.match, arena.votes
+        self._go.disabled = self._bulk.disabled = self._busy or not self._study.variants
+        show(self._ballot, match and not self._answering)
+        for each in self._ballot.children:
+            each.disabled = self._busy
+        if not self._answering and (match or votes):
+            self._answers.value = _panes(match or votes[-1].match, None if match else votes[-1], self._study._colours)
+        elif not self._answering:
+            invitation = "Press Ask." if self._study.variants else "Make a variant in the Quantize step first."
+            self._answers.value = markup.empty(invitation)
+        if votes is not self._rated:
+            self._rated = votes
+            self._ratings.draw(arena.ratings())
+        self._partings.draw(self._latest("partings"))
+
+
+def _panes(match: Match, vote: Vote | None, colours: Mapping[str, int]) -> str:
+    """Before the vote, nothing in the page says whose an answer is: not a name, a colour or a speed."""
+    panes = ""
+    for side in ("a", "b"):
+        name = getattr(vote, side, "")
+        colour = colours.get(name, 0)
+        head = markup.model_name(f"{side.upper()}{f' was {name}' if vote else ''}", colour)
+        if vote and (vote.choice == side or vote.choice not in ("a", "b")):
+            head += markup.badge("your choice", "good") if vote.choice == side else markup.badge(vote.choice)
+        panes += (
+            f'<div class="qw-pane {markup.colour_class(colour)}"><div class="qw-pane-head">{head}</div>'
+            f'<div class="qw-reply">{escape(getattr(match, side))}</div></div>'
+        )
+    return f'{markup.text(match.messages[-1]["content"], "prompt")}<div class="qw-panes">{panes}</div>'

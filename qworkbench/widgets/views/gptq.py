@@ -1,0 +1,55 @@
+"""Step through GPTQ, one column at a time."""
+
+from functools import partial
+
+import ipywidgets as widgets
+
+from qworkbench.results.microscope import GptqStep
+from qworkbench.study import Study
+from qworkbench.widgets import markup
+from qworkbench.widgets.controls import button, field, row, styled
+from qworkbench.widgets.views.view import Board, Call, View, bits_field, group_field, group_sizes
+
+
+class GptqPanel(View):
+    """Shows a few outputs of the selected layer as GPTQ rounds each column and pushes its error onto the rest."""
+
+    _step = "GPTQ"
+    _title = "Watch GPTQ work"
+    _lead = "Each column is rounded, and the columns still to come are moved to cancel what that did to the output."
+
+    def __init__(self, study: Study) -> None:
+        super().__init__(study)
+        changed = self._redraw
+        self._bits, self._group = bits_field(changed), group_field(changed)
+        self._columns = field(
+            widgets.IntSlider, "Columns rounded", "Those with the largest inputs go first", changed, value=1
+        )
+        back = button("Step back", "Undo the last column", self._guarded(partial(self._move, -1)))
+        ahead = button(
+            "Round the next column", "And push its error on", self._guarded(partial(self._move, 1)), "primary"
+        )
+        self._board = Board("Reading this layer's inputs…", describe=_notes)
+        self._lay_out(
+            row(self._menu("layer"), self._bits, self._group),
+            row(back, ahead, styled(self._columns, "slider", "grow")),
+            styled(row(styled(self._status, "grow")), "steady"),
+            self._board,
+        )
+
+    def _move(self, columns: int) -> None:
+        self._columns.value += columns
+
+    def _wanted(self) -> Call:
+        layer = self._study._structure.layers[str(self._study.selection.layer)]
+        group_sizes(self._group, self._study)
+        self._columns.max = layer.inputs
+        settings = {"columns": self._columns.value, "bits": self._bits.value, "group_size": self._group.value}
+        return Call("gptq_step", (layer.name,), settings)
+
+    def _draw(self) -> None:
+        self._board.draw(self._latest("gptq_step"))
+
+
+def _notes(step: GptqStep) -> str:
+    return markup.hint(" · ".join(f"{name.capitalize()}: {value}" for name, value in step.table().rows))

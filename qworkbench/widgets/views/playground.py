@@ -1,0 +1,88 @@
+"""What does rounding do? One real group of weights, and sliders."""
+
+import ipywidgets as widgets
+
+from qworkbench.progress import silent
+from qworkbench.recipe import GRIDS
+from qworkbench.results.microscope import GroupRounding
+from qworkbench.study import Study
+from qworkbench.widgets import markup
+from qworkbench.widgets.controls import field, row, styled
+from qworkbench.widgets.views.view import Board, Call, View
+
+
+class PlaygroundPanel(View):
+    """Rounds one group of a layer's weights on any grid. It needs no calibration and no variant."""
+
+    _step = "Playground"
+    _title = "Round one group"
+    _lead = "These are real weights. Narrowing the grid rounds most of them more finely, and clips the largest."
+
+    def __init__(self, study: Study) -> None:
+        super().__init__(study)
+        changed = self._redraw
+        self._row = field(widgets.BoundedIntText, "Row", "Which of the layer's outputs", changed)
+        self._group = field(widgets.BoundedIntText, "Group", "Which group of that row", changed)
+        kinds = [("Integers" if name == "int" else name.upper(), name) for name in GRIDS]
+        self._grid = field(widgets.Dropdown, "Levels", "The values that a weight may take", changed, options=kinds)
+        self._symmetric = field(
+            widgets.Checkbox, "Symmetric", "Otherwise the grid has a zero point", changed, value=True
+        )
+        self._bits = field(widgets.IntSlider, "Bits", "Each one doubles the levels", changed, value=4, min=2, max=8)
+        self._size = field(
+            widgets.SelectionSlider, "Group size", "How many weights share a scale", changed, options=[32]
+        )
+        self._clip = field(
+            widgets.FloatSlider,
+            "Clip",
+            "The grid's reach, as a share of the weights'",
+            changed,
+            value=1,
+            min=0.3,
+            max=1,
+            step=0.02,
+        )
+        self._board = Board("", describe=_tiles)
+        sliders = (styled(slider, "slider", "grow") for slider in (self._bits, self._size, self._clip))
+        self._lay_out(
+            row(self._menu("layer"), self._row, self._group, self._grid, self._symmetric),
+            row(*sliders),
+            self._status,
+            self._board,
+        )
+
+    def _wanted(self) -> Call:
+        layer, kind = self._study._structure.layers[str(self._study.selection.layer)], GRIDS[self._grid.value]
+        sizes = (
+            *(size for size in (8, 16, 32, 64, 128, 256) if layer.inputs % size == 0 < layer.inputs - size),
+            layer.inputs,
+        )
+        if self._size.options != sizes:
+            before, self._size.options = self._size.value, sizes
+            self._size.value = min(sizes, key=lambda size: abs(size - before))
+        self._bits.disabled = self._symmetric.disabled = bool(kind.bits)
+        self._size.disabled = bool(kind.group_size)
+        size = kind.group_size or self._size.value
+        self._row.max, self._group.max = layer.outputs - 1, max(layer.inputs // size - 1, 0)
+        settings = {"row": self._row.value, "group": self._group.value, "grid": self._grid.value, "group_size": size}
+        settings |= {} if kind.bits else {"bits": self._bits.value, "symmetric": self._symmetric.value}
+        return Call("playground", (layer.name,), {**settings, "clip": round(self._clip.value, 2)})
+
+    def _ask(self, label: str, *calls: Call) -> None:
+        """It takes a millisecond, so it does not queue behind other work."""
+        self._show_calls(*calls)
+        self._status.say("")
+        calls[0].on(self._study, silent)
+
+    def _draw(self) -> None:
+        self._board.draw(self._latest("playground"))
+
+
+def _tiles(group: GroupRounding) -> str:
+    best_clip, least = min(group.error_by_clip, key=lambda pair: pair[1])
+    return markup.tiles(
+        ("Error", f"{group.error:.1%}", f"the least is {least:.1%}, at a clip of {best_clip:.2f}"),
+        ("Bits per weight", f"{group.bits_per_weight:.2f}", group.scheme.describe()),
+        ("Levels used", str(group.levels_used), f"of {len(group.levels)}"),
+        ("Weights clipped", str(group.clipped.sum()), f"of {len(group.weights)}"),
+    )

@@ -1,0 +1,67 @@
+"""Does a layer's error matter?"""
+
+from functools import partial
+
+from qworkbench.results.sensitivity import Sensitivity
+from qworkbench.study import Study
+from qworkbench.widgets import markup
+from qworkbench.widgets.controls import button, row, styled
+from qworkbench.widgets.views.view import Board, Call, View
+from qworkbench.widgets.worker import Task
+
+
+class SensitivityPanel(View):
+    """Estimates every layer's share of the selected variant's KL, and measures it for those that you choose."""
+
+    _step = "Sensitivity"
+    _title = "Find the layers that matter"
+    _lead = "One backward pass estimates them all. Measuring swaps layers between the variant and the original."
+
+    def __init__(self, study: Study) -> None:
+        super().__init__(study)
+        self._buttons = [
+            button(words, tip, self._guarded(partial(self._measure, what)))
+            for words, tip, what in (
+                ("Measure this layer", "With only it quantized, and with all but it", None),
+                ("Every block", "Measure each block as a whole", "blocks"),
+                ("Every layer", "This takes minutes. Stopping it keeps what is done", "layers"),
+            )
+        ]
+        styled(self._buttons[0], "right")
+        self._board = Board("", self._guarded(self._pick_layer), self._describe)
+        self._show_calls(Call("sensitivity"))
+        self._lay_out(row(self._menu("variant"), self._menu("layer"), *self._buttons), self._status, self._board)
+
+    def _wanted(self) -> Call | None:
+        variant = self._study.selection.variant
+        return None if variant is None else Call("sensitivity", (variant,))
+
+    def _hear(self, change: str) -> None:
+        if change == "variants" and self._latest("sensitivity") is None:
+            self._asked = None  # another variant may have taken the name
+
+    def _measure(self, what: str | None) -> None:
+        chosen = self._study.selection
+        self._ask("Measuring", Call("sensitivity", (chosen.variant,), {"measure": what or [chosen.layer]}))
+
+    def _on_progress(self, task: Task) -> None:
+        if task.progress and task.progress.partial:
+            self._board.draw(task.progress.partial, layer=self._study.selection.layer)
+
+    def _describe(self, result: Sensitivity) -> str:
+        layer = str(self._study.selection.layer)
+        measured = [f"{own[layer]:.2e}" if layer in own else "–" for own in (result.only, result.all_but)]
+        whole = "not measured yet" if result.whole is None else f"against {result.whole:.2e} for the whole variant"
+        share = result.estimate[layer] / (sum(result.estimate.values()) or 1)
+        tiles = markup.tiles(
+            ("Estimated KL of the selected layer", f"{result.estimate[layer]:.2e}", f"{share:.1%} of all layers' sum"),
+            ("With only it quantized", measured[0], "measured" if layer in result.only else "not measured yet"),
+            ("With all but it", measured[1], whole),
+        )
+        return tiles + markup.result(result)
+
+    def _draw(self) -> None:
+        for each in self._buttons:
+            each.disabled = self._busy or not self._study.variants
+        self._board.invitation = "Estimating…" if self._study.variants else "Make a variant in the Quantize step first."
+        self._board.draw(self._latest("sensitivity"), layer=self._study.selection.layer)

@@ -1,0 +1,48 @@
+"""Heavy use of a workbench, and what its kernel holds. A browser test and a benchmark run these in a live kernel."""
+
+import gc
+
+import psutil
+import torch
+from ipywidgets.widgets.widget import _instances as live_widgets
+
+import qworkbench as qw
+from qworkbench.models.devices import release_memory
+from qworkbench.progress import silent
+from qworkbench.variant import Variant
+from tests.ui.driving import click, settle
+
+VIEWS = ("Playground", "Microscope", "GPTQ", "Budget", "Sensitivity")
+
+
+def churn(workbench, selections, variants):
+    """It ends on the same selection whatever the counts, so that the same things are cached."""
+    study = workbench.study
+    layers = list(study._structure.layers)[:14]
+    click(workbench, "Diagnose")
+    for made in range(variants):
+        variant = study.quantize(qw.Recipe(method="rtn", bits=2 + made % 7), progress=silent)
+        study.chat("Hello", variant, max_new_tokens=3, progress=silent)
+        study.tokens("A class is a type.", variant)
+        for left in range(selections // variants):
+            click(workbench, VIEWS[left % len(VIEWS)])
+            study.select(layer=layers[(5 * made + left) % len(layers)])
+            settle()
+        click(workbench, "Tokens")
+        study.remove(variant)
+    click(workbench, "Microscope")
+    for layer in layers[:7]:
+        study.select(layer=layer)
+        settle()
+
+
+def footprint():
+    release_memory()
+    things = gc.get_objects()
+    tensors = [thing for thing in things if issubclass(type(thing), torch.Tensor) and not thing.is_meta]
+    return {
+        "widgets": len(live_widgets),
+        "variants": sum(type(thing) is Variant for thing in things),
+        "tensor_bytes": sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values()),
+        "resident": psutil.Process().memory_info().rss,
+    }
