@@ -45,7 +45,9 @@ def test_the_target_is_a_ceiling_that_is_nearly_reached(uneven, target, alike, h
 def test_pins_hold_and_carry_their_fused_set_and_the_estimate_is_made_once(uneven):
     uneven.allocate(qw.Recipe(target_bits=4.5))
     events, pins = [], {"0.self_attn.k_proj": {"bits": 8}, TOUCHY: {"bits": 2}}
-    found = uneven.allocate(qw.Recipe(target_bits=5, widths=[4, 6], overrides=pins), progress=events.append)
+    found = uneven.allocate(
+        qw.Recipe(target_bits=5, widths=[4, 6], fused_alike=True, overrides=pins), progress=events.append
+    )
     assert not events and found.pinned == ("model.layers.0.self_attn.k_proj", TOUCHY)
     assert [found.widths[f"model.layers.0.self_attn.{name}_proj"] for name in "qkv"] == [8, 8, 8]
     assert found.widths[TOUCHY] == 2 and {*found.widths.values()} <= {2, 4, 6, 8}
@@ -55,6 +57,7 @@ def test_pins_hold_and_carry_their_fused_set_and_the_estimate_is_made_once(uneve
 def test_a_plan_does_no_work_and_lists_a_budgets_conflicts(study):
     plan = study.plan(qw.Recipe(target_bits=3.9))
     assert not study._harms and plan.bits_per_weight <= 3.9 == plan.recipe.target_bits
+    assert plan.notices[-1].endswith("set fused_alike=True.")
     assert "least possible is 2.500" in study.plan(qw.Recipe(target_bits=2.2)).conflicts[0]
     plan = study.plan(qw.Recipe(target_bits=4), format="gptq")
     assert "only some of the budget's widths" in plan.conflicts[0] and plan.suggestion.widths == (2, 3, 4, 8)
@@ -95,6 +98,7 @@ def test_the_command_keeps_to_the_budget_and_to_its_formats_widths(run, tiny_fol
     flags = ["--recipe", "mine.json", "--target-bits", 5.6, "--format", format, "--samples", 4, "--json"]
     report = json.loads(run("quantize", tiny_folder, "--out", "out", *flags).out)
     assert 5.2 < report["bits_per_weight"] == qw.load("out").bits_per_weight <= 5.6
+    assert any("not all stored alike" in notice for notice in report["notices"]) == (format != "gptq")
 
 
 def test_the_frontier_scores_each_variant_once(study):

@@ -5,8 +5,11 @@ import pytest
 import torch
 
 import qworkbench as qw
+from qworkbench.models.bases import Bases
 from qworkbench.models.linear import weight_of
 from qworkbench.models.loaded import shared_copy
+from qworkbench.pipeline.harm import estimate_harm
+from qworkbench.progress import silent
 from qworkbench.runtime.packed_linear import PackedLinear
 from tests.support import logits, study_of
 from tests.tiny import tiny_model
@@ -115,6 +118,17 @@ def test_the_estimate_agrees_with_the_measured_kl(study, method):
     assert result.agreement("blocks") is None  # two are too few
     assert all(0.6 < result.estimate[name] / result.only[name] < 1.6 for name in result.estimate)
     assert result.whole == pytest.approx(study.perplexity(variant, seq_len=128, windows=4)[variant.name].kl, rel=0.03)
+
+
+def test_an_error_that_is_the_same_for_every_token_is_left_to_the_correcting_solver():
+    study, name = study_of(mlp_bias=True), "model.layers.0.mlp.down_proj"
+    shifted = shared_copy(study.model)
+    shifted.get_submodule(name).bias = torch.nn.Parameter(study.model.get_submodule(name).bias + 0.1)
+    plain, corrected = (
+        estimate_harm(study.model, shifted, Bases(), [name], [range(5, 60)], silent, corrected)[name]
+        for corrected in (False, True)
+    )
+    assert corrected < 1e-6 * plain
 
 
 def test_trials_match_whole_passes_and_run_no_block_before_their_own(study):

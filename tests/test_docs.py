@@ -10,7 +10,11 @@ from tests.tiny import save_tiny
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "docs" / "python.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [ROOT / "README.md", ROOT / "docs" / "python.md", ROOT / "docs" / "diagnosing.md"],
+    ids=lambda page: page.name,
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save_tiny(tmp_path / "HuggingFaceTB" / "SmolLM2-135M-Instruct")

@@ -69,6 +69,8 @@ def quantize(
     target = format or study.plan(chosen).format
     if chosen.target_bits and not chosen.widths:
         chosen = replace(chosen, widths=[bits for bits in WIDTHS if bits in find_format(target).bits])
+    if chosen.target_bits and chosen.fused_alike is None and find_format(target).joins_layers:
+        chosen = replace(chosen, fused_alike=True)
     study.plan(chosen, format=target).check()
     with reporting(None, delay=0) as bar:
         variant = study.quantize(chosen, progress=bar)

@@ -21,6 +21,7 @@ class Format:
     kind: str
     bits: Sequence[int] = range(2, 9)
     install = ""
+    joins_layers = False  # whether it is mostly read by runtimes that make one matrix of q, k and v
 
     def conflicts(self, contents: Contents) -> list[str]:
         """Each reason why these layers cannot be held, with its remedy."""

@@ -26,6 +26,7 @@ class Gptq(PackedFormat):
     summary = "Packed in the GPTQ layout, for GPTQModel; the one that holds GPT-2"
     bits = (2, 3, 4, 8)
     install = " optimum gptqmodel"
+    joins_layers = True
     marker = "qweight"
     config_file = "quantize_config.json"
 

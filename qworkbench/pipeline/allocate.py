@@ -74,7 +74,7 @@ def allocated(
     harm = {layer: harms[layer.name] if harms else layer.outputs * layer.inputs for layer in layers}
 
     bits, free = {layer: schemes[layer].bits for layer in layers}, []
-    for unit in _units(structure, schemes, recipe.fused_alike is not False):
+    for unit in _units(structure, schemes, bool(recipe.fused_alike)):
         unpinned = tuple(layer for layer in unit if layer.name not in pinned)
         fixed = [bits[layer] for layer in unit if layer.name in pinned]
         bits |= dict.fromkeys(unpinned, max(fixed, default=widths[0]))

@@ -30,7 +30,12 @@ def estimate_harm(
     names: Collection[str],
     windows: Sequence[Sequence[int]],
     report: OnProgress,
+    corrected: bool = False,
 ) -> dict[str, float]:
+    """If later layers will be `corrected` for these errors, the part that is the same for every token is left out.
+
+    That is the mean error, and the first token's, at which attention looks from everywhere. Both are easy to cancel.
+    """
     model, generator = shared_copy(original, for_gradients=True), torch.Generator().manual_seed(0)
     rounded = {name: bases.in_original_terms(name, variant) for name in names}
     sums = {name: torch.zeros((), device=model.device, dtype=torch.float32) for name in names}
@@ -38,6 +43,9 @@ def estimate_harm(
     def observe(name: str, given: Tensor, output: Tensor) -> None:
         with torch.no_grad():
             error = rows(rounded[name](given.detach())) - rows(output)
+            if corrected:
+                error[0] = 0
+                error[1:] -= error[1:].mean(0)
 
         def record(gradient: Tensor) -> None:
             sums[name] += (rows(gradient) * error).sum(0).square().sum()

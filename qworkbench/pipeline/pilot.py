@@ -14,7 +14,12 @@ from qworkbench.text.calibration import at_most
 
 
 def pilot_harms(
-    pilot: Recipe, original: LoadedModel, structure: Structure, calibration: Calibration, report: OnProgress
+    pilot: Recipe,
+    corrected: bool,
+    original: LoadedModel,
+    structure: Structure,
+    calibration: Calibration,
+    report: OnProgress,
 ) -> dict[str, float]:
     """Only calibration text is used, so the choice of widths owes nothing to the text that judges it."""
     little, blocks = at_most(calibration, PILOT_TOKENS), len(structure.blocks)
@@ -29,4 +34,5 @@ def pilot_harms(
 
         walk.quantize_block(index, tick)
     variant, windows = walk.loaded, traced_windows(calibration.windows)
-    return estimate_harm(original.model, variant.model, variant.bases or Bases(), plan.layers, windows, report)
+    bases = variant.bases or Bases()
+    return estimate_harm(original.model, variant.model, bases, plan.layers, windows, report, corrected)

@@ -26,6 +26,8 @@ from qworkbench.runtime.own_text import chat_opening
 from qworkbench.text.calibration import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN
 from qworkbench.text.chats import has_template
 
+NOT_FOR_VLLM = "transformers loads that, but vLLM joins them into one matrix and does not."
+
 
 def make_plan(
     recipe: Recipe | None,
@@ -75,10 +77,15 @@ def _budget_plan(
     budget: dict[str, Any] = {
         "target_bits": asked.target_bits,
         "widths": widths,
-        "fused_alike": asked.fused_alike is not False,
+        "fused_alike": bool(asked.fused_alike),
     }
     recipe = replace(plan.recipe, bits=None, overrides=asked.overrides, max_tokens=asked.max_tokens, **budget)
-    return replace(plan, recipe=recipe, conflicts=(*conflicts, *plan.conflicts))
+    notices = [notice for notice in plan.notices if not notice.endswith(NOT_FOR_VLLM)]
+    if not asked.fused_alike:
+        notices.append(
+            "Layers that vLLM joins into one matrix may get different widths. For vLLM, set fused_alike=True."
+        )
+    return replace(plan, recipe=recipe, conflicts=(*conflicts, *plan.conflicts), notices=tuple(notices))
 
 
 def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amount, format_name: str | None) -> Plan:
@@ -154,7 +161,4 @@ def _fused_notices(structure: Structure, contents: Contents) -> list[str]:
         for stage in block.stages
         if len({contents.get(layer) for layer in stage.layers}) > 1
     }
-    return [
-        f"{names} are not all stored alike. transformers loads that, but vLLM joins them into one matrix and does not."
-        for names in mixed
-    ]
+    return [f"{names} are not all stored alike. {NOT_FOR_VLLM}" for names in mixed]

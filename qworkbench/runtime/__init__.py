@@ -1,1 +1,1 @@
-"""Run a quantized model: the packed linear layer, its kernels, and streaming generation."""
+"""Run a quantized model: packed layers, their kernels, decoders, and streaming generation."""

@@ -56,7 +56,7 @@ class Core(Shown):
         self._keeping = threading.Lock()  # for `_latest`, since the playground does not wait for other work
         self._selection = Selection()
         self._layer_inputs: dict[Stage, LayerInputs] = {}
-        self._harms: dict[tuple[str, Recipe], Mapping[str, float]] = {}  # by calibration and pilot; only the last
+        self._harms: dict[tuple[str, Recipe, bool], Mapping[str, float]] = {}  # by calibration and pilot; only the last
         self._listeners: tuple[Listener, ...] = ()
         self.arena = Arena(self)
         warn(self._summary.notices)

@@ -75,7 +75,7 @@ class Making(Core):
                 widths=widths,
                 harm={name: harm_at(bits, harms[name]) for name, bits in widths.items()},
                 pinned=tuple(sorted(pins(recipe, layers))),
-                notices=final.notices,
+                notices=plan.notices,
             )
             return self._keep("allocation", result)
 
@@ -86,10 +86,10 @@ class Making(Core):
         return plan
 
     def _harms_for(self, recipe: Recipe, calibration: Calibration, report: OnProgress) -> Mapping[str, float]:
-        key = (calibration.hash, pilot_recipe(self.plan(recipe).recipe))
+        key = (calibration.hash, pilot_recipe(self.plan(recipe).recipe), recipe._corrects)
         if key not in self._harms:
             with explaining_memory_errors("Remove some variants, or give each layer's bits yourself."):
-                self._harms = {key: pilot_harms(key[1], self._original, self._structure, calibration, report)}
+                self._harms = {key: pilot_harms(*key[1:], self._original, self._structure, calibration, report)}
         return self._harms[key]
 
 

@@ -49,6 +49,12 @@ def opened():
 
 @pytest.fixture
 def page():
+    with browser_page() as opened_page:
+        yield opened_page
+
+
+@contextmanager
+def browser_page():
     """A Chromium page that can reach this machine only."""
     from playwright.sync_api import expect, sync_playwright
 
@@ -69,11 +75,11 @@ def page():
 def serve(tmp_path):
     """Runs the real launcher in `tmp_path`, and returns the address to open."""
     with ExitStack() as servers:
-        yield lambda app=False: servers.enter_context(_served(tmp_path, app))
+        yield lambda app=False: servers.enter_context(served(tmp_path, app))
 
 
 @contextmanager
-def _served(folder, app):
+def served(folder, app, threads=1):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -86,7 +92,7 @@ def _served(folder, app):
         options += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
     private = {f"JUPYTER_{kind}_DIR": str(folder / ".jupyter" / kind) for kind in ("CONFIG", "DATA", "RUNTIME")}
     environment = {**os.environ, **private, "IPYTHONDIR": str(folder / ".ipython"), "HF_HUB_OFFLINE": "1"}
-    environment["OMP_NUM_THREADS"] = "1"  # the browser needs a core too
+    environment["OMP_NUM_THREADS"] = str(threads)  # by default, the browser gets a core too
     environment["BROWSER"] = "echo opening %s"
     environment["PATH"] = os.defpath  # as if the virtual environment were not activated
     script = f"from qworkbench.launch import launch; raise SystemExit(launch({app}, {options}))"

@@ -53,7 +53,7 @@ class BudgetPanel(View):
             value=8,
         )
         self._alike = field(
-            widgets.Checkbox, "Fit for vLLM", "Give q, k and v one width, and gate and up likewise", changed, value=True
+            widgets.Checkbox, "Fit for vLLM", "Give q, k and v one width, and gate and up likewise", changed
         )
         self._plan = button(
             "Plan the widths", "Estimate each layer's harm. It is done once", self._guarded(self._begin)
@@ -80,7 +80,7 @@ class BudgetPanel(View):
     def _read(self) -> Recipe:
         structure = self._study._structure
         settings: dict[str, Any] = {"overrides": {short_name(n, structure): {"bits": b} for n, b in self._pins.items()}}
-        settings |= {} if self._alike.value else {"fused_alike": False}
+        settings |= {"fused_alike": True} if self._alike.value else {}
         return Recipe.named(self._recipe.value, target_bits=round(self._target.value, 2), **settings)
 
     def _allocation(self) -> Call:
@@ -143,4 +143,4 @@ def _tiles(allocation: Allocation) -> str:
         ("Bits per weight", f"{allocation.bits_per_weight:.3f}", f"of the {allocation.target_bits:g} allowed"),
         ("Layers", str(len(allocation.widths)), f"{counts} bits"),
     )
-    return tiles + markup.notices(allocation.notices)
+    return tiles + markup.notices(allocation.notices, "plain")

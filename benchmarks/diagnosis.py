@@ -1,0 +1,144 @@
+"""The views that find out why, on SmolLM2-135M-Instruct.
+
+    python benchmarks/diagnosis.py sensitivity
+    python benchmarks/diagnosis.py budget --tools FOLDER
+    python -m benchmarks.diagnosis browser
+
+sensitivity: the estimate's time beside one default quantization, and its rank correlation with every layer's KL.
+budget: allocated models beside even ones, scored by `referee.py` in FOLDER, which uses none of this project's code.
+browser: how long a change takes to be drawn in Chromium, and the kernel's memory after heavy use.
+"""
+
+import argparse
+import ast
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import qworkbench as qw
+from qworkbench.progress import silent
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROOT = Path(__file__).resolve().parents[1]
+LAYERS = {"widest inputs": "model.layers.11.mlp.down_proj", "most outputs": "model.layers.11.mlp.up_proj"}
+# From the event in the page until plotly has drawn the figure that follows from it, and the browser has painted.
+TIME_A_CHANGE = """
+async ([control, key]) => {
+  const plot = [...document.querySelectorAll(".js-plotly-plot")].find((each) => each.offsetParent);
+  const drawn = new Promise((done) => plot.once("plotly_afterplot", done));
+  const began = performance.now();
+  if (key) control.dispatchEvent(new KeyboardEvent("keydown", { key, bubbles: true }));
+  else control.click();
+  await drawn;
+  await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
+  return (performance.now() - began) / 1000;
+}
+"""
+CHURN = f"""
+import sys; sys.path.insert(0, {str(ROOT)!r})
+from tests.ui.churn import churn, footprint
+churn(workbench, selections=10, variants=2)
+before = footprint()
+churn(workbench, selections=50, variants=10)
+print("footprints", [before, footprint()])
+"""
+
+
+def sensitivity(args: argparse.Namespace) -> None:
+    study = qw.Study(MODEL)
+    study.calibrate()
+    job = study.start()
+    variant = job.run(progress=silent)
+    began = time.perf_counter()
+    study.sensitivity(variant, progress=silent)
+    seconds = time.perf_counter() - began
+    print(f"estimate {seconds:.1f} s, default quantization {job.seconds:.0f} s, ratio {seconds / job.seconds:.2f}")
+    for kind in ("blocks", "layers"):
+        began = time.perf_counter()
+        agreement = study.sensitivity(variant, measure=kind, progress=silent).agreement(kind)
+        print(f"{kind}: rank correlation {agreement:.3f}, measured in {time.perf_counter() - began:.0f} s", flush=True)
+
+
+def budget(args: argparse.Namespace) -> None:
+    study = qw.Study(MODEL)
+    first_half = {f"layers.{block}": {"bits": 4} for block in range(study.summary.blocks // 2)}
+    recipes = {
+        "4 bits throughout": qw.Recipe(bits=4),
+        "target_bits=4.25": qw.Recipe(target_bits=4.25),
+        "the first blocks at 4 bits, the rest at 3": qw.Recipe(bits=3, overrides=first_half),
+        "target_bits=3.75": qw.Recipe(target_bits=3.75),
+        "target_bits=4.25, fused_alike=True": qw.Recipe(target_bits=4.25, fused_alike=True),
+        "target_bits=3.75, fused_alike=True": qw.Recipe(target_bits=3.75, fused_alike=True),
+    }
+    referee = [sys.executable, args.tools / "referee.py"]
+    print("| Recipe | Bits per weight | Bytes | KL ± s.e. | Perplexity |\n|---|--:|--:|--:|--:|")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        subprocess.run([*referee, "calibration", folder / "ids.json"], check=True, capture_output=True)
+        study.calibrate(folder / "ids.json")
+        for label, recipe in recipes.items():
+            variant = study.quantize(recipe, progress=silent)
+            variant.save(folder / "out", overwrite=True)
+            printed = subprocess.run([*referee, "score", folder / "out"], check=True, capture_output=True).stdout
+            score = json.loads(printed.splitlines()[-1])
+            size = (folder / "out" / "model.safetensors").stat().st_size
+            quality = f"{score['kl']:.4f} ± {score['kl_stderr']:.4f} | {score['ppl']:.2f}"
+            print(f"| {label} | {variant.bits_per_weight:.3f} | {size:,} | {quality} |", flush=True)
+            study.remove(variant)
+
+
+def browser(args: argparse.Namespace) -> None:
+    from playwright.sync_api import expect
+
+    from tests.ui.conftest import browser_page, served
+    from tests.ui.test_browser import add_cells, open_lab, run_cell
+
+    def timed(what: str, changes: list[tuple[Any, str | None]]) -> None:
+        times = []
+        for control, key in changes:
+            page.wait_for_timeout(400)
+            times.append(page.evaluate(TIME_A_CHANGE, [control.element_handle(), key]))
+        print(f"{what}: median {median(times):.2f} s, slowest {max(times):.2f} s", flush=True)
+
+    with tempfile.TemporaryDirectory() as name, browser_page() as page:
+        add_cells(Path(name), CHURN)
+        with served(Path(name), app=False, threads=2) as address:
+            screen = open_lab(page, address)
+            screen.load(MODEL)
+            screen.click("Diagnose", "Playground")
+            expect(screen.find(".scatterlayer .point").first).to_be_attached()
+            sliders = screen.find(".noUi-handle")
+            timed(
+                "playground",
+                [(sliders.nth(i), key) for i in range(3) for key in ["ArrowLeft"] * 2 + ["ArrowRight"] * 2],
+            )
+            screen.click("Microscope")
+            for what, layer in LAYERS.items():
+                screen.field("Layer").select_option(layer)
+                screen.sees(f"{layer} at 4 bits")
+                page.wait_for_timeout(2000)
+                timed(f"microscope, {what}", [(screen.button(bits), None) for bits in "3258634"])
+            run_cell(page, 1)
+            printed = page.locator(".jp-OutputArea-output", has_text="footprints [{").inner_text(timeout=1_200_000)
+    for when, footprint in zip(("before", "after"), ast.literal_eval(printed.removeprefix("footprints ")), strict=True):
+        print(f"{when} 50 selections and 10 variants: {footprint}")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (sensitivity, budget, browser)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--tools", type=Path)
+    args = parser.parse_args()
+    if args.part == "budget" and not args.tools:
+        parser.error("budget needs --tools")
+    parts[args.part](args)
+
+
+if __name__ == "__main__":
+    main()
