@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import qworkbench as qw
-from tests.support import logits, random_ids, study_of
+from qworkbench.results.report import TITLES
+from tests.support import logits, random_ids, study_of, use_every_measure
 
 STACKS = [
-    {"method": "guided", "own_tokens": 8},
+    {"method": "guided", "own_tokens": 8, "head_bits": 8},
     {"method": "quarot+awq+gptq+descent", "grid": "nvfp4", "online_rotations": True, "sweeps": 1, "kv_cache": "int8"},
     {"method": "smoothquant+hqq", "activations": "int8", "static_activations": True},
 ]
@@ -40,6 +41,12 @@ def whole_pipeline(device, family, folder):
     # Pitfall L5: stop ids and a minimum length must not bring tensors from the host.
     ids = random_ids(1, 4).to(device)
     assert variant.model.generate(ids, min_new_tokens=3, max_new_tokens=3, eos_token_id=[1, 2]).shape == (1, 7)
+
+    if family == "llama":
+        use_every_measure(study, variant)
+        again = qw.Study.open(study.save(Path(folder) / "study"), device=device)
+        assert set(again._results()) == set(TITLES)
+        torch.testing.assert_close(logits(again.variants[variant.name].model), logits(variant.model), rtol=0, atol=1e-3)
 
     for settings in STACKS:
         stacked = study.quantize(qw.Recipe(**settings))

@@ -90,8 +90,22 @@ def test_the_original_may_move_but_not_change(tmp_path):
     with pytest.raises(qw.QWorkbenchError, match="is gone"):
         qw.Study.open(tmp_path / "study")
     assert qw.Study.open(tmp_path / "study", model=tmp_path / "moved").variants
-    with pytest.raises(qw.QWorkbenchError, match="not this study's"):
-        qw.Study.open(tmp_path / "study", model=save_tiny(tmp_path / "other", seed=1))
+    nudged = tiny_model()
+    nudged.lm_head.weight.data[300, 41] *= -1
+    for other, difference in [(nudged, "its weights"), (tiny_model(rms_norm_eps=0.1), "rms_norm_eps")]:
+        with pytest.raises(qw.QWorkbenchError, match=f"differs in {difference}"):
+            qw.Study.open(tmp_path / "study", model=other)
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_a_chosen_dtype_comes_back_and_an_edited_original_is_copied(tmp_path, edited):
+    study = qw.Study(save_tiny(tmp_path / "model", dtype=torch.bfloat16), dtype="float16")
+    study.model.model.norm.weight.data *= 1 + edited
+    folder = study.save(tmp_path / "study")
+    mine = folder / ("original" if edited else "tokenizer") / "notes.txt"
+    mine.write_text("mine")
+    again = qw.Study.open(qw.Study.open(folder).save(folder, overwrite=True))
+    assert torch.equal(logits(again.model), logits(study.model)) and mine.read_text() == "mine"
 
 
 def test_a_save_replaces_only_a_study_and_only_when_it_is_whole(full, tmp_path, monkeypatch):
@@ -123,6 +137,7 @@ def test_a_save_replaces_only_a_study_and_only_when_it_is_whole(full, tmp_path, 
             '"bits": 8, "group_size": 64, "symmetric": true, "grid"',
             "wrong shape",
         ),
+        ("results.json", None, None, "damaged: .* is not valid JSON"),
         ("variant-0.safetensors", None, None, "damaged"),
     ],
 )

@@ -143,7 +143,11 @@ def test_n6_an_overflow_in_the_export_dtype_is_caught_and_named(tmp_path):
         variant.save(tmp_path / "out")
 
 
-@pytest.mark.parametrize("folder", sorted((ROOT / "tests" / "fixtures").glob("*/")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "folder",
+    sorted(path.parent for path in (ROOT / "tests" / "fixtures").glob("*/config.json")),
+    ids=lambda path: path.name,
+)
 def test_checkpoints_of_every_format_version_still_open(folder):
     variant = qw.load(folder, device="cpu")
     expected = json.loads((folder.parent / "expected.json").read_text())[folder.name]

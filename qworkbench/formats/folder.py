@@ -69,9 +69,11 @@ def _files_written(folder: Path, record: str) -> list[str]:
 def _hand_over(old: Path, folder: Path, ours: list[str]) -> None:
     """Delete the old checkpoint, and move whatever the user had put beside it into the new one."""
     try:
-        for entry in sorted(old.iterdir()):
-            if entry.name not in ours:
-                target = folder / entry.name
+        inner = {old / Path(name).parent for name in ours}  # the folders whose contents are listed
+        for entry in sorted(old.rglob("*")):
+            if entry.parent in inner and entry.relative_to(old).as_posix() not in ours:
+                target = folder / entry.relative_to(old)
+                target.parent.mkdir(parents=True, exist_ok=True)
                 while target.exists():
                     target = target.with_name(f"{target.name}.kept")
                 entry.rename(target)

@@ -26,7 +26,7 @@ def plot_ratings(ratings: Ratings) -> go.Figure:
         x={"title": "400 points higher is ten wins to one", "showgrid": True, "linecolor": FAINT},
         y={**names, "range": (len(ratings) - 0.5, -0.5), "showgrid": False, "fixedrange": True},
     )
-    return sheet.figure(showlegend=False)
+    return sheet.figure(showlegend=False, margin={"l": 10, "r": 10, "t": 34, "b": 44})
 
 
 def plot_partings(partings: Partings) -> go.Figure:

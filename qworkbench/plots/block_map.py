@@ -49,6 +49,7 @@ def add_map(
     variant: str | None = None,
     selected: str | None = None,
     marks: Mapping[str, str] | None = None,
+    outline: str = ALERT,
 ) -> None:
     """Draw `values` by layer name, with any `marks` on them. A click hands back its cell's [variant, layer]."""
     rows = projections(blocks)
@@ -76,4 +77,4 @@ def add_map(
         if selected in line:
             across = line.index(selected)
             box = {"x0": across - 0.5, "x1": across + 0.5, "y0": down - 0.5, "y1": down + 0.5}
-            sheet.layout["shapes"].append({"type": "rect", "line": {"color": ALERT, "width": 3}, **box, **place})
+            sheet.layout["shapes"].append({"type": "rect", "line": {"color": outline, "width": 3}, **box, **place})

@@ -4,7 +4,7 @@ import plotly.graph_objects as go
 
 from qworkbench.plots.block_map import add_map, check_layer, colour_axis, map_height
 from qworkbench.plots.marks import named_bars, spans
-from qworkbench.plots.theme import DIVERGING, NEUTRAL, Sheet, colour, label
+from qworkbench.plots.theme import ACCENT, DIVERGING, NEUTRAL, Sheet, colour, label
 from qworkbench.results.tokens import Blame, Repair, TokenDamage, visible
 
 
@@ -32,10 +32,9 @@ def plot_blame(blame: Blame, *, layer: str | None = None) -> go.Figure:
     sheet = Sheet([map_height(blame.blocks)])
     shares = {name: blame.share(name) for name in blame.repairs}
     hovers = {name: f"restoring it {'removes' if s >= 0 else 'adds'} {abs(s):.0%}" for name, s in shares.items()}
-    title = (
-        f"<b>{label(visible(blame.damage.pieces[blame.token]))}</b>: the share of its KL that restoring a layer removes"
-    )
-    add_map(sheet, title, blame.blocks, shares, hovers, variant=blame.variant, selected=layer)
+    token = label(visible(blame.damage.pieces[blame.token]))
+    title = f"<b>“{token}”</b>: the share of its KL that restoring a layer removes"
+    add_map(sheet, title, blame.blocks, shares, hovers, variant=blame.variant, selected=layer, outline=ACCENT)
     reach = max(*shares.values(), 0.01)
     scale = colour_axis(sheet, 1, tickformat=".0%") | {"colorscale": DIVERGING, "cmin": -reach, "cmax": reach}
     return sheet.figure(coloraxis=scale, margin={"l": 10, "r": 10, "t": 34, "b": 26})

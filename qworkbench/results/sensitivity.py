@@ -46,7 +46,7 @@ class Sensitivity(OfVariant):
 
     def table(self) -> Table:
         def known(value: float | None) -> str:
-            return "" if value is None else f"{value:.2e}"
+            return "–" if value is None else f"{value:#.3g}"
 
         worst = sorted(self.estimate, key=self.estimate.__getitem__, reverse=True)[:LISTED]
         rows = [

@@ -8,6 +8,7 @@ from itertools import count
 from os import PathLike
 from types import MappingProxyType
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -16,6 +17,7 @@ from qworkbench.errors import SettingError, choices, warn, whole_number
 from qworkbench.measure.activations import ActivationMeter
 from qworkbench.measure.layer_inputs import LayerInputs
 from qworkbench.models.devices import release_memory
+from qworkbench.models.fingerprint import Fingerprint
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.loading import open_original
 from qworkbench.models.structure import Stage, Structure, find_structure
@@ -24,6 +26,7 @@ from qworkbench.results.base import ORIGINAL, ByVariant, OfVariant, Shown, Table
 from qworkbench.results.calibration import Calibration
 from qworkbench.results.model import ModelSummary
 from qworkbench.results.selection import Selection
+from qworkbench.results.sensitivity import Sensitivity
 from qworkbench.study.arena import Arena
 from qworkbench.text.calibration import DEFAULT_SAMPLES, make_calibration
 from qworkbench.text.evaluation import Evaluation, make_evaluation
@@ -45,6 +48,8 @@ class Core(Shown):
         trust_remote_code: bool = False,
     ) -> None:
         self._original, self._summary = open_original(model, tokenizer, device, dtype, trust_remote_code)
+        self._asked_dtype = None if dtype in (None, "auto") else self._summary.dtype
+        self._as_loaded = Fingerprint.of(self.model) if self._original.location else None
         # Cells and the widgets' worker both call in. Work holds the lock; reading state never needs it,
         # because state is replaced whole and not edited.
         self._lock = threading.RLock()
@@ -57,6 +62,7 @@ class Core(Shown):
         self._selection = Selection()
         self._layer_inputs: dict[Stage, LayerInputs] = {}
         self._harms: dict[tuple[str, Recipe, bool], Mapping[str, float]] = {}  # by calibration and pilot; only the last
+        self._sensitivities: WeakKeyDictionary[Variant, Sensitivity] = WeakKeyDictionary()
         self._listeners: tuple[Listener, ...] = ()
         self.arena = Arena(self)
         warn(self._summary.notices)

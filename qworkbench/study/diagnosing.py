@@ -139,19 +139,23 @@ class Diagnosing(Measuring):
         """Every layer's share of the KL, estimated from one backward pass.
 
         measure: "blocks", "layers" or layer patterns, for which KL is also measured, with only each quantized and
-        with all but each. What the last call found is kept, if it was for this variant and text.
+        with all but each. What was found for this variant and text before is kept. It selects the variant.
         """
         units = sensitivity.units_of(measure, self._structure)
         sample = make_evaluation(text, self._original, self._original.window_length(256), None, windows)
         warn(sample.notices)
         with self._lock, reporting(progress) as report, explaining_memory_errors("Use fewer windows."):
-            name = self._variant_name(variant)
-            model, result = self._variants[name]._loaded, self._latest.get("sensitivity")
-            if result is None or (result.variant, result.protocol) != (name, sample.protocol):
+            name, selected = self._variant_name(variant), self.selection.variant
+            if (last := self._latest.get("sensitivity")) is not None:
+                self._sensitivities[self._variants[last.variant]] = last
+            model, result = self._variants[name]._loaded, self._sensitivities.get(self._variants[name])
+            if result is None or result.protocol != sample.protocol:
                 result = sensitivity.estimate(
                     self.model, model, self._structure, sample, name, self._colours[name], report
                 )
-                self._keep("sensitivity", result)
+            if self.selection.variant == selected:  # else a click has chosen another meanwhile
+                self._selection = replace(self._selection, variant=name)
+            result = self._keep("sensitivity", replace(result, variant=name))
             try:
                 for fuller in sensitivity.measuring(result, self.model, model, self._structure, sample, units, report):
                     result = fuller

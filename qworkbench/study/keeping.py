@@ -4,12 +4,11 @@ A saved study is a folder. `study.json` names the original and holds the results
 `results.safetensors`. Each variant has a pair of files of its own, with only what sets it apart from the original.
 """
 
-import hashlib
 import json
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import date
 from os import PathLike
 from pathlib import Path
@@ -20,16 +19,16 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from qworkbench.errors import CheckpointError, first_line, whole_number
+from qworkbench.errors import CheckpointError, TextError, first_line, whole_number
 from qworkbench.files import expanded, read_json, write_text
 from qworkbench.formats import record
 from qworkbench.formats.delta import describe_variant, rebuild_variant
 from qworkbench.formats.folder import check_destination, staged
 from qworkbench.formats.provenance import Provenance, library_versions
 from qworkbench.formats.writing import write_checkpoint
-from qworkbench.models.devices import dtype_name, explaining_memory_errors
-from qworkbench.models.loaded import LoadedModel
-from qworkbench.models.source import Source, in_library
+from qworkbench.models.devices import explaining_memory_errors
+from qworkbench.models.fingerprint import Fingerprint
+from qworkbench.models.source import in_library
 from qworkbench.results.base import Table
 from qworkbench.results.report import TITLES, report_page
 from qworkbench.study.core import Core
@@ -37,17 +36,18 @@ from qworkbench.variant import Variant
 
 STUDY_VERSION = 1
 STUDY_FILE = "study.json"
-SAMPLED_FOR_FINGERPRINT = 256
 
 
 class Keeping(Core):
     def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> Path:
-        """Keep the variants, calibration, results and votes. The original is named, or copied if it has no files."""
+        """Keep the variants, calibration, results and votes. The original is named, or copied if no files hold it."""
         original = self._original
         with self._lock:
             destination = check_destination(Path(folder), original.folder, overwrite, STUDY_FILE)
+            fingerprint = Fingerprint.of(original.model)
+            location = original.location if fingerprint == self._as_loaded else None  # it may have been edited since
             with staged(destination, STUDY_FILE) as stage:
-                if original.location is None:
+                if location is None:
                     write_checkpoint(original, Provenance(), stage / "original", "dense", False)
                 else:
                     with in_library():  # it may not be the one that came with the model
@@ -57,13 +57,13 @@ class Keeping(Core):
                     _write(stage / f"variant-{index}", {**content, "provenance": variant._provenance})
                 state = {"calibration": self._calibration, "selection": self._selection, "results": self._latest}
                 _write(stage / "results", {**state, "votes": self.arena.votes})
-                about = {"name": original.name, "location": original.location, "fingerprint": _fingerprint(original)}
+                about = {"name": original.name, "location": location, "dtype": self._asked_dtype}
                 manifest = {
                     "version": STUDY_VERSION,
                     "made_with": library_versions(),
-                    "original": {**about, "dtype": dtype_name(original.stored_dtype)},
+                    "original": {**about, "fingerprint": asdict(fingerprint)},
                     "variants": [{"name": name, "colour": self._colours[name]} for name in self._variants],
-                    "files": sorted([STUDY_FILE, *(entry.name for entry in stage.iterdir())]),
+                    "files": sorted([STUDY_FILE, *(path.relative_to(stage).as_posix() for path in stage.rglob("*"))]),
                 }
                 (stage / STUDY_FILE).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
         return destination
@@ -89,22 +89,19 @@ class Keeping(Core):
                     f"{folder} is a study of version {version}, and this release reads up to {STUDY_VERSION}.",
                     "Upgrade qworkbench.",
                 )
-            name, location, stored, fingerprint = (
-                manifest["original"][k] for k in ("name", "location", "dtype", "fingerprint")
-            )
+            name, location, asked = (manifest["original"][key] for key in ("name", "location", "dtype"))
+            fingerprint = Fingerprint(**manifest["original"]["fingerprint"])
             members = [(str(each["name"]), int(each["colour"])) for each in manifest["variants"]]
             if model is None and location and Path(location).is_absolute() and not Path(location).is_dir():
                 raise CheckpointError(f"The original was in {location}, which is gone.", "Say where it is with model=.")
         where = (location or path / "original") if model is None else model
-        if dtype is None and isinstance(where, str | PathLike):
-            # If it had been cast to another half precision, that is the model which the variants came from.
-            own = Source.at(where, trust_remote_code).config.dtype or torch.float32
-            dtype = None if stored in (dtype_name(own), "float32") else stored
         tokenizer: str | PathLike[str] | PreTrainedTokenizerBase = path / ("tokenizer" if location else "original")
-        study = cls(where, tokenizer=tokenizer, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
-        if _fingerprint(study._original) != fingerprint:
+        study = cls(
+            where, tokenizer=tokenizer, device=device, dtype=dtype or asked, trust_remote_code=trust_remote_code
+        )
+        if difference := fingerprint.difference(study._as_loaded or Fingerprint.of(study.model)):
             raise CheckpointError(
-                f"The weights of {study.summary.name} are not this study's ({name}, in {stored}).",
+                f"{study.summary.name} is not this study's original, {name}: it differs in {difference}.",
                 "Give that model with model=, and no other dtype.",
             )
         if model is None and location is None:  # the copy belongs to this folder, and the next save makes its own
@@ -154,15 +151,7 @@ def _read(stem: Path) -> dict[str, Any]:
 def _reading(folder: Path) -> Iterator[None]:
     try:
         yield
-    except (KeyError, TypeError, ValueError, AttributeError, IndexError, OSError, SafetensorError) as error:
-        reason = f"{error} is missing or unknown" if isinstance(error, KeyError) else first_line(error)
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError, OSError, SafetensorError, TextError) as error:
+        cause = getattr(error, "cause", first_line(error)).rstrip(".")
+        reason = f"{error} is missing or unknown" if isinstance(error, KeyError) else cause
         raise CheckpointError(f"The study in {folder} is damaged: {reason}.", "Restore it from a copy.") from error
-
-
-def _fingerprint(original: LoadedModel) -> str:
-    """Of some values from every parameter. It is the same on any device, and whether or not they were widened."""
-    digest = hashlib.sha256()
-    for _, parameter in sorted(original.model.named_parameters(), key=lambda item: item[0]):
-        values = parameter.detach().flatten()
-        digest.update(values[:: max(1, len(values) // SAMPLED_FOR_FINGERPRINT)].float().cpu().numpy().tobytes())
-    return digest.hexdigest()

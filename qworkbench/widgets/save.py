@@ -110,6 +110,7 @@ class SavePanel(StudyPanel):
         kind = variant._provenance.kind(packed=FORMATS[name].kind == "packed")
         about = markup.badge(kind) + markup.hint(_UNROUNDED.get(kind, FORMATS[name].summary))
         self._about.value = about + markup.notices(self._conflicts[name], "error")
+        self._about.value += markup.notices(FORMATS[name].cautions(contents_of(variant.model)))
         self._usage.value = markup.code(
             FORMATS[name].usage(self._destination, contents_of(variant.model)), "To load it elsewhere"
         )

@@ -58,6 +58,9 @@ def test_a_token_leads_to_its_layers_and_to_a_repaired_variant(view, quantized):
     blame = quantized._latest["blame"]
     assert (blame.variant, blame.token, passage(panel).selected) == ("w2", 3, 3) and blame.ranking[0] in words(panel)
     assert quantized.selection.layer == blame.ranking[0]
+    quantized.blame(5)
+    click_token(panel, 3)
+    assert quantized._latest["blame"].token == 3
     click(panel, "Widen them and measure")
     assert (
         "w2-repaired is w2 with these at 8 bits" in words(panel) and python(panel) == "study.repair(3, bits=8).plot()"
@@ -135,6 +138,27 @@ def test_sensitivity_measures_what_is_asked_for(view, quantized):
     assert "rank correlation is" in words(panel)
 
 
+def test_what_a_cell_measured_is_shown_with_its_own_controls_and_is_not_thrown_away(view, quantized):
+    quantized.sensitivity("w4", measure="layers", windows=3)
+    sensitivity, microscope, gptq, playground = map(
+        view, (panels.SensitivityPanel, panels.MicroscopePanel, panels.GptqPanel, panels.PlaygroundPanel)
+    )
+    click(sensitivity, "Every block")
+    assert control(sensitivity, "Variant").value == "w4" and len(quantized._latest["sensitivity"].only) == 16
+    quantized.sensitivity("w2")
+    assert len(quantized.sensitivity("w4", windows=3).only) == 16
+
+    for panel, made in [
+        (microscope, lambda: quantized.microscope(LAYER, bits=2, group_size=8)),
+        (gptq, lambda: quantized.gptq_step("0.mlp.down_proj", columns=100, bits=2, group_size=8)),
+        (playground, lambda: quantized.playground(LAYER, bits=2, group_size=8, group=15)),
+    ]:
+        result = made()
+        settle()
+        assert [control(panel, label).value for label in ("Layer", "Bits", "Group size")] == [result.layer, 2, 8]
+        assert quantized._latest[panel._kind] is result
+
+
 def test_two_calibration_texts_are_compared(view, quantized):
     panel = view(panels.CalibrationCurvePanel)
     fill(panel, {"Compare another": True, "Text": "Paste text", "Your text": "1 2 3 " * 300})
@@ -166,7 +190,7 @@ def test_the_arena_names_no_model_until_the_vote(view, quantized):
     panel = view(panels.ArenaPanel)
     fill(panel, {"Longest reply": 4})
     click(panel, "Ask")
-    assert not any(name in words(panel).replace("the original among", "") for name in ("original", "w2", "onerror"))
+    assert not any(name in words(panel).replace("may be the original", "") for name in ("original", "w2", "onerror"))
     assert source(panel).count("qw-pane qw-colour-0") == 2
     click(panel, "Both are bad")
     vote = quantized.arena.votes[0]

@@ -22,7 +22,7 @@ class ArenaPanel(View):
 
     _step = "Arena"
     _title = "Judge them blind"
-    _lead = "Two of the models answer, the original among them. Their names appear once you have voted."
+    _lead = "Two models answer, and one may be the original. Their names appear once you have voted."
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)

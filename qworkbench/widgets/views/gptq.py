@@ -15,6 +15,7 @@ class GptqPanel(View):
     """Shows a few outputs of the selected layer as GPTQ rounds each column and pushes its error onto the rest."""
 
     _step = "GPTQ"
+    _kind = "gptq_step"
     _title = "Watch GPTQ work"
     _lead = "Each column is rounded, and the columns still to come are moved to cancel what that did to the output."
 
@@ -46,6 +47,11 @@ class GptqPanel(View):
         self._columns.max = layer.inputs
         settings = {"columns": self._columns.value, "bits": self._bits.value, "group_size": self._group.value}
         return Call("gptq_step", (layer.name,), settings)
+
+    def _adopt(self, result: GptqStep) -> None:
+        group_sizes(self._group, self._study, result.scheme.group_size or "channel")
+        self._columns.max = len(result.gptq_error)
+        self._bits.value, self._columns.value = result.scheme.bits, result.done
 
     def _draw(self) -> None:
         self._board.draw(self._latest("gptq_step"))

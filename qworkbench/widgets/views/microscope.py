@@ -11,8 +11,8 @@ from qworkbench.widgets.views.view import Board, Call, View, bits_field, group_f
 ALWAYS = ("rtn", "awq", "gptq")
 OTHERS = ("clip", "hqq", "clip+gptq", "awq+gptq", "clip+gptq+descent")
 _GUIDE = (
-    "Output maps are outputs by held-out tokens. GPTQ makes the weights' error larger in order to make the output's "
-    "smaller, and the steeper the spectrum, the more it can."
+    "Output maps are outputs by held-out tokens. GPTQ moves the weights further, in directions that the inputs "
+    "seldom take."
 )
 
 
@@ -20,6 +20,7 @@ class MicroscopePanel(View):
     """Quantizes the selected layer by itself, with each method's errors on one colour scale."""
 
     _step = "Microscope"
+    _kind = "microscope"
     _title = "Look inside a layer"
     _lead = "Its inputs are read once. After that, any change is solved again at once."
 
@@ -44,6 +45,11 @@ class MicroscopePanel(View):
         return Call(
             "microscope", (self._study.selection.layer,), {"methods": [*ALWAYS, self._method.value], **settings}
         )
+
+    def _adopt(self, result: Microscope) -> None:
+        group_sizes(self._group, self._study, result.scheme.group_size or "channel")
+        self._bits.value, self._symmetric.value = result.scheme.bits, result.scheme.symmetric
+        self._method.value = next((name for name in result.trials if name in OTHERS), self._method.value)
 
     def _draw(self) -> None:
         self._board.draw(self._latest("microscope"))

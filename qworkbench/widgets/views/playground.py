@@ -15,6 +15,7 @@ class PlaygroundPanel(View):
     """Rounds one group of a layer's weights on any grid. It needs no calibration and no variant."""
 
     _step = "Playground"
+    _kind = "playground"
     _title = "Round one group"
     _lead = "These are real weights. Narrowing the grid rounds most of them more finely, and clips the largest."
 
@@ -67,6 +68,14 @@ class PlaygroundPanel(View):
         settings = {"row": self._row.value, "group": self._group.value, "grid": self._grid.value, "group_size": size}
         settings |= {} if kind.bits else {"bits": self._bits.value, "symmetric": self._symmetric.value}
         return Call("playground", (layer.name,), {**settings, "clip": round(self._clip.value, 2)})
+
+    def _adopt(self, result: GroupRounding) -> None:
+        scheme = result.scheme
+        self._grid.value, self._bits.value, self._symmetric.value = scheme.grid, scheme.bits, scheme.symmetric
+        self._wanted()  # each control's range depends on those before it
+        self._size.value = min(self._size.options, key=lambda size: abs(size - len(result.weights)))
+        self._wanted()
+        self._row.value, self._group.value, self._clip.value = result.row, result.group, result.clip
 
     def _ask(self, label: str, *calls: Call) -> None:
         """It takes a millisecond, so it does not queue behind other work."""

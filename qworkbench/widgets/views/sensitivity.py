@@ -33,16 +33,17 @@ class SensitivityPanel(View):
         self._lay_out(row(self._menu("variant"), self._menu("layer"), *self._buttons), self._status, self._board)
 
     def _wanted(self) -> Call | None:
-        variant = self._study.selection.variant
-        return None if variant is None else Call("sensitivity", (variant,))
+        variant, kept = self._study.selection.variant, self._latest("sensitivity")
+        return None if variant is None or (kept and kept.variant == variant) else Call("sensitivity", (variant,))
 
     def _hear(self, change: str) -> None:
-        if change == "variants" and self._latest("sensitivity") is None:
-            self._asked = None  # another variant may have taken the name
+        if change in ("variants", "sensitivity"):
+            self._asked = None  # what it gave may be gone
 
     def _measure(self, what: str | None) -> None:
-        chosen = self._study.selection
-        self._ask("Measuring", Call("sensitivity", (chosen.variant,), {"measure": what or [chosen.layer]}))
+        chosen, kept = self._study.selection, self._latest("sensitivity")
+        settings = {"measure": what or [chosen.layer], "windows": kept.protocol.windows if kept else None}
+        self._ask("Measuring", Call("sensitivity", (chosen.variant,), {k: v for k, v in settings.items() if v}))
 
     def _on_progress(self, task: Task) -> None:
         if task.progress and task.progress.partial:
@@ -50,11 +51,11 @@ class SensitivityPanel(View):
 
     def _describe(self, result: Sensitivity) -> str:
         layer = str(self._study.selection.layer)
-        measured = [f"{own[layer]:.2e}" if layer in own else "–" for own in (result.only, result.all_but)]
-        whole = "not measured yet" if result.whole is None else f"against {result.whole:.2e} for the whole variant"
+        measured = [f"{own[layer]:.3g}" if layer in own else "–" for own in (result.only, result.all_but)]
+        whole = "not measured yet" if result.whole is None else f"against {result.whole:.3g} for the whole variant"
         share = result.estimate[layer] / (sum(result.estimate.values()) or 1)
         tiles = markup.tiles(
-            ("Estimated KL of the selected layer", f"{result.estimate[layer]:.2e}", f"{share:.1%} of all layers' sum"),
+            ("Estimated KL of the selected layer", f"{result.estimate[layer]:.3g}", f"{share:.1%} of all layers' sum"),
             ("With only it quantized", measured[0], "measured" if layer in result.only else "not measured yet"),
             ("With all but it", measured[1], whole),
         )

@@ -60,20 +60,23 @@ class TokensPanel(View):
         self._ask("Reading", Call("tokens", (self._latest("chat")[ORIGINAL], self._study.selection.variant)))
 
     def _pick_token(self, place: int) -> None:
+        self._asked = None  # it may have been asked for before, and stopped
         self._study.select(token=place)
 
     def _wanted(self) -> Call | None:
         """The selection drives this view: another variant reads the text again, and a token is traced."""
-        damage, blame, chosen = self._latest("tokens"), self._latest("blame"), self._study.selection
+        damage, chosen = self._latest("tokens"), self._study.selection
         if damage is None:
             return None
         if damage.variant != chosen.variant:
             return Call("tokens", (damage, chosen.variant))
-        if chosen.token is None or (
-            blame and (blame.token, blame.variant, blame.damage.ids) == (chosen.token, damage.variant, damage.ids)
-        ):
-            return None
-        return Call("blame", (chosen.token,))
+        return None if chosen.token is None or self._selected_blame() else Call("blame", (chosen.token,))
+
+    def _selected_blame(self) -> Blame | None:
+        """The last blame, if it is for the token that is now selected."""
+        damage, blame = self._latest("tokens"), self._latest("blame")
+        wanted = damage and (damage.variant, damage.ids, self._study.selection.token)
+        return blame if blame and (blame.variant, blame.damage.ids, blame.token) == wanted else None
 
     def _hear(self, change: str) -> None:
         if change == "tokens":
@@ -93,10 +96,7 @@ class TokensPanel(View):
         self._ask("Repairing", Call("repair", (self._count.value,), {"bits": self._bits.value}))
 
     def _draw(self) -> None:
-        damage, blame, variants = self._latest("tokens"), self._latest("blame"), self._study.variants
-        blame = (
-            blame if damage and blame and (blame.variant, blame.damage.ids) == (damage.variant, damage.ids) else None
-        )
+        damage, blame, variants = self._latest("tokens"), self._selected_blame(), self._study.variants
         self._read.disabled = self._widen.disabled = self._busy or not variants
         self._answer.disabled = self._read.disabled or self._latest("chat") is None
         set_style(self._read, "primary", damage is None)

@@ -59,6 +59,7 @@ class View(StudyPanel):
     """A view does its work, and draws, only while it is in sight."""
 
     _follows_views = True
+    _kind = ""  # the result that its controls describe, if they describe one
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
@@ -70,6 +71,9 @@ class View(StudyPanel):
 
     def _wanted(self) -> Call | None:
         """The call that its controls and the selection now describe, if that is to be made without a click."""
+
+    def _adopt(self, result: Any) -> None:
+        """Set the controls to those of a result of its `_kind` that a cell has made."""
 
     def _draw(self) -> None:
         raise NotImplementedError
@@ -108,6 +112,11 @@ class View(StudyPanel):
     def _hear(self, change: str) -> None:
         if change == "calibration":
             self._asked = None
+        elif change == self._kind and not self._busy:
+            with self._quietly():
+                self._study.select(layer=self._latest(change).layer)
+                self._adopt(self._latest(change))
+                self._asked = self._wanted()
 
     def _is_done(self) -> bool:
         return False
@@ -127,11 +136,12 @@ class View(StudyPanel):
         self._draw()
 
 
-def group_sizes(menu: widgets.Dropdown, study: Study) -> None:
+def group_sizes(menu: widgets.Dropdown, study: Study, chosen: int | str | None = None) -> None:
     """Offer the group sizes that divide the selected layer's inputs. A menu that loses its choice takes the first."""
     inputs = study._structure.layers[str(study.selection.layer)].inputs
-    sizes = [(str(size), size) for size in (16, 32, 64, 128, 256) if inputs % size == 0]
-    offer(menu, [("Automatic", "auto"), *sizes, ("Per channel", "channel")])
+    wanted = sorted({16, 32, 64, 128, 256} | {size for size in (chosen or menu.value,) if isinstance(size, int)})
+    offer(menu, [("Automatic", "auto"), *((str(n), n) for n in wanted if inputs % n == 0), ("Per channel", "channel")])
+    menu.value = chosen or menu.value
 
 
 def bits_field(on_change: Callable[[], None]) -> widgets.ToggleButtons:
