@@ -10,7 +10,6 @@ browser: how long a change takes to be drawn in Chromium, and the kernel's memor
 """
 
 import argparse
-import ast
 import json
 import subprocess
 import sys
@@ -24,7 +23,6 @@ import qworkbench as qw
 from qworkbench.progress import silent
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROOT = Path(__file__).resolve().parents[1]
 LAYERS = {"widest inputs": "model.layers.11.mlp.down_proj", "most outputs": "model.layers.11.mlp.up_proj"}
 # From the event in the page until plotly has drawn the figure that follows from it, and the browser has painted.
 TIME_A_CHANGE = """
@@ -38,14 +36,6 @@ async ([control, key]) => {
   await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
   return (performance.now() - began) / 1000;
 }
-"""
-CHURN = f"""
-import sys; sys.path.insert(0, {str(ROOT)!r})
-from tests.ui.churn import churn, footprint
-churn(workbench, selections=10, variants=2)
-before = footprint()
-churn(workbench, selections=50, variants=10)
-print("footprints", [before, footprint()])
 """
 
 
@@ -96,7 +86,7 @@ def browser(args: argparse.Namespace) -> None:
     from playwright.sync_api import expect
 
     from tests.ui.conftest import browser_page, served
-    from tests.ui.test_browser import add_cells, open_lab, run_cell
+    from tests.ui.test_browser import CHURN, add_cells, footprints, open_lab
 
     def timed(what: str, changes: list[tuple[Any, str | None]]) -> None:
         times = []
@@ -123,9 +113,8 @@ def browser(args: argparse.Namespace) -> None:
                 screen.sees(f"{layer} at 4 bits")
                 page.wait_for_timeout(2000)
                 timed(f"microscope, {what}", [(screen.button(bits), None) for bits in "3258634"])
-            run_cell(page, 1)
-            printed = page.locator(".jp-OutputArea-output", has_text="footprints [{").inner_text(timeout=1_200_000)
-    for when, footprint in zip(("before", "after"), ast.literal_eval(printed.removeprefix("footprints ")), strict=True):
+            found = footprints(page, Path(name), 1200)
+    for when, footprint in zip(("before", "after"), found, strict=True):
         print(f"{when} 50 selections and 10 variants: {footprint}")
 
 

@@ -117,6 +117,7 @@ def test_the_estimate_agrees_with_the_measured_kl(study, method):
     assert len(result.only) == len(result.all_but) == 16 and result.agreement() > 0.9
     assert result.agreement("blocks") is None  # two are too few
     assert all(0.6 < result.estimate[name] / result.only[name] < 1.6 for name in result.estimate)
+    assert all(0.6 < kl / result.only[name] < 1.6 for name, kl in result.block_estimate.items())
     assert result.whole == pytest.approx(study.perplexity(variant, seq_len=128, windows=4)[variant.name].kl, rel=0.03)
 
 
@@ -125,7 +126,7 @@ def test_an_error_that_is_the_same_for_every_token_is_left_to_the_correcting_sol
     shifted = shared_copy(study.model)
     shifted.get_submodule(name).bias = torch.nn.Parameter(study.model.get_submodule(name).bias + 0.1)
     plain, corrected = (
-        estimate_harm(study.model, shifted, Bases(), [name], [range(5, 60)], silent, corrected)[name]
+        estimate_harm(study.model, shifted, Bases(), [name], [range(5, 60)], silent, corrected=corrected)[name]
         for corrected in (False, True)
     )
     assert corrected < 1e-6 * plain

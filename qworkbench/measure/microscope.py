@@ -11,7 +11,7 @@ from torch import Tensor
 from qworkbench.errors import SettingError, whole_number
 from qworkbench.measure.layer_errors import relative_error
 from qworkbench.measure.layer_inputs import LayerInputs, some_rows
-from qworkbench.models.structure import Layer
+from qworkbench.models.structure import Layer, Structure
 from qworkbench.pipeline.resolve import resolved, scheme_of
 from qworkbench.pipeline.solve import Solver, Statistics
 from qworkbench.quant.awq import search_scales
@@ -29,7 +29,9 @@ SALIENT_SHARE, RANDOM_DRAWS = 0.01, 5
 STEP_ROWS, STEP_COLUMNS = 24, 64
 
 
-def layer_recipe(layer: Layer, method: str, bits: int, group_size: int | str, symmetric: bool) -> Recipe:
+def layer_recipe(
+    structure: Structure, layer: Layer, method: str, bits: int, group_size: int | str, symmetric: bool
+) -> Recipe:
     """The settings, checked against this layer and spelt out."""
     recipe = Recipe(method=method, bits=bits, group_size=group_size)
     if others := [name for name in recipe._stack.values() if name not in ONE_LAYER_METHODS]:
@@ -37,11 +39,14 @@ def layer_recipe(layer: Layer, method: str, bits: int, group_size: int | str, sy
             f"{others[0]!r} needs more than one layer, so it cannot be tried here.",
             f"Choose from {', '.join(ONE_LAYER_METHODS)}, or stack them, as in 'clip+gptq'.",
         )
-    return fitted(replace(recipe, symmetric=symmetric) if recipe.symmetric else recipe, layer)  # hqq never is
+    return fitted(
+        replace(recipe, symmetric=symmetric) if recipe.symmetric else recipe, structure, layer
+    )  # hqq never is
 
 
-def fitted(recipe: Recipe, layer: Layer) -> Recipe:
-    recipe = resolved(recipe, [layer], 1)
+def fitted(recipe: Recipe, structure: Structure, layer: Layer) -> Recipe:
+    """A group size of "auto" is the one that the whole model would get."""
+    recipe = resolved(recipe, list(structure.layers.values()), 1)
     if isinstance(recipe.group_size, int) and layer.inputs % recipe.group_size:
         fitting = [str(size) for size in (16, 32, 64, 128, 256) if layer.inputs % size == 0]
         raise SettingError(

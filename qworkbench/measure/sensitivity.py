@@ -49,9 +49,10 @@ def estimate(
     report: OnProgress,
 ) -> Sensitivity:
     bases, windows = swappable(variant, name, structure), [window.ids for window in text.windows]
-    harms = estimate_harm(original, variant.model, bases, structure.layers, windows, report)
-    paths = tuple(block.path for block in structure.blocks)
-    return Sensitivity(name, colour, structure.layout, paths, harms, {}, {}, None, text.protocol, text.notices)
+    paths = [block.path for block in structure.blocks]
+    harms = estimate_harm(original, variant.model, bases, structure.layers, windows, report, blocks=paths)
+    by_layer, by_block = ({key: harms[key] for key in keys} for keys in (structure.layers, paths))
+    return Sensitivity(name, colour, structure.layout, by_layer, by_block, {}, {}, None, text.protocol, text.notices)
 
 
 def measuring(

@@ -53,10 +53,10 @@ class Schedule:
 
     def describe(self, loaded: LoadedModel) -> str:
         device = loaded.model.device
-        threads = f", {torch.get_num_threads()} threads" if device.type == "cpu" else ""
+        threads = f" (threads: {torch.get_num_threads()})" if device.type == "cpu" else ""
         return (
-            f"On {device}{threads}, in {dtype_name(loaded.model.dtype)}. Means of {self.trials} timed runs after "
-            f"{self.warm_up} to warm up, with the output's length forced."
+            f"On {device}{threads}, in {dtype_name(loaded.model.dtype)}. The output's length is forced. "
+            f"Runs: {self.warm_up} to warm up, and {self.trials} timed and averaged."
         )
 
 

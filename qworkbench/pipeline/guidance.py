@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from qworkbench.models.bases import Bases
-from qworkbench.models.hooks import Observer, rows, watching
+from qworkbench.models.hooks import rows, watching
 from qworkbench.models.loaded import shared_copy
 from qworkbench.models.structure import Layer, Structure
 from qworkbench.pipeline.solve import finite
@@ -41,19 +41,14 @@ def mixed_linearly(structure: Structure) -> set[str]:
 
 
 @torch.enable_grad()
-def trace_back(
-    model: PreTrainedModel, window: Tensor, names: Collection[str], observe: Observer, generator: torch.Generator
-) -> None:
-    """Run a window forward and the random vector back. To get a layer's D, `observe` puts a hook on its output."""
+def trace_back(model: PreTrainedModel, window: Tensor, generator: torch.Generator) -> None:
+    """Run a window forward and the random vector back. To get a layer's D, put a hook on its output."""
 
     def start(module: torch.nn.Module, args: Any, output: Tensor) -> Tensor:
         return output.detach().requires_grad_().clone()  # some families go on to change it in place
 
     ids = window[None]
-    with (
-        model.get_input_embeddings().register_forward_hook(start),
-        watching({name: model.get_submodule(name) for name in names}, observe),
-    ):
+    with model.get_input_embeddings().register_forward_hook(start):
         logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0]
     logits.backward(torch.cat([_probe(some, generator) for some in logits.detach().split(LOGIT_ROWS)]))
 
@@ -87,7 +82,8 @@ class Guidance:
         def observe(name: str, given: Tensor, output: Any) -> None:
             output.register_hook(partial(self._record, name))
 
-        trace_back(self._model, window, self._energies, observe, self._generator)
+        with watching({name: self._model.get_submodule(name) for name in self._energies}, observe):
+            trace_back(self._model, window, self._generator)
         self._traced += len(window)
 
     def token_weights(self, layers: Sequence[Layer]) -> Tensor:

@@ -9,13 +9,15 @@ tokens share the rounded weights, and attention adds their errors up.
 """
 
 from collections.abc import Collection, Sequence
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from qworkbench.models.bases import Bases
-from qworkbench.models.hooks import rows
+from qworkbench.models.hooks import first, rows
 from qworkbench.models.loaded import shared_copy
 from qworkbench.pipeline.guidance import trace_back
 from qworkbench.pipeline.solve import finite
@@ -30,19 +32,23 @@ def estimate_harm(
     names: Collection[str],
     windows: Sequence[Sequence[int]],
     report: OnProgress,
+    *,
+    blocks: Collection[str] = (),
     corrected: bool = False,
 ) -> dict[str, float]:
-    """If later layers will be `corrected` for these errors, the part that is the same for every token is left out.
+    """For each layer in `names`, and each of `blocks` as a whole: its layers may cancel each other's errors.
 
+    If later layers will be `corrected` for these errors, the part that is the same for every token is left out.
     That is the mean error, and the first token's, at which attention looks from everywhere. Both are easy to cancel.
     """
-    model, generator = shared_copy(original, for_gradients=True), torch.Generator().manual_seed(0)
-    rounded = {name: bases.in_original_terms(name, variant) for name in names}
-    sums = {name: torch.zeros((), device=model.device, dtype=torch.float32) for name in names}
+    model, rounded = shared_copy(original, for_gradients=True), shared_copy(original)
+    for name in names:
+        rounded.set_submodule(name, bases.in_original_terms(name, variant))
+    sums = {name: torch.zeros((), device=model.device, dtype=torch.float32) for name in (*names, *blocks)}
 
-    def observe(name: str, given: Tensor, output: Tensor) -> None:
+    def compare(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         with torch.no_grad():
-            error = rows(rounded[name](given.detach())) - rows(output)
+            error = rows(first(rounded.get_submodule(name)(*args, **kwargs))) - rows(first(output))
             if corrected:
                 error[0] = 0
                 error[1:] -= error[1:].mean(0)
@@ -50,10 +56,13 @@ def estimate_harm(
         def record(gradient: Tensor) -> None:
             sums[name] += (rows(gradient) * error).sum(0).square().sum()
 
-        output.register_hook(record)
+        first(output).register_hook(record)
 
+    for name in sums:  # the copy is ours alone, so the hooks can stay
+        model.get_submodule(name).register_forward_hook(partial(compare, name), with_kwargs=True)
+    generator = torch.Generator().manual_seed(0)
     for done, window in enumerate(windows):
         report(Progress("Tracing errors", done, len(windows), "samples"))
-        trace_back(model, torch.tensor(window, device=model.device), names, observe, generator)
+        trace_back(model, torch.tensor(window, device=model.device), generator)
     tokens = sum(map(len, windows))
     return {name: float(finite(total, f"The gradient at {name}")) / (2 * tokens) for name, total in sums.items()}

@@ -35,4 +35,4 @@ def pilot_harms(
         walk.quantize_block(index, tick)
     variant, windows = walk.loaded, traced_windows(calibration.windows)
     bases = variant.bases or Bases()
-    return estimate_harm(original.model, variant.model, bases, plan.layers, windows, report, corrected)
+    return estimate_harm(original.model, variant.model, bases, plan.layers, windows, report, corrected=corrected)

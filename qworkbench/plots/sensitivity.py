@@ -26,7 +26,7 @@ def plot_sensitivity(result: Sensitivity, *, layer: str | None = None) -> go.Fig
     add_map(sheet, title, result.blocks, shades, hovers, variant=result.variant, selected=layer)
 
     estimates, whole = result.block_estimate, result.whole or 0
-    measured = {index: name for index, name in enumerate(result.block_names) if name in result.only}
+    measured = {index: name for index, name in enumerate(estimates) if name in result.only}
     dots = {"x": list(measured), "mode": "markers", "hovertemplate": "block %{x}: %{y:.2e}<extra></extra>"}
     by_block = [
         go.Bar(

@@ -15,24 +15,19 @@ LISTED = 8
 class Sensitivity(OfVariant):
     """KL from the original, in nats a token. `only` and `all_but` have what was measured, by layer or block name.
 
-    estimate: for every layer, the KL with only it quantized, from one backward pass.
+    estimate, block_estimate: for every layer and block, the KL with only it quantized, from one backward pass.
     only: the original, with only this taken from the variant.
     all_but: the variant, with only this restored. `whole` is the variant as it is, once anything is measured.
     """
 
     blocks: tuple[Mapping[str, str], ...]
-    block_names: tuple[str, ...]
     estimate: Mapping[str, float]
+    block_estimate: Mapping[str, float]
     only: Mapping[str, float]
     all_but: Mapping[str, float]
     whole: float | None
     protocol: Protocol
     notices: tuple[str, ...] = ()
-
-    @property
-    def block_estimate(self) -> dict[str, float]:
-        blocks = zip(self.block_names, self.blocks, strict=True)
-        return {name: sum(self.estimate[layer] for layer in block.values()) for name, block in blocks}
 
     def agreement(self, of: str = "layers") -> float | None:
         """The rank correlation of estimate and measurement, over the measured "layers" or "blocks". It needs three."""

@@ -53,7 +53,7 @@ class Diagnosing(Measuring):
         """One group of real weights, rounded to nearest. `clip` narrows the grid. It needs no calibration."""
         chosen = self._layer(layer)
         recipe = Recipe(method="rtn", grid=grid, bits=bits, group_size=group_size, symmetric=symmetric)
-        scheme = scheme_of(microscope.fitted(recipe, chosen), chosen)
+        scheme = scheme_of(microscope.fitted(recipe, self._structure, chosen), chosen)
         W = weight_of(self.model.get_submodule(chosen.name))
         return self._keep("playground", round_group(chosen, W, row, group, scheme, clip, self._original.stored_dtype))
 
@@ -72,7 +72,9 @@ class Diagnosing(Measuring):
         names: Any = methods if isinstance(methods, list | tuple) else [methods]
         if not names:
             raise SettingError("There is no method to try.", "Name one, such as 'gptq'.")
-        recipes = [microscope.layer_recipe(chosen, name, bits, group_size, symmetric) for name in names]
+        recipes = [
+            microscope.layer_recipe(self._structure, chosen, name, bits, group_size, symmetric) for name in names
+        ]
         with self._lock, reporting(progress) as report:
             W, inputs = sampled_weight(self.model, chosen), self._inputs_of(chosen, report)
             result = microscope.examine(chosen, W, inputs, recipes, self._original.stored_dtype)
@@ -90,7 +92,7 @@ class Diagnosing(Measuring):
     ) -> GptqStep:
         """A few of a layer's outputs once GPTQ has rounded so many columns, and pushed their error onto the rest."""
         chosen = self._layer(layer)
-        recipe = microscope.layer_recipe(chosen, "gptq", bits, group_size, True)
+        recipe = microscope.layer_recipe(self._structure, chosen, "gptq", bits, group_size, True)
         whole_number("columns", columns, 0, chosen.inputs)
         with self._lock, reporting(progress) as report:
             W, inputs, dtype = (
@@ -111,7 +113,7 @@ class Diagnosing(Measuring):
     ) -> CalibrationCurve:
         """A layer's held-out error against the number of calibration samples. `against` is a second text to try."""
         chosen = self._layer(layer)
-        recipe = microscope.layer_recipe(chosen, "gptq", bits, group_size, True)
+        recipe = microscope.layer_recipe(self._structure, chosen, "gptq", bits, group_size, True)
         with self._lock, reporting(progress) as report:
             own = self._calibration or self.calibrate()
             texts = {own.text: own}

@@ -1,6 +1,9 @@
 """Heavy use of a workbench, and what its kernel holds. A browser test and a benchmark run these in a live kernel."""
 
 import gc
+import json
+import traceback
+from pathlib import Path
 
 import psutil
 import torch
@@ -21,7 +24,7 @@ def churn(workbench, selections, variants):
     layers = list(study._structure.layers)[:14]
     click(workbench, "Diagnose")
     for made in range(variants):
-        variant = study.quantize(qw.Recipe(method="rtn", bits=2 + made % 7), progress=silent)
+        variant = study.quantize(qw.Recipe(method="rtn", bits=3 + made % 2), progress=silent)
         study.chat("Hello", variant, max_new_tokens=3, progress=silent)
         study.tokens("A class is a type.", variant)
         for left in range(selections // variants):
@@ -46,3 +49,16 @@ def footprint():
         "tensor_bytes": sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values()),
         "resident": psutil.Process().memory_info().rss,
     }
+
+
+def before_and_after(workbench, path):
+    """To a file, since Jupyter drops what a cell prints amid so many messages."""
+    try:
+        churn(workbench, selections=10, variants=2)  # fills the caches, which are bounded
+        found = {"before": footprint()}
+        churn(workbench, selections=50, variants=10)
+        found["after"] = footprint()
+    except Exception:
+        found = {"error": traceback.format_exc()}
+    Path(f"{path}.part").write_text(json.dumps(found))
+    Path(f"{path}.part").rename(path)

@@ -1,7 +1,8 @@
 """The real launcher, notebook and widgets in Chromium, on a tiny model."""
 
-import ast
+import json
 import re
+import time
 
 import nbformat
 import pytest
@@ -9,7 +10,7 @@ from playwright.sync_api import expect
 
 from qworkbench.launch import copy_notebook
 from tests.support import ROOT
-from tests.ui.driving import HOSTILE
+from tests.ui.driving import HOSTILE, PATIENCE
 
 pytestmark = pytest.mark.slow
 
@@ -172,6 +173,8 @@ def test_the_loop_from_a_token_to_a_repair_and_back_after_a_restart(page, serve,
     screen.click("Tokens", "Widen them and measure")
     screen.sees("w4-repaired is w4 with these at 8 bits: model.layers.1.mlp.down_proj")
     screen.click("Budget", "Plan the widths")
+    screen.sees("Bits for each layer")
+    screen.find(".nsewdrag").first.evaluate("map => map.scrollIntoView({block: 'center'})")
     screen.find(".nsewdrag").first.click(position={"x": 20, "y": 8}, force=True)
     screen.sees("with pins in brackets")
     screen.click("Arena")
@@ -201,22 +204,30 @@ def test_the_loop_from_a_token_to_a_repair_and_back_after_a_restart(page, serve,
     expect(page.locator(".js-plotly-plot")).to_have_count(page.locator(".plotly-graph-div").count())
 
 
-CHURN = """
-from tests.ui.churn import churn, footprint
-churn(workbench, selections=10, variants=2)  # fills the caches, which are bounded
-before = footprint()
-churn(workbench, selections=50, variants=10)
-print("footprints", [before, footprint()])
+CHURN = f"""
+import sys; sys.path.insert(0, {str(ROOT)!r})
+from tests.ui.churn import before_and_after
+before_and_after(workbench, "footprints.json")
 """
 
 
+def footprints(page, folder, seconds):
+    """Run the cell that holds CHURN, and wait for what it finds."""
+    run_cell(page, 1)
+    deadline, path = time.monotonic() + seconds, folder / "footprints.json"
+    while not path.exists():
+        assert time.monotonic() < deadline, "The cell never finished."
+        page.wait_for_timeout(500)
+    found = json.loads(path.read_text())
+    assert "error" not in found, found["error"]
+    return found["before"], found["after"]
+
+
 def test_memory_and_widgets_are_back_where_they_were_after_much_use(page, serve, tiny_folder, tmp_path):
-    add_cells(tmp_path, f"import sys; sys.path.insert(0, {str(ROOT)!r})" + CHURN)
+    add_cells(tmp_path, CHURN)
     screen = open_lab(page, serve())
     screen.load(tiny_folder)
-    run_cell(page, 1)
-    printed = page.locator(".jp-OutputArea-output", has_text="footprints [{").inner_text()
-    before, after = ast.literal_eval(printed.removeprefix("footprints "))
+    before, after = footprints(page, tmp_path, 3 * PATIENCE)
     assert (after["widgets"], after["variants"]) == (before["widgets"], before["variants"])
     assert after["tensor_bytes"] <= before["tensor_bytes"] and after["resident"] < 1.03 * before["resident"]
 

@@ -16,7 +16,9 @@ class CalibrationCurvePanel(View):
 
     _step = "Calibration"
     _title = "Is the calibration enough?"
-    _lead = "With too little, GPTQ fits what it has seen and fails on other text. It is enough once the two lines meet."
+    _lead = (
+        "With too little, GPTQ fits what it has seen, and fails on other text. Look for the solid line to level off."
+    )
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
