@@ -20,6 +20,7 @@ VIEWS = ("Playground", "Microscope", "GPTQ", "Budget", "Sensitivity")
 
 def churn(workbench, selections, variants):
     """It ends on the same selection whatever the counts, so that the same things are cached."""
+    settle()
     study = workbench.study
     layers = list(study._structure.layers)[:14]
     click(workbench, "Diagnose")
