@@ -1,11 +1,13 @@
 import json
 import math
+import weakref
 
 import pytest
 
 import qworkbench as qw
 from qworkbench.measure.ratings import rate
 from qworkbench.results.arena import Match, Vote
+from tests.support import study_of
 
 
 def votes(*results):
@@ -40,7 +42,7 @@ def test_an_unbeaten_model_has_a_finite_interval_and_one_vote_settles_nothing():
 
 def test_answers_are_hidden_until_the_vote_and_pairs_and_sides_take_turns(three):
     answers, events, sides = three.chat("Hi", max_new_tokens=8), [], set()
-    three.arena._random.seed(0)
+    three._ballots.random.seed(0)
     for _ in range(12):
         match = three.arena.ask("Hi", max_new_tokens=8, progress=events.append)
         assert three.arena.match == match and all(type(event.partial) is Match for event in events)
@@ -58,6 +60,15 @@ def test_votes_follow_a_rename_and_outlive_a_removal_under_another_name(three):
     three.remove("w8")
     three.quantize(qw.Recipe(method="rtn"), name="w8")
     assert set(three.arena.ratings()) == {"small", "w8 (removed)"}
+
+
+def test_a_study_that_is_dropped_is_freed_without_waiting_for_the_collector():
+    study = study_of()
+    study.quantize(qw.Recipe(method="rtn"))
+    study.arena.ask("Hi", max_new_tokens=2)
+    alive = weakref.ref(study)
+    del study
+    assert alive() is None
 
 
 def test_votes_export_as_fastchat_logs_them(three, tmp_path):

@@ -5,7 +5,7 @@ import math
 import random
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import combinations, count
 from os import PathLike
@@ -29,22 +29,41 @@ if TYPE_CHECKING:
 FASTCHAT_TYPES = {"a": "leftvote", "b": "rightvote", "tie": "tievote", "both bad": "bothbad_vote"}
 
 
+class BallotBox:
+    """The arena's state. It does not point back at its study, so a study that is dropped frees its memory at once."""
+
+    def __init__(self) -> None:
+        self.votes: tuple[Vote, ...] = ()
+        self.waiting: Vote | None = None  # with no choice yet
+        self.random = random.Random()
+
+    def move(self, old: str, new: str | None, taken: Iterable[str]) -> None:
+        """Votes follow a rename. They outlive their variant, under a name that no later one can be mistaken for."""
+        if new is None:
+            used = {*taken, *(name for vote in self.votes for name in (vote.a, vote.b))}
+            names = (f"{old} (removed{f', {n}' * (n > 1)})" for n in count(1))
+            new = next(name for name in names if name not in used)
+
+        def moved(vote: Vote) -> Vote:
+            return replace(vote, a=new if vote.a == old else vote.a, b=new if vote.b == old else vote.b)
+
+        self.votes, self.waiting = tuple(map(moved, self.votes)), self.waiting and moved(self.waiting)
+
+
 class Arena:
     """It is `study.arena`. `match` is the pair of answers that waits for a vote, if there is one."""
 
     def __init__(self, study: "Core") -> None:
         self._study = study
-        self._votes: tuple[Vote, ...] = ()
-        self._waiting: Vote | None = None  # with no choice yet
-        self._random = random.Random()
+        self._box = study._ballots
 
     @property
     def match(self) -> Match | None:
-        return self._waiting.match if self._waiting else None
+        return self._box.waiting.match if self._box.waiting else None
 
     @property
     def votes(self) -> tuple[Vote, ...]:
-        return self._votes
+        return self._box.votes
 
     def ask(
         self,
@@ -63,9 +82,9 @@ class Arena:
                 del entrants[ORIGINAL]
             if len(entrants) < 2:
                 raise SettingError("An arena needs two models.", "Make a variant, or name another model.")
-            met = Counter(frozenset((vote.a, vote.b)) for vote in self._votes)
-            pairs = self._random.sample(list(combinations(entrants, 2)), math.comb(len(entrants), 2))
-            a, b = self._random.sample(min(pairs, key=lambda pair: met[frozenset(pair)]), 2)
+            met = Counter(frozenset((vote.a, vote.b)) for vote in self._box.votes)
+            pairs = self._box.random.sample(list(combinations(entrants, 2)), math.comb(len(entrants), 2))
+            a, b = self._box.random.sample(min(pairs, key=lambda pair: met[frozenset(pair)]), 2)
 
             def hidden(replies: Any) -> Match:
                 return Match(replies[a].messages, replies[a].text, replies[b].text)
@@ -74,7 +93,7 @@ class Arena:
                 report(replace(event, partial=hidden(event.partial)))
 
             replies = converse({a: entrants[a], b: entrants[b]}, prompt, None, sampling, {}, tell)
-            self._waiting = waiting = Vote(hidden(replies), a, b, "", 0)
+            self._box.waiting = waiting = Vote(hidden(replies), a, b, "", 0)
         study._announce("arena")
         warn(replies.notices)
         return waiting.match
@@ -85,31 +104,19 @@ class Arena:
         if word not in CHOICES:
             raise SettingError(f"A vote cannot be {choice!r}.", choices(choice, CHOICES))
         with self._study._lock:
-            if self._waiting is None:
+            if self._box.waiting is None:
                 raise SettingError("No answers wait for a vote.", "Call study.arena.ask(prompt) first.")
-            vote = replace(self._waiting, choice=word, time=time.time())
-            self._votes, self._waiting = (*self._votes, vote), None
+            vote = replace(self._box.waiting, choice=word, time=time.time())
+            self._box.votes, self._box.waiting = (*self._box.votes, vote), None
         self._study._announce("arena")
         return vote
 
     def ratings(self) -> Ratings:
-        return rate(self._votes, self._study._colours)
+        return rate(self._box.votes, self._study._colours)
 
     def export(self, path: str | PathLike[str], *, overwrite: bool = False) -> Path:
         """The votes as FastChat logs them, one JSON object on each line."""
-        return write_text(path, "".join(json.dumps(_fastchat(vote)) + "\n" for vote in self._votes), overwrite)
-
-    def _move(self, old: str, new: str | None) -> None:
-        """Votes follow a rename. They outlive their variant, under a name that no later one can be mistaken for."""
-        if new is None:
-            used = {name for vote in self._votes for name in (vote.a, vote.b)} | {*self._study._colours}
-            names = (f"{old} (removed{f', {n}' * (n > 1)})" for n in count(1))
-            new = next(name for name in names if name not in used)
-
-        def moved(vote: Vote) -> Vote:
-            return replace(vote, a=new if vote.a == old else vote.a, b=new if vote.b == old else vote.b)
-
-        self._votes, self._waiting = tuple(map(moved, self._votes)), self._waiting and moved(self._waiting)
+        return write_text(path, "".join(json.dumps(_fastchat(vote)) + "\n" for vote in self._box.votes), overwrite)
 
 
 def _fastchat(vote: Vote) -> dict[str, Any]:

@@ -27,7 +27,7 @@ from qworkbench.results.calibration import Calibration
 from qworkbench.results.model import ModelSummary
 from qworkbench.results.selection import Selection
 from qworkbench.results.sensitivity import Sensitivity
-from qworkbench.study.arena import Arena
+from qworkbench.study.arena import Arena, BallotBox
 from qworkbench.text.calibration import DEFAULT_SAMPLES, make_calibration
 from qworkbench.text.evaluation import Evaluation, make_evaluation
 from qworkbench.variant import Variant
@@ -64,7 +64,7 @@ class Core(Shown):
         self._harms: dict[tuple[str, Recipe, bool], Mapping[str, float]] = {}  # by calibration and pilot; only the last
         self._sensitivities: WeakKeyDictionary[Variant, Sensitivity] = WeakKeyDictionary()
         self._listeners: tuple[Listener, ...] = ()
-        self.arena = Arena(self)
+        self._ballots = BallotBox()
         warn(self._summary.notices)
 
     @property
@@ -86,6 +86,10 @@ class Core(Shown):
     @property
     def variants(self) -> Mapping[str, Variant]:
         return MappingProxyType(self._variants)
+
+    @property
+    def arena(self) -> Arena:
+        return Arena(self)
 
     @property
     def selection(self) -> Selection:
@@ -244,7 +248,7 @@ class Core(Shown):
         self._revise(
             lambda _, result: result.renamed(old, new) if isinstance(result, ByVariant | OfVariant) else result
         )
-        self.arena._move(old, new)
+        self._ballots.move(old, new, self._colours)
         chosen = self._selection
         self._selection = Selection(
             new if chosen.variant == old else chosen.variant,

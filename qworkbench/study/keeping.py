@@ -1,7 +1,7 @@
 """Save a study, open it again, and write it up.
 
-A saved study is a folder. `study.json` names the original and holds the results, whose arrays are in
-`results.safetensors`. Each variant has a pair of files of its own, with only what sets it apart from the original.
+A saved study is a folder. `study.json` names the original and the variants. The results are a JSON file with their
+arrays beside it, and so is each variant, with only what sets it apart from the original.
 """
 
 import json
@@ -132,7 +132,7 @@ class Keeping(Core):
             self._variants[name], self._colours[name] = Variant(name, loaded, content["provenance"]), colour
         state = _read(folder / "results")
         self._calibration, self._selection, self._latest = state["calibration"], state["selection"], state["results"]
-        self.arena._votes = state["votes"]
+        self._ballots.votes = state["votes"]
 
 
 def _write(stem: Path, content: dict[str, Any]) -> None:

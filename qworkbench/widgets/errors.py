@@ -12,6 +12,7 @@ from qworkbench.widgets.controls import button, card, field, offer, row, set_sty
 from qworkbench.widgets.figure import FigureView
 from qworkbench.widgets.panel import StudyPanel, call
 from qworkbench.widgets.picker import VariantPicker
+from qworkbench.widgets.worker import Task
 
 
 class ErrorsPanel(StudyPanel):
@@ -73,6 +74,12 @@ class ErrorsPanel(StudyPanel):
 
     def _hear(self, change: str) -> None:
         if change == "selection" and self.layout.display != "none":
+            self._follow_selection()
+
+    def _on_end(self, task: Task) -> None:
+        if task.label == "Measuring" and task.error is None:
+            with self._quietly():
+                self._refresh()  # the menus only now have something in them
             self._follow_selection()
 
     def _follow_selection(self) -> None:

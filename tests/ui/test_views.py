@@ -84,8 +84,8 @@ def test_a_chat_answer_can_be_read_once_there_is_one(view, quantized):
 def test_one_selection_drives_every_view(view, quantized):
     sensitivity, errors = view(panels.SensitivityPanel), view(panels.ErrorsPanel)
     others = [view(kind) for kind in (panels.MicroscopePanel, panels.GptqPanel, panels.PlaygroundPanel)]
-    click(errors, "Measure")
     click_cell(views(sensitivity)[0], "w2", LAYER)
+    click(errors, "Measure")
     assert {control(panel, "Layer").value for panel in (sensitivity, errors, *others)} == {LAYER}
     assert {quantized._latest[kind].layer for kind in ("microscope", "gptq_step", "playground")} == {LAYER}
     click_cell(views(errors)[0], "w4", "model.layers.0.mlp.up_proj")
