@@ -76,7 +76,7 @@ class Walk:
         self._original = original
         self._calibration = calibration
         self._guidance: Guidance | None = None
-        self._schemes = plan.layers
+        self._schemes = {name: scheme for name, scheme in plan.layers.items() if name in structure.layers}
         self._ends = planned_ends(recipe, original.model)
         self._stored_dtype = original.stored_dtype
         self._solver = Solver(recipe, original.stored_dtype)
