@@ -19,7 +19,7 @@ from qworkbench.progress import OnProgress, Progress
 from qworkbench.quant.basis import Basis
 from qworkbench.results.base import ORIGINAL
 from qworkbench.results.layers import LayerErrors, VariantErrors
-from qworkbench.runtime.packed_linear import effective_weight
+from qworkbench.runtime.packed_linear import effective_weight, shape_of
 from qworkbench.runtime.simulation import preparation_of
 from qworkbench.text.evaluation import Evaluation
 
@@ -154,7 +154,7 @@ def counterpart(model: PreTrainedModel, layer: Layer, name: str) -> nn.Module:
     """The variant's own version of one of the original's layers."""
     try:
         module = model.get_submodule(layer.name)
-        if effective_weight(module).shape == (layer.outputs, layer.inputs):
+        if shape_of(module) == (layer.outputs, layer.inputs):
             return module
     except AttributeError:
         pass

@@ -39,9 +39,9 @@ def layer_recipe(
             f"{others[0]!r} needs more than one layer, so it cannot be tried here.",
             f"Choose from {', '.join(ONE_LAYER_METHODS)}, or stack them, as in 'clip+gptq'.",
         )
-    return fitted(
-        replace(recipe, symmetric=symmetric) if recipe.symmetric else recipe, structure, layer
-    )  # hqq never is
+    if recipe.symmetric:  # hqq never is
+        recipe = replace(recipe, symmetric=symmetric)
+    return fitted(recipe, structure, layer)
 
 
 def fitted(recipe: Recipe, structure: Structure, layer: Layer) -> Recipe:

@@ -1,7 +1,6 @@
 """Which tokens of a text a variant gets wrong, and which of its layers are to blame for one."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -100,8 +99,8 @@ def blame_layers(
     bases, judge = swappable(variant, name, structure), Judge(original, [damage.ids[:token]], slice(-1, None))
     trials = [{layer: bases.in_variant_terms(layer, original)} for layer in layers]
     found = run_trials(name, variant.model, structure, judge, [{}, *trials])
-    blame = Blame(name, damage.colour, damage, token, structure.layout, next(found), {})
+    kl, repairs = next(found), {}
     for done, (layer, left) in enumerate(zip(layers, found, strict=True), 1):
-        blame = replace(blame, repairs={**blame.repairs, layer: blame.kl - left})
+        repairs[layer] = kl - left
         report(Progress("Restoring layers", done, len(layers), "layers"))
-    return blame
+    return Blame(name, damage.colour, damage, token, structure.layout, kl, repairs)

@@ -69,6 +69,11 @@ def packed_layers(model: nn.Module) -> dict[str, PackedLinear]:
     return {name: module for name, module in model.named_modules() if isinstance(module, PackedLinear)}
 
 
+def shape_of(layer: nn.Module) -> tuple[int, ...]:
+    """(outputs, inputs), without expanding a packed layer to find out."""
+    return (layer.out_features, layer.in_features) if isinstance(layer, PackedLinear) else weight_of(layer).shape
+
+
 def effective_weight(layer: nn.Module) -> Tensor:
     """What a layer multiplies by, packed or not: (outputs, inputs) in float32."""
     return layer.quantized_weight().dequantize() if isinstance(layer, PackedLinear) else weight_of(layer).float()
