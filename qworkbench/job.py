@@ -15,6 +15,7 @@ from qworkbench.models.structure import Structure
 from qworkbench.pipeline.memory import remedy
 from qworkbench.pipeline.walk import Walk
 from qworkbench.progress import OnProgress, Progress, reporting, silent
+from qworkbench.quant.own import OwnSolver
 from qworkbench.results.calibration import Calibration
 from qworkbench.results.layers import LayerErrors
 from qworkbench.results.plan import Plan
@@ -42,6 +43,7 @@ class Job:
         lock: AbstractContextManager[Any],
         on_finish: Callable[[Variant], Variant],
         spend: Callable[[OnProgress], Plan] | None = None,
+        solver: OwnSolver | None = None,
     ) -> None:
         self.name = name
         self.plan = plan
@@ -58,6 +60,7 @@ class Job:
         self._held_out = held_out
         self._lock = lock
         self._on_finish = on_finish
+        self._solver = solver
         self._cancel = threading.Event()
         self._spend = spend  # for a budget: it does the work that turns `plan` into one with every layer's width
         self._walk: Walk | None = None if spend else self._new_walk()
@@ -146,7 +149,7 @@ class Job:
     def _new_walk(self) -> Walk:
         calibration = self._calibration if self.plan.recipe._calibrated else None
         with explaining_memory_errors("Remove some variants, or leave 'quarot' out."):
-            return Walk(self._original, self._structure, self.plan, calibration)
+            return Walk(self._original, self._structure, self.plan, calibration, self._solver)
 
     def _check_alive(self) -> None:
         if self.state == "cancelled":

@@ -42,7 +42,7 @@ def test_s2_contradictions_are_explained(settings, message):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("method", [name for name in METHODS if name != "float"])
+@pytest.mark.parametrize("method", [name for name in METHODS if name not in ("float", "own")])
 def test_every_method_gives_a_working_checkpoint_that_its_recipe_makes_again(family, method, tmp_path):
     study = study_of(family)
     recipe = qw.Recipe(method=method, bits=8, steps=3 if "steps" in METHODS[method].settings else None)

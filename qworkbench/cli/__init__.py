@@ -2,15 +2,13 @@
 
 import sys
 import warnings
+from importlib import import_module
 from io import TextIOWrapper
+from pkgutil import iter_modules
 from typing import Annotated, Any
 
 import typer
 
-from qworkbench.cli.bench import bench
-from qworkbench.cli.chat import chat
-from qworkbench.cli.perplexity import perplexity
-from qworkbench.cli.quantize import quantize
 from qworkbench.errors import QWorkbenchError, QWorkbenchWarning
 from qworkbench.version import __version__
 
@@ -41,8 +39,11 @@ def app(port: Port = None, browser: Browser = True) -> None:
     _launch(True, port, browser)
 
 
-for command in (quantize, perplexity, chat, bench):
-    commands.command()(command)
+# Each module here that has a function of its own name is a subcommand. It may give click some SETTINGS.
+for found in iter_modules(__path__):
+    module = import_module(f"{__name__}.{found.name}")
+    if hasattr(module, found.name):
+        commands.command(**getattr(module, "SETTINGS", {}))(getattr(module, found.name))
 
 
 def _launch(as_app: bool, port: int | None, browser: bool) -> None:

@@ -11,7 +11,8 @@ from qworkbench.pipeline.quarot import can_rotate
 from qworkbench.pipeline.resolve import settings_of
 from qworkbench.quant.grid import SCALE_DTYPES
 from qworkbench.recipe import Recipe, covered, matches
-from qworkbench.recipe.recipe import WIDTHS, layer_contradiction
+from qworkbench.recipe.layers import layer_contradiction
+from qworkbench.recipe.recipe import WIDTHS
 
 
 def find_conflicts(recipe: Recipe, loaded: LoadedModel, structure: Structure, contents: Contents) -> list[str]:

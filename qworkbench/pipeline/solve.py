@@ -16,6 +16,7 @@ from qworkbench.quant.grid import Grid, QuantizedWeight, min_max_grid
 from qworkbench.quant.guided import solve_in_parts
 from qworkbench.quant.hessian import Factor, damped, factor
 from qworkbench.quant.hqq import hqq_grid
+from qworkbench.quant.own import OwnSolver, solve_with
 from qworkbench.quant.scales import full_range_grid, search_grid
 from qworkbench.recipe import Recipe, Scheme
 
@@ -30,7 +31,8 @@ class Statistics:
 
 
 class Solver:
-    def __init__(self, recipe: Recipe, scale_dtype: torch.dtype) -> None:
+    def __init__(self, recipe: Recipe, scale_dtype: torch.dtype, own: OwnSolver | None = None) -> None:
+        self._own = own
         self.recipe = recipe
         self.scale_dtype = scale_dtype
         self.notices: list[str] = []
@@ -39,7 +41,7 @@ class Solver:
 
     @property
     def needs_hessian(self) -> bool:
-        return self._awq_clips or self.recipe._corrects or bool(self._methods & {"gptq", "clip", "descent"})
+        return self._awq_clips or self.recipe._corrects or bool(self._methods & {"gptq", "own", "clip", "descent"})
 
     def solve(
         self,
@@ -101,6 +103,8 @@ class Solver:
         if self._awq_clips:
             grid = awq.clipped_grid(W, H, grid, clippable)
             W = awq.clamped(W, grid) if self.recipe.awq_clip == "clamp" else W
+        if self._own:
+            return self._descend(W, H, solve_with(self._own, W, H, grid, names))
         return self._descend(W, H, grid.round(W) if factored is None else gptq(W, factored, grid))
 
     def _descend(self, W: Tensor, H: Tensor, weight: QuantizedWeight) -> QuantizedWeight:

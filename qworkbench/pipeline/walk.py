@@ -30,6 +30,7 @@ from qworkbench.pipeline.tune import Example, Tuner
 from qworkbench.progress import OnProgress, Progress
 from qworkbench.quant.grid import QuantizedWeight
 from qworkbench.quant.hessian import HessianSum
+from qworkbench.quant.own import OwnSolver
 from qworkbench.results.calibration import Calibration
 from qworkbench.results.plan import Plan
 from qworkbench.runtime.ends import is_tied
@@ -68,7 +69,12 @@ class Walk:
     @torch.inference_mode(False)
     @torch.no_grad()
     def __init__(
-        self, original: LoadedModel, structure: Structure, plan: Plan, calibration: Calibration | None
+        self,
+        original: LoadedModel,
+        structure: Structure,
+        plan: Plan,
+        calibration: Calibration | None,
+        own: OwnSolver | None = None,
     ) -> None:
         recipe = self._recipe = plan.recipe
         self._model = shared_copy(original.model, for_gradients="tuning" in recipe._stack)
@@ -79,7 +85,7 @@ class Walk:
         self._schemes = {name: scheme for name, scheme in plan.layers.items() if name in structure.layers}
         self._ends = planned_ends(recipe, original.model)
         self._stored_dtype = original.stored_dtype
-        self._solver = Solver(recipe, original.stored_dtype)
+        self._solver = Solver(recipe, original.stored_dtype, own)
         self._corrected = recipe._corrects
         self._rounds = recipe._stack["solver"] != "float"
         if recipe.kv_cache or recipe.online_rotations:

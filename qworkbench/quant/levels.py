@@ -74,7 +74,8 @@ def _normal_float() -> Tensor:
 
 _E2M1 = _mirrored(torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32))
 _E4M3 = _mirrored(torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float())
-TABLES = {"nf4": _normal_float(), "fp8": _E4M3, "mxfp4": _E2M1, "nvfp4": _E2M1}
+_E5M2 = _mirrored(torch.arange(124, dtype=torch.uint8).view(torch.float8_e5m2).float())
+TABLES = {"nf4": _normal_float(), "fp8": _E4M3, "fp8_e5m2": _E5M2, "fp4": _E2M1, "mxfp4": _E2M1, "nvfp4": _E2M1}
 
 
 @cache

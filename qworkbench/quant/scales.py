@@ -12,7 +12,7 @@ CANDIDATES = 13
 # The widest and the narrowest multiple to try. The fewer the levels, the more it pays to clip the largest
 # weights. 4-bit floats are sparse at the top, so for them a wider range can pay too.
 INTEGER_SPANS = {2: (1.1, 0.4), 3: (1.1, 0.55)}
-TABLE_SPANS = {"nvfp4": (1.5, 0.8), "mxfp4": (2.0, 0.5)}
+TABLE_SPANS = {"fp4": (1.5, 0.8), "nvfp4": (1.5, 0.8), "mxfp4": (2.0, 0.5)}
 USUAL_SPAN = (1.1, 0.7)
 # Each row has its own system of groups² numbers, so rows are refitted only this many numbers at a time.
 REFIT_ELEMENTS = 2**22

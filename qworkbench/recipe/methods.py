@@ -37,6 +37,7 @@ METHODS = {
         settings={"act_order": True, "damping": 0.01},
     ),
     "rtn": Method("solver", "Round each weight to the nearest level", calibrated=False),
+    "own": Method("solver", "A function of yours, given as study.quantize(recipe, solver=...)"),
     "float": Method("solver", "Round nothing, to see what a transform does by itself", calibrated=False),
     "quarot": Method(
         "rotation",
@@ -77,7 +78,7 @@ _CLASHES = [
     *((solver, ("clip", "hqq"), "it searches for its own ranges") for solver in CORRECTING),
     ("float", ("clip", "hqq", "descent", "omniquant", "autoround"), "it rounds nothing"),
     ("hqq", ("omniquant", "autoround"), "its zero points would be thrown away"),
-    ("omniquant", ("gptq", *CORRECTING, "descent"), "it ends by rounding to nearest"),
+    ("omniquant", ("gptq", "own", *CORRECTING, "descent"), "it ends by rounding to nearest"),
 ]
 
 

@@ -9,9 +9,10 @@ from typing import Any
 
 from qworkbench.errors import SettingError, choices, whole_number
 from qworkbench.files import expanded, read_json
+from qworkbench.recipe.layers import layer_contradiction, overridden, symmetric_by_default
 from qworkbench.recipe.methods import CORRECTING, METHODS, parse_stack, stack_name, stack_settings
 from qworkbench.recipe.scheme import GRIDS
-from qworkbench.recipe.settings import check_keys, checked
+from qworkbench.recipe.settings import LAYER_SETTINGS, check_keys, checked
 
 RECIPE_VERSION = 1
 METHOD_SETTINGS = {name for method in METHODS.values() for name in method.settings}
@@ -97,7 +98,7 @@ class Recipe(metaclass=_RefusesUnknownSettings):
             tidy[item.name] = checked(item.name, value)
         if "target_bits" not in tidy:
             tidy.setdefault("bits", GRIDS[tidy["grid"]].bits or 4)
-        tidy.setdefault("symmetric", "hqq" not in stack.values())
+        tidy.setdefault("symmetric", symmetric_by_default(tidy["grid"], stack))
         for name, value in tidy.items():
             object.__setattr__(self, name, value)
         self._refuse_contradictions()
@@ -157,15 +158,8 @@ class Recipe(metaclass=_RefusesUnknownSettings):
         return [words for words, present in parts.items() if present]
 
     def _layer_settings(self, overrides: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        """The settings for a layer that these overrides cover. A change of grid brings what that grid fixes."""
-        settings = {"grid": self.grid, "bits": self.bits, "group_size": self.group_size, "symmetric": self.symmetric}
-        for override in overrides:
-            if (grid := override.get("grid", "int")) != "int":
-                kind = GRIDS[grid]
-                settings |= {"bits": kind.bits, "symmetric": True}
-                settings["group_size"] = kind.group_size or settings["group_size"]
-            settings |= override
-        return settings
+        """The settings for a layer that these overrides cover."""
+        return overridden({name: getattr(self, name) for name in LAYER_SETTINGS}, overrides)
 
     def __repr__(self) -> str:
         """The Python that makes this recipe, without the settings that are at their defaults."""
@@ -228,17 +222,3 @@ def read_settings(path: Path) -> dict[str, Any]:
             "Upgrade qworkbench.",
         )
     return settings
-
-
-def layer_contradiction(layer: Mapping[str, Any], method: str) -> tuple[str, str] | None:
-    """The cause and the remedy, if one layer's settings cannot all hold."""
-    name, kind = layer["grid"], GRIDS[layer["grid"]]
-    if kind.bits and layer["bits"] != kind.bits:
-        return f"The grid {name!r} has {kind.bits} bits, not {layer['bits']}.", "Leave bits out, or use grid='int'."
-    if kind.group_size and layer["group_size"] not in (kind.group_size, "auto"):
-        return f"The grid {name!r} has groups of {kind.group_size}.", "Leave group_size out."
-    if "hqq" in parse_stack(method).values() and (layer["symmetric"] or name != "int"):
-        return "'hqq' fits the zero points of an asymmetric integer grid.", "Leave out symmetric and grid."
-    if name != "int" and not layer["symmetric"]:
-        return f"The grid {name!r} has no zero points.", "Leave symmetric out."
-    return None

@@ -17,6 +17,8 @@ GRIDS = {
     "int": GridKind("Evenly spaced integers"),
     "nf4": GridKind("16 levels, spaced as the quantiles of a normal distribution", bits=4),
     "fp8": GridKind("8-bit floats (E4M3)", bits=8),
+    "fp8_e5m2": GridKind("8-bit floats with more range and less precision (E5M2)", bits=8),
+    "fp4": GridKind("4-bit floats (E2M1), with an ordinary scale", bits=4),
     "mxfp4": GridKind("4-bit floats, with a power of two as the scale", bits=4, group_size=32, scale_bits=8),
     "nvfp4": GridKind("4-bit floats, with an 8-bit float as the scale", bits=4, group_size=16, scale_bits=8),
 }

@@ -11,6 +11,7 @@ from qworkbench.pipeline.allocate import harm_at, pilot_recipe, pins
 from qworkbench.pipeline.pilot import pilot_harms
 from qworkbench.pipeline.plan import make_plan, spend
 from qworkbench.progress import OnProgress, reporting
+from qworkbench.quant.own import OwnSolver
 from qworkbench.recipe import Recipe
 from qworkbench.results.budget import Allocation
 from qworkbench.results.calibration import Calibration
@@ -25,10 +26,17 @@ class Making(Core):
         """What a recipe would do, and every conflict, without doing any of it."""
         return make_plan(recipe, self._original, self._structure, self._calibration, format)
 
-    def start(self, recipe: Recipe | None = None, *, name: str | None = None) -> Job:
-        """A job that has done nothing yet. When it finishes, its variant joins the study."""
+    def start(self, recipe: Recipe | None = None, *, name: str | None = None, solver: OwnSolver | None = None) -> Job:
+        """A job that has done nothing yet. When it finishes, its variant joins the study.
+
+        solver: for the method "own", a function `solver(W, H, nearest)` that returns the rounded weights.
+        """
         plan = self.plan(recipe)
         plan.check()
+        if solver is not None and plan.recipe._stack["solver"] != "own":
+            raise SettingError(f"The method {plan.recipe.method!r} has its own solver.", "Write Recipe(method='own').")
+        if plan.recipe._stack["solver"] == "own" and not callable(solver):
+            raise SettingError("The method 'own' needs a function.", "Call study.quantize(recipe, solver=function).")
         if name is not None:
             self._check_name(name)
         calibration = None
@@ -45,13 +53,19 @@ class Making(Core):
             held_out=lambda: self._held_out,
             lock=self._lock,
             on_finish=self.add,
+            solver=solver,
             spend=partial(self._spent, recipe, self._calibration) if plan.recipe.target_bits else None,
         )
 
     def quantize(
-        self, recipe: Recipe | None = None, *, name: str | None = None, progress: OnProgress | None = None
+        self,
+        recipe: Recipe | None = None,
+        *,
+        name: str | None = None,
+        solver: OwnSolver | None = None,
+        progress: OnProgress | None = None,
     ) -> Variant:
-        return self.start(recipe, name=name).run(progress=progress)
+        return self.start(recipe, name=name, solver=solver).run(progress=progress)
 
     def allocate(self, recipe: Recipe, *, progress: OnProgress | None = None) -> Allocation:
         """The widths that a recipe's `target_bits` would be spent on. After the first call, it is quick."""

@@ -66,7 +66,7 @@ _SETTING_LABELS = {
 class RecipeForm(widgets.Box):
     def __init__(self, on_change: Action) -> None:
         self._on_change = on_change
-        alone = [name for name in METHODS if name != "float"]
+        alone = [name for name in METHODS if name not in ("float", "own")]
         self._method = field(widgets.Dropdown, "Method", "How to choose each weight's level", options=alone)
         self._stacked = field(
             widgets.Text, "Stack with", f"More methods, from: {', '.join(METHODS)}", placeholder="awq, descent"

@@ -1,0 +1,37 @@
+"""One layer's settings: what overrides make of the recipe's, and whether they can all hold."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from qworkbench.recipe.methods import parse_stack
+from qworkbench.recipe.scheme import GRIDS
+
+
+def symmetric_by_default(grid: str, stack: Mapping[str, str]) -> bool:
+    return grid != "int" or "hqq" not in stack.values()
+
+
+def overridden(settings: Mapping[str, Any], overrides: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """A change of grid brings what that grid fixes."""
+    settings = dict(settings)
+    for override in overrides:
+        if (grid := override.get("grid", "int")) != "int":
+            kind = GRIDS[grid]
+            settings |= {"bits": kind.bits, "symmetric": True}
+            settings["group_size"] = kind.group_size or settings["group_size"]
+        settings |= override
+    return settings
+
+
+def layer_contradiction(layer: Mapping[str, Any], method: str) -> tuple[str, str] | None:
+    """The cause and the remedy, if one layer's settings cannot all hold."""
+    name, kind = layer["grid"], GRIDS[layer["grid"]]
+    if kind.bits and layer["bits"] != kind.bits:
+        return f"The grid {name!r} has {kind.bits} bits, not {layer['bits']}.", "Leave bits out, or use grid='int'."
+    if kind.group_size and layer["group_size"] not in (kind.group_size, "auto"):
+        return f"The grid {name!r} has groups of {kind.group_size}.", "Leave group_size out."
+    if "hqq" in parse_stack(method).values() and (layer["symmetric"] or name != "int"):
+        return "'hqq' fits the zero points of an asymmetric integer grid.", "Leave out symmetric and grid."
+    if name != "int" and not layer["symmetric"]:
+        return f"The grid {name!r} has no zero points.", "Leave symmetric out."
+    return None
