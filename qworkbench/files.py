@@ -1,15 +1,26 @@
 """Read text, JSON and YAML files as people really save them: with a BOM, in UTF-16, with CRLF. Write them safely."""
 
 import codecs
+import errno
+import io
 import json
+import re
 import uuid
 from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from qworkbench.errors import SettingError, TextError, first_line
+
+MEGABYTE = 10**6
+CHUNK = 2**18
+# The limits on a recipe or a config. The largest real ones give a setting to each of some ten thousand layers.
+CONFIG_BYTES = 4 * MEGABYTE
+CONFIG_DEPTH = 32
+YAML_VALUES = 100_000
 
 # UTF-32's little-endian mark starts with UTF-16's, so it has to be tried first.
 _MARKS = [
@@ -29,11 +40,21 @@ def expanded(path: str | PathLike[str]) -> Path:
         return Path(path)
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path, most: int | None = None) -> bytes:
     try:
-        return path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(-1 if most is None else most + 1)
     except OSError as error:
         raise TextError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
+    if most is not None and len(data) > most:
+        raise TextError(f"{path} is over the limit of {most // MEGABYTE} MB.", "Check that it is the file you meant.")
+    return data
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Libraries that are written in Rust say so only in words."""
+    words = ("No space left on device", "Disk quota exceeded", "not enough space on the disk")
+    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or any(each in str(error) for each in words)
 
 
 def write_text(path: str | PathLike[str], text: str, overwrite: bool) -> Path:
@@ -48,7 +69,8 @@ def write_text(path: str | PathLike[str], text: str, overwrite: bool) -> Path:
         draft.write_bytes(text.encode("utf-8", errors="replace"))
         draft.replace(target)
     except OSError as error:
-        raise SettingError(f"{path} cannot be written: {error.strerror}.", "Check the path.") from error
+        remedy = "The disk is full: make room, or choose another." if is_disk_full(error) else "Check the path."
+        raise SettingError(f"{path} cannot be written: {error.strerror}.", remedy) from error
     finally:
         with suppress(OSError):
             draft.unlink()
@@ -57,70 +79,153 @@ def write_text(path: str | PathLike[str], text: str, overwrite: bool) -> Path:
 
 def decode(data: bytes, name: str) -> tuple[str, tuple[str, ...]]:
     """The text in `data` with Unix line ends, and a notice if its encoding had to be guessed."""
+    notices: list[str] = []
+    return "".join(decoded(io.BytesIO(data), name, notices.append)), tuple(notices)
+
+
+def decoded(stream: IO[bytes], name: str, notify: Callable[[str], None]) -> Iterator[str]:
+    """`decode`, a piece at a time. Without a mark, the first byte that is not ASCII settles the encoding."""
+    data = stream.read(CHUNK)
     marked = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
-    for encoding in [marked] if marked else ["utf-8", "windows-1252"]:
+    decoder, settled = codecs.getincrementaldecoder(marked or "utf-8")(), marked is not None
+    line_ends, line = io.IncrementalNewlineDecoder(None, translate=True), 1
+    while True:
         try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
+            text = line_ends.decode(decoder.decode(data, final=not data), final=not data)
+        except UnicodeDecodeError as error:
+            before = error.object[: error.start]
+            if settled or not before.isascii():
+                line += before.count(b"\n")
+                raise TextError(
+                    f"{name} is not text in one encoding: it breaks off, or changes, at line {line}.",
+                    "Save it as UTF-8.",
+                ) from error
+            notify(f"{name} is not UTF-8, so it was read as Windows-1252. Save it as UTF-8 if that is wrong.")
+            data, decoder, settled = error.object, codecs.getincrementaldecoder("windows-1252")(), True
             continue
-        if "\0" not in text:
-            guess = f"{name} is not UTF-8, so it was read as Windows-1252. Save it as UTF-8 if that is wrong."
-            notices = (guess,) if encoding == "windows-1252" else ()
-            return text.replace("\r\n", "\n").replace("\r", "\n"), notices
-    raise TextError(f"{name} is not text in an encoding that can be recognised.", "Save it as UTF-8.")
+        if "\0" in text:
+            raise TextError(f"{name} is not text, or is UTF-16 with no byte-order mark.", "Save it as UTF-8.")
+        yield text
+        if not data:
+            return
+        settled, line, data = settled or not text.isascii(), line + text.count("\n"), stream.read(CHUNK)
 
 
-def parse_json(text: str, name: str, first_line: int = 1) -> Any:
+def json_decoder(name: str) -> json.JSONDecoder:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        record: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in record:
-                raise TextError(f"{name} gives {key!r} twice in one object.", "Keep one of them.")
-            record[key] = value
+        if len(record := dict(pairs)) < len(pairs):
+            key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+            raise TextError(f"{name} gives {key!r} twice in one object.", "Keep one of them.")
         return record
 
+    return json.JSONDecoder(object_pairs_hook=without_repeats)
+
+
+def json_error(error: Exception, name: str, first_line: int = 1) -> TextError:
+    """Our words for the ValueError or RecursionError of a JSON decoder."""
+    if not isinstance(error, json.JSONDecodeError):
+        return TextError(f"{name} is nested too deeply or holds a huge number.", "Check the file.")
+    line, rest = error.lineno + first_line - 1, error.doc[error.pos :]
+    if not rest.strip() or error.msg.startswith("Unterminated string"):
+        return TextError(
+            f"{name} is not valid JSON: it is empty, or ends in the middle of a value (line {line}).",
+            "If it was cut short, fetch it again.",
+        )
+    return TextError(
+        f"{name} is not valid JSON: {error.msg.removesuffix(' at')} at {rest[:20]!r} (line {line}).",
+        "JSON has no comments, and no comma before a closing bracket. A .jsonl file has one record on each line.",
+    )
+
+
+def read_json(path: Path, most: int | None = None) -> Any:
+    text, _ = decode(read_bytes(path, most), str(path))
     try:
-        return json.loads(text, object_pairs_hook=without_repeats)
-    except json.JSONDecodeError as error:
-        place = f"line {error.lineno + first_line - 1}, column {error.colno}"
-        found = f"at {text[error.pos : error.pos + 20]!r}" if text[error.pos :].strip() else "where the text ends"
-        raise TextError(
-            f"{name} is not valid JSON: {error.msg} {found} ({place}).",
-            "JSON has no comments, and no comma before a closing bracket. A .jsonl file has one record on each line.",
-        ) from error
+        return json_decoder(str(path)).decode(text)
     except (RecursionError, ValueError) as error:
-        raise TextError(f"{name} is nested too deeply or holds a huge number.", "Check the file.") from error
+        raise json_error(error, str(path)) from error
 
 
-def read_json(path: Path) -> Any:
-    text, _ = decode(read_bytes(path), str(path))
-    return parse_json(text, str(path))
+def read_config(path: Path, keys: Iterable[str] = ()) -> Any:
+    """A recipe or a config, in JSON or, if its name says so, in YAML. For `keys`, see `respelt`."""
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return read_yaml(path, keys)
+    return respelt(read_json(path, CONFIG_BYTES), keys, str(path))
 
 
-def read_yaml(path: Path) -> Any:
-    """Plain data only. Aliases are refused, since a few nested ones can stand for billions of values."""
+def plain_key(key: object) -> str:
+    """One spelling for "Group Size", "group-size", "groupSize" and "GROUP_SIZE"."""
+    return re.sub(r"[\s_\ufeff-]", "", str(key)).lower()
+
+
+def respelt(data: Any, keys: Iterable[str], name: str) -> Any:
+    """A copy in which any of `keys`, however it was typed and at any depth, is spelt as it is in `keys`."""
+    exact = set(keys)
+    spellings = {plain_key(key): key for key in sorted(exact)}
+
+    def copy(value: Any, depth: int) -> Any:
+        if not isinstance(value, dict | list):
+            return value
+        if depth > CONFIG_DEPTH:
+            raise _too_deep(name)
+        if isinstance(value, list):
+            return [copy(item, depth + 1) for item in value]
+        record = {}
+        for typed, item in value.items():
+            key = typed if typed in exact else spellings.get(plain_key(typed), typed)
+            if key in record:
+                raise TextError(f"{name} gives {key!r} twice, in two spellings.", "Keep one of them.")
+            record[key] = copy(item, depth + 1)
+        return record
+
+    return copy(data, 1)
+
+
+def _too_deep(name: object) -> TextError:
+    return TextError(f"{name} is nested more than {CONFIG_DEPTH} deep, which is the limit.", "Check the file.")
+
+
+def read_yaml(path: Path, keys: Iterable[str] = ()) -> Any:
+    """Plain data only. A few nested aliases can stand for billions of values, so each counts as all that it repeats."""
     import yaml
 
     class Loader(yaml.SafeLoader):
+        depth = values = characters = 0
+
         def compose_node(self, parent: Any, index: Any) -> Any:
-            if self.check_event(yaml.AliasEvent):
-                line = self.peek_event().start_mark.line + 1
-                raise TextError(f"{path} has an alias on line {line}.", "Write the value out.")
-            return super().compose_node(parent, index)
+            is_alias, values, characters = self.check_event(yaml.AliasEvent), self.values, self.characters
+            if self.depth > CONFIG_DEPTH:
+                raise _too_deep(path)
+            self.depth += 1
+            node: Any = super().compose_node(parent, index)
+            self.depth -= 1
+            if is_alias and node not in sizes:
+                raise TextError(f"{path} has an alias inside its own anchor.", "Write the value out.")
+            more = sizes[node] if is_alias else (1, len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
+            self.values, self.characters = self.values + more[0], self.characters + more[1]
+            if self.values > YAML_VALUES or self.characters > CONFIG_BYTES:
+                raise TextError(
+                    f"With any aliases written out, {path} is over the limit of {YAML_VALUES:,} values or "
+                    f"{CONFIG_BYTES // MEGABYTE} MB.",
+                    "Use fewer aliases.",
+                )
+            sizes[node] = self.values - values, self.characters - characters
+            if isinstance(node, yaml.MappingNode):
+                given = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"]
+                if repeated := [key for key, count in Counter(given).items() if count > 1]:
+                    raise TextError(f"{path} gives {repeated[0]!r} twice.", "Keep one of them.")
+            return node
 
-        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-            keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
-            if repeated := [key for key, count in Counter(keys).items() if count > 1]:
-                raise TextError(f"{path} gives {repeated[0]!r} twice.", "Keep one of them.")
-            return super().construct_mapping(node, deep)
-
-    text, _ = decode(read_bytes(path), str(path))
+    sizes: dict[Any, tuple[int, int]] = {}
+    # To YAML 1.1, which PyYAML follows, 1e-3 is a string.
+    exponent = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$")
+    Loader.add_implicit_resolver("tag:yaml.org,2002:float", exponent, list("-+0123456789"))
+    text, _ = decode(read_bytes(path, CONFIG_BYTES), str(path))
     try:
-        return yaml.load(text, Loader)
+        return respelt(yaml.load(text, Loader), keys, str(path))
     except yaml.MarkedYAMLError as error:
         place = f" (line {error.problem_mark.line + 1})" if error.problem_mark else ""
         raise TextError(
             f"{path} is not valid YAML: {error.problem}{place}.", "Indent with spaces, and close every quote."
         ) from error
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError, LookupError, AttributeError) as error:  # `!!bool 7` and such
         raise TextError(f"{path} cannot be read as YAML: {first_line(error)}.", "Check the file.") from error

@@ -144,7 +144,7 @@ def test_a_named_model_and_a_device_stand_in_for_a_configs_placeholders(run, con
         ("repo_id: [1]", "list of names"),
         ("exclude: [tiny]", "model:input"),
         ("warm_up: 1\nwarm_up: 2", "'warm_up' twice"),
-        ("repo_id: &a [x]\nexclude: *a", "alias on line 2"),
+        ("repo_id: &a [*a]", "alias inside its own anchor"),
         ("repo_id:\n\t- x", "not valid YAML"),
         ("repo_id: !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("", "does not hold settings"),

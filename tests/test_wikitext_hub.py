@@ -63,7 +63,7 @@ def test_the_hubs_parquet_gives_the_same_text_as_the_raw_files(hub, wikitext_fol
     monkeypatch.delenv(wikitext.VARIABLE)
     hub["test"] = as_parquet(wikitext_folder / "wiki.test.raw")
     hub["validation"] = as_parquet(wikitext_folder / "wiki.valid.raw")
-    assert wikitext.read_wikitext(False) == wikitext.read_wikitext(False, wikitext_folder)
+    assert wikitext.wikitext_rows(False) == wikitext.wikitext_rows(False, wikitext_folder)
 
     calibration = study.calibrate("wikitext2")
     assert calibration.text == "WikiText-2 validation"

@@ -11,7 +11,7 @@ Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16. B
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run Python code that comes with the model.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object. Progress goes to standard error.")]
 
-TEXT_HELP = "'wikitext2', 'builtin' or a file. By default WikiText-2, or else the built-in text."
+TEXT_HELP = "wikitext2, c4, pileval, builtin, a folder, FILE or FILE#COLUMN. By default wikitext2, or else builtin."
 
 
 def print_json(record: Mapping[str, Any]) -> None:

@@ -10,7 +10,7 @@ from qworkbench.results.calibration import Calibration
 from qworkbench.text.builtin import sample_chats
 from qworkbench.text.chats import has_template, templated_ids
 from qworkbench.text.sources import open_corpus
-from qworkbench.text.tokens import chat_ids, check_ids, encode, fingerprint, spread
+from qworkbench.text.tokens import CHARACTERS_PER_TOKEN, chat_ids, check_ids, encode, fingerprint, spread
 
 DEFAULT_SAMPLES = 32
 DEFAULT_SEQ_LEN = 512
@@ -18,7 +18,7 @@ SHORTEST_CUT = 128
 SAMPLES_PER_CHAT = 8
 # Tokenizing takes some hundred bytes for each character, so a longer text is sampled first.
 MOST_CHARACTERS = 2_000_000
-CHARACTERS_PER_TOKEN = 16  # generous: prose has about 4
+READ_CHARACTERS = 12_000_000  # of a large corpus; WikiText-2's training split fits
 
 
 def make_calibration(
@@ -26,7 +26,8 @@ def make_calibration(
 ) -> Calibration:
     """Token ids are used as given. Text and chats give up to `samples` windows, spread evenly."""
     samples = whole_number("samples", samples, 1)
-    corpus = open_corpus(source, for_calibration=True)
+    needed = samples * whole_number("seq_len", DEFAULT_SEQ_LEN if seq_len is None else seq_len, 2)
+    corpus = open_corpus(source, True, max(READ_CHARACTERS, needed * CHARACTERS_PER_TOKEN))
     name, notices = corpus.name, list(corpus.notices)
     windows: Sequence[Sequence[int]] = corpus.ids
     if not corpus.ids:

@@ -12,9 +12,10 @@ from qworkbench.errors import TextError, whole_number
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.results.perplexity import Protocol
 from qworkbench.text.sources import open_corpus
-from qworkbench.text.tokens import chat_ids, check_ids, encode, fingerprint
+from qworkbench.text.tokens import CHARACTERS_PER_TOKEN, chat_ids, check_ids, encode, fingerprint
 
 PAPERS_SEQ_LEN = 2048
+READ_CHARACTERS = 4_000_000  # of a large corpus: about a million tokens, three times WikiText-2's test split
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def make_evaluation(
     length = loaded.window_length(PAPERS_SEQ_LEN, seq_len)
     stride = None if stride is None else whole_number("stride", stride, 1, length)
     count = None if count is None else whole_number("windows", count, 1)
-    corpus = open_corpus(source, for_calibration=False)
+    corpus = open_corpus(source, False, max(READ_CHARACTERS, (count or 0) * length * CHARACTERS_PER_TOKEN))
     notices = corpus.notices
 
     if corpus.text:

@@ -1,24 +1,28 @@
-"""Work out what the user means by a text: a corpus name, a file, strings, chats or token ids."""
+"""Work out what the user means by a text: a corpus name, a file, a folder, a data set, strings, chats or token ids."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+import io
+import re
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from qworkbench.errors import TextError
-from qworkbench.files import decode, expanded, parse_json, read_bytes
+from qworkbench.errors import TextError, choices, warn
+from qworkbench.files import MEGABYTE, expanded, plain_key
 from qworkbench.results.chat import Message
-from qworkbench.text.builtin import read_builtin
-from qworkbench.text.chats import is_message
-from qworkbench.text.wikitext import RAW_FILES, WikiTextUnavailable, join_lines, read_wikitext
+from qworkbench.text import web_corpora
+from qworkbench.text.builtin import HELD_OUT_EVERY, read_builtin
+from qworkbench.text.folders import choose_split, files_in, saved_as, split_in
+from qworkbench.text.readers import BATCH_ROWS, file_records
+from qworkbench.text.records import FORMS, Item, items, kind_of
+from qworkbench.text.wikitext import RAW_FILES, WikiTextUnavailable, as_row, lines_of, wikitext_rows
 
-# Read as plain text, these would calibrate on their markup without a word of complaint.
-_UNREAD = (".csv", ".tsv", ".parquet", ".arrow", ".gz", ".zst", ".zip", ".pdf", ".docx", ".xlsx", ".rtf")
-_FORMS = (
-    "Give a list of strings, of chats (each a list of messages with a role and a content), or of lists of "
-    "token ids, all of one kind."
-)
+CORPORA = ("wikitext2", "c4", "pileval", "builtin")
+UPLOAD_BYTES = 100 * MEGABYTE
+# Towards what is read of a large corpus, a token counts as 4 characters, and a tiny record as 16.
+PER_TOKEN, PER_RECORD = 4, 16
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class TextFile:
 
     name: str
     data: bytes
+    column: str | None = None
 
 
 @dataclass(frozen=True)
@@ -40,147 +45,199 @@ class Corpus:
     notices: tuple[str, ...] = ()
 
 
-def open_corpus(source: Any, for_calibration: bool) -> Corpus:
-    """A named corpus has one part for calibration and another for evaluation."""
-    if source is None:
-        return _default(for_calibration)
-    if isinstance(source, str) and source.lower().replace("-", "") == "wikitext2":
-        return _wikitext(for_calibration)
-    if isinstance(source, str) and source.lower().replace("-", "") == "builtin":
-        return _builtin(for_calibration)
-    if isinstance(source, str | PathLike):
-        return _from_path(source, for_calibration)
-    if isinstance(source, TextFile):
-        return _from_file(source, for_calibration)
-    return _from_records(source, "the text given")
-
-
-def _default(for_calibration: bool) -> Corpus:
-    try:
-        return _wikitext(for_calibration)
-    except WikiTextUnavailable:
-        notice = (
-            "WikiText-2 is out of reach, so the built-in text (Python's help topics) is used, and figures will "
-            "not match published ones. Connect to the network or set QWORKBENCH_WIKITEXT2 to change that."
+def open_corpus(source: Any, for_calibration: bool, most: int | None = None) -> Corpus:
+    """Up to `most` characters. A corpus with splits has one for calibration and another for evaluation."""
+    reading = _Reading(for_calibration)
+    held: list[Any] = []
+    length, is_cut = 0, False
+    with closing(reading.items(source)) as stream:
+        for item in stream:
+            if is_cut := most is not None and length >= most:
+                break
+            held.append(item)
+            length += max(PER_RECORD, _length(item))
+    if kind_of(held[0]) == "text":
+        text = "\n\n".join(held)
+        is_cut |= most is not None and len(text) > most
+        parts: dict[str, Any] = {"text": text[:most]}
+    else:
+        parts = {"chats" if kind_of(held[0]) == "chats" else "ids": tuple(held)}
+    if is_cut and not reading.is_endless:
+        more = "samples" if for_calibration else "windows"
+        reading.notify(
+            f"Only the first {most:,} characters or so of {reading.name} are read. Many more {more} read on."
         )
-        return replace(_builtin(for_calibration), notices=(notice,))
+    return Corpus(f"the start of {reading.name}" if is_cut else reading.name, **parts, notices=tuple(reading.notices))
 
 
-def _wikitext(for_calibration: bool, folder: Path | None = None) -> Corpus:
-    split, text = read_wikitext(for_calibration, folder)
-    return Corpus(f"WikiText-2 {split}", text)
+def documents(source: Any, for_calibration: bool, name: str | None = None) -> Iterator[str]:
+    """Each row, record or text file of a source, read when it is asked for. A chat is its messages, one on each line.
+
+    Joined by blank lines they make the text that `open_corpus` gives, so WikiText's empty rows are among them.
+    `name` says which corpus a file or folder is a copy of, such as "wikitext2". Notices are given as warnings.
+    """
+    reading = _Reading(for_calibration, name or "")
+    told = 0
+    with closing(reading.items(source)) as stream:
+        for item in stream:
+            warn(reading.notices[told:])
+            told = len(reading.notices)
+            if kind_of(item) == "token ids":
+                raise TextError(f"{reading.name} holds token ids, and text is needed here.", "Give the text itself.")
+            yield item if isinstance(item, str) else "\n".join(message["content"] for message in item)  # type: ignore[index]
 
 
-def _builtin(for_calibration: bool) -> Corpus:
-    part = "calibration" if for_calibration else "held-out"
-    return Corpus(f"the built-in text ({part} part)", read_builtin(for_calibration))
+def _length(item: Any) -> int:
+    if kind_of(item) == "chats":
+        return sum(len(message["content"]) for message in item)
+    return len(item) * (1 if isinstance(item, str) else PER_TOKEN)
 
 
-def _from_path(source: str | PathLike[str], for_calibration: bool) -> Corpus:
-    path = expanded(source)
-    try:
-        found = source != "" and path.exists()
-    except OSError:  # a paragraph is too long for a file name
-        found = False
-    if not found:
-        raise TextError(
-            f"{str(source)[:200]!r} is neither a corpus nor a file.",
-            "Give 'wikitext2', 'builtin' or a path. To pass the text itself in Python, put it in a list.",
-        )
-    if path.is_dir():
-        return _wikitext(for_calibration, path)
-    return _from_file(TextFile(path.name, read_bytes(path)), for_calibration)
+class _Reading:
+    """One pass through a source. Its name and its notices are learnt on the way."""
+
+    def __init__(self, for_calibration: bool, copy_of: str = "") -> None:
+        self._for_calibration, self._copy_of = for_calibration, copy_of
+        self.name, self.is_endless = "the text given", False
+        self.notices: list[str] = []
+
+    def notify(self, notice: str) -> None:
+        if notice not in self.notices and len(self.notices) < 10:  # a folder may have one for each of its files
+            self.notices.append(notice)
+
+    def items(self, source: Any) -> Generator[Item, None, None]:
+        is_empty = True
+        for item in self._open(source):
+            is_empty = is_empty and item == ""
+            yield item
+        if is_empty and isinstance(source, str | PathLike | TextFile):
+            raise TextError(f"{self.name} is empty.", "Give a file with some text in it.")
+        if is_empty:
+            raise TextError(f"There is nothing in {self.name}.", "Give some text.")
+
+    def _open(self, source: Any) -> Iterable[Item]:
+        named = plain_key(source) if isinstance(source, str) else None
+        if source is None:
+            return self._default()
+        if named == "wikitext2":
+            return self._wikitext()
+        if named == "builtin":
+            return self._builtin()
+        if named in ("c4", "pileval"):
+            return self._web_corpus(web_corpora.C4 if named == "c4" else web_corpora.PILEVAL)
+        if isinstance(source, str | PathLike):
+            return self._path(*_path_and_column(source))
+        if isinstance(source, TextFile):
+            return self._upload(source)
+        return self._object(source)
+
+    def _default(self) -> Iterable[Item]:
+        try:
+            return self._wikitext()
+        except WikiTextUnavailable:
+            self.notify(
+                "WikiText-2 is out of reach, so the built-in text (Python's help topics) is used, and figures will "
+                "not match published ones. Connect to the network or set QWORKBENCH_WIKITEXT2 to change that."
+            )
+            return self._builtin()
+
+    def _wikitext(self, folder: Path | None = None) -> Iterable[Item]:
+        split, rows = wikitext_rows(self._for_calibration, folder)
+        self.name = f"WikiText-2 {split}"
+        return rows
+
+    def _builtin(self) -> Iterable[Item]:
+        self.name = f"the built-in text ({'calibration' if self._for_calibration else 'held-out'} part)"
+        return read_builtin(self._for_calibration).split("\n\n")
+
+    def _web_corpus(self, files: tuple[web_corpora.HubFile, web_corpora.HubFile]) -> Iterator[Item]:
+        file, is_shared = files[0 if self._for_calibration else 1], files[0].path == files[1].path
+        self.name, self.is_endless = file.name, True
+        with web_corpora.opened(file) as stream:
+            for index, item in enumerate(self._file(stream, file.path, "text")):
+                if not is_shared or (index % HELD_OUT_EVERY < HELD_OUT_EVERY - 1) == self._for_calibration:
+                    yield item
+
+    def _path(self, path: Path, column: str | None) -> Iterator[Item]:
+        paths, split = [path], None
+        if path.is_dir():
+            if any((path / name).is_file() for name in RAW_FILES.values()):
+                yield from self._wikitext(path)
+                return
+            paths, split = files_in(path, self._for_calibration, self.notify)
+        self.name = " ".join(filter(None, [path.name or path.resolve().name, split, column and f"({column})"]))
+        kind = None
+        for each in paths:
+            name, self._copy_of = (
+                str(each.relative_to(path)) if each != path else path.name,
+                self._copy_of or saved_as(each),
+            )
+            try:
+                stream = each.open("rb")
+            except OSError as error:
+                raise TextError(f"Cannot read {each}: {error.strerror}.", "Check the path.") from error
+            with stream:
+                for item in self._file(stream, name, column):
+                    if kind_of(item) != (kind := kind or kind_of(item)):
+                        raise TextError(
+                            f"In {self.name}, {name} holds {kind_of(item)}, and the files before it hold {kind}.",
+                            "Give a folder of one kind.",
+                        )
+                    yield item
+
+    def _upload(self, file: TextFile) -> Iterator[Item]:
+        self.name = f"{file.name} ({file.column})" if file.column else file.name
+        if len(file.data) > UPLOAD_BYTES:
+            raise TextError(f"{file.name} is over the limit of {UPLOAD_BYTES // MEGABYTE} MB.", "Give it by its path.")
+        return self._file(io.BufferedReader(io.BytesIO(file.data)), file.name, file.column)
+
+    def _file(self, stream: IO[bytes], name: str, column: str | None) -> Iterator[Item]:
+        records = file_records(stream, name, column, self.notify)
+        if name not in RAW_FILES.values():
+            return self._records(records, name, column)
+        if self._for_calibration and name == RAW_FILES["test"]:
+            self.notify("This is WikiText-2's test split: calibrating on it flatters every score measured on it.")
+        return (as_row(line) for text in records for line in lines_of(text))
+
+    def _object(self, source: Any) -> Iterator[Item]:
+        """`datasets`, pandas and pyarrow are known by what their objects can do, so that none has to be imported."""
+        if isinstance(source, Mapping) and (hasattr(source, "column_names") or (source and all(map(split_in, source)))):
+            split = choose_split(list(source), self._for_calibration, "The data set")
+            source, self.name = source[split], f"the {split} split given"
+        self._copy_of = self._copy_of or str(getattr(source, "config_name", ""))
+        if hasattr(source, "itertuples"):
+            names = list(source.columns)
+            source = (dict(zip(names, row, strict=True)) for row in source.itertuples(index=False, name=None))
+        elif hasattr(source, "to_batches"):
+            source = (row for batch in source.to_batches(BATCH_ROWS) for row in batch.to_pylist())
+        elif hasattr(source, "to_pylist"):
+            source = source.to_pylist()
+        elif isinstance(source, Mapping) or getattr(source, "ndim", None) == 0:
+            source = [source]
+        elif isinstance(source, bytes | io.IOBase) or not isinstance(source, Iterable):
+            raise TextError(f"{self.name.capitalize()} is not a list or a path.", FORMS)
+        return self._records(source, self.name, None)
+
+    def _records(self, records: Iterable[Any], name: str, column: str | None) -> Iterator[Item]:
+        if not plain_key(self._copy_of).startswith("wikitext"):
+            yield from items(records, name, column, self.notify)
+            return
+        for record in records:  # the papers keep WikiText's empty rows
+            row = record.get("text") if isinstance(record, Mapping) else record
+            yield from [as_row(row)] if isinstance(row, str) else items([record], name, column, self.notify)
 
 
-def _from_file(file: TextFile, for_calibration: bool) -> Corpus:
-    name, suffix = file.name, Path(file.name).suffix.lower()
-    if suffix in _UNREAD:
-        raise TextError(f"{name} is a {suffix} file, which is not read.", "Save it as .txt, .json or .jsonl.")
-    text, notices = decode(bytes(file.data), name)
-    if not text.strip():
-        raise TextError(f"{name} is empty.", "Give a file with some text in it.")
-    if suffix == ".json":
-        return replace(_from_records(parse_json(text, name), name), notices=notices)
-    if suffix in (".jsonl", ".ndjson"):
-        lines = enumerate(text.split("\n"), 1)
-        records = [parse_json(line, name, number) for number, line in lines if line.strip()]
-        return replace(_from_records(records, name), notices=notices)
-    if name in RAW_FILES.values():
-        text = join_lines(text)
-        if for_calibration and name == RAW_FILES["test"]:
-            notices += ("This is WikiText-2's test split: calibrating on it flatters every score measured on it.",)
-    return Corpus(name, text, notices=notices)
-
-
-def _from_records(source: Any, name: str) -> Corpus:
-    source = _unwrapped(source, name)
-    if isinstance(source, str):
-        source = [source]
-    if not isinstance(source, Iterable) or isinstance(source, Mapping | bytes):
-        raise TextError(f"{name} is not a list.", _FORMS)
-    records = [_unwrapped(record, name) for record in source]
-    if records and (all(map(is_message, records)) or all(map(_is_id, records))):
-        records = [records]  # one chat, or one window
-    # A tokenizer's output for one text is a batch of one.
-    records = [r[0] if _is_list_of(r, list) and len(r) == 1 else r for r in records]
-    records = [record for record in records if record != [] and not (isinstance(record, str) and not record.strip())]
-    if not records:
-        raise TextError(f"There is nothing in {name}.", "Give some text.")
-
-    kinds = [_kind(record) for record in records]
-    for number, kind in enumerate(kinds, 1):
-        if kind is None or kind != kinds[0]:
-            raise TextError(f"Item {number} of {name} cannot be used: {str(records[number - 1])[:80]}.", _FORMS)
-    if kinds[0] == "text":
-        return Corpus(name, "\n\n".join(records))
-    return Corpus(name, chats=tuple(records)) if kinds[0] == "chat" else Corpus(name, ids=tuple(records))
-
-
-def _unwrapped(record: Any, name: str) -> Any:
-    """Plain lists for tensors and tuples, and the payload for a record such as {"text": ...}."""
-    if hasattr(record, "tolist"):
-        return record.tolist()
-    if isinstance(record, tuple):
-        return list(record)
-    if not isinstance(record, Mapping) or is_message(record):
-        return record
-    fields = {str(key).strip().lower(): _unwrapped(value, name) for key, value in record.items() if _is_field(key)}
-    if "input_ids" in fields:
-        return _without_padding(fields["input_ids"], fields.get("attention_mask"), name)
-    for key in ("messages", "text"):
-        if key in fields:
-            return fields[key]
+def _path_and_column(source: str | PathLike[str]) -> tuple[Path, str | None]:
+    """A column is named after a #, unless that is part of the file's own name."""
+    given = str(source)
+    before, _, column = given.rpartition("#")
+    for path, named in [(given, None), (before, column.strip() or None)]:
+        try:
+            if path and expanded(path).exists():
+                return expanded(path), named
+        except (OSError, ValueError):  # a paragraph is too long for a file name
+            continue
+    remedy = choices(given, CORPORA) if re.fullmatch(r"[\w-]{1,20}", given) else "Check the path."
     raise TextError(
-        f"A record in {name} has the keys {', '.join(map(str, record)) or '(none)'}.",
-        "Name the one to read 'text', 'messages' or 'input_ids'.",
+        f"{given[:200]!r} is neither a corpus nor a file.", f"{remedy} To pass the text itself, put it in a list."
     )
-
-
-def _is_field(key: Any) -> bool:
-    return str(key).strip().lower() in ("text", "messages", "input_ids", "attention_mask")
-
-
-def _without_padding(ids: Any, mask: Any, name: str) -> Any:
-    if mask is None:
-        return ids
-    if not isinstance(ids, list) or not isinstance(mask, list) or len(ids) != len(mask):
-        raise TextError(f"In {name}, an attention_mask does not match its input_ids.", "Give them one shape.")
-    if _is_list_of(ids, list):
-        return [_without_padding(row, row_mask, name) for row, row_mask in zip(ids, mask, strict=True)]
-    return [token for token, kept in zip(ids, mask, strict=True) if kept]
-
-
-def _is_id(item: Any) -> bool:
-    return type(item) is int
-
-
-def _is_list_of(record: Any, kind: type) -> bool:
-    return isinstance(record, list) and all(isinstance(item, kind) for item in record)
-
-
-def _kind(record: Any) -> str | None:
-    if isinstance(record, str):
-        return "text"
-    if isinstance(record, list) and all(map(is_message, record)):
-        return "chat"
-    return "ids" if isinstance(record, list) and all(map(_is_id, record)) else None

@@ -11,6 +11,7 @@ from qworkbench.text.chats import has_template, templated_ids
 from qworkbench.text.sources import Corpus
 
 Item = TypeVar("Item")
+CHARACTERS_PER_TOKEN = 16  # generous: prose has about 4
 
 
 def encode(loaded: LoadedModel, text: str) -> list[int]:
@@ -19,7 +20,9 @@ def encode(loaded: LoadedModel, text: str) -> list[int]:
 
 def chat_ids(loaded: LoadedModel, corpus: Corpus, most: int | None = None) -> list[list[int]]:
     if not has_template(loaded.tokenizer):
-        raise TextError(f"{loaded.name} has no chat template to put these chats in.", "Give plain text.")
+        raise TextError(
+            f"{loaded.name} has no chat template to put these chats in.", "Give plain text, or name one column of it."
+        )
     return [templated_ids(loaded.tokenizer, chat, to_answer=False) for chat in spread(corpus.chats, most)]
 
 

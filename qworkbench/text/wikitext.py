@@ -2,13 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterable
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
 from qworkbench.errors import TextError, first_line
-from qworkbench.files import decode, expanded, read_bytes
+from qworkbench.files import decode, expanded, is_disk_full, read_bytes
 
 VARIABLE = "QWORKBENCH_WIKITEXT2"
 REPOSITORY = "Salesforce/wikitext"
@@ -19,17 +18,17 @@ class WikiTextUnavailable(TextError):
     """Nothing was configured, and the hub did not answer."""
 
 
-def join_rows(rows: Iterable[str]) -> str:
-    """Each row keeps its own newline, blank rows are emptied, and two newlines go between rows."""
-    return "\n\n".join(row if row.strip() else "" for row in rows)
+def as_row(line: str) -> str:
+    """Each row keeps its own newline, and blank rows are emptied but stay. Two newlines go between rows."""
+    return line if line.strip() else ""
 
 
-def join_lines(raw: str) -> str:
-    return join_rows(re.findall(r"[^\n]*\n|[^\n]+", raw))
+def lines_of(raw: str) -> list[str]:
+    return re.findall(r"[^\n]*\n|[^\n]+", raw)
 
 
-def read_wikitext(for_calibration: bool, folder: Path | None = None) -> tuple[str, str]:
-    """A split's name and text: from the folder given, or that in the environment variable, or the hub."""
+def wikitext_rows(for_calibration: bool, folder: Path | None = None) -> tuple[str, list[str]]:
+    """A split's name and rows: from the folder given, or that in the environment variable, or the hub."""
     splits = ("train", "validation") if for_calibration else ("test",)
     if folder is not None:
         return _from_folder(folder, splits, "Give a text file, or a folder that holds WikiText-2.")
@@ -38,14 +37,14 @@ def read_wikitext(for_calibration: bool, folder: Path | None = None) -> tuple[st
     return _from_hub(splits)
 
 
-def _from_folder(folder: Path, splits: tuple[str, ...], remedy: str) -> tuple[str, str]:
+def _from_folder(folder: Path, splits: tuple[str, ...], remedy: str) -> tuple[str, list[str]]:
     for split in splits:
         if (path := folder / RAW_FILES[split]).is_file():
-            return split, join_lines(decode(read_bytes(path), str(path))[0])
+            return split, list(map(as_row, lines_of(decode(read_bytes(path), str(path))[0])))
     raise TextError(f"{folder} has no {' or '.join(RAW_FILES[split] for split in splits)}.", remedy)
 
 
-def _from_hub(splits: tuple[str, ...]) -> tuple[str, str]:
+def _from_hub(splits: tuple[str, ...]) -> tuple[str, list[str]]:
     from pyarrow import ArrowException, parquet
 
     for split in splits:
@@ -53,10 +52,12 @@ def _from_hub(splits: tuple[str, ...]) -> tuple[str, str]:
             name = f"wikitext-2-raw-v1/{split}-00000-of-00001.parquet"
             path = hf_hub_download(REPOSITORY, name, repo_type="dataset")
         except Exception as error:  # the hub's client passes on its HTTP library's errors as they are
+            if is_disk_full(error):
+                raise TextError("The disk is full, so WikiText-2 could not be fetched.", "Make room.") from error
             reason = first_line(error).split(". ")[0]
             continue
         try:
-            return split, join_rows(parquet.read_table(path, columns=["text"])["text"].to_pylist())
+            return split, list(map(as_row, parquet.read_table(path, columns=["text"])["text"].to_pylist()))
         except (ArrowException, OSError) as error:
             raise TextError(f"{path} is damaged: {first_line(error)}.", "Delete it and try again.") from error
     raise WikiTextUnavailable(

@@ -1,0 +1,93 @@
+"""Which of a folder's files to read, and which of a data set's splits."""
+
+import os
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from qworkbench.errors import TextError, some
+from qworkbench.files import CONFIG_BYTES, read_json
+from qworkbench.text.readers import PLAIN, SUFFIXES, format_of
+
+MOST_FILES = 1_000_000
+_VALIDATION = ("validation", "valid", "val", "dev")
+_SPLIT = re.compile(rf"(?<![a-z])(train|test|{'|'.join(_VALIDATION)})(?![a-z])")
+_ABOUT_THE_DATA = re.compile(r"(readme|license|dataset_infos?)\..*")
+
+
+def split_in(name: object) -> str | None:
+    """The split that a name such as "train_sft" or "c4-validation.00000.json" speaks of."""
+    found = _SPLIT.search(str(name).lower())
+    return found and found[1]
+
+
+def choose_split(splits: Collection[str], for_calibration: bool, name: str) -> str:
+    """Calibration never takes a test split, nor a measure a training one, unless there is no other."""
+    for wanted in ("train", *_VALIDATION) if for_calibration else ("test", *_VALIDATION):
+        if found := [split for split in splits if split_in(split) == wanted]:
+            return min(found, key=len)
+    if len(splits) == 1:
+        return next(iter(splits))
+    raise TextError(f"{name} has the splits {some(list(splits), 12) or '(none)'}.", "Give the one to read by itself.")
+
+
+def files_in(folder: Path, for_calibration: bool, notify: Callable[[str], None]) -> tuple[list[Path], str | None]:
+    """In order, with the name of their split if there was a choice."""
+    if (folder / "dataset_dict.json").is_file():
+        split = choose_split(
+            _listed(folder / "dataset_dict.json", lambda saved: saved["splits"]), for_calibration, folder.name
+        )
+        return _saved_files(folder / split), split
+    if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+        return _saved_files(folder), None
+
+    every = _walk(folder)
+    paths = [path for path in every if format_of(path.name) in SUFFIXES]
+    if others := [path.name for path in every if format_of(path.name) not in SUFFIXES]:
+        notify(f"These files in {folder.name} are of no kind that is read, and were left out: {some(others)}.")
+    data = [path for path in paths if not _ABOUT_THE_DATA.fullmatch(path.name.lower())]
+    if any(format_of(path.name) not in PLAIN for path in data) or all(split_in(path.name) for path in data):
+        paths = data or paths
+    if not paths:
+        raise TextError(f"{folder} has no files of text.", "Give a folder of .txt, .md, JSON, CSV or parquet files.")
+    splits = {path: split_in(path.relative_to(folder)) or "" for path in paths}
+    if all(splits.values()) and len(named := sorted(set(splits.values()))) > 1:
+        split = choose_split(named, for_calibration, folder.name)
+        return [path for path in paths if splits[path] == split], split
+    return paths, None
+
+
+def saved_as(path: Path) -> str:
+    """The name that `datasets` kept for the data in this file, such as "wikitext-2-raw-v1"."""
+    about = path.with_name("dataset_info.json")
+    saved = read_json(about, CONFIG_BYTES) if path.suffix == ".arrow" and about.is_file() else None
+    return str(saved.get("config_name")) if isinstance(saved, dict) else ""
+
+
+def _saved_files(folder: Path) -> list[Path]:
+    """What `save_to_disk` wrote. Other Arrow files there are caches of other data."""
+    names = _listed(folder / "state.json", lambda saved: [entry["filename"] for entry in saved["_data_files"]])
+    return [folder / name for name in names]
+
+
+def _listed(path: Path, pick: Callable[[dict], list[str]]) -> list[str]:
+    try:
+        names = list(pick(read_json(path, CONFIG_BYTES)))
+        if all(name == Path(name).name and name not in ("", "..") and "\0" not in name for name in names):
+            return names
+    except (KeyError, TypeError):
+        pass
+    raise TextError(f"{path} does not list files in its own folder.", "Save the data set again.")
+
+
+def _walk(folder: Path) -> list[Path]:
+    def refuse(error: OSError) -> None:
+        raise TextError(f"Cannot read {error.filename}: {error.strerror}.", "Check its permissions.") from error
+
+    found: list[Path] = []
+    for parent, folders, files in os.walk(folder, onerror=refuse):
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
+        found += [path for name in sorted(files) if name[0] != "." and (path := Path(parent, name)).is_file()]
+        if len(found) > MOST_FILES:
+            raise TextError(f"{folder} has over {MOST_FILES:,} files, which is the limit.", "Give a folder inside it.")
+    return found

@@ -1,0 +1,179 @@
+"""The records in one file, whatever its format. It is read only as far as they are asked for."""
+
+import bz2
+import gzip
+import json
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from itertools import chain
+from pathlib import PurePath
+from typing import IO, Any
+
+from qworkbench.errors import TextError, first_line
+from qworkbench.files import decoded, json_decoder, json_error, plain_key
+from qworkbench.text.records import KNOWN_COLUMNS, RECORD_CHARACTERS, too_long
+from qworkbench.text.tables import table_rows
+
+PLAIN = (".txt", ".md", ".text", ".markdown", ".rst", ".raw")
+JSON = (".json", ".jsonl", ".ndjson")
+TABLES = (".csv", ".tsv")
+COLUMNAR = (".parquet", ".arrow")
+COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+SUFFIXES = PLAIN + JSON + TABLES + COLUMNAR
+# Read as plain text, these would calibrate on their markup without a word of complaint.
+_UNREAD = (".zip", ".tar", ".tgz", ".pdf", ".doc", ".docx", ".xls", ".xlsx", ".rtf", ".pkl", ".pt", ".npy")
+DOCUMENT_CHARACTERS = 16_000_000
+BATCH_ROWS = 256
+_SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined end to end keep their byte-order marks
+
+
+def format_of(name: str) -> str:
+    """The suffix that tells a file's format, which is not that of its compression."""
+    path = PurePath(name.lower())
+    return PurePath(path.stem).suffix if path.suffix in COMPRESSED else path.suffix
+
+
+def file_records(stream: IO[bytes], name: str, column: str | None, notify: Callable[[str], None]) -> Iterator[Any]:
+    suffix = format_of(name)
+    if suffix in _UNREAD:
+        raise TextError(f"{name} is a {suffix} file, which is not read.", "Save it as .txt, .jsonl, .csv or .parquet.")
+    start = stream.peek(64)  # type: ignore[attr-defined]
+    if start.startswith(b"version https://git-lfs"):
+        raise TextError(f"{name} is only a Git LFS pointer.", "Run `git lfs pull` in its folder.")
+    try:
+        if suffix in COLUMNAR:
+            yield from _columnar(stream, name, column)
+            return
+        pieces = decoded(_uncompressed(stream, start), name, notify)
+        first = next(pieces)
+        pieces = chain([first], pieces)
+        if suffix in TABLES:
+            yield from table_rows(pieces, name, column, notify)
+        elif suffix in JSON or (suffix not in PLAIN and first.startswith('{"')):
+            values = _JsonText(pieces, name)
+            yield from values.in_array() if suffix == ".json" and values.next_mark() == "[" else values.in_lines()
+        else:
+            yield from _documents(pieces)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise _damaged(name, error) from error
+
+
+def _damaged(name: str, error: Exception) -> TextError:
+    return TextError(f"{name} is damaged or cut short: {first_line(error).split('. ')[0]}.", "Fetch it again.")
+
+
+def _uncompressed(stream: IO[bytes], start: bytes) -> Any:
+    """By what the file holds, since a browser may unpack a download and leave its name."""
+    if start.startswith(b"\x1f\x8b"):
+        return gzip.open(stream)
+    if start.startswith(b"\xfd7zXZ"):
+        return lzma.open(stream)
+    if re.match(rb"BZh[1-9]1AY&SY", start):
+        return bz2.open(stream)
+    if start.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):
+        import pyarrow
+
+        return pyarrow.CompressedInputStream(stream, "zstd")
+    return stream
+
+
+def _documents(pieces: Iterator[str]) -> Iterator[str]:
+    """A text file is one document, unless it is too long to hold at once."""
+    held, length = [], 0
+    for piece in pieces:
+        held.append(piece)
+        if (length := length + len(piece)) >= DOCUMENT_CHARACTERS:
+            yield "".join(held)
+            held, length = [], 0
+    yield "".join(held)
+
+
+def _columnar(stream: IO[bytes], name: str, column: str | None) -> Iterator[dict[str, Any]]:
+    from pyarrow import ArrowException, ipc, parquet
+
+    try:
+        if format_of(name) == ".parquet":
+            file = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+            names = file.schema_arrow.names
+            # The other columns may hold images, so they are read only if there is a choice to be made.
+            found = plain_key(column or "text") in map(plain_key, names)
+            chosen = [each for each in names if not found or plain_key(each) in (*KNOWN_COLUMNS, plain_key(column))]
+            batches = file.iter_batches(BATCH_ROWS, columns=chosen, use_threads=False)
+        elif stream.peek(6).startswith(b"ARROW1"):  # type: ignore[attr-defined]
+            file = ipc.open_file(stream)
+            batches = map(file.get_batch, range(file.num_record_batches))
+        else:
+            batches = ipc.open_stream(stream)
+        for batch in batches:
+            batch.validate(full=True)
+            for start in range(0, len(batch), BATCH_ROWS):
+                yield from batch.slice(start, BATCH_ROWS).to_pylist()
+    except (ArrowException, ValueError, OverflowError) as error:
+        raise _damaged(name, error) from error
+
+
+class _JsonText:
+    """JSON values one after another, so that an array of any length takes no more memory than its longest item."""
+
+    def __init__(self, pieces: Iterator[str], name: str) -> None:
+        self._pieces, self._name, self._decoder = pieces, name, json_decoder(name)
+        self._text, self._at, self._line = "", 0, 1
+
+    def in_lines(self) -> Iterator[Any]:
+        while self.next_mark():
+            yield self._value()
+
+    def in_array(self) -> Iterator[Any]:
+        self._at += 1
+        if self.next_mark() != "]":
+            yield self._value()
+            while self.next_mark() == ",":
+                self._at += 1
+                yield self._value()
+        if self.next_mark() != "]":
+            raise self._error(json.JSONDecodeError("Expecting ',' or ']'", self._text, self._at))
+        self._at += 1
+        if self.next_mark():
+            raise self._error(json.JSONDecodeError("Extra data", self._text, self._at))
+
+    def next_mark(self) -> str:
+        """The next character that is not a space, or "" at the end."""
+        while (end := _SPACE.match(self._text, self._at).end()) == len(self._text) and self._read_more():  # type: ignore[union-attr]
+            pass
+        self._at = end
+        return self._text[end : end + 1]
+
+    def _value(self) -> Any:
+        self.next_mark()
+        while True:
+            # Near the end of what has been read, a value or an error may only be the start of something longer.
+            near_end = len(self._text) - 16
+            try:
+                value, end = self._decoder.raw_decode(self._text, self._at)
+                if end < near_end or not self._read_more():
+                    self._at = end
+                    return value
+            except json.JSONDecodeError as error:
+                if not ((error.pos >= near_end or error.msg.startswith("Unterminated")) and self._read_more()):
+                    raise self._error(error) from error
+            except (RecursionError, ValueError) as error:
+                raise self._error(error) from error
+
+    def _read_more(self) -> bool:
+        """At least as much again as is waiting, so that a long value is not parsed over and over."""
+        waiting, more, length = len(self._text) - self._at, [], 0
+        if waiting > RECORD_CHARACTERS:
+            raise too_long(self._name)
+        for piece in self._pieces:
+            more.append(piece)
+            if (length := length + len(piece)) > min(waiting, RECORD_CHARACTERS - waiting):
+                break
+        if length:
+            self._line += self._text.count("\n", 0, self._at)
+            self._text, self._at = "".join([self._text[self._at :], *more]), 0
+        return length > 0
+
+    def _error(self, error: Exception) -> TextError:
+        return json_error(error, self._name, self._line)
