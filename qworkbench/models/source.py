@@ -1,5 +1,6 @@
 """A hub id or a folder that holds a model, read through transformers, with its failures explained."""
 
+import shutil
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import constants, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 from safetensors import SafetensorError
 from transformers import (
@@ -26,7 +28,10 @@ from transformers.utils import cached_file
 from transformers.utils.logging import set_tqdm_hook
 
 from qworkbench.errors import ModelError, QWorkbenchError, first_line, some, warn
-from qworkbench.files import expanded, read_json
+from qworkbench.files import expanded, is_disk_full
+from qworkbench.models.hub_errors import causes, is_unreachable
+from qworkbench.models.model_files import INDEX, WEIGHTS, check_settings, check_weights, no_weights, read_index
+from qworkbench.results.base import size
 
 # While it builds a model, transformers changes process-wide settings, and then puts back what it found.
 _LIBRARY = threading.RLock()
@@ -61,20 +66,59 @@ class Source:
         return self.folder.name if self.folder else self.location
 
     def file(self, name: str) -> Path | None:
-        """One of the model's files, downloaded if need be, or None if it has no such file."""
+        """One of the model's files, downloaded if need be. None if it has no such file, or none is at hand offline."""
         with self._explaining():
             try:
-                return Path(cached_file(self.location, name))
+                return self._fetch(name)
             except OSError as error:
-                if self.folder or "does not appear to have" in str(error) or "offline" in str(error):
+                if is_unreachable(error):
                     return None
                 raise
 
+    def weight_files(self) -> list[Path]:
+        """The model's safetensors files, downloaded if need be. Each is there, whole, and has a sound header."""
+        named = getattr(self.config, "transformers_weights", None)
+        with self._explaining():
+            for name in [named] if named else [WEIGHTS, INDEX]:
+                if found := self.file(name):
+                    break
+            else:
+                self._fetch(name)  # this raises if the hub was only out of reach
+                raise no_weights(self.name, self.folder)
+            paths = self._shards(found) if name.endswith(".json") else [found]
+            for path in paths:
+                check_weights(path, self.name)
+        return paths
+
+    def _shards(self, index: Path) -> list[Path]:
+        names, total = read_index(index, self.name)
+        if not self.folder:
+            held = [try_to_load_from_cache(self.location, name) for name in names]
+            needed = total - sum(Path(path).stat().st_size for path in held if isinstance(path, str))
+            if not all(held) and needed > (free := shutil.disk_usage(index).free):
+                raise _disk_full(f"{self.name} needs {size(needed)} more, and {size(free)} is free")
+        paths = []
+        for name in names:
+            if (path := self._fetch(name)) is None:
+                raise ModelError(f"{self.name} has no file {name}, which its index lists.", "Fetch the model again.")
+            paths.append(path)
+        return paths
+
+    def _fetch(self, name: str) -> Path | None:
+        try:
+            path = cached_file(self.location, name)
+        except OSError as error:
+            if self.folder or "does not appear to have" in str(error):
+                return None
+            raise
+        return Path(path) if path else None
+
     @cached_property
     def config(self) -> PreTrainedConfig:
-        if self.folder and not (self.folder / "config.json").is_file():
-            raise ModelError(f"{self.location} has no config.json.", "Give the folder that holds the model.")
         with self._explaining():
+            if (path := self._fetch("config.json")) is None:
+                raise ModelError(f"{self.location} has no config.json.", "Give the folder that holds the model.")
+            check_settings(path, self.name)
             return AutoConfig.from_pretrained(self.location, trust_remote_code=self.trust_remote_code)
 
     def skeleton(self) -> PreTrainedModel:
@@ -87,10 +131,12 @@ class Source:
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         remedy = "Copy the original's tokenizer files there."
+        if settings := self.file("tokenizer_config.json"):
+            check_settings(settings, self.name)
         try:
             tokenizer = AutoTokenizer.from_pretrained(self.location, trust_remote_code=self.trust_remote_code)
         except Exception as error:
-            if "trust_remote_code" in str(error):
+            if "trust_remote_code" in str(error) or is_unreachable(error) or any(map(is_disk_full, causes(error))):
                 raise self._explained(error) from error
             raise ModelError(f"{self.name} has no readable tokenizer: {first_line(error)}.", remedy) from error
         # Given no files, transformers makes a tokenizer that knows only its special tokens.
@@ -101,12 +147,13 @@ class Source:
     def generation_config(self) -> GenerationConfig | None:
         if (path := self.file("generation_config.json")) is None:
             return None
-        read_json(path)
+        check_settings(path, self.name)
         with self._explaining():
             return GenerationConfig.from_pretrained(self.location)
 
     def float_model(self) -> PreTrainedModel:
         self.generation_config()  # transformers would pass over a damaged one, and lose the stop tokens
+        self.weight_files()
         with self._explaining():
             return complete_model(
                 AutoModelForCausalLM, self.name, self.location, trust_remote_code=self.trust_remote_code
@@ -128,6 +175,8 @@ class Source:
                 f"{name} comes with Python code of its own, which has not been run.",
                 "If you trust its authors, pass trust_remote_code=True (--trust-remote-code).",
             )
+        if any(map(is_disk_full, causes(error))):
+            return _disk_full(f"{name} could not be downloaded")
         if isinstance(cause, GatedRepoError):
             return ModelError(f"{name} is gated.", "Accept its terms on the hub, then run `hf auth login`.")
         if isinstance(cause, RepositoryNotFoundError | HFValidationError):
@@ -135,6 +184,15 @@ class Source:
                 f"{name!r} is neither a folder here nor a model on the hub.",
                 "Check the spelling. For a private model, run `hf auth login`.",
             )
+        if is_unreachable(error):
+            return ModelError(
+                f"The hub cannot be reached, and {name!r} is neither a folder here nor wholly in the cache.",
+                "Unset HF_HUB_OFFLINE, or give a folder."
+                if constants.HF_HUB_OFFLINE
+                else "Connect to the network, or give a folder.",
+            )
+        if "Consistency check failed" in str(error):
+            return ModelError(f"The download of {name} was cut short.", "Try again.")
         if isinstance(cause, SafetensorError):
             return ModelError(f"A weights file of {name} is damaged: {first_line(error)}.", "Fetch it again.")
         if isinstance(error, OSError):
@@ -157,10 +215,18 @@ class Source:
             return "of an unknown version"
 
 
+def _disk_full(what: str) -> ModelError:
+    return ModelError(
+        f"The disk that holds {constants.HF_HUB_CACHE} is full: {what}.", "Make room, or set HF_HOME to another disk."
+    )
+
+
 def complete_model(model_class: Any, name: str, location: str | None, **options: Any) -> PreTrainedModel:
     """`from_pretrained`, except that it stops at a missing weight where transformers would invent one."""
     with in_library():
         options = {"dtype": "auto", "output_loading_info": True, "ignore_mismatched_sizes": True, **options}
+        if location is not None:
+            options["use_safetensors"] = True  # or else transformers would unpickle a .bin file
         model, report = model_class.from_pretrained(location, **options)
     remedy = "Fetch the model again: a file is missing, or belongs to another model."
     if missing := sorted(report["missing_keys"]):
