@@ -2,7 +2,9 @@ import pytest
 import torch
 
 import qworkbench as qw
-from qworkbench.runtime.generation import Sampler, Sampling, _pieces, begin_reply
+from qworkbench.runtime.generation import Sampler, Sampling
+from qworkbench.runtime.steering import Steering
+from qworkbench.text.pieces import Pieces
 from tests.support import study_of
 from tests.tiny import tiny_model
 
@@ -87,8 +89,9 @@ def test_a_reply_ends_at_any_stop_id_and_does_not_show_it(study):
 
 def test_a_character_that_takes_several_tokens_appears_whole(study):
     tokens = study.tokenizer("a雪b").input_ids
-    reply = begin_reply(study._original, [{"role": "user", "content": "Hi"}])
-    assert _pieces(study._original, reply, tokens, None) == ("a", "", "", "雪", "b")
+    assert list(map(Pieces(study.tokenizer).add, tokens)) == ["a", "", "", "雪", "b"]
+    cut = Pieces(study.tokenizer)
+    assert [cut.add(tokens[0]), cut.add(tokens[1]), cut.rest()] == ["a", "", "\ufffd"]
 
 
 @pytest.mark.parametrize("temperature", [0, 1e-30, 0.01, 2])
@@ -110,6 +113,25 @@ def test_sampling_follows_the_distribution():
     torch.testing.assert_close(frequencies(temperature=1), probabilities, rtol=0, atol=0.01)
     torch.testing.assert_close(frequencies(temperature=0.5), (2 * logits[0]).softmax(0), rtol=0, atol=0.01)
     assert frequencies(temperature=1, top_p=0.75).tolist() == pytest.approx([0.625, 0.375, 0, 0], abs=0.01)
+    assert frequencies(temperature=1, top_k=2).tolist() == pytest.approx([0.625, 0.375, 0, 0], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [4, -2, 6, 1]),
+        ({"repetition_penalty": 2}, [4, -4, 3, 1]),
+        ({"repetition_penalty": 2, "counts_prompt": True}, [2, -4, 3, 1]),
+        ({"presence_penalty": 1, "frequency_penalty": 0.5}, [4, -3.5, 4, 1]),
+        ({"stop_after": 3}, [4, -2, 6, 1]),
+        ({"stop_after": 4}, [4, -2, 6, -1e30]),
+        ({"stop_growth": (1, 3.0)}, [4, -2, 6, 9]),
+        ({"bias": {1: 5}, "allowed": (0, 1)}, [4, 3, -torch.inf, -torch.inf]),
+    ],
+)
+def test_steering_changes_the_logits_that_it_names(settings, expected):
+    steered = Steering(**settings).steer(torch.tensor([[4.0, -2, 6, 1]]), [0, 2, 1, 2], start=1, stops=[3])
+    assert steered[0].tolist() == pytest.approx(expected)
 
 
 def test_the_end_of_the_context_is_explained():

@@ -1,6 +1,5 @@
 """Which tokens of a text a variant gets wrong, and which of its layers are to blame for one."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from qworkbench.results.base import ORIGINAL
 from qworkbench.results.chat import Replies, Reply
 from qworkbench.results.tokens import Blame, Guess, TokenDamage
 from qworkbench.text.chats import as_messages, has_template, prompt_ids, templated_ids
+from qworkbench.text.pieces import Pieces
 from qworkbench.text.tokens import check_ids
 
 GUESSES = 5
@@ -64,7 +64,9 @@ def token_damage(original: LoadedModel, variant: PreTrainedModel, text: Any, nam
                 raise non_finite_error(whose, shell.model, given, original.model)
             own += _likeliest(original, log_odds)
         kl += token_kl(*pair).tolist()
-    return TokenDamage(name, colour, tuple(ids), _pieces(original, ids), first, np.array(kl), *map(tuple, guesses))
+    whole = Pieces(original.tokenizer, special=True)
+    pieces = tuple(whole.add(token, last=count == len(ids)) for count, token in enumerate(ids, 1))
+    return TokenDamage(name, colour, tuple(ids), pieces, first, np.array(kl), *map(tuple, guesses))
 
 
 def _likeliest(loaded: LoadedModel, log_odds: Tensor) -> list[tuple[Guess, ...]]:
@@ -73,16 +75,6 @@ def _likeliest(loaded: LoadedModel, log_odds: Tensor) -> list[tuple[Guess, ...]]
         tuple((loaded.tokenizer.decode([token]), odds) for token, odds in zip(*row, strict=True))
         for row in zip(tokens.tolist(), top.exp().tolist(), strict=True)
     ]
-
-
-def _pieces(loaded: LoadedModel, ids: Sequence[int]) -> tuple[str, ...]:
-    """What each token adds to the text. A character that takes several tokens goes to the last of them."""
-    pieces, shown = [], 0
-    for count in range(1, len(ids) + 1):
-        text = loaded.tokenizer.decode(ids[:count], clean_up_tokenization_spaces=False)
-        pieces.append((text if count == len(ids) else text.rstrip("\ufffd"))[shown:])
-        shown += len(pieces[-1])
-    return tuple(pieces)
 
 
 def blame_layers(

@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessor, TopPLogitsWarper
+from transformers import LogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from qworkbench.errors import SettingError, real_number, whole_number
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.results.chat import Message, Reply
 from qworkbench.runtime.choosing import borrowed_decoder
+from qworkbench.runtime.steering import Steering
 from qworkbench.text.chats import has_template, prompt_ids
+from qworkbench.text.pieces import Pieces
 
 # A decoder writes only this many at a time, so that several models can take turns on one thread.
 TOKENS_PER_TURN = 4
@@ -28,12 +30,16 @@ class Sampling:
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int = 0
+    top_k: int | None = None
+    steering: Steering | None = None
 
     def __post_init__(self) -> None:
         whole_number("max_new_tokens", self.max_new_tokens, 1)
         real_number("temperature", self.temperature, 0)
         real_number("top_p", self.top_p, 0, 1)
         whole_number("seed", self.seed, 0, 2**63 - 1)
+        if self.top_k is not None:
+            whole_number("top_k", self.top_k, 1)
 
 
 class BadLogits(Exception):
@@ -47,17 +53,23 @@ class Sampler(LogitsProcessor):
     models' predictions do, and never because one of them drew a different random number.
     """
 
-    def __init__(self, sampling: Sampling) -> None:
+    def __init__(self, sampling: Sampling, start: int = 0, stops: Sequence[int] = ()) -> None:
+        """Steering needs the prompt's length, `start`, and the tokens that end a reply."""
         self.sampling = sampling
+        self.start, self.stops = start, stops
         self.generator = torch.Generator().manual_seed(int(sampling.seed))
 
     def __call__(self, ids: Any, logits: Tensor) -> Tensor:
         logits = logits.float()
         if not math.isfinite(logits.max()):
             raise BadLogits(torch.atleast_2d(torch.as_tensor(ids)))
+        if steering := self.sampling.steering:
+            logits = steering.steer(logits, ids if isinstance(ids, list) else ids[0].tolist(), self.start, self.stops)
         if self.sampling.temperature == 0:
             return logits
         logits = (logits - logits.max()) / max(self.sampling.temperature, 1e-6)
+        if self.sampling.top_k:
+            logits = TopKLogitsWarper(self.sampling.top_k)(ids, logits)
         if self.sampling.top_p < 1:
             logits = TopPLogitsWarper(self.sampling.top_p)(ids, logits)
         waits = torch.empty(logits.shape, dtype=torch.float32).exponential_(generator=self.generator)
@@ -80,7 +92,9 @@ def stream_reply(loaded: LoadedModel, reply: Reply, sampling: Sampling) -> Itera
     limit = sampling.max_new_tokens
     if loaded.context:
         limit = min(limit, loaded.context - start)
-    stops, sampler = _stop_ids(loaded), Sampler(sampling)
+    stops = stop_ids(loaded)
+    sampler = Sampler(sampling, start, stops)
+    text = Pieces(loaded.tokenizer, reply.prompt_ids if reply.mode == "completion" else ())
     tokens: list[int] = []
     timed_tokens, seconds = 0, 0.0
 
@@ -94,10 +108,12 @@ def stream_reply(loaded: LoadedModel, reply: Reply, sampling: Sampling) -> Itera
                 timed_tokens, seconds = timed_tokens + len(new), seconds + time.perf_counter() - began
             tokens += new
             finish = "stop" if tokens[-1] in stops else "length" if len(tokens) >= limit else None
+            pieces = [text.add(token) for token in new[:-1]]
+            pieces.append(text.rest() if finish == "stop" else text.add(new[-1], last=finish is not None))
             reply = replace(
                 reply,
                 token_ids=tuple(tokens),
-                pieces=_pieces(loaded, reply, tokens, finish),
+                pieces=(*reply.pieces, *pieces),
                 finish=finish,
                 tokens_per_second=timed_tokens / seconds if timed_tokens else None,
                 path=decoder.path,
@@ -108,27 +124,7 @@ def stream_reply(loaded: LoadedModel, reply: Reply, sampling: Sampling) -> Itera
     yield reply
 
 
-def _stop_ids(loaded: LoadedModel) -> list[int]:
+def stop_ids(loaded: LoadedModel) -> list[int]:
     configured = loaded.model.generation_config.eos_token_id
     ids = [*(configured if isinstance(configured, list | tuple) else [configured]), loaded.tokenizer.eos_token_id]
     return list(dict.fromkeys(int(token) for token in ids if token is not None))
-
-
-def _pieces(loaded: LoadedModel, reply: Reply, tokens: list[int], finish: str | None) -> tuple[str, ...]:
-    """What each token adds to the text. Tokens cannot be decoded one by one: a character may take several,
-    and some tokenizers drop the space before the first."""
-    lead = list(reply.prompt_ids[-4:]) if reply.mode == "completion" else []
-
-    def text_of(count: int) -> str:
-        return loaded.tokenizer.decode(
-            lead + tokens[:count], skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
-
-    pieces = list(reply.pieces)
-    shown = len(text_of(0)) + len(reply.text)
-    for count in range(len(pieces) + 1, len(tokens) + 1):
-        last = finish is not None and count == len(tokens)
-        text = text_of(count - 1 if last and finish == "stop" else count)
-        pieces.append((text if last else text.rstrip("\ufffd"))[shown:])
-        shown += len(pieces[-1])
-    return tuple(pieces)
