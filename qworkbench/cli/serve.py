@@ -1,0 +1,102 @@
+"""`qworkbench serve`: one model over HTTP, in LightLLM's shapes and OpenAI's."""
+
+import ipaddress
+import socket
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+from importlib.util import find_spec
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from qworkbench.cli.foreign import Foreign, also_reading
+from qworkbench.cli.options import Device, Dtype, Json, Trust, print_json
+from qworkbench.errors import NumericalError, SettingError, warn
+
+USUAL_TOKENS = 16384
+SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
+_QUANTIZE_FIRST = "Make the checkpoint with `qworkbench quantize`, and serve that."
+LIGHTLLM = {
+    "--running-max-req-size": Foreign("--max-requests"),
+    "--max-req-total-len": Foreign("--max-tokens"),
+    "--data-type": Foreign("--dtype"),
+    **dict.fromkeys(["--tp", "--dp"], Foreign(remedy="A model is served from one device.", harmless=["1"])),
+    **dict.fromkeys(["--quant-type", "--quant-cfg", "--mode"], Foreign(remedy=_QUANTIZE_FIRST, harmless=["none"])),
+    "--eos-id": Foreign(remedy="Set eos_token_id in the model's generation_config.json."),
+    "--tokenizer-mode": Foreign(harmless=["fast", "auto"]),
+    **dict.fromkeys(["--max-total-token-num", "--mem-fraction", "--batch-max-tokens", "--nccl-port"], Foreign()),
+}
+SETTINGS = {"cls": also_reading(LIGHTLLM)}
+
+
+def serve(
+    model: Annotated[str | None, Argument(help="A hub id or a folder, quantized or not.")] = None,
+    model_dir: Annotated[str | None, Option(hidden=True)] = None,
+    host: Annotated[str, Option(help="The address to listen on. The default serves only this machine.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    model_name: Annotated[str | None, Option(help="What clients see. By default, the id or the folder's name.")] = None,
+    max_requests: Annotated[int, Option(min=1, help="Running and waiting. Any more are told it is busy.")] = 32,
+    max_tokens: Annotated[
+        int | None, Option(min=2, help=f"In a prompt and its reply. By default the context, up to {USUAL_TOKENS}.")
+    ] = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    trust_remote_code: Trust = False,
+    as_json: Json = False,
+) -> None:
+    """Answer LightLLM's and OpenAI's HTTP requests, until Ctrl-C."""
+    if not (where := model or model_dir) or (model and model_dir):
+        raise SettingError("The server needs one model.", "Write `qworkbench serve MODEL`.")
+    if missing := [name for name in ("fastapi", "uvicorn") if find_spec(name) is None]:
+        raise SettingError(f"Serving needs {' and '.join(missing)}.", "Run `pip install 'qworkbench[serve]'`.")
+
+    # A port that is taken should stop us before the model is loaded. Clients that come early wait to be accepted.
+    with _listen(host, port) as listener:
+        from qworkbench.compat.server.app import Server
+        from qworkbench.compat.server.served import Limits, Served
+        from qworkbench.variant import load
+
+        dtype = dtype and SHORT_DTYPES.get(dtype, dtype)
+        loaded = load(where, device=device, dtype=dtype, trust_remote_code=trust_remote_code)._loaded
+        if max_tokens and loaded.context and max_tokens > loaded.context:
+            warn([f"{loaded.name} reads at most {loaded.context:,} tokens, so that is the limit."])
+        limits = Limits(max_requests, min(max_tokens or USUAL_TOKENS, loaded.context or sys.maxsize))
+        served = Served(loaded, model_name or loaded.name, limits)
+        _warm_up(loaded)
+
+        address, port = listener.getsockname()[:2]
+        if not ipaddress.ip_address(address).is_loopback:
+            warn(["There is no password: anyone who can reach this address can use the model."])
+        url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        print(
+            f"Serving {served.name} at {url}. Ctrl-C stops it.\nLimits: {limits.requests} requests at once, "
+            f"{limits.tokens:,} tokens in a prompt and its reply, {limits.body_bytes:,} bytes in a body.",
+            file=sys.stderr,
+        )
+        if as_json:
+            print_json({"url": url, "model": served.name, "limits": asdict(limits)})
+            sys.stdout.flush()
+        with suppress(KeyboardInterrupt):
+            Server(served).run([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    if not host.strip():  # to a socket, that means every address
+        raise SettingError("--host is empty.", "Leave it out to serve only this machine.")
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, TypeError) as error:
+        reason = str(getattr(error, "strerror", None) or error).split(" (")[0]
+        raise SettingError(f"Cannot listen on {host}:{port}: {reason}.", "Give another --port or --host.") from error
+
+
+def _warm_up(loaded: Any) -> None:
+    """Kernels are compiled and checked now, so that the first client does not wait for that."""
+    from qworkbench.runtime.completion import Completion, complete
+    from qworkbench.runtime.generation import Sampling
+
+    try:
+        list(complete(loaded, Completion(loaded.tokenizer("Hello there").input_ids, Sampling(2))))
+    except NumericalError as error:
+        warn([str(error)])

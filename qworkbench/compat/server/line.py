@@ -1,0 +1,87 @@
+"""Requests wait in line for the one thread that runs the model, so that the server's own thread is always free."""
+
+import asyncio
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+from qworkbench.compat.server.served import Served
+from qworkbench.runtime.completion import Completion, Token, complete
+
+
+class Refusal(Exception):
+    """A request that ends with this HTTP status, though nothing is wrong with its fields."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Ticket:
+    """A request's place in line. Tokens pile up here, so a client that reads slowly does not hold the model."""
+
+    def __init__(self) -> None:
+        self.left = threading.Event()
+        self.arrivals: asyncio.Queue[tuple[int, Token] | Exception] = asyncio.Queue()
+
+    async def next(self) -> tuple[int, Token]:
+        """The next token, and the index of the answer that it belongs to."""
+        if isinstance(arrival := await self.arrivals.get(), Exception):
+            raise arrival
+        return arrival
+
+
+class Line:
+    """Only `_write` runs on the model's thread. The rest belongs to the event loop, and so needs no lock."""
+
+    def __init__(self, served: Served) -> None:
+        self._served = served
+        self._thread = ThreadPoolExecutor(1, "model")
+        self._work: dict[Ticket, asyncio.Future[None]] = {}
+        self._closed = False
+
+    def __len__(self) -> int:
+        return len(self._work)
+
+    def check_room(self) -> None:
+        if self._closed:
+            raise Refusal(503, "The server is stopping.")
+        if len(self) >= self._served.limits.requests:
+            raise Refusal(503, f"The server is busy: it has {len(self)} requests, which is its limit. Try again soon.")
+
+    def join(self, completions: Sequence[Completion]) -> Ticket:
+        self.check_room()
+        ticket, loop = Ticket(), asyncio.get_running_loop()
+        self._work[ticket] = loop.run_in_executor(self._thread, self._write, completions, ticket, loop)
+        return ticket
+
+    def leave(self, ticket: Ticket, reason: Refusal) -> None:
+        """If the model is writing for this ticket, it stops after the token in hand."""
+        if (work := self._work.pop(ticket, None)) is not None:
+            ticket.left.set()
+            work.cancel()
+            ticket.arrivals.put_nowait(reason)
+
+    async def close(self) -> None:
+        self._closed = True
+        for ticket in list(self._work):
+            self.leave(ticket, Refusal(503, "The server is stopping."))
+        await asyncio.to_thread(self._thread.shutdown)
+
+    def _write(self, completions: Sequence[Completion], ticket: Ticket, loop: asyncio.AbstractEventLoop) -> None:
+        try:
+            for index, completion in enumerate(completions):
+                with closing(complete(self._served.loaded, completion)) as tokens:
+                    for token in tokens:
+                        if ticket.left.is_set():
+                            return
+                        last = bool(token.finish) and index == len(completions) - 1
+                        loop.call_soon_threadsafe(self._deliver, ticket, (index, token), last)
+        except Exception as error:  # it is this request's alone
+            loop.call_soon_threadsafe(self._deliver, ticket, error, True)
+
+    def _deliver(self, ticket: Ticket, arrival: tuple[int, Token] | Exception, last: bool) -> None:
+        if last:  # the place is free by the time that the client hears, and asks again
+            self._work.pop(ticket, None)
+        ticket.arrivals.put_nowait(arrival)
