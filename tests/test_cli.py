@@ -36,7 +36,7 @@ def test_quantize_perplexity_and_chat_give_what_python_does(run, tiny_folder, tm
 
 
 def test_chat_without_a_prompt_holds_a_conversation(run, tiny_folder, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("One\n\nTwo\n"))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("One\r\nTwo\n\nNever read\n"))
     output = run("chat", tiny_folder, "--max-new-tokens", 5).out
     study = qw.Study(tiny_folder)
     first = study.chat("One", max_new_tokens=5)

@@ -1,73 +1,91 @@
-"""`qworkbench chat`: one prompt or a conversation, with one model or several."""
+"""`qworkbench chat`: one prompt or a conversation, with one model or several. It takes FastChat's flags too."""
 
-import sys
-from collections.abc import Iterator
-from dataclasses import replace
+import os
 from typing import Annotated
 
 from typer import Argument, Option
 
+from qworkbench.cli.foreign import Foreign, also_reading
 from qworkbench.cli.options import Device, Dtype, Json, Trust, print_json
-from qworkbench.errors import SettingError, warn
-from qworkbench.progress import Progress, reporting
+from qworkbench.cli.terminal import STYLES
+from qworkbench.errors import SettingError, choices, real_number, warn
+from qworkbench.progress import reporting
+
+_KERNEL_SETTINGS = ("exllama-max-seq-len", "exllama-gpu-split", "xft-max-seq-len", "xft-dtype")
+_SWITCHES = ("mouse", "gptq-act-order", "enable-exllama", "exllama-cache-8bit", "enable-xft")
+FASTCHAT = {
+    "--revision": Foreign(remedy="Fetch it with `hf download --revision`, and give its folder.", harmless=["main"]),
+    "--num-gpus": Foreign(remedy="A chat runs on one device.", harmless=["1"]),
+    "--cpu-offloading": Foreign(remedy="Give --device cpu, or a smaller checkpoint.", takes_value=False),
+    "--conv-template": Foreign(remedy="Leave it out: each model is prompted through its tokenizer's own template."),
+    "--judge-sent-end": Foreign(remedy="Leave it out: a reply ends at the model's stop token.", takes_value=False),
+    **dict.fromkeys(["--gptq-ckpt", "--awq-ckpt"], Foreign(remedy="Give the quantized folder as the model.")),
+    # A checkpoint says these itself.
+    **dict.fromkeys(["--gptq-wbits", "--awq-wbits"], Foreign(harmless=["16"])),
+    **dict.fromkeys(["--gptq-groupsize", "--awq-groupsize"], Foreign(harmless=["-1"])),
+    **{f"--{name}": Foreign() for name in ("max-gpu-memory", *_KERNEL_SETTINGS)},
+    **{f"--{name}": Foreign(takes_value=False) for name in _SWITCHES},
+}
+SETTINGS = {"cls": also_reading(FASTCHAT)}
 
 
 def chat(
-    models: Annotated[list[str], Argument(help="Hub ids or folders, quantized or not.")],
-    prompt: Annotated[str | None, Option(help="Answer this and stop. Without it, read prompts line by line.")] = None,
-    max_new_tokens: Annotated[int, Option(help="The longest reply.")] = 128,
+    models: Annotated[list[str] | None, Argument(help="Hub ids or folders, quantized or not.")] = None,
+    model_path: Annotated[list[str] | None, Option(help="Another way to name a model. May be repeated.")] = None,
+    prompt: Annotated[str | None, Option(help="Answer this and stop. Without it, hold a conversation.")] = None,
+    max_new_tokens: Annotated[int, Option(help="The longest reply.")] = 512,
     temperature: Annotated[float, Option(help="0 always takes the most likely token.")] = 0.0,
+    top_p: Annotated[float, Option(help="Sample from the likeliest tokens that add up to this.")] = 1.0,
+    repetition_penalty: Annotated[float, Option(help="Above 1, tokens that have appeared are less likely.")] = 1.0,
     seed: Annotated[int, Option(help="Shared by all the models.")] = 0,
+    system: Annotated[str | None, Option("--conv-system-msg", help="The system message.")] = None,
+    no_history: Annotated[bool, Option("--no-history", help="Answer each prompt by itself.")] = False,
+    style: Annotated[str, Option(help="simple, rich (Markdown) or programmatic.")] = "simple",
+    multiline: Annotated[bool, Option("--multiline", help="Ctrl-D sends a prompt, and Enter does not.")] = False,
+    debug: Annotated[bool, Option("--debug", help="Show what each model read, and its speed.")] = False,
+    load_8bit: Annotated[bool, Option("--load-8bit", help="Round each model to 8 bits as it is loaded.")] = False,
+    gpus: Annotated[str | None, Option(hidden=True)] = None,
     device: Device = None,
     dtype: Dtype = None,
     trust_remote_code: Trust = False,
     as_json: Json = False,
 ) -> None:
     """Talk to one model, or to several side by side."""
+    if not (names := [*(models or []), *(model_path or [])]):
+        raise SettingError("There is no model to talk to.", "Write `qworkbench chat MODEL`.")
     if as_json and prompt is None:
         raise SettingError("--json prints one object, so it needs --prompt.", "Add --prompt TEXT.")
+    if style not in STYLES:
+        raise SettingError(f"There is no style {style!r}.", choices(style, STYLES))
+    if gpus:  # this has to come before torch
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["ZE_AFFINITY_MASK"] = gpus
 
-    from qworkbench.runtime.chat import converse
+    from qworkbench.cli.conversing import Chat
+    from qworkbench.compat.fastchat import Conversation, load_in_8_bits
     from qworkbench.runtime.generation import Sampling
+    from qworkbench.runtime.steering import STRONGEST, Steering
+    from qworkbench.text.chats import as_messages
     from qworkbench.variant import load
 
-    sampling = Sampling(max_new_tokens, temperature, seed=seed)
+    real_number("repetition_penalty", repetition_penalty, 1 / STRONGEST, STRONGEST)
+    steering = None if repetition_penalty == 1 else Steering(repetition_penalty, counts_prompt=True)
+    sampling = Sampling(max_new_tokens, temperature, top_p, seed, steering=steering)
+    if prompt is not None:
+        as_messages(prompt)
+    opened = load_in_8_bits if load_8bit else load
     loaded = {
-        name: load(name, device=device, dtype=dtype, trust_remote_code=trust_remote_code)._loaded
-        for name in dict.fromkeys(models)
+        name: opened(name, device=device, dtype=dtype, trust_remote_code=trust_remote_code)._loaded
+        for name in dict.fromkeys(names)
     }
-    replies = None
-    for text in _typed_prompts() if prompt is None else [prompt]:
-        alone = len(loaded) == 1 and not as_json
-        with reporting(_Typewriter() if alone else None, delay=0) as report:
-            replies = converse(loaded, text, replies, sampling, {}, report)
-        if as_json:
-            fields = ("text", "mode", "finish", "tokens_per_second", "path")
-            rows = [{"model": name} | {key: getattr(replies[name], key) for key in fields} for name in models]
-            print_json({"replies": rows, "notices": replies.notices})
-        else:
-            print("" if alone else replace(replies, notices=()), flush=True)
+    talk = Chat(loaded, sampling, STYLES[style](multiline), Conversation(loaded, system), not no_history, debug)
+    if prompt is None:
+        talk.run()
+    elif not as_json:
+        talk.show_answer(prompt)
+    else:
+        with reporting(None, delay=0) as report:
+            replies = talk.answer(prompt, report)
+        fields = ("text", "mode", "finish", "tokens_per_second", "path")
+        rows = [{"model": name} | {key: getattr(replies[name], key) for key in fields} for name in names]
+        print_json({"replies": rows, "notices": replies.notices})
         warn(replies.notices)
-
-
-def _typed_prompts() -> Iterator[str]:
-    print("Type a prompt and press Enter. Ctrl-D ends the conversation.", file=sys.stderr)
-    while True:
-        try:
-            line = input("> " if sys.stdin.isatty() else "")
-        except EOFError:
-            return
-        if line.strip():
-            yield line
-
-
-class _Typewriter:
-    """Prints a single model's reply as it grows."""
-
-    def __init__(self) -> None:
-        self._printed = 0
-
-    def __call__(self, event: Progress) -> None:
-        (reply,) = event.partial.values()
-        print(reply.text[self._printed :], end="", flush=True)
-        self._printed = len(reply.text)

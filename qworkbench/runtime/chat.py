@@ -22,7 +22,18 @@ def converse(
     report: OnProgress,
 ) -> Replies:
     messages = as_messages(prompt)
-    replies = {name: begin_reply(loaded, [*_history(after, name), *messages]) for name, loaded in models.items()}
+    return answer(models, {name: [*_history(after, name), *messages] for name in models}, sampling, colours, report)
+
+
+def answer(
+    models: Mapping[str, LoadedModel],
+    conversations: Mapping[str, Sequence[Message]],
+    sampling: Sampling,
+    colours: Mapping[str, int],
+    report: OnProgress,
+) -> Replies:
+    """Each model's reply to its own conversation."""
+    replies = {name: begin_reply(loaded, conversations[name]) for name, loaded in models.items()}
     streams = {name: stream_reply(models[name], reply, sampling) for name, reply in replies.items()}
 
     def so_far() -> Replies:
