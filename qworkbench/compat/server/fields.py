@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from qworkbench.errors import SettingError, real_number, whole_number
-from qworkbench.files import decode, parse_json
+from qworkbench.files import decode, json_decoder, json_error
 
 
 class Fields:
@@ -20,11 +20,13 @@ class Fields:
     @classmethod
     def of_body(cls, body: bytes) -> "Fields":
         """The content type is not looked at, since `curl -d` calls everything a form."""
-        record = parse_json(decode(body, "The body")[0], "The body")
         try:
+            record = json_decoder("The body").decode(decode(body, "The body")[0])
             json.dumps(record, ensure_ascii=False).encode()
         except UnicodeEncodeError:
             raise SettingError("The body escapes half of a character.", "Send both of its surrogates.") from None
+        except (RecursionError, ValueError) as error:
+            raise SettingError(json_error(error, "The body").cause, "Send one JSON object.") from None
         return cls(record, "The body")
 
     @property
