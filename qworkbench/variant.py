@@ -100,8 +100,8 @@ class Variant(Shown):
     def save(self, folder: str | PathLike[str], *, format: str | None = None, overwrite: bool = False) -> Saved:
         """Write a checkpoint that stands alone. The folder appears only once it has been reloaded and checked.
 
-        format: "compressed-tensors", "gptq" or "dense". By default, compressed-tensors where it can
-        hold the model, and the GPTQ layout for the `Conv1D` layers of GPT-2.
+        format: "compressed-tensors", "gptq", "awq", "qworkbench" or "dense". By default, the first of
+        compressed-tensors, the GPTQ layout and our own that holds the variant.
         """
         saved = write_checkpoint(self._loaded, self._provenance, Path(folder), format, overwrite)
         warn(saved.notices)

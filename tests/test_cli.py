@@ -105,7 +105,7 @@ def test_gpt2_is_saved_without_naming_a_format(run, tmp_path):
         (["--method", "gtpq"], "Did you mean 'gptq'"),
         (["--set", "dampng=1"], "Did you mean 'damping'"),
         (["--set", "damping"], "gives no value"),
-        (["--grid", "nf4"], "Use the format 'dense'"),
+        (["--grid", "nf4", "--format", "gptq"], "has no grid nf4"),
         (["--recipe", "nope"], "neither a recipe"),
         (["--format", "onnx"], "no format 'onnx'"),
         (["--format", "gptq", "--bits", 6], "not 6"),

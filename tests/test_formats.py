@@ -133,12 +133,13 @@ def test_e4_config_scales_and_floats_agree_on_the_sources_dtype(dtype, tmp_path)
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_e5_e6_each_output_says_what_it_is_and_is_the_size_that_was_planned(study, format, symmetric, tmp_path):
-    recipe = qw.Recipe(bits=3, group_size=32, symmetric=symmetric, skip="k_proj")
+    bits = 4 if format == "awq" else 3
+    recipe = qw.Recipe(bits=bits, group_size=32, symmetric=symmetric, skip="k_proj")
     plan, variant = study.plan(recipe, format=format), study.quantize(recipe)
     saved = variant.save(tmp_path / "out", format=format)
-    assert sum(tensor.nbytes for tensor in load_file(saved.path / "model.safetensors").values()) == plan.bytes
+    assert sum(tensor.nbytes for tensor in load_file(*saved.path.glob("*.safetensors")).values()) == plan.bytes
     assert saved.bytes == sum(path.stat().st_size for path in saved.path.iterdir())
-    assert variant.bits_per_weight == plan.bits_per_weight == 3 + (32 + (0 if symmetric else 3)) / 32
+    assert variant.bits_per_weight == plan.bits_per_weight == bits + (32 + (0 if symmetric else bits)) / 32
 
     kind, reloaded = "simulated" if format == "dense" else "packed", qw.load(saved.path)
     assert saved.kind == reloaded.kind == json.loads((saved.path / "qworkbench.json").read_text())["kind"] == kind
@@ -175,7 +176,7 @@ def edit(path, old, new):
         (lambda f: drop(f, "model.layers.1.mlp.up_proj.weight_packed"), r"layers\.1\.mlp\.up_proj"),
         (lambda f: edit(f / "config.json", '"num_bits": 4', '"num_bits": 3'), "not that of 3-bit codes"),
         (lambda f: edit(f / "config.json", '"group_size": 64', '"group_size": 32'), "do not match the config"),
-        (lambda f: edit(f / "config.json", '"compressed-tensors"', '"awq"'), "'awq', which is not read"),
+        (lambda f: edit(f / "config.json", '"compressed-tensors"', '"hqq"'), "'hqq', which is not read"),
         (lambda f: edit(f / "qworkbench.json", '"version": 1', '"version": 9'), "version 9.*Upgrade"),
         (lambda f: (f / "generation_config.json").write_text("{"), "not valid JSON"),
         (lambda f: (f / "qworkbench.json").write_text("{}"), "damaged"),

@@ -71,7 +71,7 @@ def test_gpt2_is_planned_for_the_layout_that_holds_it():
     study = study_of("gpt2")
     assert study.plan().format == "gptq"
     assert "Conv1D" in study.plan(format="compressed-tensors").conflicts[0]
-    assert "only as 'dense'" in study.plan(qw.Recipe(bits=5)).notices[0]
+    assert "our own layout" in study.plan(qw.Recipe(bits=5)).notices[0]
 
 
 def test_r1_too_little_memory_fails_early_with_advice(study, monkeypatch):

@@ -32,7 +32,7 @@ def test_e1_e2_e3_an_export_stands_alone_in_a_new_process(tmp_path):
     moved = (tmp_path / "first").rename(tmp_path / "moved")
     assert not any(str(tmp_path) in path.read_text() for path in moved.glob("*.json"))
 
-    script = FORMATS["compressed-tensors"].usage(str(moved), {})
+    script = FORMATS["compressed-tensors"].usage(str(moved))
     script += f"""
 import json, qworkbench as qw
 ours = qw.load({str(moved)!r}, device="cpu")
@@ -128,7 +128,9 @@ def test_a_failed_save_leaves_the_old_folder_whole(study, tmp_path, monkeypatch,
 def test_a_checkpoint_that_reloads_wrongly_is_not_called_saved(study, tmp_path, monkeypatch):
     format = FORMATS["compressed-tensors"]
     encode = format.encode
-    monkeypatch.setattr(format, "encode", lambda weight: encode(weight) | {"weight_scale": weight.grid.scales * 1.01})
+    monkeypatch.setattr(
+        format, "encode", lambda weight, _: encode(weight) | {"weight_scale": weight.grid.scales * 1.01}
+    )
     with pytest.raises(qw.QWorkbenchError, match=r"differs from the variant in model\.layers\.0"):
         study.quantize(RTN).save(tmp_path / "out")
     assert not list(tmp_path.iterdir())

@@ -56,12 +56,10 @@ def test_every_method_gives_a_working_checkpoint_that_its_recipe_makes_again(fam
 def test_other_grids_are_planned_measured_and_saved_as_dense(study, grid, tmp_path):
     recipe = qw.Recipe(grid=grid, overrides={"down_proj": {"grid": "fp8"}})
     plan, variant = study.plan(recipe), study.quantize(recipe)
-    assert plan.bits_per_weight == variant.bits_per_weight and "only as 'dense'" in plan.notices[0]
+    assert plan.bits_per_weight == variant.bits_per_weight
     assert {layer.scheme.grid for layer in packed_layers(variant.model).values()} == {grid, "fp8"}
     detail = study.layer_detail(variant, "0.mlp.up_proj")
     assert set(detail.rounded_group) <= set(detail.group_levels) and detail.plot()
-    with pytest.raises(qw.QWorkbenchError, match="only for integer grids"):
-        variant.save(tmp_path / "out")
     reloaded = qw.load(variant.save(tmp_path / "out", format="dense").path, device="cpu")
     torch.testing.assert_close(logits(reloaded.model), plain_logits(variant.model))
 
@@ -118,6 +116,6 @@ def test_e5_what_is_simulated_says_so_and_is_not_saved_without_it(study, setting
     recipe = qw.Recipe(method="quarot", **settings)
     variant = study.quantize(recipe)
     assert variant.kind == "simulated" and variant.notices[0].startswith("Simulated")
-    assert "No format here holds" in study.plan(recipe, format="dense").conflicts[0]
-    with pytest.raises(qw.QWorkbenchError, match="No format here holds"):
+    assert "dense cannot hold" in study.plan(recipe, format="dense").conflicts[0]
+    with pytest.raises(qw.QWorkbenchError, match="dense cannot hold"):
         variant.save(tmp_path / "out", format="dense")

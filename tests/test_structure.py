@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import qworkbench as qw
-from qworkbench.formats.writing import READ_BY_TRANSFORMERS
+from qworkbench.formats.compressed_tensors import READ_BY_TRANSFORMERS
 from qworkbench.models.hooks import input_of
 from qworkbench.models.shell import Shell, moved
 from qworkbench.models.structure import find_structure

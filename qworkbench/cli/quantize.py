@@ -33,7 +33,7 @@ def quantize(
     calibration: Annotated[str | None, Option(help=TEXT_HELP)] = None,
     samples: Annotated[int | None, Option(help="Calibration windows. By default, 32.")] = None,
     seq_len: Annotated[int | None, Option(help="Tokens in each. By default, 512.")] = None,
-    format: Annotated[str | None, Option(help="compressed-tensors (the default), gptq or dense.")] = None,
+    format: Annotated[str | None, Option(help="compressed-tensors, gptq, awq, qworkbench or dense.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a checkpoint at --out.")] = False,
     device: Device = None,
     dtype: Dtype = None,

@@ -1,121 +1,234 @@
-"""compressed-tensors' `pack-quantized` layout, which transformers and vLLM read.
+"""compressed-tensors, which transformers and vLLM read. It has a layout for each kind of number.
 
-Its codes are signed, and packed after adding 2^(b−1): that gives exactly our unsigned codes.
+Its integers are signed, and packed after adding 2^(b−1): that gives exactly our unsigned codes. Its floats are a
+sign and a size, where our codes count up from the lowest level.
 """
 
-import re
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import regex  # type: ignore[import-untyped]  # unlike `re`, it can give up on an endless pattern
 import torch
 from torch import Tensor
 
 from qworkbench.errors import some
-from qworkbench.formats.format import Contents, PackedFormat
+from qworkbench.formats.cargo import Cargo
+from qworkbench.formats.declared import can_declare, declaration, declared_rounding, input_tensors
+from qworkbench.formats.format import PackedFormat, unscattered
 from qworkbench.models.structure import Layer
+from qworkbench.quant.activations import Rounding
 from qworkbench.quant.grid import Grid, QuantizedWeight
+from qworkbench.quant.levels import TABLES
 from qworkbench.quant.packing import pack, unpack, words_for
 from qworkbench.recipe import Scheme
 
-LAYOUT = "pack-quantized"
+# The families whose packed checkpoints the tests load with stock transformers. Some others fail there.
+READ_BY_TRANSFORMERS = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma2", "phi3", "gpt_neox", "opt")
+PACKED_EMBEDDINGS = "transformers stops with an error at packed embeddings, which a tied head has too."
+BLOCK_SETTINGS = {
+    "nvfp4": {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn", "zp_dtype": "torch.float8_e4m3fn"},
+    "mxfp4": {"scale_dtype": "torch.uint8", "zp_dtype": "torch.uint8"},
+}
+PATTERN_SECONDS = 1.0
 
 
 class CompressedTensors(PackedFormat):
     name = "compressed-tensors"
-    summary = "Packed, for transformers and vLLM"
+    summary = "Packed: integers of any widths, FP8, NVFP4 or MXFP4, and 8-bit activations"
+    grids = ("int", "fp8", "nvfp4", "mxfp4")
     install = " compressed-tensors"
-    marker = "weight_packed"
+    markers = ("weight_packed", "weight_scale")
 
-    def conflicts(self, contents: Contents) -> list[str]:
-        if names := [layer.name for layer in contents if layer.conv1d]:
-            return [
+    def conflicts(self, cargo: Cargo) -> list[str]:
+        conflicts = [*super().conflicts(cargo), *unscattered(self.name, cargo)]
+        if names := [layer.name for layer in cargo.layers if layer.conv1d]:
+            conflicts.append(
                 f"compressed-tensors cannot hold Conv1D layers ({some(names, 1)}): transformers would load "
-                "them as random weights. Use the format 'gptq' or 'dense'."
-            ]
+                "them as random weights. Use the format 'gptq' or 'gguf'."
+            )
+        return conflicts
+
+    def unheld(self, cargo: Cargo) -> list[str]:
+        packed = {layer.name for layer in cargo.layers}
+        if all(name in packed and can_declare(rounding) for name, rounding in cargo.roundings.items()):
+            return [*cargo.extras]
+        return ["activations other than symmetric int8 or fp8, with a scale for each token or layer", *cargo.extras]
+
+    def cautions(self, cargo: Cargo) -> list[str]:
+        if cargo.has_packed_embeddings:
+            return [f"{PACKED_EMBEDDINGS} qw.load reads them. For transformers, leave them in float, or use 'dense'."]
+        if (family := cargo.config.model_type) not in READ_BY_TRANSFORMERS:
+            return [f"qw.load reads this. transformers is not known to read a packed {family}: try it, or use 'dense'."]
         return []
 
-    def cautions(self, contents: Contents) -> list[str]:
-        if not any(layer.end == "embeddings" for layer in contents):
-            return []
-        return [
-            "transformers stops with an error at packed embeddings, which a tied head has too. qw.load reads them. "
-            "For transformers, leave them in float, or save as 'dense'."
-        ]
-
     def layer_bytes(self, layer: Layer, scheme: Scheme, dtype: torch.dtype) -> int:
+        if scheme.grid != "int":
+            unit = 4 if scheme.grid == "nvfp4" else 0
+            return scheme.stored_bits(layer.outputs, layer.inputs, 8 * dtype.itemsize) // 8 + unit
         groups = scheme.groups(layer.inputs)
         words = layer.outputs * words_for(layer.inputs, scheme.bits)
         if not scheme.symmetric:
             words += groups * words_for(layer.outputs, scheme.bits)
         return 4 * words + layer.outputs * groups * dtype.itemsize + 2 * torch.int64.itemsize
 
-    def config(self, contents: Contents, float_layers: Sequence[str]) -> dict[str, Any]:
-        members: dict[Scheme, list[str]] = {}
-        for layer, scheme in contents.items():
-            members.setdefault(scheme, []).append(layer.name)
-        by_name = len(members) > 1 or any(layer.end for layer in contents)
-        groups = {
-            f"group_{index}": {
-                "targets": names if by_name else ["Linear"],
-                "format": LAYOUT,
-                "weights": {
-                    "type": "int",
-                    "num_bits": scheme.bits,
-                    "symmetric": scheme.symmetric,
-                    "strategy": "group" if scheme.group_size else "channel",
-                    "group_size": scheme.group_size,
-                },
+    def config(self, cargo: Cargo) -> dict[str, Any]:
+        groups: dict[str, dict[str, Any]] = {}
+        for layer, scheme in cargo.layers.items():
+            rounding = cargo.roundings.get(layer.name)
+            weights = {
+                "type": "int" if scheme.grid == "int" else "float",
+                "num_bits": scheme.bits,
+                "symmetric": scheme.symmetric,
+                "strategy": "group" if scheme.group_size else "channel",
+                "group_size": scheme.group_size,
+                **BLOCK_SETTINGS.get(scheme.grid, {}),
             }
-            for index, (scheme, names) in enumerate(members.items())
-        }
+            group = {"format": _layout(scheme, rounding), "weights": weights}
+            group |= {"input_activations": declaration(rounding)} if rounding else {}
+            groups.setdefault(repr(group), {"targets": [], **group})["targets"].append(layer.name)
+        layouts = {group["format"] for group in groups.values()}
+        by_class = {"targets": ["Linear"]} if len(groups) == 1 and not any(la.end for la in cargo.layers) else {}
         return {
             "quant_method": self.name,
-            "format": LAYOUT,
+            "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
             "quantization_status": "compressed",
-            "config_groups": groups,
-            "ignore": list(float_layers),
+            "config_groups": {f"group_{index}": group | by_class for index, group in enumerate(groups.values())},
+            "ignore": list(cargo.floats),
         }
 
-    def encode(self, weight: QuantizedWeight) -> dict[str, Tensor]:
-        grid, bits = weight.grid, weight.grid.scheme.bits
-        tensors = {
-            "weight_packed": pack(weight.codes, bits),
-            "weight_scale": grid.scales,
-            "weight_shape": torch.tensor(weight.codes.shape),
-        }
+    def encode(self, weight: QuantizedWeight, rounding: Rounding | None = None) -> dict[str, Tensor]:
+        codes, grid, scheme = weight.codes, weight.grid, weight.grid.scheme
+        tensors = {"weight_scale": grid.scales, **input_tensors(rounding)}
+        if scheme.grid == "fp8":
+            return tensors | {"weight": _signed(codes, scheme).view(torch.float8_e4m3fn)}
+        if scheme.grid != "int":
+            nibbles = _signed(codes, scheme)
+            tensors["weight_packed"] = nibbles[:, ::2] | nibbles[:, 1::2] << 4
+            if scheme.grid == "mxfp4":
+                return tensors | {"weight_scale": grid.scales.view(torch.uint8)}
+            return tensors | {"weight_global_scale": torch.tensor([1 / grid.unit], dtype=torch.float32)}
+        if _layout(scheme, rounding) == "int-quantized":
+            return tensors | {"weight": (codes ^ 128).view(torch.int8)}
         if grid.zeros is not None:
-            tensors["weight_zero_point"] = pack(grid.zeros.T, bits).T  # packed along the outputs
-        return tensors
+            tensors["weight_zero_point"] = pack(grid.zeros.T, scheme.bits).T  # packed along the outputs
+        return tensors | {"weight_packed": pack(codes, scheme.bits), "weight_shape": torch.tensor(codes.shape)}
 
     def decode(self, layer: Layer, tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> QuantizedWeight:
-        group = _group_of(layer.name, config["config_groups"].values())
-        settings = group["weights"]
-        if (group.get("format") or config["format"]) != LAYOUT or settings.get("type", "int") != "int":
-            raise ValueError(f"only integers in the {LAYOUT} layout are read")
-        extras = [group.get("input_activations"), group.get("output_activations"), config.get("kv_cache_scheme")]
-        if any(extras) or config.get("transform_config") or "weight_g_idx" in tensors:
-            raise ValueError("quantized activations, transforms and scattered groups are not read")
-        group_size = settings.get("group_size") if settings.get("strategy") != "channel" else None
-        scheme = Scheme(settings["num_bits"], group_size, settings.get("symmetric", True))
-        if tensors["weight_packed"].shape[1] != words_for(layer.inputs, scheme.bits):
-            raise ValueError(f"its width is not that of {scheme.bits}-bit codes laid end to end")
-        zeros = None
-        if not scheme.symmetric:
-            zeros = unpack(tensors["weight_zero_point"].T, scheme.bits, layer.outputs).T.contiguous()
-        codes = unpack(tensors["weight_packed"], scheme.bits, layer.inputs)
-        return QuantizedWeight(codes, Grid(scheme, tensors["weight_scale"], zeros))
+        group = _group_of(layer, config["config_groups"].values())
+        _refuse_extras(group, config)
+        settings, scales = group["weights"], tensors["weight_scale"]
+        bits, symmetric = settings.get("num_bits", 8), settings.get("symmetric", True)
+        strategy = settings.get("strategy") or ("group" if settings.get("group_size") else "channel")
+        rows, size = settings["block_structure"] if strategy == "block" else (1, settings.get("group_size"))
+        size = size if strategy in ("group", "tensor_group", "block") else None
+
+        zeros, unit = None, 1.0
+        if settings.get("type", "int") == "int":
+            kind, (codes, zeros) = "int", _integers(layer, tensors, bits, symmetric)
+        elif bits == 8 and tensors["weight"].dtype == torch.float8_e4m3fn and symmetric:
+            kind, codes = "fp8", _counted(tensors["weight"].view(torch.uint8), "fp8", bits)
+        elif bits == 4 and size in (16, 32) and symmetric:
+            kind, words = "nvfp4" if size == 16 else "mxfp4", tensors["weight_packed"]
+            codes = _counted(unpack(words, bits, 2 * words.shape[1]), kind, bits)
+            unit = 1 / float(tensors["weight_global_scale"]) if kind == "nvfp4" else 1.0
+        else:
+            raise ValueError(f"its {bits}-bit weights of the type {settings.get('type')!r} are not read")
+        if scales.dtype == torch.uint8:  # a bare exponent
+            scales = scales.view(torch.float8_e8m0fnu)
+            scales = scales if kind == "mxfp4" else scales.float()
+
+        def spread(numbers: Tensor) -> Tensor:
+            """A scale for a whole tensor, or for a block of it, becomes one for each of its rows."""
+            if strategy == "tensor":
+                return numbers.reshape(1, 1).repeat(layer.outputs, 1)
+            if strategy != "block":
+                return numbers
+            row_of, column_of = torch.arange(layer.outputs) // rows, torch.arange(0, layer.inputs, part or 1) // size
+            return numbers[row_of][:, column_of]
+
+        part = math.gcd(size, layer.inputs) if strategy == "block" else size
+        grid = Grid(Scheme(bits, part, symmetric, kind), spread(scales), None if zeros is None else spread(zeros), unit)
+        if "weight_g_idx" not in tensors:
+            return QuantizedWeight(codes, grid)
+        group_of, order = tensors["weight_g_idx"].long().sort(stable=True)
+        if not torch.equal(group_of, torch.arange(layer.inputs) // (size or layer.inputs)):
+            raise ValueError("its g_idx does not make groups of one size")
+        return QuantizedWeight.reordered(codes, grid, order)
+
+    def rounding(self, layer: Layer, tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> Rounding | None:
+        settings = _group_of(layer, config["config_groups"].values()).get("input_activations")
+        return declared_rounding(settings, tensors, layer.inputs) if settings else None
 
 
-def _group_of(name: str, groups: Any) -> Mapping[str, Any]:
+def _layout(scheme: Scheme, rounding: Rounding | None) -> str:
+    if scheme.grid in BLOCK_SETTINGS:
+        return f"{scheme.grid}-pack-quantized"
+    if scheme.grid == "fp8":
+        return "float-quantized" if rounding else "naive-quantized"
+    return "int-quantized" if rounding and scheme.bits == 8 and scheme.symmetric else "pack-quantized"
+
+
+def _signed(codes: Tensor, scheme: Scheme) -> Tensor:
+    steps = codes.short() - len(TABLES[scheme.grid]) // 2
+    return (steps.abs() + (steps < 0) * 2 ** (scheme.bits - 1)).to(torch.uint8)
+
+
+def _counted(signed: Tensor, grid: str, bits: int) -> Tensor:
+    middle, sizes = len(TABLES[grid]) // 2, signed & (2 ** (bits - 1) - 1)
+    if (sizes > middle).any():
+        raise ValueError("some of its weights are NaN")
+    return torch.where(signed == sizes, middle + sizes, middle - sizes)
+
+
+def _integers(layer: Layer, tensors: Mapping[str, Tensor], bits: int, symmetric: bool) -> tuple[Tensor, Tensor | None]:
+    def unsigned(numbers: Tensor, count: int) -> Tensor:
+        if numbers.dtype == torch.int8:
+            if not -(2 ** (bits - 1)) <= int(numbers.min()) <= int(numbers.max()) < 2 ** (bits - 1):
+                raise ValueError(f"its integers have more than {bits} bits")
+            return (numbers.short() + 2 ** (bits - 1)).to(torch.uint8)
+        if numbers.dtype == torch.int32 and numbers.shape[1] == words_for(count, bits):
+            return unpack(numbers, bits, count)
+        if numbers.dtype == torch.int32 and numbers.shape[1] == math.ceil(count / (32 // bits)):
+            # Older releases left the end of each word empty, rather than split a code between two.
+            return unpack(numbers.reshape(-1, 1), bits, 32 // bits).reshape(len(numbers), -1)[:, :count]
+        raise ValueError(f"its width is not that of {bits}-bit codes")
+
+    if bits not in range(2, 9):
+        raise ValueError(f"{bits}-bit integers are not read")
+    codes = unsigned(tensors["weight" if "weight" in tensors else "weight_packed"], layer.inputs)
+    if symmetric:
+        return codes, None
+    return codes, unsigned(torch.atleast_2d(tensors["weight_zero_point"]).T, layer.outputs).T.contiguous()
+
+
+def _refuse_extras(group: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+    transforms = ((config.get("transform_config") or {}).get("config_groups") or {}).values()
+    extras = {
+        "rounded outputs": group.get("output_activations"),
+        "a rounded KV cache": config.get("kv_cache_scheme"),
+        "a sparse layout": (config.get("sparsity_config") or {}).get("format", "dense") != "dense",
+        # Those at a weight's input or output are folded into it already.
+        "online transforms": any(not at["location"].startswith("weight_") for t in transforms for at in t["apply"]),
+    }
+    if present := [words for words, there in extras.items() if there]:
+        raise ValueError(f"a checkpoint with {present[0]} is not read")
+
+
+def _group_of(layer: Layer, groups: Iterable[Mapping[str, Any]]) -> Mapping[str, Any]:
     """An exact name wins over a regular expression, and that over the class name."""
-    for covers in (
-        lambda target: target == name,
-        lambda target: target.startswith("re:") and re.match(target[3:], name),
-        lambda target: target == "Linear",
-    ):
-        for group in groups:
-            if any(map(covers, group["targets"])):
-                return group
+    name, kind = layer.name, "Embedding" if layer.end == "embeddings" else "Linear"
+    try:
+        for covers in (
+            lambda target: target == name,
+            lambda target: target.startswith("re:") and regex.match(target[3:], name, timeout=PATTERN_SECONDS),
+            lambda target: target == kind,
+        ):
+            for group in groups:
+                if any(map(covers, group["targets"])):
+                    return group
+    except (regex.error, TimeoutError) as error:
+        raise ValueError(f"a pattern in the config is malformed or endless ({error})") from error
     raise ValueError("no group of the config covers it")
 
 

@@ -1,4 +1,4 @@
-"""Any variant, as what sets it apart from its original. Unlike a checkpoint, this holds every grid and simulation."""
+"""Any variant, as what sets it apart from its original. It holds every grid and simulation."""
 
 import json
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
+from qworkbench.formats.cargo import simulate, simulation_of
 from qworkbench.models.devices import DTYPES, dtype_name
 from qworkbench.models.linear import bias_of, is_conv1d, weight_of
 from qworkbench.models.loaded import LoadedModel, moved_copy, shared_copy
@@ -18,7 +19,6 @@ from qworkbench.quant.grid import SCALE_DTYPES, Grid, QuantizedWeight
 from qworkbench.quant.packing import pack, unpack
 from qworkbench.runtime.ends import HalfHead, Lookup, PackedHead, is_tied, pack_ends, restore_ends
 from qworkbench.runtime.packed_linear import PackedLinear, packed_layers
-from qworkbench.runtime.simulation import PREFIX, prepare_attention, prepare_input, route_attention
 
 # Keys of a config that say where it came from or how it is held, and not what the model computes.
 _INCIDENTAL = ("_name_or_path", "dtype", "transformers_version", "architectures", "tie_word_embeddings")
@@ -37,7 +37,6 @@ def describe_variant(variant: LoadedModel, original: LoadedModel, folder: Path) 
             variant.tokenizer.save_pretrained(folder)
     theirs = {} if own_config else dict(original.model.named_parameters(remove_duplicate=False))
     embeddings, head, tied = model.get_input_embeddings(), model.get_output_embeddings(), is_tied(model)
-    modules = dict(model.named_modules())
     return {
         "source": variant.name,
         "stored_dtype": dtype_name(variant.stored_dtype),
@@ -55,11 +54,7 @@ def describe_variant(variant: LoadedModel, original: LoadedModel, folder: Path) 
         "packed": {n: _packed(m) for n, m in packed_layers(model).items() if not isinstance(m, PackedHead)},
         "head": _packed(head) if isinstance(head, PackedHead) else None,
         "embeddings": _packed(embeddings.table) if isinstance(embeddings, Lookup) and not tied else None,
-        "routed": model.config._attn_implementation.startswith(PREFIX),
-        "inputs": {n: m.preparation for n, m in modules.items() if "preparation" in vars(m) and m._forward_pre_hooks},
-        "attentions": {
-            n: m.preparation for n, m in modules.items() if "preparation" in vars(m) and not m._forward_pre_hooks
-        },
+        **simulation_of(model),
     }
 
 
@@ -90,11 +85,7 @@ def rebuild_variant(record: Mapping[str, Any], original: LoadedModel, folder: Pa
     weights = {end: record[end] and _unpacked(record[end], module) for end, module in ends.items()}
     pack_ends(model, weights["head" if record["tied"] else "embeddings"], weights["head"])
 
-    if record["routed"]:
-        route_attention(model)
-    for kind, prepare in (("inputs", prepare_input), ("attentions", prepare_attention)):
-        for name, preparation in record[kind].items():
-            prepare(model.get_submodule(name), preparation)
+    simulate(model, record)
     model.generation_config = GenerationConfig.from_dict(json.loads(record["generation"]))
     return replace(
         original,
@@ -132,6 +123,7 @@ def _packed(layer: Any) -> dict[str, Any]:
         "scales": scales,
         "zeros": grid.zeros,
         "unit": grid.unit,
+        "order": weight.order,
     }
 
 
@@ -144,5 +136,7 @@ def _unpacked(record: Mapping[str, Any], old: nn.Module) -> QuantizedWeight:
     if shapes != ((outputs, inputs), groups, None if scheme.symmetric else groups) or inputs % groups[1]:
         raise ValueError("a packed layer has the wrong shape")
     return QuantizedWeight(
-        codes, Grid(scheme, scales.to(SCALE_DTYPES.get(scheme.grid, scales.dtype)), zeros, record["unit"])
+        codes,
+        Grid(scheme, scales.to(SCALE_DTYPES.get(scheme.grid, scales.dtype)), zeros, record["unit"]),
+        record.get("order"),
     )

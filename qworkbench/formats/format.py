@@ -6,38 +6,57 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qworkbench.formats.cargo import Cargo
 from qworkbench.models.structure import Layer
+from qworkbench.quant.activations import Rounding
 from qworkbench.quant.grid import QuantizedWeight
 from qworkbench.recipe import Scheme
 
-Contents = Mapping[Layer, Scheme]
+USE_OURS = "use the format 'qworkbench'"
 
 
 class Format:
-    """`kind` is "packed", or "simulated" where rounded weights are stored as floats."""
+    """`kind` is "packed", or "simulated" where rounded weights are stored as floats.
+
+    `bits` and `symmetries` are those of the integers that it holds. A recipe that does not fit is mended by them.
+    """
 
     name: str
     summary: str
     kind: str
     bits: Sequence[int] = range(2, 9)
+    symmetries: Sequence[bool] = (True, False)
+    grids: Sequence[str] | None = None  # None: all of them
     install = ""
     joins_layers = False  # whether it is mostly read by runtimes that make one matrix of q, k and v
 
-    def conflicts(self, contents: Contents) -> list[str]:
-        """Each reason why these layers cannot be held, with its remedy."""
-        return []
+    def conflicts(self, cargo: Cargo) -> list[str]:
+        """Each reason why this cannot be held, with its remedy."""
+        conflicts = []
+        if unheld := self.unheld(cargo):
+            conflicts.append(f"{self.name} cannot hold {' or '.join(unheld)}. Leave that out, or {USE_OURS}.")
+        if self.grids is not None:
+            if others := sorted({scheme.grid for scheme in cargo.layers.values()} - {*self.grids}):
+                conflicts.append(f"{self.name} has no grid {' or '.join(others)}. Change the grid, or {USE_OURS}.")
+            if any(scheme.float_zeros for scheme in cargo.layers.values()):
+                conflicts.append(f"{self.name} cannot hold fractional zero points. Leave out 'hqq', or {USE_OURS}.")
+        return conflicts
 
-    def cautions(self, contents: Contents) -> list[str]:
-        """What it can hold of these layers, but its usual readers cannot."""
+    def unheld(self, cargo: Cargo) -> list[str]:
+        """What it cannot say of how the model runs."""
+        return cargo.simulations
+
+    def cautions(self, cargo: Cargo) -> list[str]:
+        """What it can hold of this, but its usual readers cannot."""
         return []
 
     def layer_bytes(self, layer: Layer, scheme: Scheme, dtype: torch.dtype) -> int:
         raise NotImplementedError
 
-    def usage(self, folder: str, contents: Contents) -> str:
-        """Python that loads the checkpoint: without qworkbench, where that can be done."""
-        if self.cautions(contents):
-            return f"import qworkbench as qw\n\nmodel = qw.load({folder!r}).model"
+    def usage(self, folder: str, cargo: Cargo | None = None) -> str:
+        """Code that loads the checkpoint: without qworkbench, where that can be done."""
+        if cargo is not None and cargo.has_packed_embeddings and self.kind == "packed":
+            return own_usage(folder)
         return (
             f"# pip install transformers{self.install}\n"
             "from transformers import AutoModelForCausalLM, AutoTokenizer\n\n"
@@ -47,19 +66,40 @@ class Format:
 
 
 class PackedFormat(Format):
-    """A format that stores the solver's own codes and scales. Its name is the config's `quant_method`."""
+    """A safetensors layout for the solver's own codes and scales. Its name is the config's `quant_method`."""
 
     kind = "packed"
-    marker: str  # a layer is packed if it has a tensor of this name
+    markers: Sequence[str]  # a layer is packed if it has a tensor of one of these names
+    stem = "model"  # of the files that hold the tensors
     config_file: str | None = None  # where its readers expect a second copy of the config
 
-    def config(self, contents: Contents, float_layers: Sequence[str]) -> dict[str, Any]:
-        """The `quantization_config`. `float_layers` are the linear layers that are not quantized."""
+    def conflicts(self, cargo: Cargo) -> list[str]:
+        empty = [] if cargo.layers or self.grids is None else ["There are no packed layers. Use the format 'dense'."]
+        return [*super().conflicts(cargo), *empty]
+
+    def config(self, cargo: Cargo) -> dict[str, Any]:
+        """The `quantization_config`."""
         raise NotImplementedError
 
-    def encode(self, weight: QuantizedWeight) -> dict[str, Tensor]:
+    def encode(self, weight: QuantizedWeight, rounding: Rounding | None = None) -> dict[str, Tensor]:
+        """`rounding` is that of the layer's input."""
         raise NotImplementedError
 
     def decode(self, layer: Layer, tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> QuantizedWeight:
         """Raises ValueError or KeyError for what it cannot read; the caller adds the names."""
         raise NotImplementedError
+
+    def rounding(self, layer: Layer, tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> Rounding | None:
+        """How the checkpoint says that the layer's input is rounded."""
+        return None
+
+
+def own_usage(folder: str) -> str:
+    return f"import qworkbench as qw\n\nmodel = qw.load({folder!r}).model"
+
+
+def unscattered(name: str, cargo: Cargo) -> list[str]:
+    """The conflict of a format that has no group index."""
+    if any(scheme.scattered for scheme in cargo.layers.values()):
+        return [f"{name} cannot hold groups that were scattered by desc_act. Use the format 'gptq'."]
+    return []

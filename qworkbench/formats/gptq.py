@@ -4,9 +4,10 @@ Its first version stores each zero point minus one, and so cannot hold a zero po
 version for symmetric grids, since every reader knows it, and the second version for the rest.
 """
 
+import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,35 +15,41 @@ import torch
 from torch import Tensor
 
 from qworkbench.errors import some
-from qworkbench.formats.format import Contents, PackedFormat
+from qworkbench.formats.cargo import Cargo
+from qworkbench.formats.format import PackedFormat
 from qworkbench.models.structure import Layer
+from qworkbench.quant.activations import Rounding
 from qworkbench.quant.grid import Grid, QuantizedWeight
 from qworkbench.quant.packing import pack, unpack, words_for
 from qworkbench.recipe import Scheme
 
+# vLLM looks a layer's rule up by the name of the matrix that it is joined into.
+JOINED_NAMES = {"q_proj": "qkv_proj", "gate_proj": "gate_up_proj"}
+
 
 class Gptq(PackedFormat):
     name = "gptq"
-    summary = "Packed in the GPTQ layout, for GPTQModel; the one that holds GPT-2"
+    summary = "Packed in the GPTQ layout: integers of 2, 3, 4 or 8 bits. It holds GPT-2"
     bits = (2, 3, 4, 8)
+    grids = ("int",)
     install = " optimum gptqmodel"
     joins_layers = True
-    marker = "qweight"
+    markers = ("qweight",)
     config_file = "quantize_config.json"
 
-    def conflicts(self, contents: Contents) -> list[str]:
-        conflicts = []
+    def conflicts(self, cargo: Cargo) -> list[str]:
+        conflicts, contents = super().conflicts(cargo), cargo.layers
         if widths := sorted({scheme.bits for scheme in contents.values()} - set(self.bits)):
             conflicts.append(
                 f"The GPTQ layout holds 2, 3, 4 or 8 bits, not {some([str(bits) for bits in widths])}. "
-                "Change the width, or use the format 'dense'."
+                "Change the width, or use another format."
             )
         if names := [layer.name for layer in contents if layer.inputs % 32 or layer.outputs % 32]:
             conflicts.append(
                 f"The GPTQ layout needs sizes that are multiples of 32, unlike those of {some(names, 1)}. "
                 "Skip those layers, or use another format."
             )
-        if any(layer.end == "embeddings" for layer in contents):
+        if cargo.has_packed_embeddings:
             conflicts.append(
                 "The GPTQ layout cannot hold quantized embeddings, nor a head that is tied to them. "
                 "Leave them in float, or use another format."
@@ -57,56 +64,86 @@ class Gptq(PackedFormat):
         zeros = groups * words_for(layer.outputs, scheme.bits)
         return 4 * (codes + zeros + layer.inputs) + 2 * groups * layer.outputs
 
-    def config(self, contents: Contents, float_layers: Sequence[str]) -> dict[str, Any]:
+    def config(self, cargo: Cargo) -> dict[str, Any]:
+        contents = {layer: replace(scheme, scattered=False) for layer, scheme in cargo.layers.items()}
         usual = Counter(contents.values()).most_common(1)[0][0]
-        dynamic: dict[str, Any] = {f"-:^{re.escape(name)}$": {} for name in float_layers if name != "lm_head"}
-        dynamic |= {f"+:^{re.escape(layer.name)}$": _settings(s) for layer, s in contents.items() if s != usual}
+        dynamic: dict[str, Any] = {f"-:{_pattern(name)}": {} for name in cargo.floats if name != "lm_head"}
+        dynamic |= {f"+:{_pattern(layer.name)}": _settings(s) for layer, s in contents.items() if s != usual}
         return {
             "quant_method": self.name,
             "checkpoint_format": "gptq" if usual.symmetric else "gptq_v2",
             **_settings(usual),
-            "desc_act": False,  # groups are static, so the order of solving leaves no trace
+            # Our own groups are static, so the order of solving leaves no trace.
+            "desc_act": any(scheme.scattered for scheme in cargo.layers.values()),
             "lm_head": any(layer.end == "head" for layer in contents),
             **({"dynamic": dynamic} if dynamic else {}),
         }
 
-    def encode(self, weight: QuantizedWeight) -> dict[str, Tensor]:
+    def encode(self, weight: QuantizedWeight, rounding: Rounding | None = None) -> dict[str, Tensor]:
         grid, scheme, inputs = weight.grid, weight.grid.scheme, weight.codes.shape[1]
         zeros = grid.zero_codes - (1 if scheme.symmetric else 0)
-        # Readers expect float16. The rare scale outside its range stays as it is, rather than be rounded.
-        fits_half = bool((grid.scales.half().float() == grid.scales.float()).all())
+        groups = torch.arange(inputs, dtype=torch.int32, device=zeros.device) // (scheme.group_size or inputs)
         return {
-            "qweight": pack(weight.codes, scheme.bits).T,
+            "qweight": pack(weight.in_place(weight.codes), scheme.bits).T,
             "qzeros": pack(zeros.T.to(torch.uint8), scheme.bits),
-            "scales": grid.scales.T.half() if fits_half else grid.scales.T,
-            "g_idx": _group_index(inputs, scheme),
+            "scales": half_scales(grid).T,
+            "g_idx": weight.in_place(groups),
         }
 
     def decode(self, layer: Layer, tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> QuantizedWeight:
-        version = config.get("checkpoint_format", "gptq")
-        if version not in ("gptq", "gptq_v2"):
+        """A layer's own tensors say how wide it is and how it is grouped, so the config's patterns are never run."""
+        version = config.get("checkpoint_format") or config.get("format") or "gptq"
+        if version not in ("gptq", "gptq_v2") or config.get("is_marlin_format"):
             raise ValueError(f"the layout {version!r} is not read")
-        rules = config.get("dynamic") or {}
-        own = (rule for pattern, rule in rules.items() if re.match(pattern.removeprefix("+:"), layer.name))
-        settings = {**config, **next(own, {})}
-        scheme = Scheme(settings["bits"], None if settings["group_size"] == -1 else settings["group_size"], False)
-        if "g_idx" in tensors and not torch.equal(tensors["g_idx"].int(), _group_index(layer.inputs, scheme)):
-            raise ValueError("groups that are scattered by desc_act are not read")
+        words, scales = tensors["qweight"], tensors["scales"].T
+        row_bytes = len(words) * words.itemsize
+        bits = next((b for b in (config["bits"], *self.bits) if 4 * words_for(layer.inputs, b) == row_bytes), None)
+        if bits not in self.bits:
+            raise ValueError("its size is not that of 2, 3, 4 or 8-bit codes")
+        zeros = _zeros(tensors["qzeros"], bits, layer.outputs, version, config)
+        if zeros.shape != scales.shape:
+            raise ValueError("its scales and zero points differ in shape")
+        size = layer.inputs if config["group_size"] == -1 else config["group_size"]
+        group_of = tensors["g_idx"].long() if "g_idx" in tensors else torch.arange(layer.inputs) // size
+        if group_of.shape != (layer.inputs,) or group_of.min() < 0 or group_of.max() >= scales.shape[1]:
+            raise ValueError("its g_idx does not give each input a group")
 
-        stored = unpack(tensors["qzeros"], scheme.bits, layer.outputs).T
-        zeros = ((stored + (1 if version == "gptq" else 0)) & (2**scheme.bits - 1)).contiguous()
-        grid = Grid(scheme, tensors["scales"].T.contiguous(), zeros)
-        if settings.get("sym", True) and (zeros == 2 ** (scheme.bits - 1)).all():
-            grid = replace(grid, scheme=replace(scheme, symmetric=True), zeros=None)
-        return QuantizedWeight(unpack(tensors["qweight"].T, scheme.bits, layer.inputs), grid)
+        # Sorted, each group is a run of neighbours. If the last is short, all are cut into equal parts.
+        order, size = group_of.argsort(stable=True), math.gcd(*group_of.bincount().tolist())
+        parts, per_channel = group_of[order][::size], size == layer.inputs != config["group_size"]
+        grid = integer_grid(bits, None if per_channel else size, scales[:, parts], zeros[:, parts], config.get("sym"))
+        codes = unpack(words.T, bits, layer.inputs)
+        return QuantizedWeight.reordered(codes, grid, order)
+
+
+def half_scales(grid: Grid) -> Tensor:
+    """Readers expect float16. The rare scale outside its range stays as it is, rather than be rounded."""
+    return grid.scales.half() if torch.equal(grid.scales.half().float(), grid.scales.float()) else grid.scales
+
+
+def integer_grid(bits: int, group_size: int | None, scales: Tensor, zeros: Tensor, said: bool | None = None) -> Grid:
+    """Symmetric if every zero point is the middle code, unless the checkpoint has `said` that it is not."""
+    symmetric = said is not False and bool((zeros == 2 ** (bits - 1)).all())
+    return Grid(Scheme(bits, group_size, symmetric), scales.contiguous(), None if symmetric else zeros.contiguous())
+
+
+def _zeros(words: Tensor, bits: int, outputs: int, version: str, config: Mapping[str, Any]) -> Tensor:
+    if version == "gptq_v2":
+        return unpack(words, bits, outputs).T
+    if bits != 3 and words.dtype == torch.int32 and "gptqmodel" in str(config.get("meta")).lower():
+        # GPTQModel takes the ones off a whole word at once, so a zero point of 0 borrows from its neighbour.
+        return unpack(words + pack(torch.ones(1, 32 // bits, dtype=torch.uint8), bits), bits, outputs).T
+    return (unpack(words, bits, outputs).T + 1) & (2**bits - 1)
 
 
 def _settings(scheme: Scheme) -> dict[str, Any]:
     return {"bits": scheme.bits, "group_size": scheme.group_size or -1, "sym": scheme.symmetric}
 
 
-def _group_index(inputs: int, scheme: Scheme) -> Tensor:
-    return torch.arange(inputs, dtype=torch.int32) // (scheme.group_size or inputs)
+def _pattern(name: str) -> str:
+    parent, dot, own = name.rpartition(".")
+    ending = f"({own}|{JOINED_NAMES[own]})" if own in JOINED_NAMES else re.escape(own)
+    return f"^{re.escape(parent + dot)}{ending}$"
 
 
 GPTQ = Gptq()

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qworkbench.formats.declared import DeclaredRounding
 from qworkbench.formats.provenance import Provenance
 from qworkbench.models.bases import Bases
 from qworkbench.quant.activations import Rounding
@@ -23,7 +24,8 @@ from qworkbench.results.sensitivity import Sensitivity
 from qworkbench.runtime.simulation import Preparation
 
 _CLASSES: list[Any] = [
-    *(Provenance, Scheme, Bases, Basis, Scaling, Rotation, OnPart, Rounding, Preparation, Selection, Sensitivity),
+    *(Provenance, Scheme, Bases, Basis, Scaling, Rotation, OnPart, Selection, Sensitivity),
+    *(Rounding, DeclaredRounding, Preparation),
     *(arena.Match, arena.Vote, arena.Partings, budget.Allocation, budget.Point, budget.Frontier),
     *(calibration.Calibration, calibration.ChannelSizes, calibration.Activations),
     *(calibration.CurvePoint, calibration.CalibrationCurve, chat.Reply, chat.Replies),

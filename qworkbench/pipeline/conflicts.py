@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from qworkbench.errors import choices, some
-from qworkbench.formats.format import Contents
+from qworkbench.formats.cargo import Contents
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure import Layer, Structure
 from qworkbench.pipeline.quarot import can_rotate

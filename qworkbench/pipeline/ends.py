@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from qworkbench.formats.format import Contents
+from qworkbench.formats.cargo import Contents
 from qworkbench.models.hooks import input_of, rows
 from qworkbench.models.linear import weight_of
 from qworkbench.models.shell import Shell

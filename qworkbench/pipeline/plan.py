@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from qworkbench.errors import SettingError
-from qworkbench.formats import default_format, find_format, obstacles
-from qworkbench.formats.format import Contents
+from qworkbench.formats import default_format, find_format
+from qworkbench.formats.cargo import Cargo, Contents, float_layers
+from qworkbench.formats.own import OWN
 from qworkbench.models.devices import free_memory
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure import Structure
@@ -15,6 +16,7 @@ from qworkbench.pipeline.conflicts import find_conflicts, mended
 from qworkbench.pipeline.ends import end_conflicts, planned_ends
 from qworkbench.pipeline.memory import Amount, remedy, working_memory
 from qworkbench.pipeline.resolve import AUTO_GROUPS, resolved, scheme_of
+from qworkbench.quant.activations import Rounding
 from qworkbench.quant.hadamard import has_hadamard
 from qworkbench.recipe import Recipe, covered
 from qworkbench.recipe.recipe import WIDTHS
@@ -96,7 +98,8 @@ def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amou
     contents: Contents = {layer: scheme_of(recipe, layer) for layer in kept}
     ends = planned_ends(recipe, loaded.model)
     packed = {} if recipe._stack["solver"] == "float" else {**contents, **ends}
-    format = find_format(format_name) if format_name else default_format(packed)
+    cargo = _foreseen(recipe, loaded, packed)
+    format = find_format(format_name) if format_name else default_format(cargo)
     conflicts = find_conflicts(recipe, loaded, structure, contents) + end_conflicts(recipe, loaded.model)
     notices = [*_fused_notices(structure, packed), *_recipe_notices(recipe, structure)]
     if recipe.own_tokens and has_template(loaded.tokenizer) and not chat_opening(loaded):
@@ -108,12 +111,11 @@ def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amou
         notices.append(f"Rotating unties the head from the embeddings, which adds {extra}.")
     if asked.group_size == "auto" and recipe.group_size == "channel" and any(s.bits < 8 for s in packed.values()):
         notices.append(f"None of the group sizes {AUTO_GROUPS} fits every layer, so each channel has one scale.")
-    if format_name:
-        conflicts += obstacles(format, packed, recipe)
-    elif packed and not recipe._simulations and obstacles(format, packed, recipe):
-        notices.append("No packed format holds this variant, so it can be saved only as 'dense'.")
-    if not obstacles(format, packed, recipe):
-        notices += format.cautions(packed)
+    conflicts += (unheld := format.conflicts(cargo))
+    if not format_name and format is OWN:
+        notices.append("No standard format holds this variant, so it is saved in our own layout, for qw.load alone.")
+    if not unheld:
+        notices += format.cautions(cargo)
 
     dtype = loaded.stored_dtype
     weights = sum(layer.outputs * layer.inputs for layer in packed)
@@ -139,11 +141,21 @@ def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amou
     )
 
 
+def _foreseen(recipe: Recipe, loaded: LoadedModel, packed: Contents) -> Cargo:
+    names, roundings = {layer.name for layer in packed}, {}
+    if recipe.activations:
+        rounding = Rounding(recipe.activations, peak=1.0 if recipe.static_activations else None)
+        roundings = {layer.name: rounding for layer in packed if not layer.end}
+    extras = [words for words in recipe._simulations if "activations" not in words]
+    floats = [name for name in float_layers(loaded.model) if name not in names]
+    return Cargo(loaded.model.config, loaded.tokenizer, packed, floats, roundings, extras)
+
+
 def _recipe_notices(recipe: Recipe, structure: Structure) -> Iterator[str]:
     if recipe._simulations:
         yield (
             f"Simulated: {', '.join(recipe._simulations)}. The loss in quality is real, but nothing gets faster or "
-            "smaller by it, and no format here can save it."
+            "smaller by it here."
         )
     if recipe.max_tokens and recipe.max_tokens < structure.widest_input:
         yield (

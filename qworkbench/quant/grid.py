@@ -75,22 +75,37 @@ class Grid:
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """What solvers return, and what kernels and formats take. codes: (outputs, inputs) of uint8."""
+    """What solvers return, and what kernels and formats take. codes: (outputs, inputs) of uint8.
+
+    order: where groups are scattered, the input that each column of `codes` belongs to.
+    """
 
     codes: Tensor
     grid: Grid
+    order: Tensor | None = None
+
+    @classmethod
+    def reordered(cls, codes: Tensor, grid: Grid, order: Tensor) -> "QuantizedWeight":
+        """From codes in the inputs' order, whose groups become runs of neighbours when taken in `order`."""
+        if torch.equal(order, torch.arange(len(order), device=order.device)):
+            return cls(codes, grid)
+        return cls(codes[:, order], replace(grid, scheme=replace(grid.scheme, scattered=True)), order)
+
+    def in_place(self, columns: Tensor) -> Tensor:
+        """Whatever runs along the columns of `codes`, in the inputs' order."""
+        return columns if self.order is None else columns[..., self.order.argsort()]
 
     def steps(self) -> Tensor:
         """Each weight's level, grouped, in units of the scale."""
         return self.grid.levels.values(self.grid.grouped(self.codes), self.grid.zero_codes[..., None])
 
     def dequantize(self) -> Tensor:
-        return self.steps().mul_(self.grid.sizes[..., None]).flatten(1)
+        return self.in_place(self.steps().mul_(self.grid.sizes[..., None]).flatten(1))
 
     def rows(self, index: Tensor | slice) -> "QuantizedWeight":
         grid = self.grid
         zeros = None if grid.zeros is None else _take(grid.zeros, index)
-        return QuantizedWeight(self.codes[index], replace(grid, scales=_take(grid.scales, index), zeros=zeros))
+        return replace(self, codes=self.codes[index], grid=replace(grid, scales=_take(grid.scales, index), zeros=zeros))
 
     def split(self, rows: list[int]) -> list["QuantizedWeight"]:
         """Part layers that were stacked to be solved as one matrix."""
@@ -140,7 +155,9 @@ def min_max_grid(W: Tensor, scheme: Scheme, dtype: torch.dtype) -> Grid:
         return Grid(scheme, storable((reach.log2().floor() - 2).exp2(), dtype))
     if isinstance(levels, Table):
         sizes = reach / levels.levels[-1]
-        unit = float(sizes.max() / torch.finfo(dtype).max) or 1.0 if scheme.grid == "nvfp4" else 1.0
+        # Checkpoints store the reciprocal of NVFP4's unit, so it is that which has to be a float32.
+        widest = sizes.max().clamp(min=1e-30)
+        unit = 1 / float(torch.finfo(dtype).max / widest) if scheme.grid == "nvfp4" and sizes.any() else 1.0
         return Grid(scheme, storable(sizes / unit, dtype), unit=unit)
     if scheme.symmetric:
         return Grid(scheme, storable(2 * reach / levels.top, dtype))

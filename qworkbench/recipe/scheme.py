@@ -5,16 +5,24 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class GridKind:
-    """What a kind of grid fixes. None leaves it to the recipe; scales then take the model's own dtype."""
+    """What a kind of grid fixes. None leaves it to the recipe; scales then take the model's own dtype.
+
+    integer: whether its levels are evenly spaced, and not a table's.
+    offsets: whether each group has an offset as well, as wide as its scale. Such a grid is asymmetric.
+    super_block: where scales and offsets are themselves integers, how many weights share their float16 steps.
+    """
 
     summary: str
     bits: int | None = None
     group_size: int | None = None
     scale_bits: int | None = None
+    integer: bool = False
+    offsets: bool = False
+    super_block: int | None = None
 
 
 GRIDS = {
-    "int": GridKind("Evenly spaced integers"),
+    "int": GridKind("Evenly spaced integers", integer=True),
     "nf4": GridKind("16 levels, spaced as the quantiles of a normal distribution", bits=4),
     "fp8": GridKind("8-bit floats (E4M3)", bits=8),
     "fp8_e5m2": GridKind("8-bit floats with more range and less precision (E5M2)", bits=8),
@@ -29,6 +37,7 @@ class Scheme:
     """A `group_size` of None means one scale for each output channel.
 
     An asymmetric grid's zero points are whole codes, unless `float_zeros` makes them as wide as its scales.
+    Groups are runs of neighbours, unless they are `scattered`, as in other tools' checkpoints with `desc_act`.
     """
 
     bits: int
@@ -36,6 +45,11 @@ class Scheme:
     symmetric: bool
     grid: str = "int"
     float_zeros: bool = False
+    scattered: bool = False
+
+    @property
+    def kind(self) -> GridKind:
+        return GRIDS[self.grid]
 
     def describe(self) -> str:
         grid = f"{self.bits} bits" if self.grid == "int" else self.grid.upper()
@@ -47,7 +61,9 @@ class Scheme:
 
     def stored_bits(self, outputs: int, inputs: int, dtype_bits: int) -> int:
         """The size of a layer, with its scales and zero points."""
-        per_group = GRIDS[self.grid].scale_bits or dtype_bits
+        kind = self.kind
+        per_group = scale = kind.scale_bits or dtype_bits
         if not self.symmetric:
-            per_group += dtype_bits if self.float_zeros else self.bits
-        return outputs * (inputs * self.bits + self.groups(inputs) * per_group)
+            per_group += scale if self.float_zeros or kind.offsets else self.bits
+        steps = inputs * (32 if kind.offsets else 16) // kind.super_block if kind.super_block else 0
+        return outputs * (inputs * self.bits + self.groups(inputs) * per_group + steps)

@@ -139,7 +139,7 @@ def pack_ends(model: PreTrainedModel, embeddings: QuantizedWeight | None, head: 
     """None leaves an end in float. Giving both ends the same weight ties them."""
     new_head = None if head is None else PackedHead(head, bias_of(model.get_output_embeddings()))
     table = None if embeddings is None else new_head if embeddings is head else PackedHead(embeddings, None)
-    _install(model, table, new_head)
+    install_ends(model, table, new_head)
 
 
 def hold_ends(model: PreTrainedModel, dtype: torch.dtype) -> None:
@@ -149,7 +149,9 @@ def hold_ends(model: PreTrainedModel, dtype: torch.dtype) -> None:
     if model.dtype.itemsize >= dtype.itemsize or (tied and not (is_plain(embeddings) and is_plain(head))):
         return
     new_head = HalfHead(head.weight, bias_of(head)) if is_plain(head) else None
-    _install(model, new_head if tied else HalfHead(embeddings.weight, None) if is_plain(embeddings) else None, new_head)
+    install_ends(
+        model, new_head if tied else HalfHead(embeddings.weight, None) if is_plain(embeddings) else None, new_head
+    )
 
 
 def restore_ends(model: PreTrainedModel, dtype: torch.dtype, kind: Any) -> None:
@@ -171,7 +173,7 @@ def swap(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
     model.set_submodule(name_of(model, old), new)
 
 
-def _install(model: PreTrainedModel, table: Head | None, head: Head | None) -> None:
+def install_ends(model: PreTrainedModel, table: Head | None, head: Head | None) -> None:
     dtype = model.dtype
     if head is not None:
         swap(model, model.get_output_embeddings(), head)

@@ -1,6 +1,7 @@
 """A linear layer whose weight stays packed in memory."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ class PackedLinear(nn.Module):
     words: Tensor
     scale_bits: Tensor
     zero_bits: Tensor | None
+    order: Tensor | None
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None, conv1d: bool = False) -> None:
         super().__init__()
@@ -29,6 +31,7 @@ class PackedLinear(nn.Module):
         self.register_buffer("words", tiles.words)
         self.register_buffer("scale_bits", tiles.scales)
         self.register_buffer("zero_bits", tiles.zeros)
+        self.register_buffer("order", weight.order)
         self._shapes = _shapes((tiles.words, tiles.scales, tiles.zeros))
         self.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
 
@@ -47,7 +50,7 @@ class PackedLinear(nn.Module):
         return self.scheme.stored_bits(self.out_features, self.in_features, 8 * self._layout.stored[0].itemsize)
 
     def quantized_weight(self) -> QuantizedWeight:
-        return self.tiles.weight()
+        return replace(self.tiles.weight(), order=self.order)
 
     def to_float(self, dtype: torch.dtype) -> nn.Module:
         """An ordinary layer that holds the rounded weights."""
@@ -55,6 +58,8 @@ class PackedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         tiles, rows = self.tiles, x.reshape(-1, x.shape[-1])
+        if self.order is not None:  # kernels need each group's inputs side by side
+            rows = rows[:, self.order]
         return product_for(tiles, rows)(tiles, rows, self.bias).view(*x.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:

@@ -7,7 +7,7 @@ import ipywidgets as widgets
 
 from qworkbench.errors import SettingError
 from qworkbench.formats import FORMATS
-from qworkbench.formats.writing import contents_of, format_conflicts
+from qworkbench.formats.cargo import cargo_of
 from qworkbench.progress import OnProgress
 from qworkbench.results.base import size
 from qworkbench.results.plan import Saved
@@ -110,9 +110,9 @@ class SavePanel(StudyPanel):
         kind = variant._provenance.kind(packed=FORMATS[name].kind == "packed")
         about = markup.badge(kind) + markup.hint(_UNROUNDED.get(kind, FORMATS[name].summary))
         self._about.value = about + markup.notices(self._conflicts[name], "error")
-        self._about.value += markup.notices(FORMATS[name].cautions(contents_of(variant.model)))
+        self._about.value += markup.notices(FORMATS[name].cautions(cargo_of(variant._loaded)))
         self._usage.value = markup.code(
-            FORMATS[name].usage(self._destination, contents_of(variant.model)), "To load it elsewhere"
+            FORMATS[name].usage(self._destination, cargo_of(variant._loaded)), "To load it elsewhere"
         )
         show(self._usage, not self._conflicts[name])
         save = call("save", self._destination, format=name, overwrite=self._overwrite.value or None)
@@ -122,5 +122,5 @@ class SavePanel(StudyPanel):
         """Start from the first format that can hold this variant."""
         self._offered_for = variant
         if variant is not None:
-            self._conflicts = {name: format_conflicts(variant._loaded, variant.recipe, name) for name in FORMATS}
+            self._conflicts = {name: FORMATS[name].conflicts(cargo_of(variant._loaded)) for name in FORMATS}
             self._format.value = min(FORMATS, key=lambda name: bool(self._conflicts[name]))

@@ -117,7 +117,7 @@ def _projections(block: Any) -> list[nn.Module]:
 def _weight(layer: nn.Module) -> Tiles | Tensor | None:
     """What a kernel would read of this layer, if one can."""
     if isinstance(layer, PackedLinear):
-        return layer.tiles if can_read(layer.tiles.layout, jit.this_processor()) else None
+        return layer.tiles if layer.order is None and can_read(layer.tiles.layout, jit.this_processor()) else None
     W = layer.matrix if isinstance(layer, HalfHead) else layer.weight.detach() if type(layer) is nn.Linear else None
     return W if W is not None and can_read_floats(W) else None
 

@@ -1,0 +1,97 @@
+"""Build a model from packed layers and float tensors, whatever format they were read from."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from qworkbench.errors import warn
+from qworkbench.models.devices import explaining_memory_errors, place
+from qworkbench.models.linear import bias_of, is_conv1d, is_linear, weight_of
+from qworkbench.models.loaded import moved_copy
+from qworkbench.models.loading import Device, Dtype
+from qworkbench.models.source import complete_model
+from qworkbench.models.structure import Layer
+from qworkbench.quant.grid import QuantizedWeight
+from qworkbench.runtime.ends import PackedHead, hold_ends, install_ends, is_plain, is_tied
+from qworkbench.runtime.packed_linear import PackedLinear
+
+
+def packable_layers(skeleton: PreTrainedModel) -> Iterator[Layer]:
+    end_of = {skeleton.get_input_embeddings(): "embeddings", skeleton.get_output_embeddings(): "head"}
+    for name, module in skeleton.named_modules():
+        if is_plain(module) if module in end_of else is_linear(module):
+            outputs, inputs = weight_of(module).shape
+            yield Layer(name, name, outputs, inputs, is_conv1d(module), end_of.get(module))
+
+
+def packed_module(layer: Layer, weight: QuantizedWeight) -> PackedLinear:
+    """Kernels trust a layer's shapes and codes, so whatever does not fit raises ValueError here."""
+    grid, scheme = weight.grid, weight.grid.scheme
+    if scheme.bits not in range(2, 9) or scheme.bits != (scheme.kind.bits or scheme.bits):
+        raise ValueError(f"its grid cannot have {scheme.bits} bits")
+    if scheme.group_size is not None and (scheme.group_size < 1 or layer.inputs % scheme.group_size):
+        raise ValueError(f"groups of {scheme.group_size} do not divide its inputs")
+    shapes = {grid.scales.shape, grid.scales.shape if grid.zeros is None else grid.zeros.shape}
+    if weight.codes.shape != (layer.outputs, layer.inputs) or shapes != {(layer.outputs, scheme.groups(layer.inputs))}:
+        raise ValueError("the shapes of its tensors do not match the config")
+    if not grid.scales.is_floating_point() or not (grid.sizes.isfinite().all() and grid.zero_codes.isfinite().all()):
+        raise ValueError("its scales are not finite")
+    if int(weight.codes.max()) > grid.levels.top:
+        raise ValueError("some of its codes stand for no level")
+    if weight.order is not None and (layer.end or not torch.equal(weight.order.sort()[0], torch.arange(layer.inputs))):
+        raise ValueError("the order of its columns cannot be used")
+    return PackedHead(weight, None) if layer.end else PackedLinear(weight, None, layer.conv1d)
+
+
+def in_model_dtype(weight: QuantizedWeight, stored: torch.dtype) -> QuantizedWeight:
+    """Where nothing is lost, and the grid has no dtype of its own, scales go back to the model's one dtype."""
+    grid = weight.grid
+    if grid.scheme.kind.scale_bits or not torch.equal(grid.scales.to(stored).float(), grid.scales.float()):
+        return weight
+    return replace(weight, grid=replace(grid, scales=grid.scales.to(stored)))
+
+
+def assembled(
+    skeleton: PreTrainedModel,
+    config: PreTrainedConfig,
+    name: str,
+    packed: Mapping[Layer, PackedLinear],
+    floats: Mapping[str, Tensor],
+    stored: torch.dtype,
+) -> PreTrainedModel:
+    """transformers loads the floats. For each packed weight it is given a stand-in that takes no memory."""
+    tensors = dict(floats)
+    for layer, module in packed.items():
+        original = skeleton.get_submodule(layer.name)
+        tensors[f"{layer.name}.weight"] = torch.zeros((), dtype=stored).expand(original.weight.shape)
+        # AutoGPTQ gives every layer a bias, if only of zeros.
+        if bias_of(original) is None and (bias := tensors.pop(f"{layer.name}.bias", None)) is not None and bias.any():
+            module.bias = nn.Parameter(bias.to(stored), requires_grad=False)
+    model = complete_model(type(skeleton), name, None, config=config, state_dict=tensors, dtype=stored)
+
+    ends = {layer.end: module for layer, module in packed.items() if isinstance(module, PackedHead)}
+    if "embeddings" in ends and is_tied(model):
+        ends.setdefault("head", ends["embeddings"])
+    if "head" in ends and (bias := bias_of(model.get_output_embeddings())) is not None:
+        ends["head"].bias = nn.Parameter(bias, requires_grad=False)
+    for layer, module in packed.items():
+        if not layer.end:
+            if (bias := bias_of(model.get_submodule(layer.name))) is not None:
+                module.bias = nn.Parameter(bias, requires_grad=False)
+            model.set_submodule(layer.name, module)
+    install_ends(model, ends.get("embeddings"), ends.get("head"))
+    return model
+
+
+def placed(
+    model: PreTrainedModel, stored: torch.dtype, device: Device, dtype: Dtype
+) -> tuple[PreTrainedModel, torch.dtype]:
+    """The model on its device, and the dtype in which it is to be saved."""
+    where = place(stored, model.num_parameters(), device, dtype)
+    warn(where.notices)
+    hold_ends(model, where.dtype)
+    with explaining_memory_errors("Choose another device."):
+        return moved_copy(model, where.device, where.dtype), where.stored_dtype

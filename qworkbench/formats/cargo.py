@@ -1,0 +1,96 @@
+"""What a checkpoint has to hold. The plan foresees it, a variant shows it, and formats and runtimes judge it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from qworkbench.models.linear import is_linear
+from qworkbench.models.loaded import LoadedModel
+from qworkbench.models.structure import Layer
+from qworkbench.quant.activations import Rounding
+from qworkbench.recipe import Scheme
+from qworkbench.runtime.ends import HalfHead, Lookup, name_of
+from qworkbench.runtime.packed_linear import PackedLinear, packed_layers
+from qworkbench.runtime.simulation import PREFIX, Preparation, prepare_attention, prepare_input, route_attention
+
+Contents = Mapping[Layer, Scheme]
+
+
+@dataclass(frozen=True)
+class Cargo:
+    """layers: the packed ones. floats: the names of the linear layers that are not.
+
+    roundings: by layer name, how its input is rounded.
+    extras: in words, whatever else happens as the model runs, such as the rounding of its KV cache.
+    """
+
+    config: PreTrainedConfig
+    tokenizer: PreTrainedTokenizerBase
+    layers: Contents
+    floats: Sequence[str] = ()
+    roundings: Mapping[str, Rounding] = field(default_factory=dict)
+    extras: Sequence[str] = ()
+
+    @property
+    def simulations(self) -> list[str]:
+        return [*(["rounded activations"] if self.roundings else []), *self.extras]
+
+    @property
+    def has_packed_embeddings(self) -> bool:
+        return any(layer.end == "embeddings" for layer in self.layers)
+
+
+def cargo_of(loaded: LoadedModel) -> Cargo:
+    model, simulation = loaded.model, simulation_of(loaded.model)
+    inputs, attentions = simulation["inputs"], simulation["attentions"].values()
+    extras = {
+        "a rounded KV cache": any(each.rounding for each in attentions),
+        "online rotations": any(
+            each != Preparation(rounding=each.rounding) for each in (*inputs.values(), *attentions)
+        ),
+    }
+    return Cargo(
+        model.config,
+        loaded.tokenizer,
+        {layer: module.scheme for layer, module in stored_layers(model).items()},
+        float_layers(model),
+        {name: each.rounding for name, each in inputs.items() if each.rounding},
+        [words for words, present in extras.items() if present],
+    )
+
+
+def float_layers(model: PreTrainedModel) -> list[str]:
+    head = model.get_output_embeddings()
+    return [name for name, m in model.named_modules() if is_linear(m) or (m is head and isinstance(m, HalfHead))]
+
+
+def stored_layers(model: PreTrainedModel) -> dict[Layer, PackedLinear]:
+    """Each packed layer, under the name that a checkpoint gives it. A tied head goes by the embeddings'."""
+    embeddings, head, stored = model.get_input_embeddings(), model.get_output_embeddings(), {}
+    for name, module in packed_layers(model).items():
+        end = "head" if module is head else None
+        if isinstance(embeddings, Lookup) and module is embeddings.table:
+            name, end = name_of(model, embeddings), "embeddings"
+        stored[Layer(name, name, module.out_features, module.in_features, module.conv1d, end)] = module
+    return stored
+
+
+def simulation_of(model: PreTrainedModel) -> dict[str, Any]:
+    """What the model does as it runs, besides multiplying, in a form that `formats.record` can store."""
+    prepared = {name: module for name, module in model.named_modules() if "preparation" in vars(module)}
+    return {
+        "routed": model.config._attn_implementation.startswith(PREFIX),
+        "inputs": {name: module.preparation for name, module in prepared.items() if module._forward_pre_hooks},
+        "attentions": {name: module.preparation for name, module in prepared.items() if not module._forward_pre_hooks},
+    }
+
+
+def simulate(model: PreTrainedModel, simulation: Mapping[str, Any]) -> None:
+    """The reverse of `simulation_of`."""
+    if simulation["routed"]:
+        route_attention(model)
+    for kind, prepare in (("inputs", prepare_input), ("attentions", prepare_attention)):
+        for name, preparation in simulation[kind].items():
+            prepare(model.get_submodule(name), preparation)

@@ -1,0 +1,116 @@
+"""Our own layout, for what no standard format holds: every grid, and all that a variant simulates.
+
+transformers only warns of a `quant_method` that it does not know, and goes on with random weights. So the tensors
+are in files of another name, where it finds no weights at all and stops.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from qworkbench.errors import CheckpointError, first_line
+from qworkbench.files import read_json
+from qworkbench.formats import record
+from qworkbench.formats.cargo import Cargo, simulate, simulation_of
+from qworkbench.formats.format import PackedFormat, own_usage
+from qworkbench.formats.shards import needed_file, read_shard
+from qworkbench.models.source import Source
+from qworkbench.models.structure import Layer
+from qworkbench.quant.activations import Rounding
+from qworkbench.quant.grid import Grid, QuantizedWeight
+from qworkbench.quant.packing import pack, unpack, words_for
+from qworkbench.recipe import Scheme
+
+LAYOUT_VERSION = 1
+SIMULATION = "simulation"  # the stem of the two files that say how the model runs
+
+
+class Own(PackedFormat):
+    name = "qworkbench"
+    summary = "Packed in our own layout, which holds every variant. Only qworkbench reads it"
+    markers = ("codes",)
+    stem = "qworkbench"
+
+    def unheld(self, cargo: Cargo) -> list[str]:
+        return []
+
+    def usage(self, folder: str, cargo: Cargo | None = None) -> str:
+        return own_usage(folder)
+
+    def layer_bytes(self, layer: Layer, scheme: Scheme, dtype: torch.dtype) -> int:
+        groups, kind = scheme.groups(layer.inputs), scheme.kind
+        scale = 4 if kind.super_block else (kind.scale_bits or 8 * dtype.itemsize) // 8
+        zero = 0 if scheme.symmetric else 4 if kind.offsets else dtype.itemsize if scheme.float_zeros else 1
+        unit = 8 if scheme.grid == "nvfp4" else 0
+        return layer.outputs * (4 * words_for(layer.inputs, scheme.bits) + groups * (scale + zero)) + unit
+
+    def config(self, cargo: Cargo) -> dict[str, Any]:
+        members: dict[Scheme, list[str]] = {}
+        for layer, scheme in cargo.layers.items():
+            members.setdefault(scheme, []).append(layer.name)
+        return {
+            "quant_method": self.name,
+            "version": LAYOUT_VERSION,
+            "groups": [{"scheme": asdict(scheme), "layers": names} for scheme, names in members.items()],
+            "simulates": cargo.simulations,
+        }
+
+    def encode(self, weight: QuantizedWeight, rounding: Rounding | None = None) -> dict[str, Tensor]:
+        grid = weight.grid
+        tensors = {
+            "codes": pack(weight.codes, grid.scheme.bits),
+            "scales": grid.scales.view(torch.uint8) if grid.scheme.grid == "mxfp4" else grid.scales,
+            "zeros": grid.zeros,
+            "unit": None if grid.unit == 1 else torch.tensor(grid.unit, dtype=torch.float64),
+            "order": weight.order,
+        }
+        return {key: tensor for key, tensor in tensors.items() if tensor is not None}
+
+    def decode(self, layer: Layer, tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> QuantizedWeight:
+        schemes = [Scheme(**group["scheme"]) for group in config["groups"] if layer.name in group["layers"]]
+        if not schemes:
+            raise ValueError("no group of the config covers it")
+        scheme, words, scales = schemes[0], tensors["codes"], tensors["scales"]
+        if words.shape[1] != words_for(layer.inputs, scheme.bits):
+            raise ValueError(f"its width is not that of {scheme.bits}-bit codes")
+        scales = scales.view(torch.float8_e8m0fnu) if scheme.grid == "mxfp4" else scales
+        unit = float(tensors["unit"]) if "unit" in tensors else 1.0
+        grid = Grid(scheme, scales, None if scheme.symmetric else tensors["zeros"], unit)
+        order = tensors["order"] if scheme.scattered else None
+        return QuantizedWeight(unpack(words, scheme.bits, layer.inputs), grid, order)
+
+
+def check_version(source: Source, config: Mapping[str, Any]) -> None:
+    if (version := config.get("version")) not in range(1, LAYOUT_VERSION + 1):
+        raise CheckpointError(
+            f"{source.name} is in version {version} of our layout, and this release reads up to {LAYOUT_VERSION}.",
+            "Upgrade qworkbench.",
+        )
+
+
+def write_simulation(model: PreTrainedModel, folder: Path) -> None:
+    writer = record.Writer()
+    (folder / f"{SIMULATION}.json").write_text(json.dumps(writer.write(simulation_of(model))), encoding="utf-8")
+    save_file(writer.tensors, folder / f"{SIMULATION}.safetensors")
+
+
+@torch.no_grad()
+def read_simulation(source: Source, model: PreTrainedModel) -> None:
+    path, tensors = needed_file(source, f"{SIMULATION}.json"), needed_file(source, f"{SIMULATION}.safetensors")
+    try:
+        simulate(model, record.read(read_json(path), read_shard(tensors)))
+        model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=model.device))  # a misfit shows only in use
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError, RuntimeError) as error:
+        raise CheckpointError(
+            f"{path} is damaged, or from a later release: {first_line(error)}.", "Copy it again, or upgrade qworkbench."
+        ) from error
+
+
+OWN = Own()

@@ -1,0 +1,111 @@
+"""Write a model as safetensors, and read each layer back. Neither step holds more than one shard."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from qworkbench.errors import CheckpointError
+from qworkbench.formats import own
+from qworkbench.formats.cargo import Cargo, stored_layers
+from qworkbench.formats.format import Format, PackedFormat
+from qworkbench.formats.reading import by_layer
+from qworkbench.formats.shards import read_shard, write_shards
+from qworkbench.models.loaded import LoadedModel, moved_copy, shared_copy
+from qworkbench.models.structure import Layer
+from qworkbench.runtime.ends import HalfHead, restore_ends, swap
+from qworkbench.runtime.packed_linear import PackedLinear
+
+# So many weights of a layer are expanded at a time to be compared.
+COMPARED_AT_ONCE = 2**22
+
+
+def write_tensors(loaded: LoadedModel, format: Format, cargo: Cargo, folder: Path) -> None:
+    model, layers, stored = float_part(loaded), stored_layers(loaded.model), loaded.stored_dtype
+    packs = isinstance(format, PackedFormat)
+    if isinstance(format, PackedFormat):
+        config = model.config.quantization_config = format.config(cargo)
+        if format.config_file:
+            (folder / format.config_file).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    if format is own.OWN and cargo.simulations:
+        own.write_simulation(loaded.model, folder)
+
+    def parts() -> Iterator[dict[str, Tensor]]:
+        yield from ({name: tensor} for name, tensor in float_tensors(model).items())
+        for layer, module in layers.items():
+            if isinstance(format, PackedFormat):
+                tensors = format.encode(module.quantized_weight(), cargo.roundings.get(layer.name))
+            else:
+                tensors = {"weight": module.to_float(stored).get_parameter("weight").detach()}
+            yield {f"{layer.name}.{key}": tensor for key, tensor in tensors.items()}
+
+    # Saving refuses a generation config with idle sampling settings, though many published models have one.
+    generation, model.generation_config = model.generation_config, type(model.generation_config)()
+    # A packed config names layers as the model does, so their tensors must not go back to older names.
+    paths = write_shards(model, parts(), folder, getattr(format, "stem", "model"), old_names=not packs)
+    generation.to_json_file(folder / "generation_config.json")
+    loaded.tokenizer.save_pretrained(folder)
+    _check_tensors(model, layers, format, paths)
+
+
+def float_part(loaded: LoadedModel) -> PreTrainedModel:
+    """The model in its stored dtype, with nothing but the bias in place of each packed layer."""
+    model = shared_copy(loaded.model)
+    restore_ends(model, loaded.stored_dtype, HalfHead)
+    for layer, module in stored_layers(model).items():
+        if layer.end == "embeddings" and module is model.get_output_embeddings():
+            swap(model, module, _holder(module.bias))
+        model.set_submodule(layer.name, _holder(None if layer.end == "embeddings" else module.bias))
+    return moved_copy(model, torch.device("cpu"), loaded.stored_dtype)
+
+
+def float_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
+    """Tied tensors go by their first name."""
+    names: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        names.setdefault(id(tensor), (name, tensor.detach()))
+    return dict(names.values())
+
+
+def expect(same: bool, what: str) -> None:
+    if not same:
+        raise CheckpointError(
+            f"Reloaded, the checkpoint differs from the variant in {what}, so it was not saved.",
+            "Try another format, and please report this.",
+        )
+
+
+def _holder(bias: nn.Parameter | None) -> nn.Module:
+    holder = nn.Module()
+    holder.register_parameter("bias", bias)
+    return holder
+
+
+def _check_tensors(
+    model: PreTrainedModel, layers: dict[Layer, PackedLinear], format: Format, paths: list[Path]
+) -> None:
+    floats, waiting = float_tensors(model), {layer.name: layer for layer in layers}
+    for path in paths:
+        tensors = read_shard(path)
+        for name in floats.keys() & tensors.keys():
+            expect(torch.allclose(floats[name], tensors[name], 0, 0, equal_nan=True), name)
+        for name, parts in by_layer(tensors.items()).items():
+            if name not in waiting or parts.keys() == {"bias"}:
+                continue
+            layer = waiting.pop(name)
+            if isinstance(format, PackedFormat):
+                ours, theirs = (
+                    layers[layer].quantized_weight(),
+                    format.decode(layer, parts, model.config.quantization_config),
+                )
+                step = max(1, COMPARED_AT_ONCE // layer.inputs)
+                for rows in (slice(start, start + step) for start in range(0, layer.outputs, step)):
+                    expect(torch.equal(ours.rows(rows).dequantize().cpu(), theirs.rows(rows).dequantize()), name)
+            else:
+                W = layers[layer].to_float(parts["weight"].dtype).get_parameter("weight")
+                expect(torch.equal(W.cpu(), parts["weight"]), name)
+    # Floats may have gone back to older names. If any is missing, loading the model says so.
+    expect(not (waiting and isinstance(format, PackedFormat)), next(iter(waiting), ""))
