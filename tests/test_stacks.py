@@ -32,7 +32,7 @@ def test_a_stack_has_one_spelling():
         ({"grid": "mxfp4", "group_size": 64}, "groups of 32"),
         ({"grid": "fp8", "symmetric": False}, "no zero points"),
         ({"grid": "nf4", "overrides": {"mlp": {"bits": 8}}}, "has 4 bits, not 8"),
-        ({"activations": "int16"}, "activations cannot be 'int16'"),
+        ({"activations": "int17"}, "activations cannot be 'int17'"),
         ({"static_activations": True}, "activations is not"),
     ],
 )

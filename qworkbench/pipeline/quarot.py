@@ -16,7 +16,7 @@ from qworkbench.models.folds import Fold, gain_offset
 from qworkbench.models.structure import Structure
 from qworkbench.pipeline.edit import BlockEdit, set_parameter
 from qworkbench.quant.basis import Basis, OnPart, Scaling
-from qworkbench.quant.hadamard import keeping_the_mean, mixing, random_rotation
+from qworkbench.quant.hadamard import keeping_the_mean, mixing, random_orthogonal, random_rotation
 from qworkbench.runtime.simulation import Preparation, prepare_attention, prepare_input
 
 
@@ -27,11 +27,11 @@ def can_rotate(structure: Structure) -> bool:
 
 
 class QuaRot:
-    def __init__(self, model: PreTrainedModel, structure: Structure, seed: int) -> None:
+    def __init__(self, model: PreTrainedModel, structure: Structure, seed: int, hadamard: bool = True) -> None:
         self._model = model
         self._structure = structure
         self._generator = torch.Generator().manual_seed(seed)
-        self.stream = random_rotation(structure.width, self._generator)
+        self.stream = (random_rotation if hadamard else random_orthogonal)(structure.width, self._generator)
         if any(isinstance(module, nn.LayerNorm) for module in model.modules()):
             self.stream = keeping_the_mean(self.stream, structure.width)
         self._head = mixing(structure.head_size, self._generator)

@@ -18,12 +18,14 @@ from qworkbench.models.hooks import rows, watching
 from qworkbench.models.shell import Call, Shell
 from qworkbench.models.structure import PROBE_TOKENS, Stage, Structure
 from qworkbench.pipeline.edit import BlockEdit, Probe, same_function, set_parameter, unproved
+from qworkbench.pipeline.findings import read_finding
 from qworkbench.pipeline.quarot import QuaRot
-from qworkbench.pipeline.solve import finite
+from qworkbench.pipeline.solve import finite, fit_of
 from qworkbench.quant.awq import search_scales
 from qworkbench.quant.hessian import HessianSum
 from qworkbench.quant.smoothquant import smoothing_scales
 from qworkbench.recipe import Recipe, Scheme
+from qworkbench.recipe.settings import is_file
 
 Batches = Callable[[], Iterable[tuple[Call, Tensor]]]
 
@@ -60,7 +62,7 @@ class Transforms:
         self._stream = stream.float()
         self._quarot = None
         if "rotation" in recipe._stack:
-            self._quarot = QuaRot(model, structure, recipe.seed or 0)
+            self._quarot = QuaRot(model, structure, recipe.seed or 0, recipe.rotation != "random")
             self.bases.stream = self._quarot.stream
             self._rotate_ends(model, self._quarot)
 
@@ -80,7 +82,7 @@ class Transforms:
         edit = BlockEdit(block, module)
         probe = Probe(call, probe.entering, edit.run(call, probe.entering))
         self.folds = edit.folds(probe, head_size)
-        if method := self._recipe._stack.get("scaling"):
+        if (method := self._recipe._stack.get("scaling")) and self._recipe.awq_scales != "none":
             self._scale(edit, method, batches)
             edit.prove(probe, method)
             edit.install(self.bases)
@@ -102,12 +104,21 @@ class Transforms:
         # SmoothQuant, as published, smooths only what comes out of a norm.
         folds = [fold for fold in self.folds if method == "awq" or fold.gain_offset is not None]
         folds = [fold for fold in folds if any(layer.name in self._schemes for layer in fold.stage.layers)]
+        if self._recipe.scale_shared_values is False:
+            folds = [fold for fold in folds if len(fold.rows.unique()) == len(fold.rows)]
         if not folds:
             self.notices.append(f"{method!r} found nothing in {edit.block.path} that it could scale.")
             return
+        if is_file(self._recipe.awq_scales):
+            self._scale_as_saved(edit, folds, str(self._recipe.awq_scales))
+            return
         sums = _sum_inputs(edit.module, [fold.stage for fold in folds], method == "awq", batches)
         for fold in folds:
-            layers = [(edit.weight(la), self._schemes[la.name]) for la in fold.stage.layers if la.name in self._schemes]
+            layers = [
+                (edit.weight(layer), fit_of(self._recipe, layer, self._schemes[layer.name], self._scale_dtype))
+                for layer in fold.stage.layers
+                if layer.name in self._schemes
+            ]
             found = sums[fold.stage]
             finite(found.peaks, f"The calibration input of {fold.stage.layers[0].name}")
             if found.hessian is None:
@@ -117,6 +128,14 @@ class Transforms:
                 both = self._recipe.awq_scales == "both"
                 t = search_scales(layers, found.hessian.total(), found.magnitudes, both, fold.share, self._scale_dtype)
             edit.fold(fold, edit.storable(fold, t, self._scale_dtype))
+
+    def _scale_as_saved(self, edit: BlockEdit, folds: list[Fold], path: str) -> None:
+        found = {fold: read_finding(path, "scales", fold.stage.layers[0].name, fold.rows.shape) for fold in folds}
+        if all(t is None for t in found.values()):
+            self.notices.append(f"{path} has no scales for {edit.block.path}, so it was not scaled.")
+        for fold, t in found.items():
+            if t is not None:
+                edit.fold(fold, edit.storable(fold, fold.share(t.to(fold.rows.device)), self._scale_dtype))
 
 
 def _float32_ends(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> Shell:

@@ -5,7 +5,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -16,6 +16,8 @@ from qworkbench.models.folds import Fold
 from qworkbench.models.shell import Call
 from qworkbench.models.structure import Layer
 from qworkbench.pipeline.edit import BlockEdit
+from qworkbench.pipeline.simulate import unrounded
+from qworkbench.pipeline.solve import fit_of
 from qworkbench.quant.grid import QuantizedWeight
 from qworkbench.quant.learned import LearnedClipping, LearnedRounding, SignDescent
 from qworkbench.recipe import Recipe
@@ -26,11 +28,15 @@ WINDOWS_PER_STEP = {"omniquant": 1, "autoround": 8}
 
 @dataclass(frozen=True)
 class Example:
-    """One batch: the stream entering the block in the quantized model, and leaving it in the original."""
+    """One batch: the stream entering the block in the quantized model, and leaving it in the original.
+
+    `pull` is the weight of its loss.
+    """
 
     call: Call
     entering: Tensor
     wanted: Tensor
+    pull: float = 1.0
 
 
 class Tuner:
@@ -43,8 +49,7 @@ class Tuner:
         self._method = recipe._stack["tuning"]
         self._edit = edit
         self._start = start
-        kind = LearnedClipping if self._method == "omniquant" else LearnedRounding
-        self._learned = {layer: kind(edit.weight(layer), weight) for layer, weight in start.items()}
+        self._learned = {layer: self._learner(layer, weight) for layer, weight in start.items()}
         self._log_scales = {
             fold: torch.zeros_like(fold.rows, dtype=torch.float32, requires_grad=True)
             for fold in (folds if recipe.learn_scales else ())
@@ -54,11 +59,16 @@ class Tuner:
         self, examples: Sequence[Example], tick: Callable[[float], None]
     ) -> tuple[BlockEdit, Mapping[Layer, QuantizedWeight]]:
         """The block with any learned scales folded in, and its weights. If tuning did not help, the start's."""
+        if self._recipe.augmented_loss:
+            examples = [self._augmented(example) for example in examples]
         steps, rate = self._recipe.steps or 1, self._recipe.learning_rate or 0
         parameters = [parameter for learned in self._learned.values() for parameter in learned.parameters]
         if self._method == "omniquant":
-            groups: list[dict] = [{"params": parameters}, {"params": list(self._log_scales.values()), "lr": rate / 2}]
-            optimizer: torch.optim.Optimizer = torch.optim.Adam(groups, lr=rate)
+            scale_rate = rate * (0.5 if self._recipe.scale_rate is None else self._recipe.scale_rate)
+            groups: list[dict] = [{"params": parameters}, {"params": list(self._log_scales.values()), "lr": scale_rate}]
+            optimizer: torch.optim.Optimizer = torch.optim.AdamW(
+                groups, rate, weight_decay=self._recipe.weight_decay or 0
+            )
         else:
             optimizer = SignDescent(parameters, rate)
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
@@ -81,6 +91,19 @@ class Tuner:
             return folded, tuned
         return self._edit, self._start
 
+    def _learner(self, layer: Layer, start: QuantizedWeight) -> LearnedClipping | LearnedRounding:
+        W = self._edit.weight(layer)
+        if self._method != "omniquant":
+            return LearnedRounding(W, start)
+        fit = fit_of(self._recipe, layer, start.grid.scheme, start.grid.scales.dtype)
+        return LearnedClipping(W, start, fit, self._recipe.learn_clipping is not False)
+
+    def _augmented(self, example: Example) -> Example:
+        """Aim also at what the float block makes of this input. Two squared errors pull twice, towards their mean."""
+        with unrounded(self._edit.module):
+            own = self._edit.run(example.call, example.entering)
+        return replace(example, wanted=(example.wanted + own) / 2, pull=2.0)
+
     def _folded(self) -> BlockEdit:
         edit = self._edit.copy()
         for fold, log_scales in self._log_scales.items():
@@ -99,7 +122,7 @@ class Tuner:
             tick()
             # Summed over channels, so that half precision does not flush the gradients to zero.
             found = edit.run(example.call, example.entering).float()
-            (F.mse_loss(found, example.wanted.float()) * found.shape[-1]).backward()
+            (F.mse_loss(found, example.wanted.float()) * found.shape[-1] * example.pull).backward()
         torch.autograd.backward(list(soft.values()), [edit.tensors[name].grad for name in soft])
 
 

@@ -22,7 +22,7 @@ from qworkbench.pipeline.ends import head_factor, planned_ends, quantize_ends
 from qworkbench.pipeline.guidance import Guidance
 from qworkbench.pipeline.replay import Replay
 from qworkbench.pipeline.simulate import round_inputs, round_keys_and_values
-from qworkbench.pipeline.solve import Solver, Statistics
+from qworkbench.pipeline.solve import Rounded, Solver, Statistics
 from qworkbench.pipeline.store import Store, holding_dtype
 from qworkbench.pipeline.targets import MissSum, original_run
 from qworkbench.pipeline.transforms import Transforms
@@ -38,7 +38,7 @@ from qworkbench.runtime.own_text import write_windows
 from qworkbench.runtime.packed_linear import PackedLinear
 from qworkbench.runtime.simulation import preparation_of, prepare_input, route_attention
 
-Solved = dict[Layer, QuantizedWeight]
+Solved = dict[Layer, Rounded]
 References = dict[Stage, Store]
 
 
@@ -147,13 +147,24 @@ class Walk:
             )
         references = self._run_original(block, module, calls, pace)
         if self._recipe.kv_cache:
-            round_keys_and_values(self._model, index, block, self._recipe.kv_cache)
+
+            def run_batches() -> None:
+                for batch, call in enumerate(calls):
+                    pace.at(0)
+                    call(module, self._streams[batch])
+
+            head_size = self._structure.head_size
+            round_keys_and_values(self._model, index, block, self._recipe.kv_cache, head_size, run_batches)
         unrounded = BlockEdit(block, module) if self._recipe.steps else None
 
         solved: Solved = {}
         replay = Replay(module, calls, self._streams)
         for stage in block.stages:
             solved |= self._solve_stage(block, stage, replay, references, pace)
+        if not self._recipe._sees_own_block:
+            for layer, weight in solved.items():
+                set_weight(module.get_submodule(layer.projection), weight.dequantize())
+            replay = Replay(module, calls, self._streams)
         if unrounded and solved:
             solved = self._tune(unrounded, solved, calls, lambda done: pace.at(done * tuning_passes))
             replay = Replay(module, calls, self._streams)
@@ -161,8 +172,10 @@ class Walk:
         if self._transforms:
             self._make_storable(module, solved)
         for batch in pace.through(len(calls)):
-            self._streams[batch] = replay.run(batch)
-        for layer, weight in solved.items():
+            self._streams[batch] = (
+                replay.run(batch) if self._recipe._sees_earlier_blocks else self._original_streams[batch]
+            )
+        for layer, weight in _packable(solved).items():
             old = module.get_submodule(layer.projection)
             packed = PackedLinear(weight, bias_of(old), layer.conv1d)
             prepare_input(packed, preparation_of(old))
@@ -187,7 +200,7 @@ class Walk:
         self._quantize_ends(all_ids, report)
         shell = Shell(self._model)
         self._streams = Store([ids.numel() for ids in all_ids], holding_dtype(self._model.dtype, self._stored_dtype))
-        if self._corrected or self._recipe.steps:
+        if self._corrected or self._recipe.steps or not self._recipe._sees_earlier_blocks:
             self._original_streams = self._streams.another()
         for batch, ids in enumerate(all_ids):
             self._streams[batch], calls = shell.enter(ids)
@@ -216,14 +229,13 @@ class Walk:
 
         def inputs() -> Iterator[Tensor]:
             pairs = zip(pace.through(replay.batches), replay.inputs(stage, reader), strict=True)
-            return (rows(X) for _, X in pairs)
+            return (X for _, X in pairs)
 
         pace.at(0)
-        if self._recipe.activations and chosen:
-            round_inputs(modules.values(), self._recipe, inputs, reader.name)
+        round_inputs(modules, self._recipe, inputs)
         statistics = None
         if chosen and self._solver.needs_hessian:
-            statistics = self._gather(stage, chosen, inputs(), replay, references)
+            statistics = self._gather(stage, chosen, map(rows, inputs()), replay, references)
         elif stage.ends:  # the replay needs such a stage's inputs to settle it
             deque(inputs(), maxlen=0)
         references.pop(stage, None)
@@ -233,7 +245,7 @@ class Walk:
             weights, self._schemes, statistics, {la: self._clippable(block, la) for la in chosen}
         )
         # Held in float until the block is done, which saves unpacking them for every batch.
-        for layer, weight in solved.items():
+        for layer, weight in solved.items() if self._recipe._sees_own_block else ():
             set_weight(modules[layer], weight.dequantize())
         replay.settle(stage, last=stage is block.stages[-1])
         return solved
@@ -268,8 +280,9 @@ class Walk:
     def _tune(self, unrounded: BlockEdit, start: Solved, calls: list[Call], tick: Callable[[float], None]) -> Solved:
         examples = [Example(*parts) for parts in zip(calls, self._streams, self._original_streams, strict=True)]
         folds = self._transforms.folds if self._transforms else []
-        edit, tuned = Tuner(self._recipe, unrounded, start, folds).tune(examples, tick)
-        if tuned is start:
+        packable = _packable(start)
+        edit, tuned = Tuner(self._recipe, unrounded, packable, folds).tune(examples, tick)
+        if tuned is packable:
             self._solver.notices.append(f"Tuning did not improve {edit.block.path}, so it was left as it was solved.")
         edit.install(self.loaded.bases or Bases())
         for layer, weight in tuned.items():
@@ -284,3 +297,7 @@ class Walk:
                 stored := parameter.to(self._stored_dtype).to(parameter), parameter
             ):
                 set_parameter(module, name, stored)
+
+
+def _packable(solved: Solved) -> dict[Layer, QuantizedWeight]:
+    return {layer: weight for layer, weight in solved.items() if isinstance(weight, QuantizedWeight)}

@@ -12,7 +12,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from qworkbench.quant.grid import Grid, min_max_grid
+from qworkbench.quant.fitting import Fit, best_ratios
+from qworkbench.quant.grid import Grid
 from qworkbench.recipe import Scheme
 
 EXPONENTS = [step / 20 for step in range(20)]
@@ -20,7 +21,7 @@ CLIP_RATIOS = [1 - step / 20 for step in range(10)]
 
 
 def search_scales(
-    layers: Sequence[tuple[Tensor, Scheme]],
+    layers: Sequence[tuple[Tensor, Scheme | Fit]],
     H: Tensor,
     activations: Tensor,
     by_weights_too: bool,
@@ -32,13 +33,14 @@ def search_scales(
     It tries t = activations^α, or with `by_weights_too`, t = activations^α / weights^(1 − α).
     `share` averages over channels that must have one t, as under grouped-query attention.
     """
+    fits = [(W, how if isinstance(how, Fit) else Fit(how, dtype)) for W, how in layers]
 
     def loss(t: Tensor) -> float:
-        errors = (min_max_grid(W * t, scheme, dtype).errors(W * t).flatten(1) / t for W, scheme in layers)
+        errors = (fit(W * t).errors(W * t).flatten(1) / t for W, fit in fits)
         return sum(float(((E @ H) * E).sum()) for E in errors)
 
     activations = share(activations)
-    weights = share(torch.cat([_relative_sizes(W, scheme) for W, scheme in layers]).mean(0))
+    weights = share(torch.cat([_relative_sizes(W, fit.scheme) for W, fit in fits]).mean(0))
     best = torch.ones_like(activations)  # no scaling at all is a candidate too
     least = loss(best)
     for exponent in EXPONENTS:
@@ -57,16 +59,42 @@ def _relative_sizes(W: Tensor, scheme: Scheme) -> Tensor:
 
 def clipped_grid(W: Tensor, H: Tensor, grid: Grid, clippable: Tensor) -> Grid:
     """Shrink each group's range to where its share of the output is least wrong. clippable: (outputs,)."""
-    groups = grid.scales.shape[1]
+    loss = _group_loss(W, H, grid.scales.shape[1])
+    ratios = best_ratios(CLIP_RATIOS, lambda ratio: loss(grid.resized(grid.sizes * ratio)))
+    return grid.resized(torch.where(clippable[:, None], grid.sizes * ratios, grid.sizes))
+
+
+def search_clips(W: Tensor, H: Tensor, fit: Fit, clippable: Tensor, mirrored: bool) -> Tensor:
+    """The same search for any way of fitting a grid. It returns ratios for `clipped`."""
+    loss = _group_loss(W, H, fit.scheme.groups(W.shape[1]))
+
+    def total(ratio: float) -> Tensor:
+        return fit.shared(loss(fit(clipped(W, fit, end_ratios(W, fit, ratio, mirrored)))), "sum")
+
+    allowed = fit.shared(clippable[:, None].float(), "amin") > 0
+    return end_ratios(W, fit, torch.where(allowed, best_ratios(CLIP_RATIOS, total), 1.0), mirrored)
+
+
+def end_ratios(W: Tensor, fit: Fit, ratio: Tensor | float, mirrored: bool) -> Tensor:
+    """(2, outputs, groups), for the low and the high end. `mirrored` cuts both at one distance from zero."""
+    sizes = torch.stack(fit.range(W)).abs().clamp(min=1e-30)
+    return (ratio * (sizes.amax(0) if mirrored else sizes) / sizes).clamp(max=1)
+
+
+def clipped(W: Tensor, fit: Fit, ratios: Tensor) -> Tensor:
+    low, high = (torch.stack(fit.range(W)) * ratios)[..., None]
+    return W.reshape(*ratios.shape[1:], -1).clamp(low, high).flatten(1)
+
+
+def _group_loss(W: Tensor, H: Tensor, groups: int) -> Callable[[Grid], Tensor]:
     size = W.shape[1] // groups
     blocks = H.view(groups, size, groups, size).diagonal(dim1=0, dim2=2).permute(2, 0, 1).contiguous()
-    best, least = grid.sizes, torch.full_like(grid.sizes, torch.inf)
-    for ratio in CLIP_RATIOS:
-        candidate = grid.resized(torch.where(clippable[:, None], grid.sizes * ratio, grid.sizes))
-        E = candidate.errors(W).transpose(0, 1)
-        loss = ((E @ blocks) * E).sum(-1).T
-        best, least = torch.where(loss < least, candidate.sizes, best), torch.minimum(loss, least)
-    return grid.resized(best)
+
+    def loss(grid: Grid) -> Tensor:
+        E = grid.errors(W).transpose(0, 1)
+        return ((E @ blocks) * E).sum(-1).T
+
+    return loss
 
 
 def clamped(W: Tensor, grid: Grid) -> Tensor:

@@ -31,7 +31,13 @@ class Batch:
 
 
 def round_columns(batch: Batch) -> None:
-    if batch.aims.is_cuda and has_triton() and _kernel_works(isinstance(batch.levels, Table), batch.aims.device):
+    usual = type(batch.levels) in (Integers, Table)  # the kernel knows no others
+    if (
+        usual
+        and batch.aims.is_cuda
+        and has_triton()
+        and _kernel_works(isinstance(batch.levels, Table), batch.aims.device)
+    ):
         from qworkbench.quant.columns_kernel import round_in_one_launch
 
         round_in_one_launch(batch)

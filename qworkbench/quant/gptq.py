@@ -8,10 +8,13 @@ which needs no inverse of H. The grid is fixed beforehand ("static groups"), so 
 the columns, each group is still a run of neighbours and the checkpoint needs no group index.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from qworkbench.quant.columns import BATCH, Batch, round_columns
+from qworkbench.quant.fitting import Fit
 from qworkbench.quant.grid import Grid, QuantizedWeight
 from qworkbench.quant.hessian import Factor
 
@@ -31,3 +34,38 @@ def gptq(W: Tensor, factor: Factor, grid: Grid) -> QuantizedWeight:
         own = scales[group_of[batch]], zeros[group_of[batch]]
         round_columns(Batch(aims, errors[batch], columns[batch], *own, feedback[batch, batch], grid.levels))
     return grid.weight(steps[order.argsort()].T.contiguous())
+
+
+def gptq_by_groups(W: Tensor, factor: Factor, fit: Fit) -> tuple[Tensor, list[QuantizedWeight]]:
+    """The paper's dynamic groups: each is the next run of columns in `factor.order`, with a grid that is fitted to
+    them as earlier errors have moved them. Returns the rounded weights, and the groups in the order of solving.
+
+    The last `float_columns` make up for all the others, and are not rounded. That is OWQ (Lee et al., 2023).
+    """
+    R, columns, width = factor.R, W[:, factor.order], W.shape[1]
+    rounded = width - fit.options.float_columns
+    size = fit.scheme.group_size or rounded
+    whole = replace(fit, scheme=replace(fit.scheme, group_size=None))
+    errors, groups = torch.zeros_like(columns), []
+
+    def moved(start: int, end: int) -> Tensor:
+        carried = errors[:, :start] @ R[:start, start:end]
+        own = R[start:end, start:end]
+        return columns[:, start:end] + torch.linalg.solve_triangular(own, carried, upper=True, left=False)
+
+    for start in range(0, rounded, size):
+        end = min(start + size, rounded)
+        aim, in_turn = moved(start, end), torch.arange(end - start, device=W.device)
+        groups.append(gptq(aim, Factor(R[start:end, start:end], in_turn, factor.damping), whole(aim)))
+        errors[:, start:end] = columns[:, start:end] - groups[-1].dequantize()
+    parts = [group.dequantize() for group in groups] + ([moved(rounded, width)] if rounded < width else [])
+    return torch.cat(parts, 1)[:, factor.order.argsort()], groups
+
+
+def side_by_side(groups: list[QuantizedWeight], fit: Fit) -> QuantizedWeight:
+    """One weight, from groups that were solved in the columns' own order."""
+    grids = [group.grid for group in groups]
+    zeros = [grid.zeros for grid in grids if grid.zeros is not None]
+    scales = torch.cat([grid.scales for grid in grids], 1)
+    grid = replace(grids[0], scheme=fit.scheme, scales=scales, zeros=torch.cat(zeros, 1) if zeros else None)
+    return QuantizedWeight(torch.cat([group.codes for group in groups], 1), grid)

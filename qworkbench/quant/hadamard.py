@@ -65,6 +65,12 @@ def random_rotation(n: int, generator: torch.Generator) -> Basis:
     return Basis((Scaling(signs),)).then(mixing(n, generator))
 
 
+def random_orthogonal(n: int, generator: torch.Generator) -> Basis:
+    """Drawn evenly from all of them. The signs undo the preference that QR has."""
+    Q, R = torch.linalg.qr(torch.randn(n, n, generator=generator, dtype=torch.float64))
+    return Basis((Rotation((Q * R.diagonal().sign()).float()),))
+
+
 def keeping_the_mean(rotation: Basis, n: int) -> Basis:
     """LayerNorm subtracts the mean, so a rotation commutes with it only if it leaves (1, …, 1) in place.
 

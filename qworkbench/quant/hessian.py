@@ -52,10 +52,16 @@ def damped(H: Tensor, damping: float) -> Tensor:
     return result
 
 
-def factor(H: Tensor, damping: float, act_order: bool = True) -> Factor:
-    """With `act_order`, the columns with the largest inputs go first, while others can still make up for them."""
+def factor(H: Tensor, damping: float, act_order: bool = True, held_back: int = 0) -> Factor:
+    """With `act_order`, the columns with the largest inputs go first, while others can still make up for them.
+
+    The `held_back` columns with the very largest go last, for a solver that leaves them in float.
+    """
     width = len(H)
     order = H.diagonal().argsort(descending=True, stable=True) if act_order else torch.arange(width, device=H.device)
+    if held_back:
+        last = torch.zeros_like(order).index_fill(0, H.diagonal().topk(held_back).indices, 1)
+        order = order[last[order].argsort(stable=True)]
     # Cholesky gives a lower triangle. Reversing the order before and after makes it an upper one.
     backwards = order.flip(0)
     for attempt in (damping, *(more for more in MORE_DAMPING if more > damping)):

@@ -5,6 +5,7 @@ with p < 1: one that would rather have a few large errors than many small ones. 
 errors aside, and moves z to the mean of what is left.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -12,24 +13,30 @@ from torch import Tensor
 
 from qworkbench.quant.grid import Grid, group_range, min_max_grid
 from qworkbench.recipe import Scheme
-
-P = 0.7
-BETA = 10.0
-ROUNDS = 20
+from qworkbench.recipe.options import GridOptions
 
 
 def hqq_grid(W: Tensor, scheme: Scheme, dtype: torch.dtype) -> Grid:
-    grid = min_max_grid(W, scheme, dtype)
+    return fit_zeros(W, min_max_grid(W, scheme, dtype), group_range(W, scheme)[0], GridOptions(), lambda means: means)
+
+
+def fit_zeros(W: Tensor, grid: Grid, low: Tensor, options: GridOptions, share: Callable[[Tensor], Tensor]) -> Grid:
+    """`low` is where each group's range starts. `share` averages over rows that must have one zero point."""
     groups, scale = grid.grouped(W), grid.sizes[..., None]
-    grid = replace(grid, zeros=-group_range(W, scheme)[0] / grid.sizes)
-    best, least = grid.zero_codes, torch.inf
-    for _ in range(ROUNDS):
+    grid = replace(grid, zeros=-low / grid.sizes)
+    best, least, p, beta = grid.zero_codes, torch.inf, options.hqq_norm, options.hqq_beta
+    for _ in range(options.hqq_rounds):
         steps = grid.nearest_steps(W)
         errors = groups - steps * scale
         if (loss := float(errors.abs().mean())) >= least:
             break
         best, least = grid.zero_codes, loss
-        set_aside = errors.sign() * (errors.abs() - errors.abs().pow(P - 1) / BETA).clamp(min=0)
-        grid = replace(grid, zeros=grid.zero_codes + (steps - (groups - set_aside) / scale).mean(-1))
-    # A zero point needs no range, but does need the fraction that bfloat16 would round away.
-    return replace(grid, zeros=best.to(torch.float16 if dtype == torch.bfloat16 else dtype))
+        set_aside = errors.sign() * (errors.abs() - errors.abs().pow(p - 1) / beta).clamp(min=0)
+        grid = replace(grid, zeros=grid.zero_codes + share((steps - (groups - set_aside) / scale).mean(-1)))
+        beta *= options.hqq_growth
+    return replace(grid, zeros=best.to(zero_dtype(grid.scales.dtype)))
+
+
+def zero_dtype(scale_dtype: torch.dtype) -> torch.dtype:
+    """A zero point needs no range, but does need the fraction that bfloat16 would round away."""
+    return torch.float16 if scale_dtype == torch.bfloat16 else scale_dtype

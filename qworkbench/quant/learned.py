@@ -12,7 +12,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qworkbench.quant.grid import Grid, QuantizedWeight, group_range, min_max_grid
+from qworkbench.quant.fitting import Fit
+from qworkbench.quant.grid import Grid, QuantizedWeight
 
 
 def _as_if(value: Tensor, smooth: Tensor) -> Tensor:
@@ -30,8 +31,9 @@ def soft_round(W: Tensor, base: Grid, ratios: Tensor, offsets: Tensor | None = N
     if base.zeros is not None:
         below, above = base.sizes * zero * ratios[1], base.sizes * (levels.top - zero) * ratios[0]
         sizes = (below + above) / levels.top
-        zero = _as_if((below / sizes).round(), below / sizes)
-        base = replace(base, zeros=zero.detach().to(torch.uint8))
+        exact = below / sizes
+        stored = (exact if base.scheme.float_zeros else exact.round()).detach().to(base.zeros.dtype)
+        zero, base = _as_if(stored.float(), exact), replace(base, zeros=stored)
     grid = base.resized(sizes.detach())
     sizes, zero = _as_if(grid.sizes, sizes)[..., None], zero[..., None]
 
@@ -46,20 +48,23 @@ def soft_round(W: Tensor, base: Grid, ratios: Tensor, offsets: Tensor | None = N
 class LearnedClipping:
     """OmniQuant: each end of the min-max range is scaled by the sigmoid of a learned number."""
 
-    def __init__(self, W: Tensor, start: QuantizedWeight) -> None:
-        self._scheme, self._dtype, self._unit = start.grid.scheme, start.grid.scales.dtype, start.grid.unit
+    def __init__(self, W: Tensor, start: QuantizedWeight, fit: Fit | None = None, learns: bool = True) -> None:
+        """If it `learns` nothing, the clipping stays as it starts."""
+        self._fit, self._unit = fit or Fit(start.grid.scheme, start.grid.scales.dtype), start.grid.unit
         # Start from any clipping that has been found already, or else from almost none: sigmoid(4) = 0.98.
-        ratios = (start.grid.sizes / self._widest(W).sizes).abs()
-        self.parameters = [ratios.clamp(0.05, 0.982).logit().repeat(2, 1, 1).requires_grad_()]
+        self._start = (start.grid.sizes / self._widest(W).sizes).abs().repeat(2, 1, 1)
+        self.parameters = [self._start.clamp(0.05, 0.982).logit().requires_grad_()] if learns else []
 
     def __call__(self, W: Tensor) -> tuple[Tensor, Grid, Tensor]:
         # The range follows W, which learned scales change. Its gradient has to follow too.
-        base, (low, high) = self._widest(W.detach()), group_range(W, self._scheme)
-        reach = (torch.maximum(-low, high) if self._scheme.symmetric else high - low).clamp(min=1e-30)
-        return soft_round(W, base, self.parameters[0].sigmoid() * (reach / reach.detach()))
+        base, (low, high) = self._widest(W.detach()), self._fit.range(W)
+        reach = (torch.maximum(-low, high) if base.scheme.symmetric else high - low).clamp(min=1e-30)
+        ratios = self.parameters[0].sigmoid() if self.parameters else self._start
+        ratios = torch.stack([self._fit.shared(end, "mean") for end in ratios])
+        return soft_round(W, base, ratios * (reach / reach.detach()))
 
     def _widest(self, W: Tensor) -> Grid:
-        return min_max_grid(W, self._scheme, self._dtype).with_unit(self._unit)
+        return self._fit(W).with_unit(self._unit)
 
 
 class LearnedRounding:

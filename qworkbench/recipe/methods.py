@@ -34,7 +34,7 @@ METHODS = {
     "gptq": Method(
         "solver",
         "Round column by column, and let later columns make up for the error",
-        settings={"act_order": True, "damping": 0.01},
+        settings={"act_order": True, "damping": 0.01, "static_groups": True},
     ),
     "rtn": Method("solver", "Round each weight to the nearest level", calibrated=False),
     "own": Method("solver", "A function of yours, given as study.quantize(recipe, solver=...)"),
@@ -43,12 +43,17 @@ METHODS = {
         "rotation",
         "Rotate the residual stream, which spreads outliers over all channels",
         calibrated=False,
-        settings={"online_rotations": False, "seed": 0},
+        settings={"rotation": "hadamard", "online_rotations": False, "seed": 0},
     ),
     "awq": Method(
         "scaling",
         "Scale up the weights that meet large activations, so they are rounded more finely",
-        settings={"awq_scales": "activations", "awq_clip": "clamp"},
+        settings={
+            "awq_scales": "activations",
+            "scale_shared_values": True,
+            "awq_clip": "clamp",
+            "mirrored_clip": False,
+        },
     ),
     "smoothquant": Method("scaling", "Move the activations' outliers into the weights", settings={"smoothing": 0.5}),
     "clip": Method("range", "Search for each group's range, clipping its largest weights where that pays"),
@@ -61,7 +66,17 @@ METHODS = {
     "omniquant": Method(
         "tuning",
         "Learn clipping and channel scales by gradient descent on each block's output",
-        settings={"steps": 200, "learning_rate": 0.01, "learn_scales": True, "seed": 0},
+        settings={
+            "steps": 200,
+            "learning_rate": 0.01,
+            "learn_clipping": True,
+            "learn_scales": True,
+            "scale_rate": 0.5,
+            "weight_decay": 0.0,
+            "augmented_loss": False,
+            "awq_clip": "none",
+            "seed": 0,
+        },
     ),
     "autoround": Method(
         "tuning",
@@ -112,5 +127,6 @@ def stack_settings(stack: Mapping[str, str]) -> dict[str, Any]:
     for name in stack.values():
         settings = dict(METHODS[name].settings) | settings
     if "range" in stack or stack["solver"] in (*CORRECTING, "float"):
-        settings.pop("awq_clip", None)  # the ranges are chosen by another, or not at all
+        for name in ("awq_clip", "mirrored_clip"):  # the ranges are chosen by another, or not at all
+            settings.pop(name, None)
     return settings

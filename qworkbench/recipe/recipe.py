@@ -9,8 +9,10 @@ from typing import Any
 
 from qworkbench.errors import SettingError, choices, whole_number
 from qworkbench.files import expanded, read_json
+from qworkbench.recipe.contradictions import refuse_idle_options
 from qworkbench.recipe.layers import layer_contradiction, overridden, symmetric_by_default
 from qworkbench.recipe.methods import CORRECTING, METHODS, parse_stack, stack_name, stack_settings
+from qworkbench.recipe.options import grid_options, rounding_options
 from qworkbench.recipe.scheme import GRIDS
 from qworkbench.recipe.settings import LAYER_SETTINGS, check_keys, checked
 
@@ -18,6 +20,7 @@ RECIPE_VERSION = 1
 METHOD_SETTINGS = {name for method in METHODS.values() for name in method.settings}
 BUDGET_SETTINGS = ("target_bits", "widths", "fused_alike")
 WIDTHS = (2, 3, 4, 5, 6, 8)
+_IDLE = {"grid_options": "", "activations": "float", "static_range": "max", "propagate": "all"}  # the same as None
 NAMED_RECIPES: Mapping[str, Mapping[str, Any]] = {
     "fast": {"max_tokens": 2048},
     "default": {},
@@ -38,18 +41,22 @@ class Recipe(metaclass=_RefusesUnknownSettings):
     """How to quantize a model. docs/methods.md explains the methods and their settings.
 
     method: a name such as "gptq", or a stack such as "quarot+gptq+descent".
-    grid: "int", "nf4", "fp8", "mxfp4" or "nvfp4".
+    grid: "int", or another of `GRIDS`, such as "nf4" or "fp8".
     bits: 2 to 8. By default 4, or the grid's own.
     target_bits: in place of bits, a ceiling on the bits per weight, scales included. Each layer then gets the one of
         `widths` that serves best, unless an override pins it. With `fused_alike`, layers that share an input share one.
     group_size: how many weights share a scale. "channel" (also -1 or None) gives each output channel
         one scale, and "auto" takes the grid's own, or the largest of 128, 64 and 32 that fits the model.
     symmetric: False gives each group a zero point as well. By default True, except with "hqq".
+    grid_options: finer points of the grid, as words joined by "+", such as "rows=all+fit=mse".
     skip: patterns of layers to leave in float, such as "down_proj" or "layers.0".
-    overrides: {pattern: {"grid" | "bits" | "group_size" | "symmetric": value}}. Later patterns win.
+    overrides: {pattern: {setting: value}}, for the settings of the grid and of activations. Later patterns win.
     head_bits, embedding_bits: quantize those too, to symmetric integers. If they are tied, either sets both.
-    activations, kv_cache: "int8", "int4" or "fp8", to simulate rounding those as well.
+    activations, kv_cache: such as "int8", "fp8" or "int4+asymmetric", to simulate rounding those as well.
     static_activations: one calibrated scale for each layer's input, in place of one for each token.
+    static_range: how that is calibrated: "max" (the default), "mean", "moving" or "mse".
+    propagate: which earlier rounding a layer's calibration input has been through: "all" (the default), that
+        "between_blocks", that "within_blocks", or "none".
     max_tokens: use no more of the calibration than this.
     """
 
@@ -61,29 +68,40 @@ class Recipe(metaclass=_RefusesUnknownSettings):
     fused_alike: bool | None = None
     group_size: int | str | None = "auto"
     symmetric: bool | None = None
+    grid_options: str | None = None
     skip: Sequence[str] = ()
     overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
     head_bits: int | None = None
     embedding_bits: int | None = None
     activations: str | None = None
     static_activations: bool = False
+    static_range: str | None = None
     kv_cache: str | None = None
+    propagate: str | None = None
     max_tokens: int | None = None
 
     # The methods' own settings. None takes the method's default.
     act_order: bool | None = None
     damping: float | None = None
+    static_groups: bool | None = None
     ridge: float | None = None
     output_damping: float | None = None
     own_tokens: int | None = None
+    rotation: str | None = None
     online_rotations: bool | None = None
     awq_scales: str | None = None
+    scale_shared_values: bool | None = None
     awq_clip: str | None = None
+    mirrored_clip: bool | None = None
     smoothing: float | None = None
     sweeps: int | None = None
     steps: int | None = None
     learning_rate: float | None = None
+    learn_clipping: bool | None = None
     learn_scales: bool | None = None
+    scale_rate: float | None = None
+    weight_decay: float | None = None
+    augmented_loss: bool | None = None
     seed: int | None = None
 
     def __post_init__(self) -> None:
@@ -99,6 +117,7 @@ class Recipe(metaclass=_RefusesUnknownSettings):
         if "target_bits" not in tidy:
             tidy.setdefault("bits", GRIDS[tidy["grid"]].bits or 4)
         tidy.setdefault("symmetric", symmetric_by_default(tidy["grid"], stack))
+        tidy |= {name: None for name, idle in _IDLE.items() if tidy.get(name) == idle}
         for name, value in tidy.items():
             object.__setattr__(self, name, value)
         self._refuse_contradictions()
@@ -110,13 +129,13 @@ class Recipe(metaclass=_RefusesUnknownSettings):
             raise SettingError("target_bits chooses each layer's bits, so bits cannot be set too.", "Leave one out.")
         if self.target_bits and (self.grid != "int" or self._stack["solver"] == "float"):
             raise SettingError("target_bits chooses among integer widths.", "Leave it out, or round to grid='int'.")
-        for override in [{}, *self.overrides.values()]:
-            layer = self._layer_settings([override])
+        for layer in self._kinds_of_layer:
             if problem := layer_contradiction(layer, self.method):
                 raise SettingError(*problem)
         if self.static_activations and not self.activations:
             raise SettingError("static_activations is set, and activations is not.", "Add activations='int8'.")
-        if self.static_activations and "omniquant" in self._stack.values() and self.learn_scales is not False:
+        refuse_idle_options(self)
+        if self._static and "omniquant" in self._stack.values() and self.learn_scales is not False:
             raise SettingError(
                 "Static activation scales would be out of date once 'omniquant' had learned its own scales.",
                 "Set learn_scales=False, or use a scale for each token.",
@@ -133,9 +152,50 @@ class Recipe(metaclass=_RefusesUnknownSettings):
 
     @property
     def _calibrated(self) -> bool:
-        return bool(self.static_activations or self.target_bits) or any(
+        centred = any(rounding_options("activations", text).centred for text in self._activations)
+        return bool(self._static or centred or self.target_bits) or any(
             METHODS[name].calibrated for name in self._stack.values()
         )
+
+    @property
+    def _kinds_of_layer(self) -> list[dict[str, Any]]:
+        """The recipe's own settings for a layer, and those under each override."""
+        return [self._layer_settings([override]) for override in [{}, *self.overrides.values()]]
+
+    @property
+    def _activations(self) -> list[str]:
+        """Each way in which some layer's input is rounded."""
+        found = [self.activations, *(override.get("activations") for override in self.overrides.values())]
+        return [text for text in dict.fromkeys(found) if text and text != "float"]
+
+    @property
+    def _static(self) -> bool:
+        """Whether any range of activations, keys or values is calibrated."""
+        cache = self.kv_cache and rounding_options("kv_cache", self.kv_cache).static
+        return bool(
+            cache or self.static_activations or any(o.get("static_activations") for o in self.overrides.values())
+        )
+
+    @property
+    def _sees_own_block(self) -> bool:
+        return self.propagate in (None, "within_blocks")
+
+    @property
+    def _sees_earlier_blocks(self) -> bool:
+        return self.propagate in (None, "between_blocks")
+
+    @property
+    def _unpackable(self) -> list[str]:
+        """Each reason why no packed layer can hold the rounded weights."""
+        own = [{"grid_options": self.grid_options, "group_size": self.group_size}, *self.overrides.values()]
+        options = [grid_options(each.get("grid_options")) for each in own]
+        grouped = any(each.get("group_size", "channel") != "channel" for each in own)
+        reasons = {
+            "groups that run down the columns": any(each.transposed for each in options),
+            "columns left in float": any(each.float_columns for each in options),
+            "groups that follow act_order": grouped and self.static_groups is False and self.act_order is not False,
+        }
+        return [words for words, present in reasons.items() if present]
 
     @property
     def _corrects(self) -> bool:
@@ -151,7 +211,7 @@ class Recipe(metaclass=_RefusesUnknownSettings):
     def _simulations(self) -> list[str]:
         """What happens as the model runs, beyond multiplying by its weights."""
         parts = {
-            f"{self.activations} activations": self.activations,
+            **{f"{text} activations": text for text in self._activations},
             f"the {self.kv_cache} KV cache": self.kv_cache,
             "online rotations": self.online_rotations,
         }
@@ -207,7 +267,7 @@ def amended(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> Recipe:
     gone = METHOD_SETTINGS - (staying & {*stack_settings(new._stack)})
     gone |= {"bits"} if changes.get("target_bits") else {*BUDGET_SETTINGS} if changes.get("bits") else set()
     if not (new._calibrated or base.static_activations or changes.get("target_bits", base.target_bits)):
-        gone.add("max_tokens")
+        gone |= {"max_tokens", "propagate"}
     return Recipe(**{name: value for name, value in settings.items() if name not in gone} | dict(changes))
 
 

@@ -5,23 +5,32 @@ from functools import partial
 from typing import Any
 
 from qworkbench.errors import SettingError, choices, real_number, whole_number
+from qworkbench.recipe.options import STATIC_RANGES, grid_options, rounding_options, spelt
 from qworkbench.recipe.patterns import checked_pattern
 from qworkbench.recipe.scheme import GRIDS
 
-LAYER_SETTINGS = ("grid", "bits", "group_size", "symmetric")
+LAYER_SETTINGS = ("grid", "bits", "group_size", "symmetric", "grid_options", "activations", "static_activations")
 ROUNDINGS = ("int8", "int4", "fp8")
 CHOICES = {
     "grid": tuple(GRIDS),
-    "activations": ROUNDINGS,
-    "kv_cache": ROUNDINGS,
-    "awq_scales": ("activations", "both"),
+    "static_range": STATIC_RANGES,
+    "propagate": ("all", "between_blocks", "within_blocks", "none"),
+    "rotation": ("hadamard", "random"),
+    "awq_scales": ("activations", "both", "none"),
     "awq_clip": ("clamp", "range", "none"),
 }
 
 
 def checked(name: str, value: Any) -> Any:
     """The value in its one spelling, or an error that names the setting."""
+    if name in ("awq_scales", "awq_clip") and is_file(value):
+        return str(value)
     return _one_of(name, value) if name in CHOICES else _CHECKS[name](name, value)
+
+
+def is_file(value: object) -> bool:
+    """AWQ's two settings may each name a file of what an earlier job found."""
+    return str(value).endswith(".safetensors")
 
 
 def check_keys(given: Iterable[str], known: Iterable[str], owner: str) -> None:
@@ -49,6 +58,15 @@ def _group_size(name: str, value: Any) -> int | str:
         return value if value == "auto" else whole_number(name, value, 2)
     except SettingError as error:
         raise SettingError(error.cause, 'Give a number such as 64, "channel" or "auto".') from None
+
+
+def _options(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        example = "rows=all+fit=mse" if name == "grid_options" else "int8+asymmetric"
+        raise SettingError(f"{name} cannot be {value!r}.", f'Give words joined by +, as in "{example}".')
+    if name == "grid_options":
+        return spelt(grid_options(value))
+    return value if (name, value) == ("activations", "float") else spelt(rounding_options(name, value))
 
 
 def _skip(name: str, value: Any) -> tuple[str, ...]:
@@ -85,6 +103,10 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "own_tokens": partial(whole_number, least=0),
     "seed": partial(whole_number, least=0, most=2**63 - 1),
     **dict.fromkeys(["symmetric", "act_order", "online_rotations", "learn_scales", "static_activations"], _switch),
+    **dict.fromkeys(["static_groups", "scale_shared_values", "mirrored_clip"], _switch),
+    **dict.fromkeys(["learn_clipping", "augmented_loss"], _switch),
+    **dict.fromkeys(["grid_options", "activations", "kv_cache"], _options),
+    **dict.fromkeys(["scale_rate", "weight_decay"], partial(real_number, least=0)),
     **dict.fromkeys(["damping", "ridge", "output_damping", "learning_rate"], partial(real_number, least=0)),
     **dict.fromkeys(["max_tokens", "sweeps", "steps"], partial(whole_number, least=1)),
 }

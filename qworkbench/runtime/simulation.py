@@ -5,10 +5,11 @@ with integer kernels and a packed cache, and gains neither their speed nor their
 """
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
@@ -20,13 +21,22 @@ PREFIX = "qworkbench_"
 
 @dataclass(frozen=True)
 class Preparation:
-    """What is done to a layer's input; or to an attention's queries, keys and values."""
+    """What is done to a layer's input; or to an attention's queries, keys and values.
+
+    value_rounding: for values, if it is not that of the keys.
+    recent: keys and values stay exact until this many have gathered, and are then rounded together.
+    """
 
     rotation: Basis = Basis()  # noqa: RUF009 (it is frozen)
     rounding: Rounding | None = None
+    value_rounding: Rounding | None = None
+    recent: int = 0
 
     def round(self, x: Tensor) -> Tensor:
         return x if self.rounding is None else self.rounding(x)
+
+    def without_rounding(self) -> "Preparation":
+        return replace(self, rounding=None, value_rounding=None, recent=0)
 
     def __deepcopy__(self, memo: object) -> "Preparation":
         return self  # it never changes, so copies of a model can share its matrices
@@ -71,4 +81,20 @@ def _attend(inner: str, module: nn.Module, query: Tensor, key: Tensor, value: Te
     attend = (
         AttentionInterface()[inner] if inner == "sdpa" else sys.modules[type(module).__module__].eager_attention_forward
     )
-    return attend(module, query, preparation.round(key), preparation.round(value), *args, **kwargs)
+    keys, values = preparation.round(key), (preparation.value_rounding or preparation.round)(value)
+    if preparation.recent:
+        given = args[0] if args else kwargs.pop("attention_mask", None)
+        args = (_mask_of_two_copies(given, query, key.shape[-2], preparation.recent), *args[1:])
+        keys, values = torch.cat([keys, key], -2), torch.cat([values, value], -2)
+    return attend(module, query, keys, values, *args, **kwargs)
+
+
+def _mask_of_two_copies(mask: Tensor | None, query: Tensor, length: int, recent: int) -> Tensor:
+    """For rounded keys followed by exact ones. A query sees the exact keys of its own run of `recent` tokens."""
+    places, hidden = torch.arange(length, device=query.device), torch.finfo(query.dtype).min
+    asking = places[length - query.shape[-2] :, None]
+    mask = (places <= asking)[None, None] if mask is None else mask[..., :length]
+    if mask.dtype == torch.bool:
+        mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, hidden)
+    exact = places // recent == asking // recent
+    return torch.cat([mask.masked_fill(exact, hidden), mask.masked_fill(~exact, hidden)], -1)
