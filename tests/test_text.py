@@ -181,3 +181,28 @@ def test_the_default_calibration_of_a_chat_model_has_chats_in_it(study):
     assert chats_in(study.calibrate("builtin", samples=16, seq_len=64)) == 0
     study.tokenizer.chat_template = None
     assert "chats" not in study.calibrate(samples=16, seq_len=64).text
+
+
+def overlaps(result):
+    return any("overlaps the calibration" in notice for notice in result.notices)
+
+
+def test_calibration_that_overlaps_the_measured_text_is_warned_of(study):
+    text, other = read_builtin(True)[:20_000], read_builtin(False)[:5000]
+    study.calibrate([text], samples=4, seq_len=64)
+    with pytest.warns(qw.QWorkbenchWarning, match="overlaps the calibration text"):
+        assert overlaps(study.perplexity(text=[other, text[777:]], seq_len=32, windows=1))
+    assert not overlaps(study.perplexity(text=[other], seq_len=32, windows=1))
+    assert overlaps(study.layer_errors(study.quantize(qw.Recipe(method="rtn")), text=[text]))
+
+    study.calibrate("builtin", samples=1000, seq_len=128)
+    assert overlaps(study.perplexity(text=[text[:500]], windows=1))
+    assert not overlaps(study.perplexity(text="builtin", windows=1))
+
+
+def test_a_shared_system_prompt_is_no_overlap(study):
+    system, *paragraphs = (paragraph[:150] for paragraph in read_builtin(True).split("\n\n")[:9])
+    chats = [[{"role": "system", "content": system}, {"role": "user", "content": text}] for text in paragraphs]
+    study.calibrate(chats[:4])
+    assert not overlaps(study.perplexity(text=chats[4:], windows=1))
+    assert overlaps(study.perplexity(text=chats[2:], windows=1))

@@ -24,7 +24,8 @@ from qworkbench.results.speed import DEFAULT_PAIR, Speeds, workloads
 from qworkbench.runtime.chat import converse
 from qworkbench.runtime.generation import Sampling
 from qworkbench.study.making import Making
-from qworkbench.text.evaluation import make_evaluation
+from qworkbench.text.evaluation import Evaluation, make_evaluation
+from qworkbench.text.overlap import overlap_notices
 from qworkbench.text.prompts import read_prompts
 from qworkbench.variant import Variant
 
@@ -47,10 +48,8 @@ class Measuring(Making):
     ) -> LayerErrors:
         """Every layer's local and accumulated error, on a few windows of held-out text."""
         with self._lock, reporting(progress) as report:
-            models = {name: variant._loaded for name, variant in self._chosen(variants).items()}
-            if not models:
-                raise SettingError("There is no variant to measure.", "Make one with study.quantize().")
-            meter = ErrorMeter(self.model, models, self._structure, self._sample(text), self._colours)
+            models = {name: variant._loaded for name, variant in self._at_least_one(variants).items()}
+            meter = ErrorMeter(self.model, models, self._structure, self._checked(self._sample(text)), self._colours)
             errors = meter.advance_to(len(self._structure.blocks), report)
             warn(errors.notices)
             return self._keep("layer_errors", errors)
@@ -73,7 +72,7 @@ class Measuring(Making):
         progress: OnProgress | None = None,
     ) -> Scores:
         """Perplexity, KL from the original and top-1 agreement. `windows` makes it a partial run."""
-        evaluation = make_evaluation(text, self._original, seq_len, stride, windows)
+        evaluation = self._checked(make_evaluation(text, self._original, seq_len, stride, windows))
         warn(evaluation.notices)
         with self._lock, reporting(progress) as report:
             models = {ORIGINAL: self.model} | {name: v.model for name, v in self._chosen(variants).items()}
@@ -133,16 +132,24 @@ class Measuring(Making):
         """How often and how soon each variant's answers leave the original's. A file has one prompt on each line."""
         (asked, notices), sampling = read_prompts(prompts), Sampling(max_new_tokens)
         with self._lock, reporting(progress) as report:
-            models = self._with_original(variants)
-            if len(models) < 2:
-                raise SettingError("There is no variant to measure.", "Make one with study.quantize().")
+            models = self._with_original([*self._at_least_one(variants)])
             result = find_partings(models, asked, sampling, self._colours, notices, report)
             warn(result.notices)
             return self._keep("partings", result)
 
+    def _at_least_one(self, variants: Sequence[Variant | str]) -> dict[str, Variant]:
+        if not (chosen := self._chosen(variants)):
+            raise SettingError("There is no variant to measure.", "Make one with study.quantize().")
+        return chosen
+
+    def _checked(self, text: Evaluation) -> Evaluation:
+        """With a notice, if it is not held out from the calibration."""
+        return replace(text, notices=text.notices + overlap_notices(self._calibration, text))
+
     def _points(self, names: Sequence[str], report: OnProgress) -> Frontier:
         """The frontier so far, with these variants on it too."""
-        text = make_evaluation(None, self._original, self._original.window_length(512), None, FRONTIER_WINDOWS)
+        length = self._original.window_length(512)
+        text = self._checked(make_evaluation(None, self._original, length, None, FRONTIER_WINDOWS))
         old: Frontier | None = self._latest.get("frontier")
         points = {ORIGINAL: Point(self._original.stored_bytes, 0.0, None)}
         points |= old.entries if old is not None and old.protocol == text.protocol else {}

@@ -31,6 +31,7 @@ class Evaluation:
     windows: Sequence[Window]
     protocol: Protocol
     notices: tuple[str, ...]
+    documents: Sequence[Sequence[int]] = ()  # all that the windows were chosen from
 
 
 def make_evaluation(
@@ -59,7 +60,7 @@ def make_evaluation(
     windows = [Window(ids[start : start + length], first) for ids, start, first in chosen]
     check_ids(loaded, [window.ids for window in windows], corpus.name)
     protocol = Protocol(corpus.name, fingerprint(documents), length, stride, len(windows), len(spans))
-    return Evaluation(windows, protocol, notices)
+    return Evaluation(windows, protocol, notices, documents)
 
 
 def _spans(tokens: int, length: int, step: int, keep_tail: bool) -> list[tuple[int, int]]:
