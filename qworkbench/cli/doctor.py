@@ -1,0 +1,148 @@
+"""`qworkbench doctor`: what is installed, what it runs on, and where its data comes from. It uses no network."""
+
+import os
+import platform
+import shutil
+import warnings
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from qworkbench.cli.options import Device, Json, print_json
+from qworkbench.errors import QWorkbenchWarning, TextError
+from qworkbench.version import __version__
+
+PACKAGES = (
+    *("torch", "transformers", "accelerate", "safetensors", "huggingface_hub", "numba", "triton", "pyarrow"),
+    *("gguf", "compressed-tensors", "ipywidgets", "anywidget", "plotly", "jupyterlab", "voila", "fastapi"),
+)
+
+
+def doctor(device: Device = None, as_json: Json = False) -> None:
+    """Print versions, devices, the kernels in use, the memory limit and where the data comes from."""
+    from qworkbench.models.devices import pick_device
+    from qworkbench.results.base import Table, size
+
+    chosen = pick_device(device)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", QWorkbenchWarning)
+        kernels = _kernels(chosen)
+    report: dict[str, Any] = {
+        "versions": _versions(),
+        "device": str(chosen),
+        "devices": _devices(),
+        "kernels": kernels,
+        "memory": _memory(chosen),
+        "data": _data(),
+        "notices": [str(each.message) for each in caught if issubclass(each.category, QWorkbenchWarning)],
+    }
+    if as_json:
+        print_json(report)
+        return
+
+    def shown(key: str, value: Any) -> tuple[str, str]:
+        words = "none" if value is None else size(value) if key.endswith("_bytes") else str(value)
+        return f"  {key.removesuffix('_bytes').replace('_', ' ')}", words
+
+    rows = []
+    for section in ("versions", "devices", "kernels", "memory", "data"):
+        heading = f"{section} on {chosen}" if section in ("kernels", "memory") else section
+        rows += [("", ""), (heading.capitalize(), ""), *(shown(*fact) for fact in report[section].items())]
+    print(Table((), rows[1:], [f"Notice: {notice}" for notice in report["notices"]]).text())
+
+
+def _versions() -> dict[str, str | None]:
+    versions: dict[str, str | None] = {"qworkbench": __version__, "python": platform.python_version()}
+    for package in PACKAGES:
+        versions[package] = None
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions | {"system": platform.platform()}
+
+
+def _devices() -> dict[str, str]:
+    import torch
+
+    from qworkbench.results.base import size
+    from qworkbench.runtime.cpu.jit import this_processor
+
+    processor = this_processor()
+    found = {"cpu": f"{processor.name}, {processor.instructions}, threads: {torch.get_num_threads()}"}
+    for kind in ("cuda", "xpu"):
+        backend = getattr(torch, kind)
+        for index in range(backend.device_count() if backend.is_available() else 0):
+            about = backend.get_device_properties(index)
+            found[f"{kind}:{index}"] = f"{about.name}, {size(about.total_memory)}"
+    return found | ({"mps": "Apple GPU"} if torch.mps.is_available() else {})
+
+
+def _kernels(device: Any) -> dict[str, str]:
+    """What a small 4-bit model really gets here, once each kernel has been checked against its plain twin."""
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    from qworkbench.models.devices import place
+    from qworkbench.quant.grid import min_max_grid
+    from qworkbench.recipe import Scheme
+    from qworkbench.runtime.choosing import _choose
+    from qworkbench.runtime.packed_linear import PackedLinear
+    from qworkbench.runtime.products import product_for
+
+    dtype = place(torch.bfloat16, 0, device, None).dtype
+    config = LlamaConfig(
+        vocab_size=256, hidden_size=256, intermediate_size=256, num_hidden_layers=1, num_attention_heads=4
+    )
+    with torch.random.fork_rng(devices=[]):
+        model = LlamaForCausalLM(config).eval().requires_grad_(False).to(dtype)
+    mlp = model.model.layers[0].mlp
+    W = mlp.down_proj.weight.float()
+    mlp.down_proj = PackedLinear(min_max_grid(W, Scheme(4, 128, True), dtype).round(W), None)
+    model.to(device)
+    found = {
+        use: product_for(mlp.down_proj.tiles, torch.zeros(rows, 256, dtype=dtype, device=device)).__name__
+        for use, rows in (("one_token", 1), ("long_prompts", 512))
+    }
+    return found | {"decoding": _choose(model, 16).path}
+
+
+def _memory(device: Any) -> dict[str, int | None]:
+    import psutil
+
+    from qworkbench.models import devices
+
+    total, limits = psutil.virtual_memory().total, []
+    for limit_file, *_ in devices._CGROUP_FILES:
+        with suppress(OSError, ValueError):  # no such cgroup, or its limit is "max"
+            limits.append(int((devices.CGROUP / limit_file).read_text()))
+    container = min((limit for limit in limits if limit < total), default=None)
+    return {
+        "free_bytes": devices.free_memory(device),
+        "host_limit_bytes": container or total,
+        "container_limit_bytes": container,
+    }
+
+
+def _data() -> dict[str, Any]:
+    from huggingface_hub import constants
+
+    from qworkbench.text import web_corpora, wikitext
+
+    scheme, _, address = constants.ENDPOINT.partition("://")
+    hub = "offline, by HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else f"{scheme}://{address.rpartition('@')[2]}"
+    cache = Path(constants.HF_HUB_CACHE).absolute()
+    found = {
+        "hub": hub,
+        "hub_cache": str(cache),
+        "free_there_bytes": shutil.disk_usage(next(path for path in (cache, *cache.parents) if path.exists())).free,
+        "wikitext2": f"{wikitext.REPOSITORY} on the hub; failing that, the default is the built-in text",
+    }
+    if folder := os.environ.get(wikitext.VARIABLE):
+        try:
+            splits = " and ".join(wikitext.wikitext_rows(part)[0] for part in (True, False))
+            found["wikitext2"] = f"{folder} ({splits}), by {wikitext.VARIABLE}"
+        except TextError as error:
+            found["wikitext2"] = str(error)
+    for name, (file, _) in (("c4", web_corpora.C4), ("pileval", web_corpora.PILEVAL)):
+        found[name] = str(web_corpora.cached(file) or f"{file.repository} on the hub")
+    return found
