@@ -1,17 +1,26 @@
 """The controls that choose a text, for calibration and for perplexity."""
 
-from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
 
 from qworkbench.errors import TextError
-from qworkbench.text.sources import TextFile
+from qworkbench.files import MEGABYTE
+from qworkbench.text.readers import COMPRESSED, SUFFIXES
+from qworkbench.text.sources import UPLOAD_BYTES, TextFile
 from qworkbench.widgets import markup
-from qworkbench.widgets.controls import Action, column, field, show, styled
+from qworkbench.widgets.controls import Action, column, field, row, show, styled
+from qworkbench.widgets.upload import Upload
 
-_CORPORA = {"Default text": None, "WikiText-2": "wikitext2", "Built-in text": "builtin"}
+_CORPORA = {
+    "Default text": None,
+    "WikiText-2": "wikitext2",
+    "C4": "c4",
+    "pileval": "pileval",
+    "Built-in text": "builtin",
+}
 _PATH, _UPLOAD, _PASTE = "A file, by path", "Upload a file", "Paste text"
+_KINDS = "Text, JSON, JSON Lines, CSV, TSV or parquet, compressed or not"
 _LENGTHS = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 
 
@@ -27,27 +36,32 @@ class TextSource:
             options=[*_CORPORA, _PATH, _UPLOAD, _PASTE],
             value=first,
         )
-        self._path = field(widgets.Text, "Path", "A .txt, .md, .json or .jsonl file where the kernel runs", on_change)
+        self._path = field(widgets.Text, "Path", f"A file or a folder where the kernel runs. {_KINDS}", on_change)
         self._pasted = field(widgets.Textarea, "Your text", "Paste or type it here", on_change, rows=5)
-        self._upload = widgets.FileUpload(
-            description="Choose a file", icon="", tooltip="From this computer", accept=".txt,.md,.json,.jsonl"
+        self._upload = Upload(
+            description="Choose a file", tooltip="From this computer", accept=",".join(SUFFIXES + COMPRESSED)
         )
-        self._upload.observe(lambda _: on_change(), "value")
+        self._upload.observe(lambda _: on_change(), ["value", "status"])
         self._uploaded = widgets.HTML()
+        self._column = field(
+            widgets.Text, "Column", "The column or key that holds the text", on_change, placeholder="Find it for me"
+        )
         self._inputs = {
-            _PATH: self._path,
-            _UPLOAD: styled(widgets.Box([self._upload, self._uploaded]), "row", "tight"),
+            _PATH: styled(self._path, "grow"),
+            _UPLOAD: styled(row(self._upload, self._uploaded), "tight", "grow"),
             _PASTE: self._pasted,
         }
-        self.details = column(*self._inputs.values())
+        self._file = row(self._inputs[_PATH], self._inputs[_UPLOAD], self._column)
+        self.details = column(self._file, self._pasted)
 
     def refresh(self) -> None:
         show(self.details, self.menu.value in self._inputs)
+        show(self._file, self.menu.value in (_PATH, _UPLOAD))
         for choice, control in self._inputs.items():
             show(control, choice == self.menu.value)
         names = [upload["name"] for upload in self._upload.value]
-        advice = "A .txt, .md, .json or .jsonl file. Jupyter takes up to 10 MB; give a larger one by path."
-        self._uploaded.value = markup.hint(names[0] if names else advice)
+        advice = f"{_KINDS}, up to {UPLOAD_BYTES // MEGABYTE} MB."
+        self._uploaded.value = markup.hint(names[0] if names else self._upload.status or advice)
 
     def read(self) -> Any:
         """The `text` argument of a study's methods."""
@@ -55,22 +69,26 @@ class TextSource:
         if choice in _CORPORA:
             return _CORPORA[choice]
         if choice == _PATH and self._path.value.strip():
-            return Path(self._path.value.strip()).expanduser()
+            return self.as_python()
         if choice == _PASTE and self._pasted.value.strip():
             return [self._pasted.value]
         if choice == _UPLOAD and self._upload.value:
             upload = self._upload.value[0]
-            return TextFile(upload["name"], bytes(upload["content"]))
+            return TextFile(upload["name"], bytes(upload["content"]), self._column.value.strip() or None)
+        if choice == _UPLOAD and self._upload.status:
+            raise TextError(self._upload.status)
         raise TextError("No text is given yet.", f"Fill in “{choice}”, or choose another text.")
 
     def as_python(self) -> Any:
         """What stands for the text in the line of Python. An upload is named as a file."""
         choice = self.menu.value
-        if choice == _UPLOAD:
-            return self._upload.value[0]["name"] if self._upload.value else "your-file.txt"
+        if choice in _CORPORA:
+            return _CORPORA[choice]
         if choice == _PASTE:
             return [self._pasted.value]
-        return self._path.value.strip() if choice == _PATH else _CORPORA[choice]
+        uploaded = self._upload.value[0]["name"] if self._upload.value else "your-file.txt"
+        file, named = self._path.value.strip() if choice == _PATH else uploaded, self._column.value.strip()
+        return f"{file}#{named}" if named else file
 
 
 def length_field(label: str, tooltip: str, context: int | None, on_change: Action) -> widgets.Dropdown:

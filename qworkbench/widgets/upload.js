@@ -1,0 +1,31 @@
+// The browser's half of upload.py.
+
+const PIECE = 4_000_000;
+
+function render({ model, el }) {
+  const input = Object.assign(document.createElement("input"), { type: "file", accept: model.get("accept") });
+  const button = el.appendChild(document.createElement("button"));
+  button.className = "jupyter-widgets jupyter-button widget-button widget-upload";
+  button.textContent = model.get("description");
+  button.title = model.get("tooltip");
+  button.onclick = () => input.click();
+
+  input.onchange = async () => {
+    const [file] = input.files;
+    if (!file) return;
+    button.disabled = true;
+    try {
+      model.send({ name: file.name, size: file.size });
+      for (let start = 0; start < file.size && file.size <= model.get("limit"); start += PIECE) {
+        model.send({ start }, undefined, [await file.slice(start, start + PIECE).arrayBuffer()]);
+      }
+    } catch {
+      model.send({ unreadable: true });
+    } finally {
+      button.disabled = false;
+      input.value = ""; // so that the same file can be chosen again, once it has been mended
+    }
+  };
+}
+
+export default { render };
