@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import pytest
@@ -149,3 +150,47 @@ def test_e2_a_models_own_code_runs_only_on_consent_and_travels_with_the_export(f
     env = {"RAN": str(tmp_path / "ran"), "HF_MODULES_CACHE": str(tmp_path / "modules")}
     python("-c", CONSENT, folder, tmp_path / "out", env=env)
     assert (tmp_path / "ran").exists()
+
+
+def with_index(folder, shard):
+    (folder / "model.safetensors").rename(folder.parent / "outside.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"lm_head.weight": shard}}))
+
+
+def pickled(folder):
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+
+
+def cut(folder, length):
+    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:length])
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (pickled, r"pytorch_model\.bin is not read, since a pickle can run code.*save_pretrained"),
+        (lambda f: (pickled(f), edit_config(f, transformers_weights="pytorch_model.bin")), "pickle"),
+        (lambda f: (with_index(f, "a.bin"), (f / "a.bin").touch()), "pickle"),
+        (lambda f: with_index(f, "../outside.safetensors"), "not a file in its own folder"),
+        (lambda f: with_index(f, str(f.parent / "outside.safetensors")), "not a file in its own folder"),
+        (lambda f: edit_config(f, transformers_weights="../a.safetensors"), "not a file in its own folder"),
+        (lambda f: with_index(f, "absent.safetensors"), r"no file absent\.safetensors"),
+        (lambda f: with_index(f, ["a"]), "does not list the weights"),
+        (lambda f: (with_index(f, "a"), os.truncate(f / "model.safetensors.index.json", 10**8)), "limit of 64 MB"),
+        (lambda f: (f / "model.safetensors").write_bytes((2**40).to_bytes(8, "little")), "the limit is 64 MB"),
+        (lambda f: (f / "model.safetensors").write_text("version https://git-lfs"), "git lfs pull"),
+        (lambda f: cut(f, 9000), "cut short, at 9,000 of"),
+        (lambda f: cut(f, 100), "cut short after 100 bytes"),
+        (lambda f: cut(f, 0), "cut short after 0 bytes"),
+        (lambda f: edit_config(f, num_hidden_layers=10**9), "limit is 10,000"),
+        (lambda f: (f / "config.json").write_text("{}", encoding="utf-8-sig"), "byte-order mark"),
+        (lambda f: (f / "config.json").write_text("[" * 50 + "]" * 50), "nested"),
+    ],
+    ids=range(17),
+)
+def test_files_that_are_unsafe_cut_short_or_beyond_a_limit_are_refused_in_one_line(folder, damage, message):
+    damage(folder)
+    with pytest.raises(qw.QWorkbenchError, match=message) as caught:
+        qw.Study(folder)
+    assert "\n" not in str(caught.value)

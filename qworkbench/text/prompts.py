@@ -4,7 +4,7 @@ from os import PathLike
 from typing import Any
 
 from qworkbench.errors import TextError
-from qworkbench.files import decode, expanded, read_bytes
+from qworkbench.files import CONFIG_BYTES, decode, expanded, read_bytes
 
 # A language model wrote these for this project. None is among the chats that calibrate a model.
 BUILT_IN = (
@@ -31,7 +31,7 @@ def read_prompts(source: Any) -> tuple[list[str], tuple[str, ...]]:
             raise TextError(
                 f"{str(source)!r} is not a .txt or .md file.", "Give one with a prompt on each line, or a list."
             )
-        text, notices = decode(read_bytes(path), str(source))
+        text, notices = decode(read_bytes(path, CONFIG_BYTES), str(source))
         source = text.split("\n")
     if source is not None and not (isinstance(source, list | tuple) and all(isinstance(p, str) for p in source)):
         raise TextError("The prompts are not a list of strings.", "Give such a list, or a file with one on each line.")

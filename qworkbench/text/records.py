@@ -1,6 +1,7 @@
 """Find the text, the chat or the token ids in each record, whatever its fields are called."""
 
 import json
+import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -25,6 +26,7 @@ SHAREGPT_ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
 RECORD_CHARACTERS = 64_000_000
 MOST_EMPTY = 2_000_000  # a spreadsheet may save a million empty rows
 SAMPLED_RECORDS = 20
+MOST_WRAPPERS = 3
 
 FORMS = (
     "Give a list of strings, of chats (each a list of messages with a role and a content), or of lists of "
@@ -45,15 +47,19 @@ def too_long(name: str) -> TextError:
     )
 
 
-def items(records: Iterable[Any], name: str, column: str | None, notify: Callable[[str], None]) -> Iterator[Item]:
+def items(
+    records: Iterable[Any], name: str, column: str | None, notify: Callable[[str], None], depth: int = 0
+) -> Iterator[Item]:
     """Strings, chats or lists of ids, all of one kind. Empty records are left out."""
     numbered = _without_empty(records, name)
-    head = list(islice(numbered, SAMPLED_RECORDS))
+    head = list(islice(numbered, 1))
+    if head and not isinstance(head[0][1], str):  # a string says what it is, and may be a whole book
+        head += islice(numbered, SAMPLED_RECORDS - 1)
     sample = [record for _, record in head]
     if sample and column is None and (all(map(_is_id, sample)) or all(map(_message, sample))):
         numbered, head = iter([]), [(1, [*sample, *(record for _, record in numbered)])]  # one window, or one chat
-    elif len(sample) == 1 and (inner := _inner_records(sample[0], column, name)) is not None:
-        yield from items(inner, name, column, notify)
+    elif len(sample) == 1 and depth < MOST_WRAPPERS and (inner := _inner_records(sample[0], column, name)) is not None:
+        yield from items(inner, name, column, notify, depth + 1)
         return
     elif column is None:
         column = _guessed_column(sample, name, notify)
@@ -67,7 +73,7 @@ def items(records: Iterable[Any], name: str, column: str | None, notify: Callabl
             continue
         item = _item(value, name, notify)
         if item is None or kind_of(item) != (kind := kind or kind_of(item)):
-            raise TextError(f"Item {number} of {name} cannot be used: {str(value)[:80]}.", FORMS)
+            raise TextError(f"Item {number} of {name} cannot be used: {reprlib.repr(value)[:80]}.", FORMS)
         yield item
 
 
@@ -141,7 +147,7 @@ def _payload(record: Any, column: str | None, name: str) -> Any:
         wanted = "none is known to hold the text" if column is None else f"none is {column!r}"
         raise TextError(
             f"{name} has the columns {some([str(key)[:40] for key in record], 30)}, and {wanted}.",
-            "Name the one to read after a #, as in data.csv#review, or give that column of a data set by itself.",
+            "Name the one to read: as in data.csv#review, or dataset['review'], or in the workbench under Column.",
         )
     if len(spellings) > len(keys) and column not in record:
         raise TextError(f"{name} has both {' and '.join(map(repr, spellings))}.", "Name the one to read after a #.")
@@ -149,8 +155,10 @@ def _payload(record: Any, column: str | None, name: str) -> Any:
     if len(keys) == 2:
         return _exchange(fields, *keys)
     value = _listed(record[column] if column in record else fields[keys[0]])
-    if keys[0] in LISTS:
-        value = _from_cell(value)
+    if keys[0] in LISTS and isinstance(value := _from_cell(value), str) and value.lstrip().startswith("["):
+        raise TextError(
+            f"In {name}, {spellings[0]} holds a list that is not JSON: {value[:60]}.", "Save the table as JSON Lines."
+        )
     if keys[0] == "inputids":
         return _without_padding(value, _from_cell(_listed(fields.get("attentionmask"))), name)
     if isinstance(value, list) and value and (first := _message(value[0])) and first["role"].lower() != "system":
@@ -163,14 +171,14 @@ def _from_cell(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith("["):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
-        return [value]  # which is refused, where the string would pass for prose
     return value
 
 
 def _exchange(fields: Mapping[str, Any], question: str, answer: str) -> list[Any]:
     asked, answered = _listed(fields[question]), _listed(fields[answer])
-    if isinstance(asked, list) and isinstance(answered, list):  # each is messages already
-        return [*asked, *answered]
+    sides = [_from_cell(asked), _from_cell(answered)]
+    if all(isinstance(side, list) and side and _message(side[0]) for side in sides):
+        return [*sides[0], *sides[1]]
     parts: list[Any] = [part for part in (asked, fields.get("input"), fields.get("context")) if not _is_empty(part)]
     history = _from_cell(_listed(fields.get("history")))
     earlier = [pair for pair in history if isinstance(pair, list)] if isinstance(history, list) else []

@@ -56,6 +56,8 @@ def open_corpus(source: Any, for_calibration: bool, most: int | None = None) -> 
                 break
             held.append(item)
             length += max(PER_RECORD, _length(item))
+            if most is not None and isinstance(item, str) and len(item) > most:
+                break
     if kind_of(held[0]) == "text":
         text = "\n\n".join(held)
         is_cut |= most is not None and len(text) > most
