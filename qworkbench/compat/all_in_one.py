@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from qworkbench.compat.low_bit import DIFFERENCES, FLOATS, recipe_for
-from qworkbench.errors import SettingError, choices, warn
+from qworkbench.compat.fitting import rounded_at_load
+from qworkbench.compat.low_bit import FLOATS, recipe_for
+from qworkbench.errors import SettingError, choices
 from qworkbench.files import decode, expanded, read_bytes, read_yaml
 from qworkbench.models.devices import pick_device
 from qworkbench.models.loaded import LoadedModel
@@ -66,7 +67,7 @@ class Config:
 
     @classmethod
     def read(cls, path: Path) -> "Config":
-        given = read_yaml(path)
+        given = read_yaml(path, [*DEFAULTS, *IGNORED])
         if not isinstance(given, dict):
             raise SettingError(f"{path} does not hold settings.", "Give ipex-llm's all-in-one config.yaml.")
         check_keys(given, [*DEFAULTS, *IGNORED], str(path))
@@ -83,7 +84,7 @@ class Config:
             if not (1 <= len(numbers := rule.split(":")[1:]) <= 2 and all(map(str.isdecimal, numbers))):
                 raise SettingError(f"In {path}, exclude cannot have {rule!r}.", "Write 'model:input[:batch]'.")
         recipe_for(settings["low_bit"])
-        notices = [DIFFERENCES[settings["low_bit"]]] if settings["low_bit"] in DIFFERENCES else []
+        notices = []
         if unused := [key for key, usual in IGNORED.items() if given.get(key, usual) != usual]:
             notices.append(f"These keys of {path.name} change nothing here: {', '.join(unused)}.")
         return cls(path, settings, tuple(notices))
@@ -122,9 +123,7 @@ class Config:
         study = Study(where, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
         if (recipe := recipe_for(low_bit)) is None:
             return study._original
-        if (fitting := study.plan(recipe).suggestion) is not None:
-            warn([f"{low_bit} does not fit {where} as it is, so this is run: {fitting!r}."])
-        variant = study.quantize(fitting or recipe, progress=silent)
+        variant = rounded_at_load(study, recipe, silent)
         return replace(variant._loaded, load_seconds=time.perf_counter() - began)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from qworkbench.compat.fitting import fitted
+from qworkbench.compat.fitting import rounded_at_load
 from qworkbench.errors import QWorkbenchError, SettingError, TextError
 from qworkbench.files import expanded, read_json, write_text
 from qworkbench.models.source import Source
@@ -23,8 +23,7 @@ EIGHT_BITS = Recipe(method="rtn", bits=8, group_size=256, head_bits=8)
 def load_in_8_bits(where: str, **options: Any) -> Variant:
     if getattr(Source.at(where, options["trust_remote_code"]).config, "quantization_config", None):
         raise SettingError(f"{where} is quantized already.", "Leave out --load-8bit.")
-    study = Study(where, **options)
-    return study.quantize(fitted(study, EIGHT_BITS))
+    return rounded_at_load(Study(where, **options), EIGHT_BITS)
 
 
 class Conversation:

@@ -1,11 +1,14 @@
 """Other tools pad or pass over what their settings do not fit. We take the nearest recipe that fits, and say so."""
 
+import warnings
 from dataclasses import replace
 
-from qworkbench.errors import some, warn
+from qworkbench.errors import QWorkbenchWarning, some, warn
 from qworkbench.pipeline.ends import end_conflicts
+from qworkbench.progress import OnProgress
 from qworkbench.recipe import Recipe, covered
 from qworkbench.study import Study
+from qworkbench.variant import Variant
 
 SMALLEST_GROUP = 16
 
@@ -29,3 +32,11 @@ def fitted(study: Study, recipe: Recipe) -> Recipe:
             recipe = replace(recipe, group_size=group)
     warn(notices)
     return recipe
+
+
+def rounded_at_load(study: Study, recipe: Recipe, progress: OnProgress | None = None) -> Variant:
+    """The plan's notices are about saving, which may never happen, and a save repeats them."""
+    recipe = fitted(study, recipe)
+    with warnings.catch_warnings(action="ignore", category=QWorkbenchWarning):
+        job = study.start(recipe)
+    return job.run(progress=progress)

@@ -14,11 +14,11 @@ GRIDS: Mapping[str, Mapping[str, Any]] = {
     "asym_int5": {"bits": 5, "group_size": 32, "symmetric": False},
     "sym_int8": {"bits": 8, "group_size": 64},
     "nf4": {"grid": "nf4", "bits": 4, "group_size": 64},
-    "fp4": {"grid": "mxfp4", "bits": 4},
-    "fp8": {"grid": "fp8", "bits": 8},
+    "fp4": {"grid": "fp4", "bits": 4, "group_size": 64},
+    "fp8": {"grid": "fp8_e5m2", "bits": 8},
+    "fp8_e5m2": {"grid": "fp8_e5m2", "bits": 8},
     "fp8_e4m3": {"grid": "fp8", "bits": 8},
 }
-DIFFERENCES = {"fp4": "fp4 is run as MXFP4.", "fp8": "fp8 is E5M2 in ipex-llm. Here it is E4M3."}
 
 
 def recipe_for(low_bit: object) -> Recipe | None:
