@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -82,20 +83,22 @@ def test_e1_e2_autogptqs_quick_start_leaves_a_folder_that_stands_alone(family):
 
 def test_the_config_is_the_recipe_and_padding_is_not_calibrated_on(tiny_folder):
     config = BaseQuantizeConfig(bits=3, group_size=32, damp_percent=0.1, desc_act=False, sym=False)
+    config.true_sequential = False
     model, ids = AutoGPTQForCausalLM.from_pretrained(tiny_folder, config, use_cache=False), random_ids(4, 40)
     with notice("change nothing here: use_triton, batch_size"):
         model.quantize([{"input_ids": ids, "attention_mask": torch.arange(40).expand(4, -1) < 35}], 2, use_triton=True)
     study = qw.Study(tiny_folder)
     study.calibrate(ids[:, :35])
     recipe = qw.Recipe(method="gptq", bits=3, group_size=32, damping=0.1, act_order=False, symmetric=False)
-    assert_same_weights(model, study.quantize(recipe))
+    assert_same_weights(model, study.quantize(replace(recipe, static_groups=False, propagate="between_blocks")))
     assert model.config.use_cache is False
     model.save_pretrained("out")
     assert_same_weights(model, AutoGPTQForCausalLM.from_quantized("out", device_map={"": "cpu"}))
 
 
 def test_a_folder_in_autogptqs_own_layout_opens(tiny_folder):
-    model = quantized(tiny_folder, group_size=32)
+    with notice("static_groups=False changes nothing"):
+        model = quantized(tiny_folder, group_size=32)
     model.save_quantized("ours")
     theirs, config = Path("theirs"), json.loads(Path("ours/config.json").read_text())
     theirs.mkdir()

@@ -132,7 +132,9 @@ def test_each_way_to_stop(client, variant, monkeypatch):
     assert client.generate()["generated_text"] == [decode(ids[:4])]
     assert client.generate(print_eos_token=True)["generated_text"] == [decode(ids[:4]) + decode(ids[4:5])]
     assert client.ids(ignore_eos=True) == ids
-    assert client.ids(min_new_tokens=5) == ids[:5] and len(client.ids(min_new_tokens=6)) >= 6
+    assert client.ids(min_new_tokens=4) == ids[:5] and client.ids(min_new_tokens=5.0)[4] != ids[4]
+    monkeypatch.setattr(variant.model.generation_config, "eos_token_id", ids[0])
+    assert client.ids()[0] != ids[0]
 
 
 def test_the_start_of_a_stop_text_is_held_back_until_it_is_known():
@@ -296,6 +298,8 @@ def test_a_body_has_limits_of_size_and_time_but_not_of_encoding(variant):
         assert client.send("/generate", b"{", **{"Content-Length": "9"}).getresponse().status == 408
         assert "POST to /generate" in client.ask("/generate", status=405)["message"]
         assert client.ask("/generate", '{"inputs": "café"}'.encode("utf-16")) == client.generate("café")
+        client.ask("/generate", '{"inputs": "café"}'.encode("cp1252"))
+        assert "read as Windows-1252" in client.headers["X-Notice"]
 
 
 def test_the_command_takes_lightllms_flags_and_stops_at_ctrl_c(tiny_folder):

@@ -82,7 +82,10 @@ class BaseQuantizeConfig:
 
     def _recipe(self) -> Recipe:
         self.__post_init__()  # its fields may have been set since
-        ignore(self.to_dict(), {"true_sequential": True, "model_file_base_name": None, "checkpoint_format": "gptq"})
+        ignore(self.to_dict(), {"model_file_base_name": None, "checkpoint_format": "gptq"})
+        grouped = self.group_size != -1
+        if scattered := grouped and self.desc_act and not self.static_groups:
+            warn(["With desc_act, groups are always static here, so static_groups=False changes nothing."])
         return Recipe(
             method="gptq",
             bits=self.bits,
@@ -90,6 +93,8 @@ class BaseQuantizeConfig:
             symmetric=bool(self.sym),
             act_order=bool(self.desc_act),
             damping=self.damp_percent,
+            static_groups=bool(self.static_groups or scattered) if grouped else None,
+            propagate="all" if self.true_sequential else "between_blocks",
         )
 
 

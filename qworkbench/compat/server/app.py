@@ -90,9 +90,9 @@ class Server(uvicorn.Server):
             exchange = dialect(self.served, fields)
         except (OverflowError, RecursionError):
             raise SettingError("The body is nested too deeply or holds a huge number.", "Check it.") from None
-        if not fields.unread:
+        unread = some([ascii(name[:100])[1:-1] for name in fields.unread], 12)
+        if not (notice := " ".join([*fields.notices, *([f"Ignored: {unread}."] if unread else [])])):
             return exchange, {}
-        notice = f"Ignored: {some([ascii(name[:100])[1:-1] for name in fields.unread], 12)}."
         log.warning(notice)
         return exchange, {"X-Notice": notice}
 

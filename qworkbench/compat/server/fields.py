@@ -11,23 +11,25 @@ from qworkbench.files import decode, json_decoder, json_error
 class Fields:
     """A field that is null counts as absent."""
 
-    def __init__(self, record: Any, name: str) -> None:
+    def __init__(self, record: Any, name: str, notices: Sequence[str] = ()) -> None:
         if not isinstance(record, dict):
             raise SettingError(f"{name} is not a JSON object.", 'Write it as {"name": value, ...}.')
         self._unread = {key: value for key, value in record.items() if value is not None}
+        self.notices = notices
         self._inner: list[Fields] = []
 
     @classmethod
     def of_body(cls, body: bytes) -> "Fields":
         """The content type is not looked at, since `curl -d` calls everything a form."""
+        text, notices = decode(body, "The body")
         try:
-            record = json_decoder("The body").decode(decode(body, "The body")[0])
+            record = json_decoder("The body").decode(text)
             json.dumps(record, ensure_ascii=False).encode()
         except UnicodeEncodeError:
             raise SettingError("The body escapes half of a character.", "Send both of its surrogates.") from None
         except (RecursionError, ValueError) as error:
             raise SettingError(json_error(error, "The body").cause, "Send one JSON object.") from None
-        return cls(record, "The body")
+        return cls(record, "The body", notices)
 
     @property
     def unread(self) -> list[str]:
@@ -46,6 +48,7 @@ class Fields:
 
     def whole(self, key: str, default: Any, least: int, most: int | None = None) -> Any:
         value = self.take(key, default)
+        value = int(value) if isinstance(value, float) and value.is_integer() else value  # JSON has one kind of number
         return None if value is None else whole_number(key, value, least, most)
 
     def real(self, key: str, default: float, least: float, most: float) -> float:

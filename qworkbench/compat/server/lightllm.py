@@ -95,7 +95,7 @@ def _sampling(served: Served, given: Fields, prompt: Sequence[int]) -> Sampling:
         presence_penalty=given.real("presence_penalty", usual("presence_penalty", 0), 0, STRONGEST),
         frequency_penalty=given.real("frequency_penalty", usual("frequency_penalty", 0), 0, STRONGEST),
         counts_prompt=given.switch("input_penalty"),
-        stop_after=given.whole("min_new_tokens", 1, 1, longest) - 1,  # the stop token is counted too
+        stop_after=given.whole("min_new_tokens", 1, 1, longest),
         stop_growth=_growth(given.take("exponential_decay_length_penalty", [1, 1.0])),
         allowed=allowed,
     )
