@@ -91,7 +91,10 @@ def test_stacks_named_recipes_and_any_setting_are_within_reach(run, tiny_folder)
 def test_gpt2_is_saved_without_naming_a_format(run, tmp_path):
     source = save_tiny(tmp_path / "gpt2", "gpt2")
     assert json.loads(run("quantize", source, "--out", "w4", "--samples", 4, "--json").out)["format"] == "gptq"
-    assert "2, 3, 4 or 8 bits, not 5" in run("quantize", source, "--out", "w5", "--bits", 5, status=2).err
+    assert (
+        json.loads(run("quantize", source, "--out", "w5", "--samples", 4, "--bits", 5, "--json").out)["format"]
+        == "qworkbench"
+    )
     assert "continues your text" in run("chat", "w4", "--prompt", "Hi", "--max-new-tokens", 2).err
 
 

@@ -224,3 +224,17 @@ def test_optimize_model_works_in_place_and_needs_no_tokenizer(family, config):
     tiny_tokenizer().save_pretrained("out")
     model.save_low_bit("out")
     assert qw.load("out").chat("Hi", max_new_tokens=2).mode == "chat"
+
+
+def test_optimize_model_casts_for_a_float_name_and_leaves_an_unusual_head_alone():
+    assert optimize_model(tiny_model(), "bf16").dtype == torch.bfloat16
+
+    class Doubling(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = tiny_model()
+    model.lm_head.__class__ = Doubling
+    with notice("stays in float"):
+        optimize_model(model)
+    assert UP in packed_layers(model) and "lm_head" not in packed_layers(model)

@@ -76,6 +76,7 @@ def test_generate_answers_in_lightllms_shape_on_the_fast_decoder(client, variant
         "finish_reason": "length",
         "prompt_tokens": len(prompt),
     }
+    eventually(lambda: variant._loaded.kept)  # the reply may arrive before the decoder is put back
     assert variant._loaded.kept[0].decoder.path == "fused" and "X-Notice" not in client.headers
     tokens = client.generate(prompt, return_details=True)["tokens"]
     odds = variant.model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
@@ -220,6 +221,16 @@ def test_a_client_that_hangs_up_frees_the_model_and_its_place(client, monkeypatc
         waiting.close()
         eventually(lambda: len(line) == 0)
     assert client.ids(max_new_tokens=5) == before and len(written) == 3 + 5
+
+
+def test_stopping_the_server_tells_those_who_wait(variant, monkeypatch):
+    with serving(variant._loaded) as client, rationed(monkeypatch, 1) as (_, written):
+        stream = client.send("/generate_stream", {"inputs": "Hi"}).getresponse()
+        waiting = client.send("/generate", {"inputs": "Hi"})
+        eventually(lambda: len(client.server.line) == 2 and len(written) == 2)
+        client.server.should_exit = True
+        assert waiting.getresponse().status == 503
+        assert events(stream.read().decode())[-1]["message"] == "The server is stopping."
 
 
 def test_n6_a_nan_fails_its_request_and_no_other():

@@ -12,6 +12,7 @@ import yaml
 import qworkbench as qw
 from qworkbench.compat.all_in_one import COLUMNS
 from qworkbench.compat.low_bit import FLOATS, GRIDS
+from qworkbench.errors import CheckpointError
 from qworkbench.measure import speed
 from qworkbench.measure.memory import most_added_by, tensor_bytes
 from tests.support import study_of
@@ -43,15 +44,24 @@ def test_the_figures_follow_from_the_clock_and_the_length_is_forced(family, batc
 def test_every_variant_gets_every_workload_a_load_time_and_its_own_memory(tiny_folder):
     study, events = qw.Study(tiny_folder), []
     packed = study.quantize(qw.Recipe(method="rtn", head_bits=8))
-    unsavable = study.quantize(qw.Recipe(method="rtn", grid="nf4"))
+    nf4 = study.quantize(qw.Recipe(method="rtn", grid="nf4"))
     speeds = study.speed(pairs=["4-2", "8-3"], batch_sizes=[1, 2], progress=events.append, **QUICK)
-    assert list(speeds) == ["original", packed.name, unsavable.name]
+    assert list(speeds) == ["original", packed.name, nf4.name]
     assert [str(t.workload) for t in speeds[packed.name]][1:3] == ["4 in, 2 out, batch of 2", "8 in, 3 out"]
-    assert [timings[0].load_seconds is None for timings in speeds.values()] == [False, False, True]
-    assert f"{unsavable.name} has no load time" in speeds.notices[0] and len(speeds.table().rows) == 12
+    assert all(timings[0].load_seconds > 0 for timings in speeds.values()) and len(speeds.table().rows) == 12
     assert speeds[packed.name][0].peak_bytes >= tensor_bytes(packed.model)
     timed = [event.done for event in events if event.task == "Timing"]
     assert timed == sorted(timed) and timed[-1] == events[-1].total == 24
+
+
+def test_a_variant_that_cannot_be_saved_is_timed_without_its_load(study, monkeypatch):
+    def refuse(*args):
+        raise CheckpointError("The disk is full.")
+
+    monkeypatch.setattr("qworkbench.variant.write_checkpoint", refuse)
+    name = study.quantize(qw.Recipe(method="rtn")).name
+    speeds = study.speed(pairs="4-2", **QUICK)
+    assert speeds[name][0].load_seconds is None and f"{name} has no load time. The disk is full." in speeds.notices
 
 
 def test_memory_that_a_run_takes_is_seen():
