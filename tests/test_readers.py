@@ -118,6 +118,7 @@ def test_tables_as_spreadsheets_save_them(rows, separator):
 def test_tables_as_people_and_programs_type_them():
     assert read("a.tsv", 'id\ttext\n1\t"Hello" he said\n2\t"Bye\n').text == '"Hello" he said\n\n"Bye'
     assert read("a.csv", 'id, text\n1, "One, two"\n2, Three\n').text == "One, two\n\nThree"
+    assert read("a.csv", "```csv\ntext\nOne\n```\n").text == "One"
     usual = csv.field_size_limit()
     assert len(read("a.csv", "text\n" + "long " * usual).text) == 5 * usual and csv.field_size_limit() == usual
 
@@ -294,10 +295,13 @@ def test_what_cannot_be_read_names_its_cause(name, data, message):
 def test_limits(monkeypatch):
     monkeypatch.setattr(readers, "RECORD_CHARACTERS", 300_000)
     monkeypatch.setattr(records, "MOST_EMPTY", 100)
+    monkeypatch.setattr(records, "MOST_IN_ONE", 100)
     with pytest.raises(TextError, match=r"A record in a\.jsonl is over the limit"):
         read("a.jsonl", json.dumps({"text": "x" * 1_000_000}))
     with pytest.raises(TextError, match="over 100 empty records"):
         open_corpus(itertools.repeat(""), True)
+    with pytest.raises(TextError, match="one window or chat of over 100"):
+        open_corpus(itertools.count(), True)
     with pytest.raises(TextError, match="limit of 100 MB"):
         read("a.txt", bytes(sources.UPLOAD_BYTES + 1))
 

@@ -25,6 +25,7 @@ SHAREGPT_ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
 )
 RECORD_CHARACTERS = 64_000_000
 MOST_EMPTY = 2_000_000  # a spreadsheet may save a million empty rows
+MOST_IN_ONE = 2_000_000
 SAMPLED_RECORDS = 20
 MOST_WRAPPERS = 3
 
@@ -57,7 +58,9 @@ def items(
         head += islice(numbered, SAMPLED_RECORDS - 1)
     sample = [record for _, record in head]
     if sample and column is None and (all(map(_is_id, sample)) or all(map(_message, sample))):
-        numbered, head = iter([]), [(1, [*sample, *(record for _, record in numbered)])]  # one window, or one chat
+        head = [(1, [*sample, *(record for _, record in islice(numbered, MOST_IN_ONE))])]  # one window, or one chat
+        if next(numbered, None):
+            raise TextError(f"{name} is one window or chat of over {MOST_IN_ONE:,} items.", "Give a list of several.")
     elif len(sample) == 1 and depth < MOST_WRAPPERS and (inner := _inner_records(sample[0], column, name)) is not None:
         yield from items(inner, name, column, notify, depth + 1)
         return

@@ -113,7 +113,7 @@ class _Reading:
             is_empty = is_empty and item == ""
             yield item
         if is_empty and isinstance(source, str | PathLike | TextFile):
-            raise TextError(f"{self.name} is empty.", "Give a file with some text in it.")
+            raise TextError(f"{self.name} is empty of text.", "Give a file, or name a column, with some text in it.")
         if is_empty:
             raise TextError(f"There is nothing in {self.name}.", "Give some text.")
 

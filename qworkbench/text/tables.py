@@ -47,8 +47,8 @@ def table_rows(
                 f"Line {line} of {name} has {len(cells)} cells, and its header has {len(header)}.",
                 f"Put quotes round any text that holds {dialect.separator!r}.",
             )
-        # Tables that were joined end to end repeat their header.
-        is_empty = not _filled(cells) or cells == header
+        # Tables that were joined end to end repeat their header, and one copied from Markdown ends in a fence.
+        is_empty = not _filled(cells) or cells in (header, ["```"])
         yield None if is_empty else {key: cells[place] if place < len(cells) else "" for place, key in named.items()}
 
 
