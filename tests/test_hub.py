@@ -5,6 +5,7 @@ import gzip
 import json
 import shutil
 import socket
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -12,8 +13,9 @@ import torch
 from huggingface_hub import file_download
 
 import qworkbench as qw
+from qworkbench.models.hub import hf_hub_download
 from qworkbench.models.source import Source
-from qworkbench.text import calibration, web_corpora
+from qworkbench.text import calibration, web_corpora, wikitext
 from qworkbench.text.builtin import read_builtin
 from qworkbench.text.sources import documents
 from tests.hub import mock_hub, point_at
@@ -40,7 +42,6 @@ def disconnect(monkeypatch, tmp_path):
     """To a port that is ours, and on which nothing listens."""
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        monkeypatch.setattr("time.sleep", lambda seconds: None)  # the client waits between its tries
         yield lambda: point_at(monkeypatch, f"http://127.0.0.1:{closed.getsockname()[1]}", tmp_path / "cache")
 
 
@@ -64,6 +65,17 @@ def test_no_network(hub, disconnect):
     assert Source.at("own/tiny").config.model_type == "llama"
     disconnect()
     assert "hub cannot be reached" in refusal("own/tiny") and "hub cannot be reached" in refusal("own/other")
+
+
+def test_with_no_network_nothing_is_tried_again_and_a_cached_model_loads(hub, disconnect, monkeypatch):
+    for name in hub.repositories["own/tiny"]:
+        Source.at("own/tiny").file(name)
+    disconnect()
+    waits = []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    monkeypatch.setattr(wikitext, "hf_hub_download", hf_hub_download)
+    assert "built-in text" in qw.Study("own/tiny", device="cpu").calibrate(samples=2).text
+    assert "hub cannot be reached" in refusal("own/other") and not waits
 
 
 def test_a_typo_and_a_gated_model(hub):

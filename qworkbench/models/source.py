@@ -29,7 +29,7 @@ from transformers.utils.logging import set_tqdm_hook
 
 from qworkbench.errors import ModelError, QWorkbenchError, first_line, some, warn
 from qworkbench.files import expanded, is_disk_full
-from qworkbench.models.hub_errors import causes, is_unreachable
+from qworkbench.models.hub import causes, is_offline, is_unreachable
 from qworkbench.models.model_files import INDEX, WEIGHTS, check_settings, check_weights, no_weights, read_index
 from qworkbench.results.base import size
 
@@ -64,6 +64,14 @@ class Source:
     @property
     def name(self) -> str:
         return self.folder.name if self.folder else self.location
+
+    @cached_property
+    def _offline(self) -> bool:
+        return self.folder is None and is_offline()
+
+    @property
+    def _options(self) -> dict[str, bool]:
+        return {"trust_remote_code": self.trust_remote_code, "local_files_only": self._offline}
 
     def file(self, name: str) -> Path | None:
         """One of the model's files, downloaded if need be. None if it has no such file, or none is at hand offline."""
@@ -106,7 +114,7 @@ class Source:
 
     def _fetch(self, name: str) -> Path | None:
         try:
-            path = cached_file(self.location, name)
+            path = cached_file(self.location, name, local_files_only=self._offline)
         except OSError as error:
             if self.folder or "does not appear to have" in str(error):
                 return None
@@ -119,7 +127,7 @@ class Source:
             if (path := self._fetch("config.json")) is None:
                 raise ModelError(f"{self.location} has no config.json.", "Give the folder that holds the model.")
             check_settings(path, self.name)
-            return AutoConfig.from_pretrained(self.location, trust_remote_code=self.trust_remote_code)
+            return AutoConfig.from_pretrained(self.location, **self._options)
 
     def skeleton(self) -> PreTrainedModel:
         """The model's modules and shapes, with no weights."""
@@ -134,7 +142,7 @@ class Source:
         if settings := self.file("tokenizer_config.json"):
             check_settings(settings, self.name)
         try:
-            tokenizer = AutoTokenizer.from_pretrained(self.location, trust_remote_code=self.trust_remote_code)
+            tokenizer = AutoTokenizer.from_pretrained(self.location, **self._options)
         except Exception as error:
             if "trust_remote_code" in str(error) or is_unreachable(error) or any(map(is_disk_full, causes(error))):
                 raise self._explained(error) from error
@@ -149,15 +157,13 @@ class Source:
             return None
         check_settings(path, self.name)
         with self._explaining():
-            return GenerationConfig.from_pretrained(self.location)
+            return GenerationConfig.from_pretrained(self.location, local_files_only=self._offline)
 
     def float_model(self) -> PreTrainedModel:
         self.generation_config()  # transformers would pass over a damaged one, and lose the stop tokens
         self.weight_files()
         with self._explaining():
-            return complete_model(
-                AutoModelForCausalLM, self.name, self.location, trust_remote_code=self.trust_remote_code
-            )
+            return complete_model(AutoModelForCausalLM, self.name, self.location, **self._options)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -210,7 +216,7 @@ class Source:
 
     def _written_by(self) -> str:
         try:
-            return str(PreTrainedConfig.get_config_dict(self.location)[0]["transformers_version"])
+            return str(PreTrainedConfig.get_config_dict(self.location, **self._options)[0]["transformers_version"])
         except (OSError, KeyError, TypeError, ValueError):
             return "of an unknown version"
 

@@ -4,10 +4,9 @@ import os
 import re
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-
 from qworkbench.errors import TextError, first_line
 from qworkbench.files import decode, expanded, is_disk_full, read_bytes
+from qworkbench.models.hub import hf_hub_download, is_unreachable
 
 VARIABLE = "QWORKBENCH_WIKITEXT2"
 REPOSITORY = "Salesforce/wikitext"
@@ -54,7 +53,7 @@ def _from_hub(splits: tuple[str, ...]) -> tuple[str, list[str]]:
         except Exception as error:  # the hub's client passes on its HTTP library's errors as they are
             if is_disk_full(error):
                 raise TextError("The disk is full, so WikiText-2 could not be fetched.", "Make room.") from error
-            reason = first_line(error).split(". ")[0]
+            reason = "it cannot be reached" if is_unreachable(error) else first_line(error).split(". ")[0]
             continue
         try:
             return split, list(map(as_row, parquet.read_table(path, columns=["text"])["text"].to_pylist()))
