@@ -8,9 +8,9 @@ PACKAGE = ROOT / "qworkbench"
 ROOMS = [
     ["__init__", "__main__"],
     ["cli"],
-    ["compat"],
     ["launch"],
     ["widgets"],
+    ["compat"],
     ["plots"],
     ["study"],
     ["job"],

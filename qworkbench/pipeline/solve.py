@@ -36,7 +36,7 @@ class Statistics:
 
 @dataclass(frozen=True)
 class Unpacked:
-    """Rounded weights that no packed layer holds, since their groups are not runs of neighbours in a row."""
+    """Weights that no packed layer holds: some are left in float, or their groups run down the columns."""
 
     values: Tensor
 
@@ -101,7 +101,7 @@ class Solver:
         self, W: Tensor, clippable: Tensor, fit: Fit, statistics: Statistics | None, layers: list[Layer]
     ) -> Rounded:
         names, scheme = ", ".join(layer.name for layer in layers), fit.scheme
-        if fit.options.transposed:
+        if fit.options.down:
             return _down_the_columns(W, fit, names)
         if statistics is None:
             W, grid = self._clipped(W, None, clippable, fit, layers)
@@ -141,7 +141,7 @@ class Solver:
             return self._descend(W, H, solve_with(self._own, W, H, grid, names))
         if factored and (floats or (self.recipe.static_groups is False and fit.scheme.group_size)):
             values, groups = gptq_by_groups(W, factored, fit)
-            return Unpacked(values) if self.recipe._unpackable else self._descend(W, H, side_by_side(groups, fit))
+            return Unpacked(values) if floats else self._descend(W, H, side_by_side(groups, fit, factored.order))
         return self._descend(W, H, grid.round(W) if factored is None else gptq(W, factored, grid))
 
     def _clipped(
@@ -191,7 +191,7 @@ class Solver:
 
 
 def _down_the_columns(W: Tensor, fit: Fit, name: str) -> Unpacked:
-    size = min(fit.scheme.group_size or len(W), len(W))
+    size = min(fit.options.down, len(W)) if isinstance(fit.options.down, int) else len(W)
     if len(W) % size:
         raise SettingError(
             f"Groups of {size} do not divide the {len(W)} outputs of {name}.", "Choose a size that does."

@@ -62,10 +62,11 @@ def gptq_by_groups(W: Tensor, factor: Factor, fit: Fit) -> tuple[Tensor, list[Qu
     return torch.cat(parts, 1)[:, factor.order.argsort()], groups
 
 
-def side_by_side(groups: list[QuantizedWeight], fit: Fit) -> QuantizedWeight:
-    """One weight, from groups that were solved in the columns' own order."""
+def side_by_side(groups: list[QuantizedWeight], fit: Fit, order: Tensor) -> QuantizedWeight:
+    """One weight, from groups that were solved with the columns in `order`."""
     grids = [group.grid for group in groups]
     zeros = [grid.zeros for grid in grids if grid.zeros is not None]
     scales = torch.cat([grid.scales for grid in grids], 1)
     grid = replace(grids[0], scheme=fit.scheme, scales=scales, zeros=torch.cat(zeros, 1) if zeros else None)
-    return QuantizedWeight(torch.cat([group.codes for group in groups], 1), grid)
+    codes = torch.cat([group.codes for group in groups], 1)
+    return QuantizedWeight.reordered(codes[:, order.argsort()], grid, order)

@@ -28,9 +28,10 @@ def refuse_idle_options(recipe: Any) -> None:
         raise SettingError("'omniquant' is left with nothing to learn.", "Learn the clipping, the scales or both.")
     if recipe.static_groups is False and "clip" in methods:
         raise SettingError("'clip' searches for the ranges of static groups.", "Leave out static_groups.")
-    if recipe._unpackable and (later := methods & {"descent", "autoround"}):
-        raise SettingError(f"{min(later)!r} cannot work on {recipe._unpackable[0]}.", "Leave one out.")
-    if recipe.target_bits and (recipe.grid_options or recipe._unpackable):
+    unusual = [*recipe._unpackable, *(["groups that follow act_order"] if recipe._scatters else [])]
+    if unusual and (later := methods & {"descent", "autoround"}):
+        raise SettingError(f"{min(later)!r} cannot work on {unusual[0]}.", "Leave one out.")
+    if recipe.target_bits and (recipe.grid_options or unusual):
         raise SettingError("A budget is spent on ordinary grids.", "Leave out grid_options and static_groups.")
 
 
@@ -55,7 +56,9 @@ def _check_grid(options: GridOptions, layer: Mapping[str, Any], methods: set[str
         refuse("nothing here is fitted by HQQ", "Use the method 'hqq', or add fit=hqq.")
     if options.float_columns and "gptq" not in methods:
         refuse("only 'gptq' leaves columns in float", "Use that method.")
-    if options.transposed and methods - {"rtn", "hqq", "quarot", "smoothquant"}:
+    if options.down and layer["group_size"] != "channel":
+        refuse("groups cannot run both ways", "Set group_size='channel'.")
+    if options.down and methods - {"rtn", "hqq", "quarot", "smoothquant"}:
         refuse("only 'rtn' and 'hqq' take groups down the columns", "Use one of those.")
     if "omniquant" in methods and (options.via or options.fit != "minmax"):
         refuse("'omniquant' learns its ranges from the weights as they are", "Leave out fit and via.")

@@ -19,7 +19,7 @@ STATIC_RANGES = ("max", "mean", "moving", "mse")
 class GridOptions:
     """rows, heads: how many rows share each scale ("all", or a number); or into how many heads they are parted.
 
-    transposed: groups run down the columns.
+    down: groups run down the columns, this many weights to each, or "all".
     codes: the least and the greatest code, in place of all that the bits allow.
     fit: how a group's range is found: "minmax", "mse" or "hqq".
     via: the weights are first rounded to the integers from −via to via, with a scale for each row.
@@ -28,7 +28,7 @@ class GridOptions:
 
     rows: int | str = 1
     heads: int | None = None
-    transposed: bool = False
+    down: int | str | None = None
     codes: tuple[int, int] | None = None
     float_zeros: bool = False
     fit: str = "minmax"
@@ -94,8 +94,7 @@ _COUNT = partial(whole_number, least=1)
 _SHARED: Mapping[str, Check] = {"heads": _COUNT, "codes": _codes, "float_zeros": _flag}
 _GRID: Mapping[str, Check] = {
     **_SHARED,
-    "rows": _word("all", or_count=True),
-    "transposed": _flag,
+    **dict.fromkeys(["rows", "down"], _word("all", or_count=True)),
     "fit": _word("minmax", "mse", "hqq"),
     "via": _COUNT,
     **dict.fromkeys(["float_columns", "hqq_rounds"], partial(whole_number, least=0)),

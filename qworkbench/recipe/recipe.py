@@ -187,15 +187,18 @@ class Recipe(metaclass=_RefusesUnknownSettings):
     @property
     def _unpackable(self) -> list[str]:
         """Each reason why no packed layer can hold the rounded weights."""
-        own = [{"grid_options": self.grid_options, "group_size": self.group_size}, *self.overrides.values()]
-        options = [grid_options(each.get("grid_options")) for each in own]
-        grouped = any(each.get("group_size", "channel") != "channel" for each in own)
+        options = [grid_options(layer["grid_options"]) for layer in self._kinds_of_layer]
         reasons = {
-            "groups that run down the columns": any(each.transposed for each in options),
+            "groups that run down the columns": any(each.down for each in options),
             "columns left in float": any(each.float_columns for each in options),
-            "groups that follow act_order": grouped and self.static_groups is False and self.act_order is not False,
         }
         return [words for words, present in reasons.items() if present]
+
+    @property
+    def _scatters(self) -> bool:
+        """Whether groups follow the order of solving, so that a checkpoint needs an index of them."""
+        grouped = any(layer["group_size"] != "channel" for layer in self._kinds_of_layer)
+        return grouped and self.static_groups is False and self.act_order is not False
 
     @property
     def _corrects(self) -> bool:

@@ -66,6 +66,15 @@ def route_attention(model: PreTrainedModel) -> None:
     model.set_attn_implementation(PREFIX + inner)
 
 
+def unroute_attention(model: PreTrainedModel) -> None:
+    """Undo `route_attention`, and forget what each attention was prepared with."""
+    if (name := model.config._attn_implementation).startswith(PREFIX):
+        model.set_attn_implementation(name.removeprefix(PREFIX))
+    for module in model.modules():
+        if not module._forward_pre_hooks:
+            vars(module).pop("preparation", None)
+
+
 def prepare_attention(attention: nn.Module, preparation: Preparation) -> None:
     vars(attention)["preparation"] = preparation
 

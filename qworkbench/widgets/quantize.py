@@ -14,7 +14,8 @@ from qworkbench.results.layers import LayerErrors
 from qworkbench.results.plan import Plan
 from qworkbench.study import Study
 from qworkbench.widgets import markup
-from qworkbench.widgets.controls import button, descendants, field, row, show, styled
+from qworkbench.widgets.config_opener import ConfigOpener
+from qworkbench.widgets.controls import button, column, descendants, field, row, show, styled
 from qworkbench.widgets.figure import FigureView
 from qworkbench.widgets.panel import StudyPanel
 from qworkbench.widgets.recipe_form import RecipeForm
@@ -36,6 +37,7 @@ class QuantizePanel(StudyPanel):
         self._plan: Plan | None = None
         self._plotted: str | None = None  # the name of the variant or job in the plot
         self._form = RecipeForm(self._guarded(self._show_recipe))
+        self._opener = ConfigOpener(study, self._take_recipe, self._guarded)
         self._forecast = widgets.HTML()
         self._mend = button("Use the recipe that fits", "Change the form to it", self._guarded(self._take_advice))
         self._mending = row(self._mend)
@@ -55,7 +57,7 @@ class QuantizePanel(StudyPanel):
         self._shelf = Shelf(study, self._show_python)
         self._show_recipe()
         self._lay_out(
-            self._form,
+            styled(column(self._form, self._opener), "tight"),
             self._forecast,
             self._mending,
             row(self._go, self._pause, self._one, self._cancel, styled(self._name, "right", "wide")),
@@ -81,6 +83,11 @@ class QuantizePanel(StudyPanel):
     def _take_advice(self) -> None:
         if self._plan and self._plan.suggestion:
             self._form.write(self._plan.suggestion)
+
+    def _take_recipe(self, recipe: Recipe) -> None:
+        with self._quietly():  # otherwise each control would have a plan made for it
+            self._form.write(recipe)
+        self._show_recipe()
 
     def _run_all(self) -> None:
         self._proceed(stepping=False)
@@ -173,7 +180,7 @@ class QuantizePanel(StudyPanel):
         self._pause.disabled = not self._busy or self._pausing
         self._cancel.disabled = not live
         # A run keeps the recipe that it started with, so the form must not seem to say otherwise.
-        for control in (self._name, self._mend, *descendants(self._form)):
+        for control in (self._name, self._mend, *descendants(self._form), *descendants(self._opener)):
             if control.has_trait("disabled"):
                 control.disabled = live
         if not live and self._plotted not in self._study.variants:

@@ -8,7 +8,7 @@ import ipywidgets as widgets
 
 from qworkbench.errors import SettingError
 from qworkbench.recipe import GRIDS, METHODS, NAMED_RECIPES, Recipe
-from qworkbench.recipe.methods import parse_stack, stack_name, stack_settings
+from qworkbench.recipe.methods import CORRECTING, parse_stack, stack_name, stack_settings
 from qworkbench.recipe.recipe import METHOD_SETTINGS
 from qworkbench.recipe.settings import CHOICES, ROUNDINGS
 from qworkbench.widgets import markup
@@ -37,6 +37,15 @@ _END_BITS = [("Float", None), *((f"{bits} bits", bits) for bits in (8, 6, 5, 4))
 _HEAD_TIP = "Every token reads the whole head, so a narrower one decodes faster. Tied embeddings go with it"
 _EMBEDDINGS_TIP = "Narrower embeddings make the model smaller. A tied head goes with them"
 _TOKENS = [("All", None), *((f"{n:,}", n) for n in (2048, 4096, 8192, 16384))]
+_OPTIONS_TIP = "Finer points, joined by +, such as rows=all or fit=mse. The manual's page on methods lists them"
+_STATIC_RANGES = [("Largest seen", None), ("Samples' mean", "mean"), ("Moving mean", "moving"), ("Least error", "mse")]
+_SEEN = [
+    ("All", None),
+    ("Of earlier blocks", "between_blocks"),
+    ("Of its own block", "within_blocks"),
+    ("None", "none"),
+]
+_SEEN_TIP = "propagate: which earlier rounding a layer's calibration input has been through"
 _PRESET_TIPS = {
     "fast": "A quick look, from a little of the calibration",
     "default": "Each layer cancels the error of those before it",
@@ -45,20 +54,28 @@ _PRESET_TIPS = {
 _SETTING_LABELS = {
     "act_order": ("Largest inputs first", "act_order: round the columns with the largest inputs first"),
     "damping": ("Damping", "Added to the Hessian's diagonal, as a share of its mean"),
+    "static_groups": ("Static groups", "Fix each group's scale beforehand, and not as its columns are reached"),
     "ridge": (
         "Ridge",
         "How firmly the correction of earlier layers' errors is held back. Left alone, it rises for few tokens",
     ),
     "output_damping": ("Row damping", "output_damping: the larger it is, the less one row makes up for another"),
     "own_tokens": ("Own tokens", "How much more calibration text the model writes for itself"),
-    "online_rotations": ("Online rotations", "Also the rotations that must run with the model. They cannot be saved."),
+    "rotation": ("Rotation", "A Hadamard matrix with random signs, or any orthogonal one"),
+    "online_rotations": ("Online rotations", "Also those that must run with the model. No standard format holds them"),
     "awq_scales": ("Scale by", "The activations' sizes alone, or those and the weights'"),
     "awq_clip": ("Clipping", "Clamp the weights to the best range, only narrow the grid, or neither"),
+    "scale_shared_values": ("Scale shared values", "Scale v into o even where several query heads share a value head"),
+    "mirrored_clip": ("Clip both ends alike", "Cut an asymmetric range at one distance from zero"),
     "smoothing": ("Smoothing", "How much of the outliers the weights take, from 0 to 1"),
     "sweeps": ("Sweeps", "How many times descent visits every weight"),
     "steps": ("Steps", "Steps of gradient descent for each block"),
     "learning_rate": ("Learning rate", "The size of the first step; it falls to zero"),
     "learn_scales": ("Learn channel scales", "Besides the clipping"),
+    "learn_clipping": ("Learn clipping", "Otherwise it stays as it starts"),
+    "scale_rate": ("Scales' rate", "The channel scales' learning rate, as a multiple of the other"),
+    "weight_decay": ("Weight decay", "Of what is learned"),
+    "augmented_loss": ("Augmented loss", "Aim also at what the float block makes of the quantized input"),
     "seed": ("Seed", "For the method's random choices"),
 }
 
@@ -86,6 +103,10 @@ class RecipeForm(widgets.Box):
                 widgets.Dropdown, "Activations", "Simulate rounding them", options=_ROUNDINGS, index=0
             ),
             "static_activations": field(widgets.Checkbox, "Static scales", "One for each layer, not for each token"),
+            "static_range": field(
+                widgets.Dropdown, "Static range", "How it is chosen", options=_STATIC_RANGES, index=0
+            ),
+            "propagate": field(widgets.Dropdown, "Errors seen", _SEEN_TIP, options=_SEEN, index=0),
         }
         self._plain = main | rare
         self._about = widgets.HTML()
@@ -95,6 +116,7 @@ class RecipeForm(widgets.Box):
             "Layer patterns, with commas between them",
             placeholder="down_proj, layers.0",
         )
+        self._options = field(widgets.Text, "Grid options", _OPTIONS_TIP, placeholder="none")
         # Each method has its own controls, since two methods may give one setting different defaults.
         self._settings = {
             (name, key): _setting_field(key, value)
@@ -110,7 +132,7 @@ class RecipeForm(widgets.Box):
             "Single layers, stacks and solver settings",
             row(styled(self._stacked, "grow"), *self._settings.values()),
             row(*rare.values()),
-            row(styled(self._skip, "grow")),
+            row(styled(self._skip, "grow"), styled(self._options, "grow")),
             self._overrides,
             row(button("Add an override", "Give some layers other settings", lambda: self._add_override("", {}))),
         )
@@ -118,7 +140,8 @@ class RecipeForm(widgets.Box):
         super().__init__([presets, row(self._method, *main.values()), self._about, more])
         styled(self, "column", "tight")
         self.write(Recipe())
-        for control in (self._method, self._stacked, *self._plain.values(), self._skip, *self._settings.values()):
+        typed = self._stacked, self._skip, self._options
+        for control in (self._method, *typed, *self._plain.values(), *self._settings.values()):
             control.observe(lambda _: on_change(), "value")
 
     def read(self) -> Recipe:
@@ -132,6 +155,7 @@ class RecipeForm(widgets.Box):
             method=stack_name(stack),
             **{key: control.value for key, control in self._plain.items() if key not in fixed},
             skip=[pattern.strip() for pattern in self._skip.value.split(",") if pattern.strip()],
+            grid_options=self._options.value,
             overrides=dict(overrides),
             **changed,
         )
@@ -140,7 +164,7 @@ class RecipeForm(widgets.Box):
         self._write_method(recipe)
         for key, control in self._plain.items():
             _select(control, getattr(recipe, key))
-        self._skip.value = ", ".join(recipe.skip)
+        self._skip.value, self._options.value = ", ".join(recipe.skip), recipe.grid_options or ""
         replace_children(self._overrides, [])
         for pattern, settings in recipe.overrides.items():
             self._add_override(pattern, settings)
@@ -186,12 +210,17 @@ class RecipeForm(widgets.Box):
         grid, names = GRIDS[self._plain["grid"].value], self._names()
         rounds_inputs = self._plain["activations"].value is not None
         calibrated = any(METHODS[name].calibrated for name in names if name in METHODS)
+        static = rounds_inputs and self._plain["static_activations"].value
+        static |= any(override.read()[1].get("static_activations", False) for override in self._overrides.children)
+        own_ranges = static or "static" in (self._plain["kv_cache"].value or "")
         fixed = {
             "bits": grid.bits,
             "group_size": grid.group_size,
             "symmetric": grid.bits or "hqq" in names,
             "static_activations": not rounds_inputs,
+            "static_range": not static,
             "max_tokens": not calibrated,
+            "propagate": not (calibrated or own_ranges) or any(name in CORRECTING for name in names),
         }
         return {key for key, is_fixed in fixed.items() if is_fixed}
 
@@ -205,7 +234,7 @@ class RecipeForm(widgets.Box):
             if isinstance(control, widgets.Text):
                 control.value = "" if given is None else str(given)
             else:
-                control.value = stack_settings(recipe._stack)[key] if given is None else given
+                _select(control, stack_settings(recipe._stack)[key] if given is None else given)
 
     def _add_override(self, pattern: str, settings: Mapping[str, Any]) -> None:
         self._overrides.children += (_Override(pattern, settings, self._on_change, self._drop_override),)
@@ -240,6 +269,13 @@ class _Override(widgets.Box):
             "group_size": menu("Their group size", _GROUP_TIP, _GROUPS),
             "symmetric": menu("Their grid", _GRID_TIP, _GRIDS),
         }
+        # The rarer settings get a control only if a recipe brings them.
+        rare: dict[str, tuple[str, str, list[tuple[str, Any]]]] = {
+            "grid_options": ("Their grid options", _OPTIONS_TIP, [("None", "")]),
+            "activations": ("Their activations", "Simulate rounding them", [("Float", "float"), *_ROUNDINGS[1:]]),
+            "static_activations": ("Their scales", "For their activations", [("Static", True), ("Dynamic", False)]),
+        }
+        self._settings |= {key: menu(*parts) for key, parts in rare.items() if key in settings}
         for key, value in settings.items():
             _select(self._settings[key], value)
         for control in (self._pattern, *self._settings.values()):
