@@ -52,7 +52,11 @@ class LearnedClipping:
         """If it `learns` nothing, the clipping stays as it starts."""
         self._fit, self._unit = fit or Fit(start.grid.scheme, start.grid.scales.dtype), start.grid.unit
         # Start from any clipping that has been found already, or else from almost none: sigmoid(4) = 0.98.
-        self._start = (start.grid.sizes / self._widest(W).sizes).abs().repeat(2, 1, 1)
+        widest = self._widest(W)
+        self._start = (start.grid.sizes / widest.sizes).abs().repeat(2, 1, 1)
+        if widest.zeros is not None:  # the two ends may have been clipped differently
+            found, whole = (torch.stack(grid.levels.ends(grid.zero_codes)[::-1]) for grid in (start.grid, widest))
+            self._start *= torch.where(whole == 0, 1, found / whole)
         self.parameters = [self._start.clamp(0.05, 0.982).logit().requires_grad_()] if learns else []
 
     def __call__(self, W: Tensor) -> tuple[Tensor, Grid, Tensor]:

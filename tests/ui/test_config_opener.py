@@ -1,0 +1,49 @@
+from datetime import UTC, datetime
+
+import pytest
+
+from qworkbench import widgets as panels
+from qworkbench.compat.lightcompress.config import read_recipe_alone
+from tests.test_lightcompress import SHIPPED
+from tests.ui.driving import HOSTILE, click, control, fill, python, source, words
+
+MIXED = """
+quant:
+    method: SmoothQuant
+    weight: &weight {bit: 8, symmetric: True, granularity: per_tensor}
+    act: {bit: 6, symmetric: False, granularity: per_token}
+    mix_bits:
+        setting_0:
+            layer_name: [down_proj#1]
+            weight: {bit: 4, symmetric: True, granularity: per_channel, group_size: 32}
+            act: {bit: 8, symmetric: True, granularity: per_tensor, static: True}
+"""
+
+
+def test_the_form_holds_all_of_each_config(study, opened, tmp_path):
+    (tmp_path / "mixed.yml").write_text(MIXED)
+    panel = opened(panels.QuantizePanel, study)
+    for path in [*sorted(SHIPPED.glob("*.yml")), tmp_path / "mixed.yml"]:
+        fill(panel, {"Config file": str(path)})
+        click(panel, "Open")
+        recipe, _ = read_recipe_alone(path, study._structure, 1)
+        assert panel._form.read() == recipe and repr(recipe) in python(panel), path.name
+    assert "contradicts granularity" in words(panel)
+    click(panel, "Run")
+    assert next(iter(study.variants.values())).recipe == study.plan(recipe).recipe
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (MIXED, "now holds the recipe of c.yml"),
+        (f"quant: {{method: '{HOSTILE}'}}", "quant.method cannot be"),
+        ("[", "YAML"),
+    ],
+)
+def test_an_upload_is_read_or_leaves_the_form_alone(text, message, study, opened):
+    panel = opened(panels.QuantizePanel, study)
+    upload = {"name": "c.yml", "type": "", "size": len(text), "last_modified": datetime.now(UTC)}
+    control(panel, "Upload").value = [upload | {"content": memoryview(text.encode())}]
+    assert message in words(panel) and "<img" not in source(panel)
+    assert panel._form.read().method == ("smoothquant" if text == MIXED else "corrected")
