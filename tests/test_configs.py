@@ -29,7 +29,7 @@ def read(tmp_path_factory):
 def test_recipes_and_configs_in_every_encoding(saved, tmp_path):
     (tmp_path / "recipe.json").write_bytes(SAVED[saved]('\n{\n "bits": 3,\n\n "skip": ["café"]\n}\n\n'))
     assert qw.Recipe.open(tmp_path / "recipe.json") == qw.Recipe(bits=3, skip=["café"])
-    (tmp_path / "config.yaml").write_bytes(SAVED[saved]("# Mine\n\nrepo_id:\n  - café\n\nnum_trials: 7\n"))
+    (tmp_path / "config.yaml").write_bytes(SAVED[saved]("# Mine\n\nrepo_id:\n  - café\n\nNum_Trials: 7\n"))
     settings = Config.read(tmp_path / "config.yaml").settings
     assert (settings["repo_id"], settings["num_trials"]) == (["café"], 7)
 

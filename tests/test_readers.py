@@ -251,7 +251,7 @@ def test_a_large_file_is_read_only_as_far_as_needed(name, start, row, monkeypatc
     assert (
         500 < len(corpus.text) <= 1000
         and corpus.name == f"the start of {name}.gz"
-        and "first 1,000" in corpus.notices[0]
+        and "about 1,000" in corpus.notices[0]
     )
 
 

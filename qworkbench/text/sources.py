@@ -65,10 +65,7 @@ def open_corpus(source: Any, for_calibration: bool, most: int | None = None) -> 
     else:
         parts = {"chats" if kind_of(held[0]) == "chats" else "ids": tuple(held)}
     if is_cut and not reading.is_endless:
-        more = "samples" if for_calibration else "windows"
-        reading.notify(
-            f"Only the first {most:,} characters or so of {reading.name} are read. Many more {more} read on."
-        )
+        reading.notify(f"Only the start of {reading.name} is read: about {most:,} characters.")
     return Corpus(f"the start of {reading.name}" if is_cut else reading.name, **parts, notices=tuple(reading.notices))
 
 
