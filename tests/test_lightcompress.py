@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 import qworkbench as qw
 from qworkbench.compat.lightcompress.config import Flags, read_config
 from qworkbench.compat.lightcompress.samples import Samples, calibrate
+from qworkbench.pipeline.findings import read_finding
 from qworkbench.text.builtin import read_builtin
 from tests.support import ROOT, WIKITEXT, assert_same_weights, logits, random_ids, study_of, unavailable, weights
 from tests.tiny import save_tiny
@@ -77,6 +78,8 @@ def test_every_shipped_file_runs(path, write, go, tmp_path):
             {"weight": {"bit": 48, "bit8": {"granularity": "per_channel", "int_range": [-120, 120]}, "bit4": W4}},
             {"bits": 4, "grid_options": "via=120"},
         ),
+        ({"weight": W4 | {"bit": "e2m1"}}, {"grid": "fp4", "symmetric": True}),
+        ({"method": "GPTQ", "special": {"online_rotate": True}}, {"method": "quarot+gptq", "online_rotations": True}),
         ({"act": A8 | {"bit": 16, "symmetric": False}}, {"activations": "int16+asymmetric"}),
         (
             {"act": A8 | {"granularity": "per_tensor", "static": True, "calib_algo": "static_moving_minmax"}},
@@ -144,7 +147,7 @@ def test_whatever_is_ignored_is_named(write):
         ({"weight": None}, "no quant.weight"),
         ({"weight": 4}, "quant.weight cannot be '4'"),
         ({"weight": W4 | {"bit": 16}}, "quant.weight.bit cannot be 16"),
-        ({"weight": W4 | {"bit": "e4m3"}}, "Floats have no zero point"),
+        ({"weight": W4 | {"quant_type": "float-quant"}}, "contradicts bit: 4"),
         ({"weight": W4 | {"symmetric": "False"}}, "without quotes"),
         ({"weight": W4 | {"group_size": 48}}, "Groups of 48 do not divide"),
         ({"weight": W8 | {"int_range": [-200, 200]}}, "do not fit 8 bits"),
@@ -222,6 +225,43 @@ def test_a_second_step_goes_on_from_what_the_first_saved(weight, write, go):
     start |= {"search_clip_init": True, "load_clip": True, "clip_path": "v2"}
     assert alike(made("OmniQuant", start, "after-v2"), narrowed) > 0.98
     assert alike(made("OmniQuant", start | {"epochs": 30, "let_lr": 0.0005}, "tuned"), narrowed) < 0.98
+
+
+def test_the_caches_scales_are_those_of_its_keys_and_values(write, go, tiny_folder, tmp_path):
+    path = write(
+        weight=W8, kvcache=A8 | {"granularity": "per_head"}, sections={"save": {"save_lightllm_kv_calib": True}}
+    )
+    go(path, "--out", "out")
+    record, model = json.loads((tmp_path / "out" / "kv_cache_calib.json").read_text()), qw.Study(tiny_folder).model
+    first = model.model.layers[0]
+    values = first.self_attn.v_proj(first.input_layernorm(model.model.embed_tokens(random_ids(4, 48))))
+    expected = values.view(4, 48, 2, 16).abs().amax((1, 3)).mean(0) / 448
+    assert record["scales_shape"] == [2, 4] and record["scales"][0][2:] == pytest.approx(expected.tolist(), rel=0.02)
+
+
+def test_saved_scales_of_version_1_are_read_and_checked():
+    path = ROOT / "tests" / "fixtures" / "v1-scales.safetensors"
+    assert (
+        read_finding(path, "scales", "up", [3]).tolist() == [0.5, 1, 2]
+        and read_finding(path, "scales", "o", [3]) is None
+    )
+    for kind, shape, message in [("scales", [4], "are not"), ("clips", [3], "does not hold")]:
+        with pytest.raises(qw.QWorkbenchError, match=message):
+            read_finding(path, kind, "up", shape)
+
+
+def test_a_saved_data_set_is_read_from_its_path(write, run, tiny_folder, tmp_path):
+    from datasets import Dataset
+
+    text = read_builtin(True)
+    Dataset.from_dict({"sentence": [text[n * 300 : (n + 1) * 300] for n in range(9)]}).save_to_disk(
+        tmp_path / "data" / "ptb"
+    )
+    calib = {"name": "ptb", "download": False, "path": "data/ptb", "n_samples": 3, "seq_len": 64, "preproc": "ptb_gptq"}
+    scored = {"eval_pos": ["fake_quant"], "name": ["ptb"], "path": "data", "seq_len": 64}
+    path = write("SmoothQuant", W8, {"calib": calib, "eval": scored})
+    report = json.loads(run("run", path, "--model", tiny_folder, "--json").out)
+    assert report["calibration_tokens"] == 192 and report["evaluations"][0]["protocol"].startswith("ptb")
 
 
 def test_a_list_of_evaluations_decodes_and_generates(write, run, tiny_folder, tmp_path):

@@ -80,7 +80,7 @@ def _planned(config: Any, plan: Any) -> dict[str, Any]:
         "recipe": (plan or config).recipe.to_dict(),
         **sizes,
         "evaluations": [{"position": at, "type": each.kind} for each in config.measures for at in each.positions],
-        "saved": [{"path": str(path)} for path in (*config.saves.values(), *config.findings.values())],
+        "saved": [{"path": str(path)} for path in (*config.saves.values(), *config.files.values())],
     }
 
 
@@ -96,7 +96,7 @@ def _print_plan(config: Any, plan: Any) -> None:
         length = f" of {samples.seq_len} tokens" if samples.seq_len else ""
         rows.append(("calibration", f"{samples.count} samples{length} from {named(samples.source)}, {samples.preproc}"))
     rows += [("measure", f"{m.kind} on {named(m.source)}, at {', '.join(m.positions)}") for m in config.measures]
-    rows += [("save", str(path)) for path in (*config.saves.values(), *config.findings.values())]
+    rows += [("save", str(path)) for path in (*config.saves.values(), *config.files.values())]
     print(Table((), rows).text())
 
 

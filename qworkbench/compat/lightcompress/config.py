@@ -13,6 +13,7 @@ from qworkbench.errors import SettingError
 from qworkbench.files import expanded, plain_key, read_json, read_yaml
 from qworkbench.models.structure import Structure
 from qworkbench.recipe import Recipe
+from qworkbench.recipe.options import rounding_options
 
 POSITIONS = ("pretrain", "transformed", "fake_quant", "fake_quant_wo_kv")
 KINDS = ("ppl", "decode_ppl", "token_acc", "generate_only")
@@ -60,7 +61,10 @@ class Measure:
 
 @dataclass(frozen=True)
 class Config:
-    """`lacks` says what has to be given before it can run, such as a real path in place of a placeholder."""
+    """saves: by switch, each checkpoint's folder. files: where AWQ's "scales" and "clips", and the "cache scales", go.
+
+    lacks: what has to be given before it can run, such as a real path in place of a placeholder.
+    """
 
     recipe: Recipe
     model: str | None
@@ -69,7 +73,7 @@ class Config:
     samples: Samples | None
     measures: tuple[Measure, ...]
     saves: Mapping[str, Path]
-    findings: Mapping[str, Path]
+    files: Mapping[str, Path]
     lacks: tuple[str, ...]
     notices: tuple[str, ...]
 
@@ -87,8 +91,8 @@ def read_config(path: Path, flags: Flags, structure: Structure | None = None, ba
 
     seed, calib = _seed(file), file.section("calib")
     recipe, findings = read_recipe(file, seed, structure, batches or calib.count("n_samples", 128))
-    samples = None
-    if recipe._calibrated:
+    samples, save = None, file.section("save")
+    if recipe._calibrated or save.switch("save_lightllm_kv_calib"):
         samples = _samples(calib, flags.calibration, seed, lacks)
     else:
         calib.pass_over(*calib.keys)
@@ -100,7 +104,7 @@ def read_config(path: Path, flags: Flags, structure: Structure | None = None, ba
         file.notify(f"The config asks for no evaluation, so {flags.text} is not read.")
     stream = any([model.switch("block_wise_quant"), *(entry.switch("inference_per_block") for entry in entries)])
 
-    saves, files = _saves(file.section("save"), flags.out, lacks), {}
+    saves, files = _saves(save, flags.out, lacks), _cache_file(save, recipe, flags.out, lacks)
     for kind, folder in findings.items():
         if flags.out or not is_placeholder(folder):
             files[kind] = findings_file(flags.out if flags.out and is_placeholder(folder) else str(folder), kind)
@@ -110,7 +114,9 @@ def read_config(path: Path, flags: Flags, structure: Structure | None = None, ba
         file.notify(f"No save switch is on, so nothing is written to {flags.out}. Set one, such as save_vllm.")
     dtype = _DTYPES[model.choice("torch_dtype", _DTYPES, "auto")]
     notices = tuple(file.notices())
-    return Config(recipe, place, dtype, stream, samples, tuple(measures), saves, files, tuple(lacks), notices)
+    return Config(
+        recipe, place, dtype, stream, samples, tuple(measures), saves, files, (*dict.fromkeys(lacks),), notices
+    )
 
 
 def read_recipe_alone(path: Path, structure: Structure, batches: int) -> tuple[Recipe, list[str]]:
@@ -194,7 +200,7 @@ def _source(section: Section, name: str | None, folder: str, flag: str | None, o
         place = expanded(path) / folder
         return _custom(place / "samples.json", name) if (place / "samples.json").is_file() else str(place)
     if not corpus:
-        lacks.append(f"{name!r} is not fetched here, and {section.name('path')} names no copy of it. Give {option}.")
+        lacks.append(f"{section.path} has neither a real path nor a name among {', '.join(_CORPORA)}. Give {option}.")
     elif not download:
         section.notify(f"{section.name('path')} is missing or a placeholder, so {corpus} is fetched by its name.")
     return corpus
@@ -208,12 +214,30 @@ def _custom(path: Path, name: str | None) -> list[str]:
     return ["".join(str(record.get(key) or "") for key in keys) for record in records]
 
 
+def _cache_file(save: Section, recipe: Recipe, out: Path | None, lacks: list[str]) -> dict[str, Path]:
+    if not save.switch("save_lightllm_kv_calib"):
+        save.pass_over("lightllm_kv_cache_name")
+        return {}
+    cache = rounding_options("kv_cache", recipe.kv_cache) if recipe.kv_cache else None
+    if not cache or not (cache.static or cache.per in ("tensor", "head")):
+        save.refuse("save_lightllm_kv_calib", "It needs a quant.kvcache that is per_tensor or per_head.")
+    name, folder = save.text("lightllm_kv_cache_name", "kv_cache_calib.json"), _folder(save, out, lacks)
+    if Path(name).name != name or name in ("", ".."):
+        save.refuse("lightllm_kv_cache_name", "Give a file's name, without a folder.")
+    return {"cache scales": folder / name} if folder else {}
+
+
+def _folder(save: Section, out: Path | None, lacks: list[str]) -> Path | None:
+    if out or not is_placeholder(save.text("save_path")):
+        return expanded(out or save.text("save_path"))
+    lacks.append("save.save_path is missing or a placeholder. Give --out.")
+    return None
+
+
 def _saves(save: Section, out: Path | None, lacks: list[str]) -> dict[str, Path]:
     save.cannot_honour("save_trtllm", "TensorRT-LLM's engines are not built here")
-    save.cannot_honour("save_lightllm_kv_calib", "the ranges of the KV cache are not exported")
-    save.pass_over("trtllm_cfg", "lightllm_kv_cache_name", "save_fp")
-    switches, written = [switch for switch in SWITCHES if save.switch(switch)], save.text("save_path")
-    if switches and not out and is_placeholder(written):
-        lacks.append("save.save_path is missing or a placeholder. Give --out.")
-        return {}
-    return {switch: expanded(out or written) / SWITCHES[switch][0] for switch in switches}
+    save.pass_over("trtllm_cfg", "save_fp")
+    save.text("save_path")  # it is known even where no switch needs it
+    switches = [switch for switch in SWITCHES if save.switch(switch)]
+    folder = _folder(save, out, lacks) if switches else None
+    return {switch: folder / SWITCHES[switch][0] for switch in switches} if folder else {}

@@ -1,6 +1,5 @@
 """The four types of `eval`. Each gives a row of plain data for each position."""
 
-import inspect
 import math
 from collections.abc import Iterator, Mapping
 from itertools import islice
@@ -8,8 +7,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from transformers import DynamicCache
 
+from qworkbench.compat.lightcompress.cache_scales import new_cache
 from qworkbench.compat.lightcompress.config import Measure
 from qworkbench.errors import NumericalError, TextError, warn
 from qworkbench.progress import OnProgress, Progress
@@ -80,11 +79,10 @@ def _counted(texts: list[list[int]], position: str, report: OnProgress) -> Itera
 def _decoded(model: Any, texts: Iterator[list[int]]) -> Row:
     """A token at a time through the KV cache, so that no range can depend on tokens that are still to come."""
     losses, count = [], 0
-    argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     for ids in texts:
-        row, cache, count = torch.tensor([ids], device=model.device), DynamicCache(config=model.config), count + 1
+        row, cache, count = torch.tensor([ids], device=model.device), new_cache(model), count + 1
         for place in range(len(ids) - 1):
-            output = model(input_ids=row[:, place : place + 1], use_cache=True, **{argument: cache})
+            output = model(input_ids=row[:, place : place + 1], **cache)
             losses.append(float(F.cross_entropy(output.logits[:, -1].float(), row[:, place + 1])))
     if not (mean := sum(losses) / len(losses)) < 700:  # never true of a NaN
         raise NumericalError("While decoding, the loss became NaN or infinite.", "Try torch_dtype: torch.float32.")

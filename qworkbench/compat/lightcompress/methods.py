@@ -118,6 +118,18 @@ def _quarot(reading: Reading) -> None:
     }
 
 
+def add_online_rotations(reading: Reading) -> None:
+    """The step after a Quarot may ask for these too, since no float checkpoint holds them."""
+    special = reading.special
+    special.pass_over("fp32_had")
+    if special.switch("online_rotate"):
+        if reading.findings:
+            special.refuse("online_rotate", "Scales and clips cannot be saved from a rotated model. Leave one out.")
+        special.notify("online_rotate comes with all of Quarot here, so the residual stream is rotated (again) too.")
+        method = f"quarot+{reading.settings['method']}"
+        reading.settings |= {"method": method, "online_rotations": True, "seed": reading.seed}
+
+
 def _omniquant(reading: Reading) -> None:
     special = reading.special
     special.pass_over("deactive_amp", "smooth_up_down")

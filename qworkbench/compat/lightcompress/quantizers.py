@@ -141,8 +141,10 @@ def _kind(section: Section, most: int) -> str:
 def _symmetric(section: Section, is_float: bool) -> bool:
     symmetric = section.switch("symmetric", REQUIRED)
     if is_float and not symmetric:
-        section.refuse("symmetric", "Floats have no zero point, so give True.")
-    return symmetric
+        section.notify(
+            f"Floats have no zero point, so {section.name('symmetric')} is taken to be True, as in LightCompress."
+        )
+    return symmetric or is_float
 
 
 def _granularity(section: Section) -> tuple[str, int | None]:

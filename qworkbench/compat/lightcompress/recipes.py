@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from qworkbench.compat.lightcompress.methods import METHODS, Reading
+from qworkbench.compat.lightcompress.methods import METHODS, Reading, add_online_rotations
 from qworkbench.compat.lightcompress.quantizers import activation_settings, cache_setting, weight_settings
 from qworkbench.compat.lightcompress.sections import REQUIRED, Section
 from qworkbench.errors import SettingError, choices, some
@@ -42,6 +42,8 @@ def read_recipe(
     acts = [owner.section("act") for owner in owners]
     reading = Reading(special, layers, any(acts), batches, seed)
     METHODS[method](reading)
+    if method != "Quarot":
+        add_online_rotations(reading)
     static_ranges = set()
     for layer, act in zip(layers, acts, strict=True):
         rounding, static = activation_settings(act, reading.centred)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from qworkbench.compat.lightcompress import stages
+from qworkbench.compat.lightcompress.cache_scales import cache_scales
 from qworkbench.compat.lightcompress.config import SWITCHES, Config, Flags, read_config
 from qworkbench.compat.lightcompress.measuring import Row, check_text, measured
 from qworkbench.compat.lightcompress.samples import calibrate
@@ -19,7 +20,7 @@ from qworkbench.models.source import Source
 from qworkbench.pipeline.findings import findings_bytes
 from qworkbench.progress import OnProgress
 from qworkbench.recipe import Recipe
-from qworkbench.recipe.options import grid_options
+from qworkbench.recipe.options import grid_options, rounding_options
 from qworkbench.results.plan import Plan
 from qworkbench.study import Study
 from qworkbench.variant import Variant
@@ -34,7 +35,7 @@ class Run:
         model = str(config.model)
         for folder in config.saves.values():
             check_destination(folder, Source.at(model).folder, overwrite)
-        for file in config.findings.values():
+        for file in config.files.values():
             if file.exists() and not overwrite:
                 raise CheckpointError(f"{file} exists.", "Choose another folder, or pass --overwrite.")
             check_destination(file.with_name(uuid.uuid4().hex), None, False)  # its folder can be written
@@ -73,10 +74,14 @@ class Run:
                 chosen = at({"save_trans": "transformed", "save_quant": "fake_quant"}.get(switch, "fake_quant_wo_kv"))
             result = chosen.save(folder, format=SWITCHES[switch][1], overwrite=self._overwrite)
             saved.append({"path": str(folder), "format": result.format, "kind": result.kind, "bytes": result.bytes})
-        for kind, file in config.findings.items():
-            data = findings_bytes(stages.findings(study, variant, recipe, kind), kind)
+        for kind, file in config.files.items():
+            if kind == "cache scales" and calibration:
+                per_head = rounding_options("kv_cache", str(recipe.kv_cache)).per == "head"
+                data = cache_scales(at("fake_quant_wo_kv").model, calibration, per_head, report)
+            else:
+                data = findings_bytes(stages.findings(study, variant, recipe, kind), kind)
             _write(file, data)
-            saved.append({"path": str(file), "format": "safetensors", "kind": kind, "bytes": len(data)})
+            saved.append({"path": str(file), "format": file.suffix[1:], "kind": kind, "bytes": len(data)})
 
         rows: list[Row] = []
         for measure in config.measures:
