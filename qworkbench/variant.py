@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from qworkbench.errors import CheckpointError, QWorkbenchError, warn
+from qworkbench.formats.gguf import GGUF_FILE
 from qworkbench.formats.provenance import Provenance
 from qworkbench.formats.reading import read_checkpoint
 from qworkbench.formats.writing import write_checkpoint
@@ -23,7 +24,7 @@ from qworkbench.results.plan import Saved
 from qworkbench.runtime.chat import converse
 from qworkbench.runtime.ends import half_bytes
 from qworkbench.runtime.generation import Sampling
-from qworkbench.runtime.packed_linear import packed_layers
+from qworkbench.runtime.packed_linear import bits_per_weight, packed_layers
 
 
 class Variant(Shown):
@@ -70,11 +71,7 @@ class Variant(Shown):
     @property
     def bits_per_weight(self) -> float:
         """Over the quantized layers, scales and zero points included. Float layers count in full."""
-        layers = packed_layers(self.model).values()
-        if not layers:
-            return float(torch.finfo(self._loaded.stored_dtype).bits)
-        weights = sum(layer.out_features * layer.in_features for layer in layers)
-        return sum(layer.stored_bits for layer in layers) / weights
+        return bits_per_weight(self.model) or float(torch.finfo(self._loaded.stored_dtype).bits)
 
     @property
     def bytes(self) -> int:
@@ -100,8 +97,8 @@ class Variant(Shown):
     def save(self, folder: str | PathLike[str], *, format: str | None = None, overwrite: bool = False) -> Saved:
         """Write a checkpoint that stands alone. The folder appears only once it has been reloaded and checked.
 
-        format: "compressed-tensors", "gptq", "awq", "qworkbench" or "dense". By default, the first of
-        compressed-tensors, the GPTQ layout and our own that holds the variant.
+        format: "compressed-tensors", "gptq", "awq", "gguf", "qworkbench" or "dense". By default, GGUF for its own
+        grids, and otherwise the first of compressed-tensors, the GPTQ layout and our own that holds the variant.
         """
         saved = write_checkpoint(self._loaded, self._provenance, Path(folder), format, overwrite)
         warn(saved.notices)
@@ -137,11 +134,14 @@ def load(
     dtype: str | torch.dtype | None = None,
     trust_remote_code: bool = False,
 ) -> Variant:
-    """Open a checkpoint, from a folder or the hub, as a variant. Packed layers stay packed."""
+    """Open a checkpoint as a variant, from a folder, a GGUF file or the hub. Packed layers stay packed."""
     loaded, provenance = read_checkpoint(checkpoint, device, dtype, trust_remote_code)
     if provenance.recipe and provenance.recipe._transforms:
         loaded = replace(loaded, bases=None)
-    return Variant(Path(checkpoint).resolve().name, loaded, provenance)
+    path = Path(checkpoint).resolve()
+    if path.name == GGUF_FILE:  # every file of ours is called that
+        path = path.parent
+    return Variant(path.name.removesuffix(".gguf"), loaded, provenance)
 
 
 def _refuse_save_pretrained(*args: object, **kwargs: object) -> NoReturn:

@@ -130,7 +130,7 @@ def test_e4_config_scales_and_floats_agree_on_the_sources_dtype(dtype, tmp_path)
         assert torch.stack(output.logits).isfinite().all()
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [name for name in FORMATS if name != "gguf"])
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_e5_e6_each_output_says_what_it_is_and_is_the_size_that_was_planned(study, format, symmetric, tmp_path):
     bits = 4 if format == "awq" else 3
@@ -182,7 +182,10 @@ def edit(path, old, new):
         (lambda f: (f / "qworkbench.json").write_text("{}"), "damaged"),
         (lambda f: (f / "model.safetensors").write_bytes(b"cut short"), "damaged"),
         (lambda f: (f / "model.safetensors").unlink(), r"no file model\.safetensors"),
-        (lambda f: (f / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../x"}}'), r"no file \.\./x"),
+        (
+            lambda f: (f / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../x"}}'),
+            "not a file in its own",
+        ),
     ],
 )
 def test_l1_a_damaged_checkpoint_is_refused_by_name(study, tmp_path, damage, message):

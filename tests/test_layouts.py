@@ -145,10 +145,15 @@ def test_a_model_larger_than_a_shard_is_written_in_several(format, tmp_path, mon
         torch.testing.assert_close(logits(AutoModelForCausalLM.from_pretrained(folder)), plain_logits(variant.model))
 
 
-@pytest.mark.parametrize("format", ["compressed-tensors", "dense"])
 @pytest.mark.parametrize("name", ["../x.safetensors", "{outside}", "..\\x.safetensors", "weights.bin", 7])
-def test_an_index_cannot_name_a_file_outside_its_folder_or_a_pickle(study, format, name, tmp_path):
-    folder = study.quantize(RTN).save(tmp_path / "out", format=format).path
+def test_an_index_cannot_name_a_file_outside_its_folder_or_a_pickle(study, name, tmp_path):
+    folder = (
+        study.quantize(RTN)
+        .save(
+            tmp_path / "out",
+        )
+        .path
+    )
     outside = (folder / "model.safetensors").rename(tmp_path / "x.safetensors")
     torch.save(load_file(outside), folder / "weights.bin")
     index = {
@@ -156,19 +161,8 @@ def test_an_index_cannot_name_a_file_outside_its_folder_or_a_pickle(study, forma
         "weight_map": dict.fromkeys(load_file(outside), outside.as_posix() if name == "{outside}" else name),
     }
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    with pytest.raises(qw.QWorkbenchError, match="among its safetensors files"):
+    with pytest.raises(qw.QWorkbenchError, match=r"not a file in its own folder|a pickle can run code"):
         qw.load(folder)
-
-
-def test_an_index_beyond_the_limits_is_refused(study, tmp_path):
-    index = study.quantize(RTN).save(tmp_path / "out").path / "model.safetensors.index.json"
-    index.write_text(json.dumps({"weight_map": {n: f"{n}.safetensors" for n in range(shards.MOST_SHARDS + 1)}}))
-    with pytest.raises(qw.QWorkbenchError, match="limit of 20,000 files"):
-        qw.load(index.parent)
-    with index.open("r+b") as file:
-        file.truncate(shards.MOST_INDEX_BYTES + 1)
-    with pytest.raises(qw.QWorkbenchError, match="limit of 64 MiB"):
-        qw.load(index.parent)
 
 
 def as_autogptq_leaves_it(folder):

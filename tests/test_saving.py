@@ -100,7 +100,7 @@ def test_nothing_is_replaced_unasked_and_some_things_never(tmp_path, monkeypatch
     variant.save(tmp_path / "out" / "inner")
     variant.save(tmp_path / "out", format="gptq", overwrite=True)
     study.quantize(qw.Recipe(method="rtn", bits=8)).save(tmp_path / "out", overwrite=True)
-    assert (tmp_path / "out" / "README.md").read_text() == "my notes" and qw.load(tmp_path / "out" / "inner")
+    assert (tmp_path / "out" / "README.md.kept").read_text() == "my notes" and qw.load(tmp_path / "out" / "inner")
     assert not (tmp_path / "out" / "quantize_config.json").exists()
     assert qw.load(tmp_path / "out").recipe.bits == 8
     assert sorted(path.name for path in tmp_path.iterdir()) == ["link", "models", "notes", "out"]
@@ -147,7 +147,7 @@ def test_n6_an_overflow_in_the_export_dtype_is_caught_and_named(tmp_path):
 
 @pytest.mark.parametrize(
     "folder",
-    sorted(path.parent for path in (ROOT / "tests" / "fixtures").glob("*/config.json")),
+    sorted(path.parent for path in (ROOT / "tests" / "fixtures").glob("*/recipe.json")),
     ids=lambda path: path.name,
 )
 def test_checkpoints_of_every_format_version_still_open(folder):

@@ -10,10 +10,12 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from qworkbench.cli.options import TEXT_HELP, Device, Dtype, Json, Trust, print_json
-from qworkbench.errors import SettingError, warn
+from qworkbench.errors import QWorkbenchError, SettingError, warn
 from qworkbench.progress import reporting
 from qworkbench.recipe import GRIDS, METHODS, NAMED_RECIPES
-from qworkbench.recipe.recipe import WIDTHS, amended, read_settings
+from qworkbench.recipe.recipe import amended, read_settings
+
+CARD_SEQ_LEN = 512
 
 
 def quantize(
@@ -33,7 +35,9 @@ def quantize(
     calibration: Annotated[str | None, Option(help=TEXT_HELP)] = None,
     samples: Annotated[int | None, Option(help="Calibration windows. By default, 32.")] = None,
     seq_len: Annotated[int | None, Option(help="Tokens in each. By default, 512.")] = None,
-    format: Annotated[str | None, Option(help="compressed-tensors, gptq, awq, qworkbench or dense.")] = None,
+    format: Annotated[str | None, Option(help="compressed-tensors, gptq, awq, gguf, qworkbench or dense.")] = None,
+    runtime: Annotated[str | None, Option(help="Where it has to run: transformers, vllm or llama.cpp.")] = None,
+    card_windows: Annotated[int, Option(min=0, help="Held-out windows to measure for the model card.")] = 4,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a checkpoint at --out.")] = False,
     device: Device = None,
     dtype: Dtype = None,
@@ -50,13 +54,14 @@ def quantize(
 
     from qworkbench.formats import find_format
     from qworkbench.formats.folder import check_destination
+    from qworkbench.formats.runtimes import Target
     from qworkbench.models.source import Source
+    from qworkbench.pipeline.mending import tailored
     from qworkbench.study import Study
     from qworkbench.text.calibration import at_most
 
     # Whatever would stop the save should stop us now, and not after the work.
-    if format is not None:
-        find_format(format)
+    target = Target.named(format, runtime)
     check_destination(out, Source.at(model).folder, overwrite)
     study = Study(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
 
@@ -66,16 +71,19 @@ def quantize(
         tokens = at_most(study.calibrate(calibration, seq_len=seq_len, **counts), chosen.max_tokens).tokens
     elif calibration is not None:
         warn([f"The method {chosen.method!r} needs no calibration, so {calibration} is not read."])
-    target = format or study.plan(chosen).format
-    if chosen.target_bits and not chosen.widths:
-        chosen = replace(chosen, widths=[bits for bits in WIDTHS if bits in find_format(target).bits])
-    if chosen.target_bits and chosen.fused_alike is None and find_format(target).joins_layers:
-        chosen = replace(chosen, fused_alike=True)
-    study.plan(chosen, format=target).check()
+    chosen = tailored(chosen, find_format(study.plan(chosen, format=format, runtime=runtime).format), target)
+    plan = study.plan(chosen, format=format, runtime=runtime)
+    plan.check()
+    chosen = replace(chosen, head_bits=plan.recipe.head_bits, embedding_bits=plan.recipe.embedding_bits)
     with reporting(None, delay=0) as bar:
         variant = study.quantize(chosen, progress=bar)
     seconds = time.perf_counter() - started
-    saved = variant.save(out, format=format, overwrite=overwrite)
+    if card_windows:
+        try:
+            study.perplexity(variant, seq_len=study._original.window_length(CARD_SEQ_LEN), windows=card_windows)
+        except QWorkbenchError as error:  # no reason to lose the work
+            warn([f"The model card has no figures. {error.cause}"])
+    saved = variant.save(out, format=plan.format if runtime else format, overwrite=overwrite)
 
     if as_json:
         print_json(
@@ -83,6 +91,7 @@ def quantize(
                 "out": str(out),
                 "format": saved.format,
                 "kind": saved.kind,
+                "runs_in": saved.runs_in,
                 "recipe": variant.recipe.to_dict() if variant.recipe else None,
                 "seconds": seconds,
                 "bits_per_weight": variant.bits_per_weight,

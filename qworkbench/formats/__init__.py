@@ -6,10 +6,12 @@ from qworkbench.formats.cargo import Cargo
 from qworkbench.formats.compressed_tensors import COMPRESSED_TENSORS
 from qworkbench.formats.dense import DENSE
 from qworkbench.formats.format import Format
+from qworkbench.formats.gguf import GGUF
+from qworkbench.formats.gguf.blocks import TYPES
 from qworkbench.formats.gptq import GPTQ
 from qworkbench.formats.own import OWN
 
-FORMATS = {format.name: format for format in (COMPRESSED_TENSORS, GPTQ, AWQ, OWN, DENSE)}
+FORMATS = {format.name: format for format in (COMPRESSED_TENSORS, GPTQ, AWQ, GGUF, OWN, DENSE)}
 
 
 def find_format(name: str) -> Format:
@@ -20,5 +22,6 @@ def find_format(name: str) -> Format:
 
 def default_format(cargo: Cargo) -> Format:
     """The first standard format that holds all of it, or else our own."""
-    standard = (COMPRESSED_TENSORS, GPTQ) if cargo.layers else (DENSE,)
+    on_its_grids = any(scheme.grid in TYPES for scheme in cargo.layers.values())
+    standard = (GGUF,) if on_its_grids else (COMPRESSED_TENSORS, GPTQ) if cargo.layers else (DENSE,)
     return next((format for format in standard if not format.conflicts(cargo)), OWN)

@@ -13,7 +13,7 @@ from qworkbench.quant.activations import Rounding
 from qworkbench.recipe import Scheme
 from qworkbench.runtime.ends import HalfHead, Lookup, name_of
 from qworkbench.runtime.packed_linear import PackedLinear, packed_layers
-from qworkbench.runtime.simulation import PREFIX, Preparation, prepare_attention, prepare_input, route_attention
+from qworkbench.runtime.simulation import PREFIX, prepare_attention, prepare_input, route_attention
 
 Contents = Mapping[Layer, Scheme]
 
@@ -47,9 +47,7 @@ def cargo_of(loaded: LoadedModel) -> Cargo:
     inputs, attentions = simulation["inputs"], simulation["attentions"].values()
     extras = {
         "a rounded KV cache": any(each.rounding for each in attentions),
-        "online rotations": any(
-            each != Preparation(rounding=each.rounding) for each in (*inputs.values(), *attentions)
-        ),
+        "online rotations": any(each.rotation.steps for each in (*inputs.values(), *attentions)),
     }
     return Cargo(
         model.config,

@@ -17,8 +17,11 @@ WRITTEN = {"int8": ("int", 127.0), "fp8": ("float", 448.0)}
 
 def can_declare(rounding: Rounding) -> bool:
     """Symmetric, with a scale for each token or one for the layer, and with nothing else about it."""
-    plain = rounding.kind in WRITTEN and isinstance(rounding.peak, float | None)
-    return plain and rounding == Rounding(rounding.kind, peak=rounding.peak)
+    if type(rounding) is not Rounding or rounding.kind not in WRITTEN:
+        return False
+    # Field by field, since tensors are left out when two are compared.
+    plain = vars(Rounding(rounding.kind, peak=rounding.peak))
+    return all(not isinstance(value, Tensor) and value == plain[name] for name, value in vars(rounding).items())
 
 
 def declaration(rounding: Rounding) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 
 from qworkbench.errors import CheckpointError, first_line
 from qworkbench.files import expanded, read_json
-from qworkbench.formats.provenance import PROVENANCE_FILE
+from qworkbench.formats.provenance import CARD_FILE, PROVENANCE_FILE, card_hash
 
 _ANOTHER = "Choose another folder."
 
@@ -63,7 +63,11 @@ def staged(folder: Path, record: str = PROVENANCE_FILE) -> Iterator[Path]:
 def _files_written(folder: Path, record: str) -> list[str]:
     """The files in a folder that a save of ours wrote; none if it is not ours."""
     content = read_json(folder / record) if (folder / record).is_file() else None
-    return content.get("files", []) if isinstance(content, dict) and "made_with" in content else []
+    if not isinstance(content, dict) or "made_with" not in content:
+        return []
+    return [
+        name for name in content.get("files", []) if name != CARD_FILE or content.get("card_hash") == card_hash(folder)
+    ]
 
 
 def _hand_over(old: Path, folder: Path, ours: list[str]) -> None:

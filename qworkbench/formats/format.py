@@ -18,14 +18,13 @@ USE_OURS = "use the format 'qworkbench'"
 class Format:
     """`kind` is "packed", or "simulated" where rounded weights are stored as floats.
 
-    `bits` and `symmetries` are those of the integers that it holds. A recipe that does not fit is mended by them.
+    `bits` are the widths of the plain integers that it holds.
     """
 
     name: str
     summary: str
     kind: str
     bits: Sequence[int] = range(2, 9)
-    symmetries: Sequence[bool] = (True, False)
     grids: Sequence[str] | None = None  # None: all of them
     install = ""
     joins_layers = False  # whether it is mostly read by runtimes that make one matrix of q, k and v
@@ -39,7 +38,7 @@ class Format:
             if others := sorted({scheme.grid for scheme in cargo.layers.values()} - {*self.grids}):
                 conflicts.append(f"{self.name} has no grid {' or '.join(others)}. Change the grid, or {USE_OURS}.")
             if any(scheme.float_zeros for scheme in cargo.layers.values()):
-                conflicts.append(f"{self.name} cannot hold fractional zero points. Leave out 'hqq', or {USE_OURS}.")
+                conflicts.append(f"{self.name} cannot hold fractional zero points. Use whole ones, or {USE_OURS}.")
         return conflicts
 
     def unheld(self, cargo: Cargo) -> list[str]:

@@ -1,8 +1,9 @@
 """Where a variant came from: enough to make it again. Saved as `recipe.json` and `qworkbench.json`."""
 
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +15,27 @@ from qworkbench.files import read_json
 from qworkbench.models.source import Source
 from qworkbench.recipe import Recipe
 from qworkbench.results.calibration import Calibration
+from qworkbench.results.perplexity import Score
 from qworkbench.results.plan import Plan
 from qworkbench.version import __version__
 
 PROVENANCE_VERSION = 1
 PROVENANCE_FILE = "qworkbench.json"
 RECIPE_FILE = "recipe.json"
+CARD_FILE = "README.md"
+QUALITY_FIGURES = ("perplexity", "kl", "kl_stderr", "top1_agreement")
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """All of it is empty for a checkpoint that came from elsewhere."""
+    """All of it is empty for a checkpoint that came from elsewhere. `quality` has its latest measured figures."""
 
     original: str | None = None
     recipe: Recipe | None = None
     calibration: Mapping[str, Any] | None = None
     made_with: Mapping[str, str] = field(default_factory=dict)
     notices: tuple[str, ...] = ()
+    quality: Mapping[str, Any] | None = None
 
     @classmethod
     def of_job(cls, original: str, plan: Plan, calibration: Calibration | None, notices: Sequence[str]) -> "Provenance":
@@ -45,6 +50,12 @@ class Provenance:
             }
         return cls(original, plan.recipe, facts, library_versions(), tuple(notices))
 
+    def measured(self, score: Score, original: Score) -> "Provenance":
+        quality = {name: getattr(score, name) for name in QUALITY_FIGURES}
+        return replace(
+            self, quality=quality | {"original_perplexity": original.perplexity, "protocol": str(score.protocol)}
+        )
+
     def kind(self, packed: bool) -> str:
         """What a model with this history is, given whether it has packed layers."""
         if self.recipe is None:
@@ -53,10 +64,11 @@ class Provenance:
             return "transformed"
         return "packed" if packed and not self.recipe._simulations else "simulated"
 
-    def write(self, folder: Path, format: str, kind: str) -> None:
+    def write(self, folder: Path, format: str, kind: str, card: str) -> None:
         """Call this last, since it lists the folder's files."""
         if self.recipe:
             self.recipe.save(folder / RECIPE_FILE)
+        (folder / CARD_FILE).write_text(card, encoding="utf-8")
         record = {
             "version": PROVENANCE_VERSION,
             "format": format,
@@ -65,12 +77,15 @@ class Provenance:
             "calibration": self.calibration,
             "made_with": self.made_with,
             "notices": self.notices,
+            "quality": self.quality,
+            "card_hash": card_hash(folder),
             "files": sorted([PROVENANCE_FILE, *(entry.name for entry in folder.iterdir())]),
         }
         (folder / PROVENANCE_FILE).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
 
     @classmethod
-    def read(cls, source: Source) -> "Provenance":
+    def read(cls, source: Source, of_file: str | None = None) -> "Provenance":
+        """With `of_file`, the record counts only if that file is among those that it was saved with."""
         if (path := source.file(PROVENANCE_FILE)) is None:
             return cls()
         record, recipe = read_json(path), source.file(RECIPE_FILE)
@@ -81,12 +96,19 @@ class Provenance:
                     f"to {PROVENANCE_VERSION}.",
                     "Upgrade qworkbench.",
                 )
-            facts = record["calibration"], record["made_with"], tuple(record["notices"])
+            if of_file is not None and of_file not in record["files"]:
+                return cls()
+            facts = record["calibration"], record["made_with"], tuple(record["notices"]), record.get("quality")
             return cls(record["original"], Recipe.open(recipe) if recipe else None, *facts)
         except (KeyError, TypeError) as error:
             raise CheckpointError(
                 f"{path} is damaged ({error!r}).", "Restore it, or delete it to load the weights without it."
             ) from error
+
+
+def card_hash(folder: Path) -> str | None:
+    """People edit model cards. This tells whether one is still ours to replace."""
+    return hashlib.sha256((folder / CARD_FILE).read_bytes()).hexdigest() if (folder / CARD_FILE).is_file() else None
 
 
 def library_versions() -> dict[str, str]:

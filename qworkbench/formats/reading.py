@@ -2,22 +2,22 @@
 
 import copy
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from os import PathLike
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from qworkbench.errors import CheckpointError, first_line, some, warn
 from qworkbench.files import read_json
 from qworkbench.formats import FORMATS, own
 from qworkbench.formats.assembling import assembled, in_model_dtype, packable_layers, packed_module, placed
 from qworkbench.formats.format import PackedFormat
+from qworkbench.formats.gguf.reading import find_gguf, read_gguf
 from qworkbench.formats.gptq import GPTQ
 from qworkbench.formats.provenance import Provenance
-from qworkbench.formats.shards import indexed_names, read_shard, shard_paths
+from qworkbench.formats.shards import by_layer, read_shard, shard_paths
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.loading import Device, Dtype, open_source
 from qworkbench.models.source import Source
@@ -31,24 +31,17 @@ def read_checkpoint(
     where: str | PathLike[str], device: Device, dtype: Dtype, trust_remote_code: bool
 ) -> tuple[LoadedModel, Provenance]:
     began = time.perf_counter()
+    if found := find_gguf(where):
+        loaded, provenance = read_gguf(*found, device, dtype), Provenance.read(*found)
+        return replace(loaded, load_seconds=time.perf_counter() - began), provenance
     source = Source.at(where, trust_remote_code)
     quantization, provenance = _quantization(source), Provenance.read(source)
     if quantization:
         loaded = _read_packed(source, quantization, device, dtype)
         return replace(loaded, load_seconds=time.perf_counter() - began), provenance
-    indexed_names(source)  # transformers would follow any name in it
     loaded, summary = open_source(source, None, device, dtype)
     warn(summary.notices)
     return loaded, provenance
-
-
-def by_layer(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, dict[str, Tensor]]:
-    """Each module's tensors, under their own short names."""
-    owners: dict[str, dict[str, Tensor]] = {}
-    for key, tensor in tensors:
-        owner, _, name = key.rpartition(".")
-        owners.setdefault(owner, {})[name] = tensor
-    return owners
 
 
 def _quantization(source: Source) -> dict[str, Any]:

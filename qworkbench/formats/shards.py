@@ -1,7 +1,7 @@
 """A checkpoint's safetensors files: written a few layers at a time, and found without trusting their index."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -10,12 +10,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from qworkbench.errors import CheckpointError, first_line
-from qworkbench.files import read_json
+from qworkbench.models.model_files import check_weights, read_index
 from qworkbench.models.source import Source, in_library
 
 SHARD_BYTES = 256 * 2**20
-MOST_INDEX_BYTES = 64 * 2**20
-MOST_SHARDS = 20_000
 FETCH_AGAIN = "Copy or save the checkpoint again."
 
 
@@ -57,36 +55,26 @@ def _shards(parts: Iterable[Mapping[str, Tensor]]) -> Iterator[dict[str, Tensor]
     yield shard
 
 
-def indexed_names(source: Source, stem: str = "model") -> list[str] | None:
-    """The files that the index lists, or None if there is no index."""
-    if (index := source.file(f"{stem}.safetensors.index.json")) is None:
-        return None
-    if index.stat().st_size > MOST_INDEX_BYTES:
-        raise CheckpointError(f"{index} is larger than the limit of {MOST_INDEX_BYTES // 2**20} MiB.", FETCH_AGAIN)
-    try:
-        names = sorted(set(read_json(index)["weight_map"].values()))
-    except (KeyError, TypeError, AttributeError) as error:
-        raise CheckpointError(f"{index} does not list the weights.", FETCH_AGAIN) from error
-    if len(names) > MOST_SHARDS:
-        raise CheckpointError(f"{index} lists more than the limit of {MOST_SHARDS:,} files.", FETCH_AGAIN)
-    for name in names:
-        if not _is_plain(name) or not name.endswith(".safetensors"):
-            raise CheckpointError(f"{source.name} has no file {name} among its safetensors files.", FETCH_AGAIN)
-    return names
-
-
-def shard_paths(source: Source, stems: Iterable[str]) -> list[Path]:
+def shard_paths(source: Source, stems: Sequence[str]) -> list[Path]:
     """The files of the first stem that has any."""
-    stems = [stem for stem in stems if _is_plain(stem)]
-    for stem in stems:
-        if names := indexed_names(source, stem):
-            return [needed_file(source, name) for name in names]
+    for stem in (stem for stem in stems if isinstance(stem, str) and not any(mark in stem for mark in "/\\:\0")):
+        if index := source.file(f"{stem}.safetensors.index.json"):
+            return [needed_file(source, name) for name in read_index(index, source.name)[0]]
         if path := source.file(f"{stem}.safetensors"):
             return [path]
     raise CheckpointError(
         f"{source.name} has no file {stems[0]}.safetensors.",
         f"{FETCH_AGAIN} Pickled weights (.bin or .pt) are not read, since they can run code.",
     )
+
+
+def by_layer(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, dict[str, Tensor]]:
+    """Each module's tensors, under their own short names."""
+    owners: dict[str, dict[str, Tensor]] = {}
+    for key, tensor in tensors:
+        owner, _, name = key.rpartition(".")
+        owners.setdefault(owner, {})[name] = tensor
+    return owners
 
 
 def needed_file(source: Source, name: str) -> Path:
@@ -98,11 +86,7 @@ def needed_file(source: Source, name: str) -> Path:
 def read_shard(path: Path) -> dict[str, Tensor]:
     """The tensors are views of the file, and take memory only as they are read."""
     try:
+        check_weights(path, path.parent.name)
         return load_file(path)
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"{path} is damaged: {first_line(error)}.", FETCH_AGAIN) from error
-
-
-def _is_plain(name: object) -> bool:
-    """Whether it names something inside the folder, on any system."""
-    return isinstance(name, str) and 0 < len(name) < 200 and not any(mark in name for mark in "/\\:\0")

@@ -12,10 +12,10 @@ from qworkbench.errors import CheckpointError
 from qworkbench.formats import own
 from qworkbench.formats.cargo import Cargo, stored_layers
 from qworkbench.formats.format import Format, PackedFormat
-from qworkbench.formats.reading import by_layer
-from qworkbench.formats.shards import read_shard, write_shards
+from qworkbench.formats.shards import by_layer, read_shard, write_shards
 from qworkbench.models.loaded import LoadedModel, moved_copy, shared_copy
 from qworkbench.models.structure import Layer
+from qworkbench.quant.grid import QuantizedWeight
 from qworkbench.runtime.ends import HalfHead, restore_ends, swap
 from qworkbench.runtime.packed_linear import PackedLinear
 
@@ -70,6 +70,14 @@ def float_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
     return dict(names.values())
 
 
+def same_weights(ours: QuantizedWeight, theirs: QuantizedWeight, slack: float = 0) -> bool:
+    (outputs, inputs), step = ours.codes.shape, max(1, COMPARED_AT_ONCE // ours.codes.shape[1])
+    return theirs.codes.shape == (outputs, inputs) and all(
+        torch.allclose(ours.rows(rows).dequantize().cpu(), theirs.rows(rows).dequantize(), rtol=0, atol=slack)
+        for rows in (slice(start, start + step) for start in range(0, outputs, step))
+    )
+
+
 def expect(same: bool, what: str) -> None:
     if not same:
         raise CheckpointError(
@@ -97,13 +105,8 @@ def _check_tensors(
                 continue
             layer = waiting.pop(name)
             if isinstance(format, PackedFormat):
-                ours, theirs = (
-                    layers[layer].quantized_weight(),
-                    format.decode(layer, parts, model.config.quantization_config),
-                )
-                step = max(1, COMPARED_AT_ONCE // layer.inputs)
-                for rows in (slice(start, start + step) for start in range(0, layer.outputs, step)):
-                    expect(torch.equal(ours.rows(rows).dequantize().cpu(), theirs.rows(rows).dequantize()), name)
+                theirs = format.decode(layer, parts, model.config.quantization_config)
+                expect(same_weights(layers[layer].quantized_weight(), theirs), name)
             else:
                 W = layers[layer].to_float(parts["weight"].dtype).get_parameter("weight")
                 expect(torch.equal(W.cpu(), parts["weight"]), name)

@@ -1,5 +1,6 @@
 """Save a variant: write it out of sight, reload it, check it against the one in memory, then show it."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -7,18 +8,22 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from qworkbench.errors import CheckpointError
-from qworkbench.formats import default_format, find_format
+from qworkbench.formats.card import model_card
 from qworkbench.formats.cargo import Cargo, cargo_of
 from qworkbench.formats.folder import check_destination, staged
 from qworkbench.formats.format import Format
+from qworkbench.formats.gguf import GGUF
+from qworkbench.formats.gguf.writing import float_ends, with_packed_ends, write_gguf
 from qworkbench.formats.own import OWN
-from qworkbench.formats.provenance import Provenance
+from qworkbench.formats.provenance import CARD_FILE, Provenance
 from qworkbench.formats.reading import read_checkpoint
+from qworkbench.formats.runtimes import Target, runs_in
 from qworkbench.formats.tensors import expect, write_tensors
 from qworkbench.models.devices import explaining_memory_errors, free_memory
 from qworkbench.models.finite import non_finite_error
 from qworkbench.models.loaded import LoadedModel, moved_copy
 from qworkbench.results.plan import Saved
+from qworkbench.runtime.packed_linear import bits_per_weight
 from qworkbench.text.tokens import encode
 
 PROBE_TEXT = "A checkpoint is only saved once it has been loaded again and has read this sentence."
@@ -31,28 +36,55 @@ _UNPACKED = {
 def write_checkpoint(
     loaded: LoadedModel, provenance: Provenance, folder: Path, format_name: str | None, overwrite: bool
 ) -> Saved:
-    cargo = cargo_of(loaded)
-    format = default_format(cargo) if format_name is None else find_format(format_name)
+    cargo, target = cargo_of(loaded), Target.named(format_name)
+    format = target.format_for(cargo)
     if conflicts := format.conflicts(cargo):
         raise CheckpointError(f"This variant cannot be saved as {format.name}.", " ".join(conflicts))
     destination = check_destination(folder, loaded.folder, overwrite)
-    kind, packed = saved_kind(provenance, format, cargo), format.kind == "packed" and bool(cargo.layers)
+    kind = saved_kind(provenance, format, cargo)
+    notices = [*_choice_notices(format, cargo)] if format_name is None else []
+    notices += format_notices(loaded, provenance, format, cargo)
+
+    def summary(place: Path, name: str) -> Saved:
+        total = sum(path.stat().st_size for path in place.rglob("*") if path.is_file())
+        return Saved(
+            folder, format.name, kind, total, format.usage(name, cargo), tuple(notices), runs_in(format, cargo)
+        )
 
     remedy = "Nothing was saved. Remove some variants, and save again."
     with staged(destination) as stage, torch.no_grad(), explaining_memory_errors(remedy):
-        write_tensors(loaded, format, cargo, stage)
-        provenance.write(stage, format.name, kind)
+        if format is GGUF:
+            loaded = with_packed_ends(loaded, provenance.recipe)
+            write_gguf(loaded, stage)
+        else:
+            write_tensors(loaded, format, cargo, stage)
+        bits = bits_per_weight(loaded.model) if format.kind == "packed" else None
+        card = model_card(destination.name, summary(stage, destination.name), provenance, bits)
+        provenance.write(stage, format.name, kind, card)
         _check_predictions(loaded, stage, exact=format.kind == "packed")
+    if (destination / f"{CARD_FILE}.kept").exists():
+        notices.append(f"{CARD_FILE} is a new model card. The one that you had written is {CARD_FILE}.kept.")
+    return summary(destination, str(folder))
 
-    notices = format.cautions(cargo)
-    if format_name is None and format.name == "gptq" and any(layer.conv1d for layer in cargo.layers):
-        notices.append("Saved in the GPTQ layout, since compressed-tensors cannot hold Conv1D layers.")
-    if format_name is None and format is OWN:
-        notices.append("No standard format holds this variant, so it is in our own layout. Only qworkbench reads it.")
-    if kind in _UNPACKED and not packed:
+
+def format_notices(loaded: LoadedModel, provenance: Provenance, format: Format, cargo: Cargo) -> list[str]:
+    """What there is to know of this variant in this format."""
+    notices, kind = format.cautions(cargo), saved_kind(provenance, format, cargo)
+    if kind in _UNPACKED and not (format.kind == "packed" and cargo.layers):
         notices.append(_UNPACKED[kind])
-    total = sum(path.stat().st_size for path in destination.rglob("*") if path.is_file())
-    return Saved(folder, format.name, kind, total, format.usage(str(folder), cargo), tuple(notices))
+    if format is GGUF and cargo.layers and (ends := float_ends(loaded.model, provenance.recipe)):
+        notices.append(
+            f"The file holds the {' and the '.join(ends)} in Q8_0, GGUF's default, and the variant has them in float. "
+            "To measure exactly what is saved, use one of GGUF's grids, such as grid='q4_0'."
+        )
+    return notices
+
+
+def _choice_notices(format: Format, cargo: Cargo) -> Iterator[str]:
+    if format.name == "gptq" and any(layer.conv1d for layer in cargo.layers):
+        yield "Saved in the GPTQ layout, since compressed-tensors cannot hold Conv1D layers."
+    if format is OWN:
+        yield "No standard format holds this variant, so it is in our own layout. Only qworkbench reads it."
 
 
 def saved_kind(provenance: Provenance, format: Format, cargo: Cargo) -> str:

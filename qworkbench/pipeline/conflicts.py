@@ -1,7 +1,6 @@
-"""Each way in which a recipe can fail to fit a model, and the nearest recipe that might."""
+"""Each way in which a recipe can fail to fit a model."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable
 
 from qworkbench.errors import choices, some
 from qworkbench.formats.cargo import Contents
@@ -9,20 +8,23 @@ from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure import Layer, Structure
 from qworkbench.pipeline.quarot import can_rotate
 from qworkbench.pipeline.resolve import settings_of
-from qworkbench.quant.grid import SCALE_DTYPES
 from qworkbench.recipe import Recipe, covered, matches
 from qworkbench.recipe.layers import layer_contradiction
-from qworkbench.recipe.recipe import WIDTHS
 
 
 def find_conflicts(recipe: Recipe, loaded: LoadedModel, structure: Structure, contents: Contents) -> list[str]:
     conflicts = [*_pattern_conflicts(recipe, loaded, structure), *_scheme_conflicts(recipe, contents)]
     conflicts += _group_conflicts(contents)
+    if names := [layer.name for layer, scheme in contents.items() if layer.inputs % (scheme.kind.super_block or 1)]:
+        conflicts.append(
+            f"The K grids need inputs in multiples of 256, unlike those of {some(names, 1)}. "
+            "Give such layers another grid, such as 'q4_0' or 'q8_0'."
+        )
     if not contents:
         conflicts.append("The recipe skips every layer. Skip fewer.")
     grids = {scheme.grid for scheme in contents.values()}
     if loaded.model.device.type == "mps" and (
-        grids & {*SCALE_DTYPES} or "fp8" in (recipe.activations, recipe.kv_cache)
+        grids & {"mxfp4", "nvfp4"} or "fp8" in (recipe.activations, recipe.kv_cache)
     ):
         conflicts.append("This recipe computes with 8-bit floats, which MPS lacks. Load the model with device='cpu'.")
     if "rotation" in recipe._stack and not can_rotate(structure):
@@ -72,29 +74,3 @@ def _group_conflicts(contents: Contents) -> list[str]:
         f"These fit: {', '.join([*fitting, repr('channel')])}."
         for (group, inputs), names in misfits.items()
     ]
-
-
-def mended(recipe: Recipe, structure: Structure, widths: Sequence[int]) -> Recipe:
-    """The recipe with the changes that most conflicts call for."""
-
-    def mend(settings: Mapping, members: list[Layer]) -> dict:
-        changed = dict(settings)
-        if changed.get("bits") and settings.get("grid", recipe.grid) == "int":
-            changed["bits"] = min(widths, key=lambda bits: (abs(bits - settings["bits"]), -bits))
-        group = changed.get("group_size")
-        if isinstance(group, int) and any(layer.inputs % group for layer in members):
-            changed["group_size"] = "auto"
-        return changed
-
-    layers = list(structure.layers.values())
-    names = [*structure.layers, *structure.unsupported]
-    skip = [pattern for pattern in recipe.skip if any(matches(pattern, name) for name in names)]
-    blocks = [f"{block.path}." for block in structure.blocks]
-    left = (name for name in structure.unsupported if not covered(name, skip))
-    skip += dict.fromkeys(name.removeprefix(path) for name in left for path in blocks if name.startswith(path))
-    picked = {pattern: [layer for layer in layers if matches(pattern, layer.name)] for pattern in recipe.overrides}
-    overrides = {pattern: mend(recipe.overrides[pattern], members) for pattern, members in picked.items() if members}
-    own = mend({"bits": recipe.bits, "group_size": recipe.group_size}, layers)
-    if recipe.target_bits and not {*(recipe.widths or WIDTHS)} <= {*widths}:
-        own["widths"] = [bits for bits in recipe.widths or WIDTHS if bits in widths] or [*widths]
-    return replace(recipe, skip=skip, overrides=overrides, **own)

@@ -1,6 +1,7 @@
 """Quantize a model's embeddings and head. They go first, so that its blocks can make up for the embeddings' error."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from qworkbench.formats.cargo import Contents
+from qworkbench.formats.gguf.blocks import FOR_INTEGERS, TYPES
+from qworkbench.formats.gguf.writing import float_ends
 from qworkbench.models.hooks import input_of, rows
 from qworkbench.models.linear import weight_of
 from qworkbench.models.shell import Shell
@@ -18,7 +21,7 @@ from qworkbench.quant.gptq import gptq
 from qworkbench.quant.grid import QuantizedWeight
 from qworkbench.quant.hessian import Factor, HessianSum, factor
 from qworkbench.quant.scales import full_range_grid, search_grid
-from qworkbench.recipe import Recipe, Scheme, covered
+from qworkbench.recipe import GRIDS, Recipe, Scheme, covered
 from qworkbench.runtime.ends import is_plain, is_tied, name_of, pack_ends
 
 HEAD_TOKENS_PER_INPUT = 8
@@ -41,8 +44,32 @@ def planned_ends(recipe: Recipe, model: PreTrainedModel) -> Contents:
         if bits and module is not None:
             name, (outputs, inputs) = name_of(model, module), weight_of(module).shape
             sizes = (size for size in (recipe.group_size, *AUTO_GROUPS) if isinstance(size, int) and inputs % size == 0)
-            ends[Layer(name, name, outputs, inputs, conv1d=False, end=end)] = Scheme(bits, next(sizes, None), True)
+            ends[Layer(name, name, outputs, inputs, conv1d=False, end=end)] = _gguf_scheme(
+                recipe, bits, inputs
+            ) or Scheme(bits, next(sizes, None), True)
     return ends
+
+
+def _gguf_scheme(recipe: Recipe, bits: int, inputs: int) -> Scheme | None:
+    """Beside blocks on one of GGUF's grids, the ends go on one too."""
+    grids = [recipe.grid, *FOR_INTEGERS.values(), "q6_k"] if recipe.grid in TYPES else []
+    fitting = (grid for grid in grids if GRIDS[grid].bits == bits and inputs % (GRIDS[grid].super_block or 32) == 0)
+    return next(map(Scheme.of_grid, fitting), None)
+
+
+def with_gguf_ends(recipe: Recipe, model: PreTrainedModel) -> Recipe:
+    """GGUF's default: 8 bits for each end that the recipe neither skips nor gives a width."""
+    if recipe._stack["solver"] == "float":
+        return recipe
+    ends, tied = float_ends(model, recipe), stays_tied(recipe, model)
+    if tied and (recipe.head_bits or recipe.embedding_bits):
+        return recipe
+    head = "head" in ends or (bool(ends) and is_tied(model) and not tied)  # a rotation unties them
+    return replace(
+        recipe,
+        embedding_bits=recipe.embedding_bits or (8 if "embeddings" in ends else None),
+        head_bits=recipe.head_bits or (8 if head else None),
+    )
 
 
 def end_conflicts(recipe: Recipe, model: PreTrainedModel) -> list[str]:

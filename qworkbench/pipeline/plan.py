@@ -2,23 +2,29 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from qworkbench.errors import SettingError
-from qworkbench.formats import default_format, find_format
+from qworkbench.formats import find_format
 from qworkbench.formats.cargo import Cargo, Contents, float_layers
+from qworkbench.formats.gguf import GGUF
+from qworkbench.formats.gguf.blocks import TYPES
 from qworkbench.formats.own import OWN
+from qworkbench.formats.runtimes import RUNTIMES, Target, runs_in
 from qworkbench.models.devices import free_memory
 from qworkbench.models.loaded import LoadedModel
-from qworkbench.models.structure import Structure
+from qworkbench.models.structure import Layer, Structure
 from qworkbench.pipeline.allocate import allocated, at_one_width
-from qworkbench.pipeline.conflicts import find_conflicts, mended
-from qworkbench.pipeline.ends import end_conflicts, planned_ends
+from qworkbench.pipeline.conflicts import find_conflicts
+from qworkbench.pipeline.ends import end_conflicts, planned_ends, with_gguf_ends
 from qworkbench.pipeline.memory import Amount, remedy, working_memory
-from qworkbench.pipeline.resolve import AUTO_GROUPS, resolved, scheme_of
+from qworkbench.pipeline.mending import nearest_fit, widths_for
+from qworkbench.pipeline.resolve import AUTO_GROUPS, resolved, scheme_of, settings_of
 from qworkbench.quant.activations import Rounding
 from qworkbench.quant.hadamard import has_hadamard
 from qworkbench.recipe import Recipe, covered
+from qworkbench.recipe.options import RoundingOptions, rounding_options
 from qworkbench.recipe.recipe import WIDTHS
 from qworkbench.results.base import size
 from qworkbench.results.calibration import Calibration
@@ -37,6 +43,7 @@ def make_plan(
     structure: Structure,
     calibration: Calibration | None,
     format: str | None,
+    runtime: str | None = None,
 ) -> Plan:
     recipe = Recipe() if recipe is None else recipe
     if not isinstance(recipe, Recipe):
@@ -44,15 +51,16 @@ def make_plan(
     tokens = calibration.tokens if calibration else DEFAULT_SAMPLES * loaded.window_length(DEFAULT_SEQ_LEN)
     tokens = min(tokens, recipe.max_tokens or tokens) + (recipe.own_tokens or 0)
     longest = max(map(len, calibration.windows)) if calibration else loaded.window_length(DEFAULT_SEQ_LEN)
-    amount = Amount(tokens, longest)
-    plan = _plan(recipe, loaded, structure, amount, format)
-    if plan.conflicts:
-        nearest = mended(
-            recipe, structure, find_format(plan.format).bits if format or recipe.target_bits else range(2, 9)
-        )
-        if not _plan(nearest, loaded, structure, amount, format).conflicts:
-            return replace(plan, suggestion=nearest)
-    return plan
+    target = Target.named(format, runtime)
+    planned = partial(_plan, loaded=loaded, structure=structure, amount=Amount(tokens, longest), target=target)
+    plan = planned(recipe)
+    if not plan.conflicts:
+        return plan
+    widths = widths_for(find_format(plan.format), target) if format or runtime or recipe.target_bits else range(2, 9)
+    nearest = nearest_fit(recipe, structure, target, widths, lambda other: not planned(other).conflicts)
+    if nearest and target.format is GGUF:
+        nearest = with_gguf_ends(nearest, loaded.model)
+    return replace(plan, suggestion=nearest, runs_in=())
 
 
 def spend(recipe: Recipe, loaded: LoadedModel, structure: Structure, harms: Mapping[str, float] | None) -> Recipe:
@@ -62,18 +70,18 @@ def spend(recipe: Recipe, loaded: LoadedModel, structure: Structure, harms: Mapp
     return allocated(recipe, structure, ends, 8 * loaded.stored_dtype.itemsize, harms)
 
 
-def _budget_plan(
-    asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amount, format_name: str | None
-) -> Plan:
+def _budget_plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amount, target: Target) -> Plan:
     """Which layer gets which width is not known until work is done. Spread evenly, they take the same room."""
-    plan = _plan(at_one_width(asked), loaded, structure, amount, format_name)
-    conflicts, widths = [], asked.widths or WIDTHS
+    plan = _plan(at_one_width(asked), loaded, structure, amount, target)
+    conflicts, widths, notices = [], asked.widths or WIDTHS, list(plan.notices)
     if not plan.conflicts:
         try:
-            plan = _plan(spend(asked, loaded, structure, None), loaded, structure, amount, format_name)
+            # What is said of the layers' widths comes from the plan above, since these are only stand-ins.
+            sized = _plan(spend(asked, loaded, structure, None), loaded, structure, amount, Target(target.format))
+            plan = sized if target.runtime is None else replace(sized, format=plan.format, runs_in=plan.runs_in)
         except SettingError as error:
             conflicts.append(str(error))
-    held = find_format(plan.format).bits
+    held = widths_for(find_format(plan.format), target)
     if not {*widths} <= {*held}:
         conflicts.append(f"{plan.format} holds only some of the budget's widths. Set widths={[*held]}.")
     budget: dict[str, Any] = {
@@ -82,26 +90,29 @@ def _budget_plan(
         "fused_alike": bool(asked.fused_alike),
     }
     recipe = replace(plan.recipe, bits=None, overrides=asked.overrides, max_tokens=asked.max_tokens, **budget)
-    notices = [notice for notice in plan.notices if not notice.endswith(NOT_FOR_VLLM)]
-    if not asked.fused_alike:
-        notices.append(
+    if not asked.fused_alike and find_format(plan.format) is not GGUF:
+        plan = replace(plan, runs_in=tuple(title for title in plan.runs_in if title != RUNTIMES["vllm"].title))
+        (conflicts if target.runtime and target.runtime.joins_layers else notices).append(
             "Layers that vLLM joins into one matrix may get different widths. For vLLM, set fused_alike=True."
         )
     return replace(plan, recipe=recipe, conflicts=(*conflicts, *plan.conflicts), notices=tuple(notices))
 
 
-def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amount, format_name: str | None) -> Plan:
+def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amount, target: Target) -> Plan:
+    if target.format is GGUF or asked.grid in TYPES:
+        asked = with_gguf_ends(asked, loaded.model)
     if asked.target_bits:
-        return _budget_plan(asked, loaded, structure, amount, format_name)
+        return _budget_plan(asked, loaded, structure, amount, target)
     kept = [layer for layer in structure.layers.values() if not covered(layer.name, asked.skip)]
     recipe = resolved(asked, kept, amount.tokens / structure.widest_input)
     contents: Contents = {layer: scheme_of(recipe, layer) for layer in kept}
     ends = planned_ends(recipe, loaded.model)
-    packed = {} if recipe._stack["solver"] == "float" else {**contents, **ends}
-    cargo = _foreseen(recipe, loaded, packed)
-    format = find_format(format_name) if format_name else default_format(cargo)
+    packed = {} if recipe._stack["solver"] == "float" else ends if recipe._unpackable else {**contents, **ends}
+    cargo = _foreseen(recipe, loaded, kept, packed)
+    format = target.format_for(cargo)
     conflicts = find_conflicts(recipe, loaded, structure, contents) + end_conflicts(recipe, loaded.model)
-    notices = [*_fused_notices(structure, packed), *_recipe_notices(recipe, structure)]
+    notices = _fused_notices(structure, packed) if target.runtime is None and format in RUNTIMES["vllm"].formats else []
+    notices += _recipe_notices(recipe, structure)
     if recipe.own_tokens and has_template(loaded.tokenizer) and not chat_opening(loaded):
         notices.append("The model will write no chats of its own: its template fails, or has too long an opening.")
     added = 0
@@ -111,8 +122,8 @@ def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amou
         notices.append(f"Rotating unties the head from the embeddings, which adds {extra}.")
     if asked.group_size == "auto" and recipe.group_size == "channel" and any(s.bits < 8 for s in packed.values()):
         notices.append(f"None of the group sizes {AUTO_GROUPS} fits every layer, so each channel has one scale.")
-    conflicts += (unheld := format.conflicts(cargo))
-    if not format_name and format is OWN:
+    conflicts += (unheld := target.conflicts(format, cargo))
+    if not target.format and format is OWN:
         notices.append("No standard format holds this variant, so it is saved in our own layout, for qw.load alone.")
     if not unheld:
         notices += format.cautions(cargo)
@@ -138,14 +149,20 @@ def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amou
         memory=memory,
         conflicts=tuple(conflicts),
         notices=tuple(notices),
+        runs_in=runs_in(format, cargo),
     )
 
 
-def _foreseen(recipe: Recipe, loaded: LoadedModel, packed: Contents) -> Cargo:
+def _foreseen(recipe: Recipe, loaded: LoadedModel, kept: list[Layer], packed: Contents) -> Cargo:
+    """Its roundings are stand-ins, which say only whether each is a plain one, and whether it is static."""
     names, roundings = {layer.name for layer in packed}, {}
-    if recipe.activations:
-        rounding = Rounding(recipe.activations, peak=1.0 if recipe.static_activations else None)
-        roundings = {layer.name: rounding for layer in packed if not layer.end}
+    for layer in kept if recipe._activations else ():
+        own = settings_of(recipe, layer)
+        if own["activations"] not in (None, "float"):
+            options = rounding_options("activations", own["activations"])
+            plain = options == RoundingOptions(options.kind)
+            peak = 1.0 if own["static_activations"] else None
+            roundings[layer.name] = Rounding(options.kind if plain else own["activations"], peak=peak)
     extras = [words for words in recipe._simulations if "activations" not in words]
     floats = [name for name in float_layers(loaded.model) if name not in names]
     return Cargo(loaded.model.config, loaded.tokenizer, packed, floats, roundings, extras)

@@ -7,6 +7,7 @@ from typing import Any
 from qworkbench.models.structure import Layer
 from qworkbench.recipe import GRIDS, Recipe, Scheme, covered, matches
 from qworkbench.recipe.methods import stack_settings
+from qworkbench.recipe.options import grid_options
 
 AUTO_GROUPS = (128, 64, 32)
 AMPLE_TOKENS_PER_INPUT = 10
@@ -52,4 +53,6 @@ def settings_of(recipe: Recipe, layer: Layer) -> dict[str, Any]:
 def scheme_of(recipe: Recipe, layer: Layer) -> Scheme:
     own = settings_of(recipe, layer)
     group_size = None if own["group_size"] == "channel" else own["group_size"]
-    return Scheme(own["bits"], group_size, own["symmetric"], own["grid"], "hqq" in recipe._stack.values())
+    options = grid_options(own["grid_options"])
+    float_zeros = "hqq" in (*recipe._stack.values(), options.fit) or options.float_zeros
+    return Scheme(own["bits"], group_size, own["symmetric"], own["grid"], float_zeros)

@@ -13,10 +13,15 @@ import torch
 from torch import Tensor
 
 from qworkbench.quant.levels import Integers, Table, levels_of
-from qworkbench.recipe import Scheme
+from qworkbench.quant.steps import LARGEST_HALF, in_whole_steps
+from qworkbench.recipe import GRIDS, Scheme
 
 # The block formats store a scale in one byte: a bare exponent, or a small float.
+# GGUF's are float16, and in its K grids a float16 times a whole number, which a float32 holds exactly.
 SCALE_DTYPES = {"mxfp4": torch.float8_e8m0fnu, "nvfp4": torch.float8_e4m3fn}
+SCALE_DTYPES |= {
+    name: torch.float32 if k.super_block else torch.float16 for name, k in GRIDS.items() if k.integer and k.bits
+}
 
 
 @dataclass(frozen=True)
@@ -46,8 +51,22 @@ class Grid:
         return torch.full_like(self.sizes, 2 ** (self.scheme.bits - 1)) if self.zeros is None else self.zeros.float()
 
     def resized(self, sizes: Tensor) -> "Grid":
-        """This grid, with the scales nearest to `sizes` that can be stored."""
-        return replace(self, scales=storable(sizes / self.unit, self.scales.dtype))
+        """This grid, with the scales nearest to `sizes` that can be stored.
+
+        Some grids store each zero point as an offset, zero × scale. It then moves to the nearest of those too.
+        """
+        kind = self.scheme.kind
+        if kind.super_block:
+            sharing = kind.super_block // (kind.group_size or 1)
+            most = 63 if kind.offsets else 127  # six bits; or eight, with a sign
+            scales = in_whole_steps(sizes.abs() if kind.offsets else sizes, sharing, 1, most)
+        else:
+            scales = storable(sizes / self.unit, self.scales.dtype)
+        if not kind.offsets:
+            return replace(self, scales=scales)
+        offsets = (self.zero_codes * scales.float()).clamp(-LARGEST_HALF, LARGEST_HALF)
+        offsets = in_whole_steps(offsets.clamp(min=0), sharing, 0, most) if kind.super_block else offsets.half().float()
+        return replace(self, scales=scales, zeros=offsets / scales.float())
 
     def with_unit(self, unit: float) -> "Grid":
         """The nearest grid with this unit. Layers that a runtime joins into one matrix have to share theirs."""
@@ -132,10 +151,10 @@ def storable(scales: Tensor, dtype: torch.dtype) -> Tensor:
     least = {torch.float16: 2.0**-24, torch.float8_e4m3fn: 2.0**-9}.get(dtype, max(limits.tiny, 2.0**-126))
     # Any scale holds a group of zeros; this one is exact in every dtype.
     sizes = torch.where(scales == 0, 2.0**-9, scales.abs()).clamp(least, limits.max)
-    if dtype == torch.float32:
-        # Some formats hold only float16 scales. Within its range, choose values that it holds exactly.
-        half = torch.finfo(torch.float16)
-        sizes = torch.where((sizes >= half.tiny) & (sizes <= half.max), sizes.half().float(), sizes)
+    if dtype in (torch.float32, torch.bfloat16):
+        # Some formats hold only float16 scales. Wherever it has a few bits left, choose values that it holds exactly.
+        sizes = sizes.to(dtype).float()
+        sizes = torch.where((sizes >= 2.0**-20) & (sizes <= LARGEST_HALF), sizes.half().float(), sizes)
     signed = dtype.itemsize > 1  # the block formats' scales have no sign
     return (torch.where(scales < 0, -sizes, sizes) if signed else sizes).to(dtype)
 
@@ -144,6 +163,11 @@ def group_range(W: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
     """Each group's least and greatest weight, stretched to include 0 so that 0 is always a level."""
     groups = W.reshape(W.shape[0], scheme.groups(W.shape[1]), -1)
     return groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
+
+
+def signed_scales(low: Tensor, high: Tensor, bits: int) -> Tensor:
+    """Symmetric integers have one more level below zero than above. A signed scale gives it to the largest weight."""
+    return torch.where(high > -low, high, low) / -(2 ** (bits - 1))
 
 
 def min_max_grid(W: Tensor, scheme: Scheme, dtype: torch.dtype) -> Grid:
@@ -159,6 +183,11 @@ def min_max_grid(W: Tensor, scheme: Scheme, dtype: torch.dtype) -> Grid:
         widest = sizes.max().clamp(min=1e-30)
         unit = 1 / float(torch.finfo(dtype).max / widest) if scheme.grid == "nvfp4" and sizes.any() else 1.0
         return Grid(scheme, storable(sizes / unit, dtype), unit=unit)
+    if scheme.grid != "int":  # GGUF's
+        sizes = (high - low) / levels.top if scheme.kind.offsets else signed_scales(low, high, scheme.bits)
+        sizes = reach / 127 if scheme.grid == "q8_0" else sizes
+        zeros = (-low / sizes).nan_to_num(0) if scheme.kind.offsets else None
+        return Grid(scheme, sizes.to(dtype), zeros).resized(sizes)
     if scheme.symmetric:
         return Grid(scheme, storable(2 * reach / levels.top, dtype))
     scales = storable((high - low) / levels.top, dtype)

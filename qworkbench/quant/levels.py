@@ -9,6 +9,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from qworkbench.recipe import GRIDS
+
 
 @dataclass(frozen=True)
 class Integers:
@@ -21,7 +23,7 @@ class Integers:
         return x.add_(zero).round_().clamp_(0, self.top).sub_(zero)
 
     def codes(self, levels: Tensor, zero: Tensor) -> Tensor:
-        return (levels + zero).round_().to(torch.uint8)
+        return (levels + zero).round_().clamp_(0, self.top).to(torch.uint8)
 
     def values(self, codes: Tensor, zero: Tensor) -> Tensor:
         return codes.float().sub_(zero)
@@ -80,4 +82,4 @@ TABLES = {"nf4": _normal_float(), "fp8": _E4M3, "fp8_e5m2": _E5M2, "fp4": _E2M1,
 
 @cache
 def levels_of(grid: str, bits: int, device: torch.device) -> Integers | Table:
-    return Integers(2**bits - 1) if grid == "int" else Table(TABLES[grid].to(device))
+    return Integers(2**bits - 1) if GRIDS[grid].integer else Table(TABLES[grid].to(device))

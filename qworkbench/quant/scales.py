@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qworkbench.quant.grid import Grid, QuantizedWeight, group_range, min_max_grid, storable
+from qworkbench.quant.grid import Grid, QuantizedWeight, group_range, min_max_grid, signed_scales, storable
 from qworkbench.recipe import Scheme
 
 CANDIDATES = 13
@@ -19,12 +19,10 @@ REFIT_ELEMENTS = 2**22
 
 
 def full_range_grid(W: Tensor, scheme: Scheme, dtype: torch.dtype) -> Grid:
-    """Symmetric integers have one more level below zero than above. A signed scale gives it to the largest weight."""
+    """Min-max, but with signed scales for symmetric integers, so that no level goes unused."""
     if not scheme.symmetric or scheme.grid != "int":
         return min_max_grid(W, scheme, dtype)
-    low, high = group_range(W, scheme)
-    extreme = torch.where(high > -low, high, low)
-    return Grid(scheme, storable(extreme / -(2 ** (scheme.bits - 1)), dtype))
+    return Grid(scheme, storable(signed_scales(*group_range(W, scheme), scheme.bits), dtype))
 
 
 def search_grid(W: Tensor, importance: Tensor, scheme: Scheme, dtype: torch.dtype, unit: float | None = None) -> Grid:
@@ -51,7 +49,14 @@ def refit_scales(W: Tensor, H: Tensor, weight: QuantizedWeight) -> QuantizedWeig
     parts = W.split(max(1, REFIT_ELEMENTS // groups**2))
     weights = weight.split([len(part) for part in parts])
     sizes = torch.cat([_refitted(part, H, own) for part, own in zip(parts, weights, strict=True)])
-    return replace(weight, grid=weight.grid.resized(sizes))
+    refitted = replace(weight, grid=weight.grid.resized(sizes))
+    if not weight.grid.scheme.kind.offsets:
+        return refitted
+    # Storing the new offsets has moved the zero points a little, which the fit did not know of.
+    old, new = weight.grid, refitted.grid
+    before, after = (((E := W - each.dequantize()) @ H * E).sum(1, keepdim=True) for each in (weight, refitted))
+    scales, zeros = new.scales.where(after < before, old.scales), new.zero_codes.where(after < before, old.zero_codes)
+    return replace(weight, grid=replace(old, scales=scales, zeros=zeros))
 
 
 def _refitted(W: Tensor, H: Tensor, weight: QuantizedWeight) -> Tensor:

@@ -8,7 +8,7 @@ from qworkbench.recipe.scheme import GRIDS
 
 
 def symmetric_by_default(grid: str, stack: Mapping[str, str]) -> bool:
-    return grid != "int" or "hqq" not in stack.values()
+    return "hqq" not in stack.values() if grid == "int" else not GRIDS[grid].offsets
 
 
 def overridden(settings: Mapping[str, Any], overrides: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -17,7 +17,7 @@ def overridden(settings: Mapping[str, Any], overrides: Sequence[Mapping[str, Any
     for override in overrides:
         if (grid := override.get("grid", "int")) != "int":
             kind = GRIDS[grid]
-            settings |= {"bits": kind.bits, "symmetric": True}
+            settings |= {"bits": kind.bits, "symmetric": not kind.offsets}
             settings["group_size"] = kind.group_size or settings["group_size"]
         settings |= override
     return settings
@@ -32,6 +32,6 @@ def layer_contradiction(layer: Mapping[str, Any], method: str) -> tuple[str, str
         return f"The grid {name!r} has groups of {kind.group_size}.", "Leave group_size out."
     if "hqq" in parse_stack(method).values() and (layer["symmetric"] or name != "int"):
         return "'hqq' fits the zero points of an asymmetric integer grid.", "Leave out symmetric and grid."
-    if name != "int" and not layer["symmetric"]:
-        return f"The grid {name!r} has no zero points.", "Leave symmetric out."
+    if name != "int" and layer["symmetric"] == kind.offsets:
+        return f"The grid {name!r} has {'offsets' if kind.offsets else 'no zero points'}.", "Leave symmetric out."
     return None

@@ -29,6 +29,12 @@ GRIDS = {
     "fp4": GridKind("4-bit floats (E2M1), with an ordinary scale", bits=4),
     "mxfp4": GridKind("4-bit floats, with a power of two as the scale", bits=4, group_size=32, scale_bits=8),
     "nvfp4": GridKind("4-bit floats, with an 8-bit float as the scale", bits=4, group_size=16, scale_bits=8),
+    "q4_0": GridKind("GGUF's 4-bit integers", 4, 32, 16, integer=True),
+    "q4_1": GridKind("GGUF's 4-bit integers with an offset", 4, 32, 16, integer=True, offsets=True),
+    "q5_0": GridKind("GGUF's 5-bit integers", 5, 32, 16, integer=True),
+    "q8_0": GridKind("GGUF's 8-bit integers", 8, 32, 16, integer=True),
+    "q4_k": GridKind("GGUF's 4-bit integers with 6-bit scales and offsets", 4, 32, 6, True, True, super_block=256),
+    "q6_k": GridKind("GGUF's 6-bit integers with 8-bit scales", 6, 16, 8, integer=True, super_block=256),
 }
 
 
@@ -46,6 +52,12 @@ class Scheme:
     grid: str = "int"
     float_zeros: bool = False
     scattered: bool = False
+
+    @classmethod
+    def of_grid(cls, grid: str) -> "Scheme":
+        """For a grid that fixes everything."""
+        kind = GRIDS[grid]
+        return cls(kind.bits or 4, kind.group_size, not kind.offsets, grid)
 
     @property
     def kind(self) -> GridKind:

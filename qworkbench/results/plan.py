@@ -20,6 +20,7 @@ class Plan(Shown):
     share: the fraction of the model's parameters that get quantized.
     memory: an estimate of the bytes that the job needs besides the model itself.
     suggestion: where there are conflicts, the nearest recipe without them, if one was found.
+    runs_in: all that will read the checkpoint.
     """
 
     recipe: Recipe
@@ -34,6 +35,7 @@ class Plan(Shown):
     conflicts: tuple[str, ...]
     notices: tuple[str, ...]
     suggestion: Recipe | None = None
+    runs_in: tuple[str, ...] = ()
 
     def check(self) -> None:
         """Raise one error that lists every conflict."""
@@ -49,6 +51,7 @@ class Plan(Shown):
             ("parameters", f"{self.share:.0%} quantized, at {self.bits_per_weight:.2f} bits each"),
             ("size", f"{size(self.bytes)} as {self.format}, from {size(self.original_bytes)}"),
             ("working memory", f"about {size(self.memory)}"),
+            *([("runs in", ", ".join(self.runs_in))] if self.runs_in else []),
             *(("conflict", conflict) for conflict in self.conflicts),
         ]
         if self.suggestion:
@@ -66,11 +69,13 @@ class Saved(Shown):
     bytes: int
     usage: str
     notices: tuple[str, ...] = ()
+    runs_in: tuple[str, ...] = ()
 
     def table(self) -> Table:
         rows = [
             ("saved", str(self.path)),
             ("format", f"{self.format} ({self.kind})"),
             ("size", size(self.bytes)),
+            ("runs in", ", ".join(self.runs_in)),
         ]
         return Table((), rows, self.notices)

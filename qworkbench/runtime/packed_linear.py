@@ -74,6 +74,13 @@ def packed_layers(model: nn.Module) -> dict[str, PackedLinear]:
     return {name: module for name, module in model.named_modules() if isinstance(module, PackedLinear)}
 
 
+def bits_per_weight(model: nn.Module) -> float | None:
+    """Over the packed layers, if there are any, with their scales and zero points."""
+    layers = packed_layers(model).values()
+    weights = sum(layer.out_features * layer.in_features for layer in layers)
+    return sum(layer.stored_bits for layer in layers) / weights if layers else None
+
+
 def shape_of(layer: nn.Module) -> tuple[int, ...]:
     """(outputs, inputs), without expanding a packed layer to find out."""
     return (layer.out_features, layer.in_features) if isinstance(layer, PackedLinear) else weight_of(layer).shape

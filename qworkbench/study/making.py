@@ -12,19 +12,24 @@ from qworkbench.pipeline.pilot import pilot_harms
 from qworkbench.pipeline.plan import make_plan, spend
 from qworkbench.progress import OnProgress, reporting
 from qworkbench.quant.own import OwnSolver
-from qworkbench.recipe import Recipe
+from qworkbench.recipe import GRIDS, Recipe
+from qworkbench.results.base import ORIGINAL
 from qworkbench.results.budget import Allocation
 from qworkbench.results.calibration import Calibration
+from qworkbench.results.perplexity import Scores
 from qworkbench.results.plan import Plan
-from qworkbench.study.core import Core
+from qworkbench.study.core import Core, Result
 from qworkbench.text.calibration import at_most
 from qworkbench.variant import Variant
 
 
 class Making(Core):
-    def plan(self, recipe: Recipe | None = None, *, format: str | None = None) -> Plan:
-        """What a recipe would do, and every conflict, without doing any of it."""
-        return make_plan(recipe, self._original, self._structure, self._calibration, format)
+    def plan(self, recipe: Recipe | None = None, *, format: str | None = None, runtime: str | None = None) -> Plan:
+        """What a recipe would do, and every conflict, without doing any of it.
+
+        format, runtime: where the variant is to go. A runtime is "transformers", "vllm" or "llama.cpp".
+        """
+        return make_plan(recipe, self._original, self._structure, self._calibration, format, runtime)
 
     def start(self, recipe: Recipe | None = None, *, name: str | None = None, solver: OwnSolver | None = None) -> Job:
         """A job that has done nothing yet. When it finishes, its variant joins the study.
@@ -93,6 +98,14 @@ class Making(Core):
             )
             return self._keep("allocation", result)
 
+    def _keep(self, kind: str, result: Result) -> Result:
+        """A variant remembers its latest score, for its model card."""
+        if isinstance(result, Scores) and ORIGINAL in result:
+            for name, variant in self._variants.items():
+                if name in result:
+                    variant._provenance = variant._provenance.measured(result[name], result[ORIGINAL])
+        return super()._keep(kind, result)
+
     def _spent(self, recipe: Any, calibration: Any, report: OnProgress) -> Plan:
         spent = spend(recipe, self._original, self._structure, self._harms_for(recipe, calibration, report))
         plan = make_plan(spent, self._original, self._structure, calibration, None)
@@ -113,10 +126,11 @@ def _default_name(recipe: Recipe) -> str:
     weights = (
         f"b{recipe.target_bits:g}" if recipe.target_bits else f"w{recipe.bits}" if recipe.grid == "int" else recipe.grid
     )
+    says_all = recipe.grid != "int" and GRIDS[recipe.grid].integer  # as GGUF's names do
     parts = [
         recipe.method,
-        weights if recipe.group_size == "channel" else f"{weights}g{recipe.group_size}",
-        "" if recipe.symmetric else "asym",
+        weights if recipe.group_size == "channel" or says_all else f"{weights}g{recipe.group_size}",
+        "" if recipe.symmetric or says_all else "asym",
         f"head{recipe.head_bits}" if recipe.head_bits else "",
         f"emb{recipe.embedding_bits}" if recipe.embedding_bits else "",
         recipe.activations and f"a{recipe.activations.removeprefix('int')}",

@@ -1,15 +1,19 @@
 """Step 9: write a variant to a folder, and see how to load it elsewhere."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 import ipywidgets as widgets
 
 from qworkbench.errors import SettingError
-from qworkbench.formats import FORMATS
-from qworkbench.formats.cargo import cargo_of
+from qworkbench.formats import FORMATS, default_format
+from qworkbench.formats.cargo import Cargo, cargo_of
+from qworkbench.formats.format import Format
+from qworkbench.formats.runtimes import RUNTIMES
+from qworkbench.formats.writing import format_notices, saved_kind
 from qworkbench.progress import OnProgress
-from qworkbench.results.base import size
+from qworkbench.results.base import Table, size
 from qworkbench.results.plan import Saved
 from qworkbench.study import Study
 from qworkbench.variant import Variant
@@ -30,14 +34,13 @@ class SavePanel(StudyPanel):
 
     _step = "Save"
     _title = "Take it with you"
-    _lead = "The checkpoint stands alone, with its tokenizer and recipe. It is reloaded and checked."
+    _lead = "The checkpoint stands alone, with its tokenizer, recipe and model card. It is reloaded and checked."
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
         self._saved: Saved | None = None
         self._kept = ""  # the Python of the last thing done to the whole study
         self._offered_for: Variant | None = None
-        self._conflicts: dict[str, list[str]] = {}
         self._variant = field(widgets.Dropdown, "Variant", "Which one to save", self._redraw)
         self._format = field(widgets.Dropdown, "Format", "How to lay it out on disk", self._redraw, options=[*FORMATS])
         self._folder = field(widgets.Text, "Folder", "Where the kernel runs; relative to the notebook", self._redraw)
@@ -45,8 +48,10 @@ class SavePanel(StudyPanel):
         self._go = button("Save checkpoint", "Write it, reload it and check it", self._guarded(self._save), "primary")
         self._about = widgets.HTML()
         self._usage = widgets.HTML()
+        self._overview = widgets.HTML()
         menus = [styled(menu, "medium") for menu in (self._variant, self._format)]
         self._form = column(
+            self._overview,
             row(*menus, styled(self._folder, "grow"), self._overwrite, self._go),
             self._about,
             self._status,
@@ -106,21 +111,59 @@ class SavePanel(StudyPanel):
         name = self._format.value
         model = Path(self._study.summary.name).name
         self._folder.placeholder = re.sub(r"[^\w.-]+", "-", f"{model}-{variant.name}").strip("-.")
-        self._go.disabled = self._busy or bool(self._conflicts[name])
-        kind = variant._provenance.kind(packed=FORMATS[name].kind == "packed")
-        about = markup.badge(kind) + markup.hint(_UNROUNDED.get(kind, FORMATS[name].summary))
-        self._about.value = about + markup.notices(self._conflicts[name], "error")
-        self._about.value += markup.notices(FORMATS[name].cautions(cargo_of(variant._loaded)))
-        self._usage.value = markup.code(
-            FORMATS[name].usage(self._destination, cargo_of(variant._loaded)), "To load it elsewhere"
-        )
-        show(self._usage, not self._conflicts[name])
+        format, cargo = FORMATS[name], cargo_of(variant._loaded)
+        conflicts, kind = format.conflicts(cargo), saved_kind(variant._provenance, format, cargo)
+        self._go.disabled = self._busy or bool(conflicts)
+        about = markup.badge(kind) + markup.hint(_UNROUNDED.get(kind, format.summary))
+        if conflicts:
+            about += markup.notices(conflicts, "error")
+        else:
+            about += _verdicts(format, cargo)
+            # The tiles have said what keeps a runtime from reading it.
+            said = format.cautions(cargo) if cargo.has_packed_embeddings else ()
+            notices = format_notices(variant._loaded, variant._provenance, format, cargo)
+            about += markup.notices(notice for notice in notices if notice not in said and kind not in _UNROUNDED)
+        self._about.value = about
+        self._usage.value = markup.code(format.usage(self._destination, cargo), "To load it elsewhere")
+        show(self._usage, not conflicts)
+        self._overview.value = _overview(variants, self._study._colours)
         save = call("save", self._destination, format=name, overwrite=self._overwrite.value or None)
         self._show_python(f"study.variants[{variant.name!r}].{save}")
 
     def _offer_formats(self, variant: Variant | None) -> None:
-        """Start from the first format that can hold this variant."""
+        """Start from the format that this variant gets by default."""
         self._offered_for = variant
         if variant is not None:
-            self._conflicts = {name: FORMATS[name].conflicts(cargo_of(variant._loaded)) for name in FORMATS}
-            self._format.value = min(FORMATS, key=lambda name: bool(self._conflicts[name]))
+            self._format.value = default_format(cargo_of(variant._loaded)).name
+
+
+def _verdicts(format: Format, cargo: Cargo) -> str:
+    """For each runtime, whether it runs this checkpoint, and if not, why."""
+    tiles = []
+    for runtime in RUNTIMES.values():
+        if format in runtime.formats:
+            reasons = runtime.conflicts(format, cargo)
+            tiles.append((runtime.title, "✕ No" if reasons else "✓ Runs", " ".join(reasons) or runtime.how))
+        else:
+            tiles.append((runtime.title, "✕ No", f"It does not read {format.name}."))
+    return markup.tiles(*tiles, ("qworkbench", "✓ Runs", "With qw.load, and on the command line."))
+
+
+def _overview(variants: Mapping[str, Variant], colours: Mapping[str, int]) -> str:
+    """For each variant, the formats in which each runtime runs it."""
+    rows = []
+    for name, variant in variants.items():
+        cargo = cargo_of(variant._loaded)
+        held = [format for format in FORMATS.values() if not format.conflicts(cargo)]
+        cells = []
+        for runtime in RUNTIMES.values():
+            read = [format.name for format in held if not runtime.conflicts(format, cargo)]
+            packed = [each for each in read if each != "dense" and cargo.layers]
+            cells.append(
+                ", ".join(packed) or ("only as dense" if "dense" in read and cargo.layers else ", ".join(read)) or "–"
+            )
+        rows.append((name, *cells))
+    header = ("variant", *(f"In {runtime.title}" for runtime in RUNTIMES.values()))
+    return markup.text("Where each variant will run, and in which formats", "label") + markup.table(
+        Table(header, rows), colours
+    )

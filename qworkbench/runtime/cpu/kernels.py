@@ -53,7 +53,8 @@ class Packed:
     @classmethod
     def of(cls, layout: Layout) -> "Packed":
         scheme = layout.scheme
-        return cls(scheme.bits, layout.group, scheme.grid, not scheme.symmetric, layout.held)
+        grid = "int" if scheme.kind.integer else scheme.grid  # however they store their scales, integers are alike here
+        return cls(scheme.bits, layout.group, grid, not scheme.symmetric, layout.held)
 
     @property
     def block(self) -> int:
@@ -62,7 +63,7 @@ class Packed:
 
 
 def can_read(layout: Layout, processor: Processor) -> bool:
-    table = layout.scheme.grid != "int"
+    table = not layout.scheme.kind.integer
     return (
         layout.is_regular
         and (not table or (layout.scheme.bits == 4 and "avx2" in processor.features))

@@ -15,7 +15,7 @@ _copies = WeakTensorKeyDictionary()  # by a layer's words, for as long as those 
 
 def fits_torch_op(layout: Layout, device: torch.device, dtype: torch.dtype) -> bool:
     return (
-        layout.scheme.grid == "int"
+        layout.scheme.kind.integer
         and layout.scheme.bits <= 4
         and layout.group % GROUPS[-1] == 0
         and layout.outputs % 16 == 0

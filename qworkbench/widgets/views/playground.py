@@ -67,6 +67,7 @@ class PlaygroundPanel(View):
         self._row.max, self._group.max = layer.outputs - 1, max(layer.inputs // size - 1, 0)
         settings = {"row": self._row.value, "group": self._group.value, "grid": self._grid.value, "group_size": size}
         settings |= {} if kind.bits else {"bits": self._bits.value, "symmetric": self._symmetric.value}
+        settings |= {"symmetric": False} if kind.offsets else {}
         return Call("playground", (layer.name,), {**settings, "clip": round(self._clip.value, 2)})
 
     def _adopt(self, result: GroupRounding) -> None:

@@ -1,0 +1,59 @@
+"""A checkpoint's README.md, in the shape of the hub's model cards: what it is, how it was made, how good it is."""
+
+import json
+import re
+
+from qworkbench.formats.provenance import RECIPE_FILE, Provenance
+from qworkbench.results.base import size
+from qworkbench.results.plan import Saved
+
+
+def model_card(name: str, saved: Saved, provenance: Provenance, bits_per_weight: float | None) -> str:
+    """`saved` says how the checkpoint is loaded by the name of its folder, and not by a path."""
+    original = provenance.original
+    front = {"pipeline_tag": "text-generation", "tags": ["qworkbench", saved.format]}
+    if original and re.fullmatch(r"[\w.-]+/[\w.-]+", original):
+        front |= {"base_model": original} | ({"base_model_relation": "quantized"} if saved.kind == "packed" else {})
+    facts = {
+        "Original": original and _code(original),
+        "Format": f"{saved.format} ({saved.kind})",
+        "Size": size(saved.bytes) + (f", {bits_per_weight:.2f} bits per quantized weight" if bits_per_weight else ""),
+        "Runs in": ", ".join(saved.runs_in),
+        "Made with": ", ".join(f"{library} {version}" for library, version in provenance.made_with.items()),
+    }
+    sections = [
+        "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in front.items()) + "---",
+        f"# {_code(name)}",
+        "\n".join(f"- **{label}:** {value}" for label, value in facts.items() if value),
+        *("## Quality", _quality(provenance), "## Recipe", _recipe(provenance)),
+        *("## Loading it", f"```python\n{saved.usage}\n```"),
+    ]
+    if notices := [*provenance.notices, *saved.notices]:
+        sections += ["## Notices", "\n".join(f"- {notice}" for notice in dict.fromkeys(notices))]
+    return "\n\n".join(sections) + "\n"
+
+
+def _quality(provenance: Provenance) -> str:
+    if not (quality := provenance.quality):
+        return "It was not measured. To have figures here, call `study.perplexity()` before saving."
+    error = "" if quality["kl_stderr"] is None else f" ± {quality['kl_stderr']:.4f}"
+    return (
+        "| Model | Perplexity | KL from the original | Top-1 agreement |\n|---|---|---|---|\n"
+        f"| Original | {quality['original_perplexity']:.3f} | | |\n"
+        f"| This one | {quality['perplexity']:.3f} | {quality['kl']:.4f}{error} | {quality['top1_agreement']:.1%} |\n\n"
+        f"Measured in qworkbench before saving, on {quality['protocol']}. ± is one standard error."
+    )
+
+
+def _recipe(provenance: Provenance) -> str:
+    if provenance.recipe is None:
+        return "It was not quantized by qworkbench, so its recipe is not known."
+    text = f"```python\nqw.{provenance.recipe!r}\n```\n\n`{RECIPE_FILE}` has every setting, and `--recipe` takes it."
+    if used := provenance.calibration:
+        text += f" It was calibrated on {used['tokens']:,} tokens of {_code(used['text'])} (hash {used['hash'][:8]})."
+    return text
+
+
+def _code(text: str) -> str:
+    """A name from elsewhere, as text that Markdown leaves alone."""
+    return "`" + re.sub(r"[`\s]+", " ", str(text)) + "`"

@@ -1,0 +1,133 @@
+"""Where a checkpoint will run. A runtime reads some formats, and not all that each of them can hold."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from qworkbench.errors import SettingError, choices, some
+from qworkbench.formats import AWQ, COMPRESSED_TENSORS, DENSE, GGUF, GPTQ, default_format, find_format
+from qworkbench.formats.cargo import Cargo
+from qworkbench.formats.compressed_tensors import PACKED_EMBEDDINGS
+from qworkbench.formats.format import Format
+from qworkbench.formats.gguf.architectures import lost_on_transformers
+from qworkbench.quant.activations import Rounding
+from qworkbench.recipe import Scheme
+
+# vLLM makes one matrix of each of these sets.
+JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+VLLM_GROUPS = (32, 64, 128)
+VLLM_GPTQ_BITS = (4, 8)
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """`formats` are those that it reads, the best first. `limits` gives each thing in one of them that it refuses."""
+
+    title: str
+    how: str
+    formats: tuple[Format, ...]
+    limits: Callable[[Format, Cargo], Iterator[str]] = lambda format, cargo: iter(())
+    joins_layers: bool = False
+
+    def conflicts(self, format: Format, cargo: Cargo) -> list[str]:
+        if format not in self.formats:
+            return [f"{self.title} does not read {format.name}. Use {' or '.join(f.name for f in self.formats)}."]
+        return list(self.limits(format, cargo))
+
+
+def _limits_of_transformers(format: Format, cargo: Cargo) -> Iterator[str]:
+    if format is COMPRESSED_TENSORS and cargo.has_packed_embeddings:
+        yield f"{PACKED_EMBEDDINGS} Leave them in float."
+    if format is GGUF and (lost := lost_on_transformers(cargo.config)):
+        yield f"From a GGUF file, transformers does not read this model's {' or '.join(lost)}. Use another format."
+
+
+def _limits_of_vllm(format: Format, cargo: Cargo) -> Iterator[str]:
+    if format is DENSE:
+        return
+    schemes = {layer.name: scheme for layer, scheme in cargo.layers.items()}
+    for names in unlike_sets(cargo):
+        yield f"vLLM joins {some(names)} into one matrix, so they have to be stored alike. Give them one setting."
+    if cargo.has_packed_embeddings:
+        yield "vLLM is not known to read packed embeddings, which a tied head has too. Leave them in float."
+    if any(s.grid == "int" and s.group_size not in (None, *VLLM_GROUPS) for s in schemes.values()):
+        yield "vLLM's integer kernels need groups of 32, 64 or 128, or one scale per channel. Change the group size."
+    if any(scheme.grid == "fp8" and scheme.group_size for scheme in schemes.values()):
+        yield "vLLM has no kernel for FP8 weights in groups. Set group_size='channel'."
+    if not all(_go_together(schemes[name], r) for name, r in cargo.roundings.items() if name in schemes):
+        yield (
+            "vLLM rounds activations only beside symmetric 8-bit weights of the same kind, with one scale per channel. "
+            "Use those, or leave activations out."
+        )
+    if format is GPTQ:
+        if any(scheme.bits not in VLLM_GPTQ_BITS for scheme in schemes.values()):
+            yield "vLLM reads the GPTQ layout only at 4 or 8 bits. Change the width."
+        if not all(scheme.symmetric for scheme in schemes.values()):
+            yield "vLLM reads the GPTQ layout only with symmetric grids. Leave symmetric out, or use the format 'awq'."
+        if any(scheme.scattered for scheme in schemes.values()):
+            yield "vLLM refuses groups that were scattered by desc_act. Quantize the original here."
+
+
+def _go_together(scheme: Scheme, rounding: Rounding) -> bool:
+    return (rounding.kind, scheme) in (("int8", Scheme(8, None, True)), ("fp8", Scheme(8, None, True, "fp8")))
+
+
+def unlike_sets(cargo: Cargo) -> list[tuple[str, ...]]:
+    """The sets of joined layers whose members differ somewhere in the model."""
+    stored = {layer.name: (scheme, cargo.roundings.get(layer.name)) for layer, scheme in cargo.layers.items()}
+    present = {*stored, *cargo.floats}
+    unlike: list[tuple[str, ...]] = []
+    for members in JOINED:
+        parents = {name.rpartition(".")[0] for name in stored if name.endswith(members)}
+        sets = ([stored.get(name) for m in members if (name := f"{parent}.{m}") in present] for parent in parents)
+        unlike += [members] if any(each != ways[0] for ways in sets for each in ways) else []
+    return unlike
+
+
+RUNTIMES = {
+    "transformers": Runtime(
+        "transformers",
+        "With the packages that are named below.",
+        (COMPRESSED_TENSORS, GPTQ, AWQ, GGUF, DENSE),
+        _limits_of_transformers,
+    ),
+    "vllm": Runtime(
+        "vLLM", "By its own rules; not tested.", (COMPRESSED_TENSORS, GPTQ, AWQ, DENSE), _limits_of_vllm, True
+    ),
+    "llama.cpp": Runtime("llama.cpp", "With its tokenizer and chat template.", (GGUF,)),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a variant is meant for: a format, a runtime, both or neither."""
+
+    format: Format | None = None
+    runtime: Runtime | None = None
+
+    @classmethod
+    def named(cls, format: str | None, runtime: str | None = None) -> "Target":
+        if runtime is not None and str(runtime).lower() not in RUNTIMES:
+            raise SettingError(f"There is no runtime {runtime!r}.", choices(runtime, RUNTIMES))
+        if str(format).lower() in RUNTIMES:
+            raise SettingError(f"{format} is a runtime, not a format.", f"Pass runtime={format!r} (--runtime).")
+        reader = None if runtime is None else RUNTIMES[runtime.lower()]
+        if format is None and reader and len(reader.formats) == 1:
+            return cls(reader.formats[0], reader)
+        return cls(None if format is None else find_format(format), reader)
+
+    def format_for(self, cargo: Cargo) -> Format:
+        """For a runtime, the usual format if it runs there, or else the packed one that comes nearest."""
+        if self.format or self.runtime is None:
+            return self.format or default_format(cargo)
+        if (usual := default_format(cargo)) in self.runtime.formats and not self.conflicts(usual, cargo):
+            return usual
+        packed = [format for format in self.runtime.formats if format not in (DENSE, GGUF)] or [GGUF]
+        return min(packed, key=lambda format: len(format.conflicts(cargo)))
+
+    def conflicts(self, format: Format, cargo: Cargo) -> list[str]:
+        return format.conflicts(cargo) + (self.runtime.conflicts(format, cargo) if self.runtime else [])
+
+
+def runs_in(format: Format, cargo: Cargo) -> tuple[str, ...]:
+    """The titles of all that read this checkpoint."""
+    return ("qworkbench", *(runtime.title for runtime in RUNTIMES.values() if not runtime.conflicts(format, cargo)))
