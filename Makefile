@@ -9,7 +9,12 @@ ifneq ($(WIKITEXT2),)
 export QWORKBENCH_WIKITEXT2 ?= $(WIKITEXT2)
 endif
 
-.PHONY: run test quick lint install
+# The other tools that `make interop` checks against. To use one that you have, name it: make interop LLAMA_CPP=...
+export LLAMA_CPP ?= build/interop/llama/bin
+export GPTQMODEL_PYTHON ?= build/interop/gptqmodel/bin/python
+export LLMCOMPRESSOR_PYTHON ?= build/interop/llmcompressor/bin/python
+
+.PHONY: run test quick interop lint install
 
 run: install
 	$(BIN)/qworkbench $(ARGS)
@@ -20,6 +25,26 @@ test: lint
 # Without real models, browsers and fresh installations.
 quick: lint
 	$(PYTEST) -m "not slow"
+
+# The first line checks stock transformers, and the second the other tools.
+interop: install $(LLAMA_CPP) $(GPTQMODEL_PYTHON) $(LLMCOMPRESSOR_PYTHON)
+	$(PYTEST) tests/test_formats.py tests/test_layouts.py tests/test_gguf.py -k transformers
+	$(BIN)/pytest tests/interop/check_*.py
+
+build/interop/llama/bin:
+	micromamba create --yes --prefix $(abspath build/interop/llama) --override-channels --channel conda-forge 'llama.cpp=9222=cpu*'
+
+# Each has an environment of its own, since their requirements clash. A failed installation is not left behind.
+# GPTQModel asks for a later torch than it needs, so its requirements go in by name.
+build/interop/gptqmodel/bin/python:
+	$(PYTHON) -m venv build/interop/gptqmodel
+	$@ -m pip install torch==2.13.0 && $@ -m pip install --no-deps gptqmodel==7.7.0 && $@ -m pip install torch==2.13.0 \
+		accelerate transformers threadpoolctl device-smi protobuf pillow requests pypcre tokenicer logbar ninja maturin \
+		datasets torchao defuser optimum || (rm $@; false)
+
+build/interop/llmcompressor/bin/python:
+	$(PYTHON) -m venv build/interop/llmcompressor
+	$@ -m pip install torch==2.13.0 && $@ -m pip install llmcompressor==0.15.0 || (rm $@; false)
 
 lint: install
 	$(BIN)/ruff check .

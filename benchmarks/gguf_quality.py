@@ -1,6 +1,6 @@
 """Our Q4_0 file against llama-quantize's, which is given an importance matrix from the same text.
 
-    python benchmarks/gguf_quality.py --llama-cpp .interop/llama/bin
+    python benchmarks/gguf_quality.py --llama-cpp build/interop/llama/bin
 
 Both files are opened with qw.load, and scored on the same windows of WikiText-2's test split.
 """

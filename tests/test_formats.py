@@ -151,7 +151,7 @@ def test_n2_zero_and_tiny_weights_survive_a_reload(format, tmp_path):
     model = tiny_model().bfloat16()
     W = model.model.layers[0].mlp.up_proj.weight.data
     W[0], W[1, :32], W[2] = 0, 0, W[2] * 1e-8
-    variant = study_of(model).quantize(qw.Recipe(group_size=32))
+    variant = study_of(model).quantize(qw.Recipe(group_size=32, skip=["embed_tokens", "lm_head"]))
     reloaded = qw.load(variant.save(tmp_path / "out", format=format).path, device="cpu")
     torch.testing.assert_close(logits(reloaded.model), logits(variant.model), rtol=0, atol=0.05)
     assert (weights(variant)["model.layers.0.mlp.up_proj"][2] - W[2]).norm() < 0.5 * W[2].float().norm()
