@@ -52,7 +52,7 @@ def test_every_method_gives_a_working_checkpoint_that_its_recipe_makes_again(fam
     assert_same_weights(study.quantize(qw.Recipe.open(folder / "recipe.json")), variant)
 
 
-@pytest.mark.parametrize("grid", [name for name in GRIDS if name != "int"])
+@pytest.mark.parametrize("grid", [name for name in GRIDS if not GRIDS[name].integer])
 def test_other_grids_are_planned_measured_and_saved_as_dense(study, grid, tmp_path):
     recipe = qw.Recipe(grid=grid, overrides={"down_proj": {"grid": "fp8"}})
     plan, variant = study.plan(recipe), study.quantize(recipe)
