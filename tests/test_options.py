@@ -216,3 +216,10 @@ def test_the_finer_roundings_are_saved_and_loaded(tmp_path):
     variant = small().quantize(qw.Recipe(method="gptq", static_groups=False, grid_options="codes=-7:7", **settings))
     loaded = qw.load(variant.save(tmp_path / "out").path)
     assert loaded.recipe == variant.recipe and torch.equal(plain_logits(loaded.model), plain_logits(variant.model))
+
+
+@pytest.mark.parametrize("activations", ["int8+centred", "int8+per=32", "int8+asymmetric"])
+def test_no_standard_format_is_given_a_rounding_that_it_cannot_declare(activations, tmp_path):
+    variant = small().quantize(qw.Recipe(method="rtn", bits=8, activations=activations))
+    with pytest.raises(qw.QWorkbenchError, match="cannot hold activations"):
+        variant.save(tmp_path / "out", format="compressed-tensors")

@@ -35,6 +35,12 @@ class Rounding:
     searches: bool = False
     centres: Tensor | None = field(default=None, compare=False)
 
+    def __eq__(self, other: object) -> bool:
+        """A format asks whether a rounding is a plain one, so centres count, though tensors cannot be compared."""
+        if not isinstance(other, Rounding) or self.centres is not other.centres:
+            return False
+        return type(self) is type(other) and vars(self) == vars(other)
+
     def __call__(self, x: Tensor) -> Tensor:
         exact = x.detach().float()
         centres = None if self.centres is None else self.centres.to(exact)
