@@ -53,6 +53,8 @@ def named_bars(
     span: tuple[float, float],
     most: float | None = None,
     room: float = 1.2,
+    named: bool = True,
+    hovers: Sequence[str] | None = None,
 ) -> None:
     """Lying bars, each with its name and its value. The axis reaches `room` times `most`, to fit the values in."""
     bars = go.Bar(
@@ -64,9 +66,10 @@ def named_bars(
         textposition="outside",
         constraintext="none",
         cliponaxis=False,
-        hoverinfo="skip",
+        hoverinfo="text" if hovers else "skip",
+        hovertext=hovers,
     )
-    names = {"tickvals": list(range(len(values))), "ticktext": [*map(label, values)]}
+    names = {"tickvals": list(range(len(values))), "ticktext": [*map(label, values)], "showticklabels": named}
     y = {**names, "range": (len(values) - 0.5, -0.5), "showgrid": False, "showline": True, "fixedrange": True}
     x = {"visible": False, "range": (0, room * (most or max(values.values()) or 1)), "fixedrange": True}
     sheet.chart(title, [bars], row=row, span=span, x=x, y=y)

@@ -9,9 +9,9 @@ from qworkbench.results.speed import Speeds
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, field, row, styled
-from qworkbench.widgets.figure import FigureView
 from qworkbench.widgets.panel import StudyPanel, call
 from qworkbench.widgets.picker import VariantPicker
+from qworkbench.widgets.views.view import Board
 from qworkbench.widgets.worker import Task
 
 _GUIDE = (
@@ -29,7 +29,6 @@ class SpeedPanel(StudyPanel):
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
-        self._drawn: Speeds | None = None
         changed = self._guarded(self._show_call)
 
         def count(label: str, tooltip: str, value: int, least: int) -> widgets.BoundedIntText:
@@ -49,21 +48,19 @@ class SpeedPanel(StudyPanel):
         self._go = button(
             "Time them", "Other work on this machine will slow them", self._guarded(self._start), "primary", "right"
         )
-        self._figure = FigureView()
-        self._report = widgets.HTML()
+        self._board = Board("Press Time them to see what the smaller weights are worth.", describe=_report)
         self._show_call()
         self._lay_out(
             row(self._pairs, styled(self._batches, "number"), *self._counts.values(), self._go),
             self._picker,
             self._status,
-            self._figure,
-            styled(self._report, "scrolls"),
+            self._board,
         )
 
     def _settings(self) -> dict[str, Any]:
-        sizes = [int(size) if size.isdecimal() else size for size in self._batches.value.replace(",", " ").split()]
-        pairs = [pair.strip() for pair in self._pairs.value.split(",") if pair.strip()]
-        return {"pairs": pairs, "batch_sizes": sizes, **{name: box.value for name, box in self._counts.items()}}
+        """The lists go as they were typed, since `workloads` reads those, and names what is wrong with them."""
+        controls = {"pairs": self._pairs, "batch_sizes": self._batches, **self._counts}
+        return {name: control.value for name, control in controls.items()}
 
     def _show_call(self) -> None:
         names = [] if self._picker.chosen == list(self._study.variants) else self._picker.or_original
@@ -78,9 +75,9 @@ class SpeedPanel(StudyPanel):
         self._run("Timing", work)
 
     def _on_progress(self, task: Task) -> None:
-        # Drawing takes a core from the model that is being timed, so it waits for a new result.
-        if task.progress and task.progress.partial and task.progress.partial is not self._drawn:
-            self._draw(task.progress.partial)
+        # Drawing takes a core from the model that is being timed, so a board draws each result only once.
+        if task.progress and task.progress.partial:
+            self._board.draw(task.progress.partial)
 
     def _is_done(self) -> bool:
         return "speed" in self._study._latest
@@ -88,18 +85,9 @@ class SpeedPanel(StudyPanel):
     def _refresh(self) -> None:
         self._picker.refresh(self._study)
         self._go.disabled = self._busy
-        speeds: Speeds | None = self._study._latest.get("speed")
-        if self._busy:
-            return
-        if speeds is None:
-            self._drawn = None
-            self._figure.draw(None)
-            self._report.value = markup.empty("Press Time them to see what the smaller weights are worth.")
-        elif speeds is not self._drawn:
-            self._draw(speeds)
+        if not self._busy:
+            self._board.draw(self._study._latest.get("speed"))
 
-    def _draw(self, speeds: Speeds) -> None:
-        self._drawn = speeds
-        self._figure.draw(speeds.plot())
-        notes = markup.hint(speeds.method) + markup.hint(_GUIDE) + markup.notices(speeds.notices)
-        self._report.value = markup.table(speeds.table(), speeds.colours) + notes
+
+def _report(speeds: Speeds) -> str:
+    return markup.result(speeds) + markup.hint(_GUIDE)

@@ -50,10 +50,15 @@ def run_cell(page, index):
     page.keyboard.press("Control+Enter")
 
 
-def open_lab(page, address):
+def press_shift_enter(page, address):
+    """The one thing that the notebook asks of a newcomer."""
     page.goto(address)
     expect(page.get_by_text(re.compile(r"\| Idle"))).to_be_visible()
-    page.keyboard.press("Shift+Enter")  # the one thing that the notebook asks of a newcomer
+    page.keyboard.press("Shift+Enter")
+
+
+def open_lab(page, address):
+    press_shift_enter(page, address)
     screen = Screen(page)
     expect(screen.button("Load model")).to_be_in_viewport()
     return screen
@@ -127,7 +132,7 @@ def test_all_nine_steps_in_jupyterlab(page, serve, tiny_folder, tmp_path):
 
     screen.click("Next: Diagnose", "Next: Speed")
     screen.field("Tokens in-out").fill("8-4")
-    screen.sees("pairs=['8-4']")
+    screen.sees("pairs='8-4'")
     screen.click("Time them")
     expect(screen.find(".barlayer .point")).to_have_count(9)
     expect(screen.find(".qw-table tbody tr").last).to_contain_text("8 in, 4 out")
