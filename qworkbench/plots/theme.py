@@ -7,8 +7,8 @@ from typing import Any
 import plotly.graph_objects as go
 
 # Grey for the original, then Okabe and Ito's colour-blind safe hues. Their blue is lightened for dark
-# pages, and their yellow darkened for light ones.
-PALETTE = ("#8b919a", "#2a7fc9", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#b3a61c")
+# pages, their yellow darkened for light ones, and their purple made bluer, since without green it looks like the grey.
+PALETTE = ("#8b919a", "#2a7fc9", "#e69f00", "#009e73", "#b478b4", "#d55e00", "#56b4e9", "#d2c35a")
 NEUTRAL = PALETTE[0]
 FAINT = "rgba(139, 145, 154, 0.45)"
 ACCENT = "#7c6bf0"  # for data that belongs to no variant

@@ -93,6 +93,8 @@ class ChatPanel(StudyPanel):
             row(styled(self._message, "grow"), self._go, self._halt, self._clear),
             self._status,
         )
+        if "chat" in study._latest:
+            self._guarded(self._show_latest)()
 
     @property
     def _last(self) -> Replies | None:

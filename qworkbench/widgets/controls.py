@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from typing import Any
+from urllib.parse import quote
 
 import ipywidgets as widgets
 
@@ -48,6 +49,8 @@ def button(label: str, tooltip: str, action: Action, *styles: str) -> widgets.Bu
 def field(kind: type, label: str, tooltip: str, on_change: Action | None = None, **settings: Any) -> Any:
     """An input of the given ipywidgets class, with its label above it (beside it, for a checkbox)."""
     made = styled(kind(description=label, tooltip=tooltip, **settings), "field")
+    # ipywidgets drops the tooltip of most inputs that have a label. A class carries it to access.js, which shows it.
+    styled(made, f"tip-{quote(tooltip)}")
     if on_change is not None:
         made.observe(lambda _: on_change(), "value")
     return made

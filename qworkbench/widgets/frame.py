@@ -9,11 +9,33 @@ import ipywidgets as widgets
 from qworkbench.plots.theme import PALETTE
 from qworkbench.study import Study
 from qworkbench.widgets import markup
+from qworkbench.widgets.access import Access
 from qworkbench.widgets.controls import discard, show, styled
+from qworkbench.widgets.sizing import fit_threads
+from qworkbench.widgets.worker import WORKER, is_blocking
+
+
+class _Drawing:
+    """A re-entrant lock. In the blocking mode, work that was queued under it is done once it is let go."""
+
+    def __init__(self) -> None:
+        self._lock, self._depth = threading.RLock(), 0
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self._depth += 1
+
+    def __exit__(self, *error: object) -> None:
+        self._depth -= 1
+        outermost = not self._depth
+        self._lock.release()
+        if outermost:
+            WORKER.catch_up()
+
 
 # Clicks, cells and the worker all redraw, each on its own thread. Whoever holds this lock must never
 # wait for a study's lock, because a study announces changes while it holds that.
-DRAWING = threading.RLock()
+DRAWING = _Drawing()
 
 _STYLE = (files("qworkbench.widgets") / "style.css").read_text(encoding="utf-8") + "".join(
     f".qw .qw-colour-{slot} {{ --qw-model: {colour}; }}" for slot, colour in enumerate(PALETTE)
@@ -22,6 +44,8 @@ _STYLE = (files("qworkbench.widgets") / "style.css").read_text(encoding="utf-8")
 
 class Frame(widgets.Box):
     def __init__(self, study: Study | None) -> None:
+        is_blocking()  # a wrong setting is named now, and not at the first click
+        fit_threads()
         super().__init__()
         self._study = study
         self._closed = False
@@ -48,7 +72,7 @@ class Frame(widgets.Box):
     def _fill(self, *children: widgets.Widget) -> None:
         style = widgets.HTML(f"<style>{_STYLE}</style>")
         show(style, False)
-        self.children = [style, *children]
+        self.children = [style, Access(), *children]
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: run this cell in Jupyter to use it>"

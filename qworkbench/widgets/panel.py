@@ -12,10 +12,12 @@ from typing import Any
 import ipywidgets as widgets
 
 from qworkbench.errors import Cancelled, QWorkbenchWarning, SettingError
+from qworkbench.recipe import Recipe
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import show, styled
 from qworkbench.widgets.frame import DRAWING, Frame
+from qworkbench.widgets.sizing import fit_defaults
 from qworkbench.widgets.status import Status
 from qworkbench.widgets.worker import WORKER, Task, Work
 
@@ -26,7 +28,7 @@ _OF_VIEWS = ("playground", "microscope", "gptq_step", "allocation", "selection")
 
 
 class Panel(Frame):
-    _step: str  # its name in the workbench's navigation
+    _step = ""  # its name in the workbench's navigation
     _title: str
     _lead: str
     _follows_views = False  # a slider announces many results a second, and most panels show none of them
@@ -71,7 +73,9 @@ class Panel(Frame):
         heading = widgets.HTML(markup.text(self._title, "title") + markup.text(self._lead, "lead"))
         self._fill(heading, *body, self._python)
         self._deaf = False
-        self._watch(self._study)
+        with DRAWING:
+            fit_defaults(self, self._step)
+            self._watch(self._study)
 
     def _watch(self, study: Study | None) -> None:
         self._unsubscribe()
@@ -181,5 +185,9 @@ class InnerPanel(StudyPanel):
 
 def call(function: str, *arguments: object, **keywords: object) -> str:
     """A line of Python. Keywords that are None are left out."""
-    given = [f"{name}={value!r}" for name, value in keywords.items() if value is not None]
-    return f"{function}({', '.join([*map(repr, arguments), *given])})"
+    given = [f"{name}={_written(value)}" for name, value in keywords.items() if value is not None]
+    return f"{function}({', '.join([*map(_written, arguments), *given])})"
+
+
+def _written(value: object) -> str:
+    return f"qw.{value!r}" if isinstance(value, Recipe) else repr(value)

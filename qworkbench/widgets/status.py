@@ -4,7 +4,7 @@ import ipywidgets as widgets
 
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import Action, button, show, styled
-from qworkbench.widgets.worker import Task
+from qworkbench.widgets.worker import Task, is_blocking
 
 
 class Status(widgets.Box):
@@ -33,4 +33,6 @@ class Status(widgets.Box):
             words = f"{event.task}: {int(event.done):,} of {event.total:,} {event.unit}"
             if (left := task.seconds_left) is not None:
                 words += f" · about {markup.duration(left)} left"
+        if stoppable and is_blocking():  # no click is heard until the work is done
+            words, stoppable = f"{words} · interrupt the kernel to stop", False
         self.say(markup.text(words, "doing") + markup.bar(fraction), stoppable=stoppable)

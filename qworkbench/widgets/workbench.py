@@ -18,6 +18,7 @@ from qworkbench.widgets.panel import Panel
 from qworkbench.widgets.perplexity import PerplexityPanel
 from qworkbench.widgets.quantize import QuantizePanel
 from qworkbench.widgets.save import SavePanel
+from qworkbench.widgets.sizing import describe_limits
 from qworkbench.widgets.speed import SpeedPanel
 
 STEPS: tuple[type[Panel], ...] = (
@@ -43,6 +44,7 @@ class Workbench(Frame):
         self._chooser = ModelPanel(study)
         super().__init__(None)
         self._current = 0
+        self._limits = describe_limits()
         self._subject = widgets.HTML()
         self._top = Anchor()
         self._tabs = [
@@ -62,7 +64,7 @@ class Workbench(Frame):
         with DRAWING:
             self._chooser._on_change = self._refresh
             self._refresh()
-            self._turn_to(0 if study is None else 1 if study.calibration is None else 2)
+            self._turn_to(STEPS.index(_first_step(study)))
 
     def _move(self, steps: int) -> None:
         self._turn_to(self._current + steps)
@@ -109,7 +111,16 @@ class Workbench(Frame):
 
     def _describe(self) -> str:
         if self._study is None:
-            return markup.hint("Quantize a language model, and see what that did to it.")
+            return self._limits + markup.hint("Quantize a language model, and see what that did to it.")
         summary = self._study.summary
         facts = (summary.name, summary.device, markup.count(len(self._study.variants), "variant"))
-        return "".join(map(markup.badge, facts))
+        return "".join(map(markup.badge, facts)) + self._limits
+
+
+def _first_step(study: Study | None) -> type[Panel]:
+    """A study that has results opens on them, and any other on the first thing that it lacks."""
+    if study is None:
+        return ModelPanel
+    if study._latest.get("layer_errors"):
+        return ErrorsPanel
+    return CalibratePanel if study.calibration is None else QuantizePanel

@@ -2,21 +2,36 @@
 
 A click only queues a task. Work that is a generator goes to the back of the queue at each `yield`, so a
 long job takes turns with short ones.
+
+Some hosts show no updates from a thread. In the blocking mode there is none: a click does the work itself.
 """
 
+import os
+import sys
 import threading
 import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
+from typing import cast
 
-from qworkbench.errors import Cancelled
+from qworkbench.errors import Cancelled, SettingError
 from qworkbench.progress import OnProgress, Progress
 
 Work = Callable[[OnProgress], Iterator[None] | None]
 
 # Jupyter drops messages past 1000 a second, the last one too, so progress is thinned out here.
 SECONDS_BETWEEN_UPDATES = 0.1
+BLOCKING = "QWORKBENCH_BLOCKING"
+
+
+def is_blocking() -> bool:
+    """Colab is such a host, so there it is on unless the variable turns it off."""
+    if asked := os.environ.get(BLOCKING, "").strip().lower():
+        if asked not in ("0", "1", "false", "true"):
+            raise SettingError(f"{BLOCKING} cannot be {asked!r}.", "Set it to 1 or 0.")
+        return asked in ("1", "true")
+    return "google.colab" in sys.modules
 
 
 class Task:
@@ -54,6 +69,9 @@ class Task:
             next(self._steps)
         except StopIteration:
             return False
+        except KeyboardInterrupt:  # it reaches work only in the blocking mode, where it stands in for Stop
+            self.error = Cancelled(f"{self.label} was stopped.")
+            return False
         except BaseException as error:  # whatever it is, the panel shows it and the thread lives on
             self.error = error
             return False
@@ -88,14 +106,21 @@ class Worker:
         self._changed = threading.Condition()
         self._working = False
         self._thread: threading.Thread | None = None
+        self.blocking = False  # as it was when work was last queued
 
     def submit(self, task: Task) -> None:
         with self._changed:
+            self.blocking = is_blocking()
             self._queue.append(task)
-            if self._thread is None:
+            if self._thread is None and not self.blocking:
                 self._thread = threading.Thread(target=self._serve, name="qworkbench", daemon=True)
                 self._thread.start()
             self._changed.notify_all()
+
+    def catch_up(self) -> None:
+        """In the blocking mode, do all that is queued, on this thread. From inside some work, it does nothing."""
+        while task := self._take(lambda: self.blocking, timeout=0):
+            self._take_turn(task)
 
     def stop(self, task: Task) -> None:
         """A waiting task ends now. A running one ends when it next reports progress."""
@@ -115,23 +140,28 @@ class Worker:
 
     def _serve(self) -> None:
         while True:
-            self._take_turn()
+            self._take_turn(cast(Task, self._take(lambda: not self.blocking, timeout=None)))
 
-    def _take_turn(self) -> None:
+    def _take(self, is_ours: Callable[[], bool], timeout: float | None) -> Task | None:
         with self._changed:
-            self._changed.wait_for(lambda: self._queue)
-            task, self._working = self._queue.popleft(), True
-        more = task.advance()
-        if not more:
-            try:
+            if not self._changed.wait_for(lambda: is_ours() and self._queue and not self._working, timeout):
+                return None
+            self._working = True
+            return self._queue.popleft()
+
+    def _take_turn(self, task: Task) -> None:
+        more = False
+        try:
+            if not (more := task.advance()):
                 task.end()
-            except Exception:  # the panel could not even show an error; other panels still need this thread
-                traceback.print_exc()
-        with self._changed:
-            if more:
-                self._queue.append(task)
-            self._working = False
-            self._changed.notify_all()
+        except Exception:  # the panel could not even show an error; other panels still need this thread
+            traceback.print_exc()
+        finally:
+            with self._changed:
+                if more:
+                    self._queue.append(task)
+                self._working = False
+                self._changed.notify_all()
 
 
 WORKER = Worker()

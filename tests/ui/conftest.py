@@ -11,6 +11,8 @@ import psutil
 import pytest
 
 import qworkbench as qw
+from qworkbench.models import devices
+from qworkbench.widgets.worker import BLOCKING
 from tests.support import unavailable
 from tests.ui.driving import PATIENCE, settle
 
@@ -22,6 +24,14 @@ CHROMIUM_FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
+
+
+@pytest.fixture(autouse=True)
+def no_container(monkeypatch, tmp_path):
+    """The widgets have their usual defaults and their thread, wherever the tests run."""
+    monkeypatch.setattr(devices, "CGROUP", tmp_path)
+    for variable in ("MEM_LIMIT", "CPU_LIMIT", BLOCKING):
+        monkeypatch.delenv(variable, raising=False)
 
 
 @pytest.fixture
@@ -79,7 +89,7 @@ def serve(tmp_path):
 
 
 @contextmanager
-def served(folder, app, threads=1):
+def served(folder, app, threads=1, python=(sys.executable,)):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -99,7 +109,7 @@ def served(folder, app, threads=1):
     log = folder / ".server.log"
     with log.open("w") as output:
         server = subprocess.Popen(
-            [sys.executable, "-c", script],
+            [*python, "-c", script],
             cwd=folder,
             env=environment,
             stdin=subprocess.DEVNULL,

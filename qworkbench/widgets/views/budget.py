@@ -1,5 +1,6 @@
 """What fits my memory? Spend a budget of bits, and see every variant's quality against its size."""
 
+from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
@@ -13,6 +14,8 @@ from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, field, row, set_style, show, styled
 from qworkbench.widgets.views.view import Board, Call, View
+
+PLAIN = "rtn"  # offered beside the named recipes, as it takes seconds
 
 
 class BudgetPanel(View):
@@ -42,7 +45,7 @@ class BudgetPanel(View):
             "Recipe",
             "How the layers are then solved",
             changed,
-            options=list(NAMED_RECIPES),
+            options=[*NAMED_RECIPES, PLAIN],
             value="default",
         )
         self._pin_at = field(
@@ -75,19 +78,27 @@ class BudgetPanel(View):
             self._pinning,
             self._frontier,
         )
+        self._guarded(self._take_up)()
+
+    def _take_up(self) -> None:
+        """Start from the study's last allocation, so that the controls describe the map."""
+        if allocation := self._latest("allocation"):
+            self._target.value = allocation.target_bits
+            if allocation.recipe.method == PLAIN:
+                self._recipe.value = PLAIN
         self._show_calls(self._allocation())
 
     def _read(self) -> Recipe:
         structure = self._study._structure
         settings: dict[str, Any] = {"overrides": {short_name(n, structure): {"bits": b} for n, b in self._pins.items()}}
         settings |= {"fused_alike": True} if self._alike.value else {}
-        return Recipe.named(self._recipe.value, target_bits=round(self._target.value, 2), **settings)
+        make = (
+            partial(Recipe, method=PLAIN) if self._recipe.value == PLAIN else partial(Recipe.named, self._recipe.value)
+        )
+        return make(target_bits=round(self._target.value, 2), **settings)
 
     def _allocation(self) -> Call:
         return Call("allocate", (self._read(),))
-
-    def _show_python(self, *lines: str) -> None:
-        super()._show_python(*(line.replace("(Recipe(", "(qw.Recipe(") for line in lines))
 
     def _wanted(self) -> Call | None:
         return self._allocation() if self._started else None
