@@ -1,4 +1,4 @@
-"""Open the workbench notebook in JupyterLab, or as an app in Voilà."""
+"""Give the user copies of the notebooks, and open the workbench in JupyterLab or as an app in Voilà."""
 
 import os
 import shutil
@@ -15,6 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from qworkbench.errors import QWorkbenchError, SettingError
+from qworkbench.files import expanded
 
 NOTEBOOK = "workbench.ipynb"
 
@@ -34,20 +35,31 @@ def launch(app: bool = False, extra_args: Sequence[str] = ()) -> int:
 
 
 def copy_notebook(folder: Path) -> Path:
-    """The user's own copy of the notebook. One that exists is left alone, since it may hold their edits."""
-    copy = folder / NOTEBOOK
-    if copy.is_file():
-        return copy
-    source = _packaged_notebooks() / NOTEBOOK
+    _copy(_packaged_notebooks() / NOTEBOOK, folder / NOTEBOOK)
+    return folder / NOTEBOOK
+
+
+def copy_lessons(folder: Path, solutions: bool) -> dict[Path, bool]:
+    """Each file's place in the folder, and whether it is new there."""
+    packaged = _packaged_notebooks()
+    sources = [*packaged.glob("[0-9][0-9]-*.ipynb"), *(packaged.glob("solutions/*.py") if solutions else ())]
+    copies = {expanded(folder) / source.relative_to(packaged): source for source in sorted(sources)}
+    return {copy: _copy(source, copy) for copy, source in copies.items()}
+
+
+def _copy(source: Path, copy: Path) -> bool:
+    """A file that exists is left alone, since it may hold the user's edits. Returns whether it was made."""
     try:
+        if copy.is_file():
+            return False
+        copy.parent.mkdir(parents=True, exist_ok=True)
         with source.open("rb") as reader, copy.open("xb") as writer:
             shutil.copyfileobj(reader, writer)
     except OSError as error:
         raise SettingError(
-            f"The notebook cannot be copied to {copy}: {error.strerror}.",
-            "Run qworkbench in a folder that you can write to.",
+            f"{source.name} cannot be copied to {copy}: {error.strerror}.", "Use a folder that you can write to."
         ) from None
-    return copy
+    return True
 
 
 def _packaged_notebooks() -> Path:

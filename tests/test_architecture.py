@@ -8,7 +8,7 @@ PACKAGE = ROOT / "qworkbench"
 ROOMS = [
     ["__init__", "__main__"],
     ["cli"],
-    ["launch"],
+    ["launch", "lessons"],
     ["widgets"],
     ["compat"],
     ["plots"],

@@ -1,0 +1,3 @@
+def output_error(E, H):
+    # For each row e, |X e|² = eᵀ XᵀX e.
+    return ((E @ H) * E).sum()
