@@ -27,7 +27,7 @@ READ = [WRITTEN.index(output) for output in range(8)]
 
 class Awq(PackedFormat):
     name = "awq"
-    summary = "Packed in AutoAWQ's GEMM layout: 4-bit integers, alike in every layer"
+    summary = "AutoAWQ's GEMM layout: 4-bit integers, alike in every layer"
     bits = (BITS,)
     grids = ("int",)
     install = " gptqmodel"

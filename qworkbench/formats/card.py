@@ -12,7 +12,7 @@ def model_card(name: str, saved: Saved, provenance: Provenance, bits_per_weight:
     """`saved` says how the checkpoint is loaded by the name of its folder, and not by a path."""
     original = provenance.original
     front = {"pipeline_tag": "text-generation", "tags": ["qworkbench", saved.format]}
-    if original and re.fullmatch(r"[\w.-]+/[\w.-]+", original):
+    if original and re.fullmatch(r"[\w.-]+/[\w.-]+", str(original)):
         front |= {"base_model": original} | ({"base_model_relation": "quantized"} if saved.kind == "packed" else {})
     facts = {
         "Original": original and _code(original),

@@ -35,7 +35,7 @@ PATTERN_SECONDS = 1.0
 
 class CompressedTensors(PackedFormat):
     name = "compressed-tensors"
-    summary = "Packed: integers of any widths, FP8, NVFP4 or MXFP4, and 8-bit activations"
+    summary = "Integers of any widths, FP8, NVFP4 or MXFP4, and 8-bit activations"
     grids = ("int", "fp8", "nvfp4", "mxfp4")
     install = " compressed-tensors"
     markers = ("weight_packed", "weight_scale")

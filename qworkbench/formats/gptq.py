@@ -29,7 +29,7 @@ JOINED_NAMES = {"q_proj": "qkv_proj", "gate_proj": "gate_up_proj"}
 
 class Gptq(PackedFormat):
     name = "gptq"
-    summary = "Packed in the GPTQ layout: integers of 2, 3, 4 or 8 bits. It holds GPT-2"
+    summary = "The GPTQ layout: integers of 2, 3, 4 or 8 bits. It holds GPT-2"
     bits = (2, 3, 4, 8)
     grids = ("int",)
     install = " optimum gptqmodel"

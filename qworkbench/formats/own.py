@@ -34,7 +34,7 @@ SIMULATION = "simulation"  # the stem of the two files that say how the model ru
 
 class Own(PackedFormat):
     name = "qworkbench"
-    summary = "Packed in our own layout, which holds every variant. Only qworkbench reads it"
+    summary = "Our own layout, which holds every variant. Only qworkbench reads it"
     markers = ("codes",)
     stem = "qworkbench"
 

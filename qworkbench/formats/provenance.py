@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from qworkbench.errors import CheckpointError
+from qworkbench.errors import CheckpointError, QWorkbenchError
 from qworkbench.files import read_json
 from qworkbench.models.source import Source
 from qworkbench.recipe import Recipe
@@ -98,9 +98,21 @@ class Provenance:
                 )
             if of_file is not None and of_file not in record["files"]:
                 return cls()
-            facts = record["calibration"], record["made_with"], tuple(record["notices"]), record.get("quality")
+            # They go into the card of any later save, so they have to be what they seem.
+            if quality := record.get("quality"):
+                figures = {name: quality[name] for name in (*QUALITY_FIGURES, "original_perplexity")}
+                figures = {
+                    name: value if name == "kl_stderr" and value is None else float(value)
+                    for name, value in figures.items()
+                }
+                quality = figures | {"protocol": str(quality["protocol"])}
+            if used := record["calibration"]:
+                used = {**used, "text": str(used["text"]), "tokens": int(used["tokens"]), "hash": str(used["hash"])}
+            facts = used, dict(record["made_with"]), tuple(map(str, record["notices"])), quality
             return cls(record["original"], Recipe.open(recipe) if recipe else None, *facts)
-        except (KeyError, TypeError) as error:
+        except QWorkbenchError:
+            raise
+        except (KeyError, TypeError, ValueError) as error:
             raise CheckpointError(
                 f"{path} is damaged ({error!r}).", "Restore it, or delete it to load the weights without it."
             ) from error

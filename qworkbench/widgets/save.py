@@ -47,6 +47,7 @@ class SavePanel(StudyPanel):
         self._overwrite = field(widgets.Checkbox, "Overwrite", "Replace a checkpoint that is there", self._redraw)
         self._go = button("Save checkpoint", "Write it, reload it and check it", self._guarded(self._save), "primary")
         self._about = widgets.HTML()
+        self._verdicts = widgets.HTML()
         self._usage = widgets.HTML()
         self._overview = widgets.HTML()
         menus = [styled(menu, "medium") for menu in (self._variant, self._format)]
@@ -54,6 +55,7 @@ class SavePanel(StudyPanel):
             self._overview,
             row(*menus, styled(self._folder, "grow"), self._overwrite, self._go),
             self._about,
+            self._verdicts,
             self._status,
             self._usage,
         )
@@ -114,16 +116,14 @@ class SavePanel(StudyPanel):
         format, cargo = FORMATS[name], cargo_of(variant._loaded)
         conflicts, kind = format.conflicts(cargo), saved_kind(variant._provenance, format, cargo)
         self._go.disabled = self._busy or bool(conflicts)
-        about = markup.badge(kind) + markup.hint(_UNROUNDED.get(kind, format.summary))
+        self._about.value = markup.badge(kind) + markup.hint(_UNROUNDED.get(kind, format.summary))
         if conflicts:
-            about += markup.notices(conflicts, "error")
+            self._verdicts.value = markup.notices(conflicts, "error")
         else:
-            about += _verdicts(format, cargo)
-            # The tiles have said what keeps a runtime from reading it.
+            # The badge has said what kind it is, and the tiles say what keeps a runtime from reading it.
             said = format.cautions(cargo) if cargo.has_packed_embeddings else ()
-            notices = format_notices(variant._loaded, variant._provenance, format, cargo)
-            about += markup.notices(notice for notice in notices if notice not in said and kind not in _UNROUNDED)
-        self._about.value = about
+            notices = [] if kind in _UNROUNDED else format_notices(variant._loaded, variant._provenance, format, cargo)
+            self._verdicts.value = _verdicts(format, cargo) + markup.notices(n for n in notices if n not in said)
         self._usage.value = markup.code(format.usage(self._destination, cargo), "To load it elsewhere")
         show(self._usage, not conflicts)
         self._overview.value = _overview(variants, self._study._colours)

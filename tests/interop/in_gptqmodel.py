@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")  # on two cores it picks one, and then refuses to start
+os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # compiling would take minutes
 
 import torch
 from gptqmodel import BACKEND, GPTQModel, QuantizeConfig

@@ -16,7 +16,7 @@ GGUF_FILE = "model.gguf"
 
 class Gguf(Format):
     name = "gguf"
-    summary = "Packed in one GGUF file, with its tokenizer and chat template"
+    summary = "One GGUF file, with its tokenizer and chat template"
     kind = "packed"
     bits = (4, 5, 8)
     grids = ("int", *TYPES)
