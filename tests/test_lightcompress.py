@@ -155,6 +155,8 @@ def test_whatever_is_ignored_is_named(write):
         ({"method": "HQQ", "weight": W8}, "symmetric: False"),
         ({"method": "GPTQ", "special": {"owq": True, "n_outs": [1]}}, "Give 7 counts"),
         ({"method": "GPTQ", "sections": {"save": {"save_vllm": True}}}, "save_vllm: .*static_groups: True"),
+        ({"weight": W4 | {"round_zp": False}, "sections": {"save": {"save_sgl": True}}}, "save_sgl: .*fractional"),
+        ({"act": A8 | {"bit": 6}, "sections": {"save": {"save_vllm": True}}}, "save_vllm: .*cannot hold activations"),
         ({"weight": W8, "sections": {"save": {"save_autoawq": True}}}, "save_autoawq: awq holds only 4 bits"),
         ({"method": "OmniQuant", "special": {"search_clip_init": True, "load_clip": True, "clip_path": "."}}, "pickle"),
         ({"mix_bits": {"a": {"layer_name": ["dwn_proj"], "weight": W8}}}, "Did you mean 'down_proj'"),

@@ -20,7 +20,7 @@ from qworkbench.models.source import Source
 from qworkbench.pipeline.findings import findings_bytes
 from qworkbench.progress import OnProgress
 from qworkbench.recipe import Recipe
-from qworkbench.recipe.options import grid_options, rounding_options
+from qworkbench.recipe.options import rounding_options
 from qworkbench.results.plan import Plan
 from qworkbench.study import Study
 from qworkbench.variant import Variant
@@ -101,7 +101,7 @@ class Run:
         for switch in self.config.saves:
             if (format := SWITCHES[switch][1]) not in (None, "dense"):
                 own = [each for each in self.study.plan(recipe, format=format).conflicts if each not in plan.conflicts]
-                yield from (f"{switch}: {conflict}" for conflict in own or _unheld(recipe, str(format)))
+                yield from (f"{switch}: {conflict}" for conflict in [*_unheld(recipe, str(format))] or own)
 
 
 def count_batches(study: Study) -> int | None:
@@ -114,17 +114,11 @@ def check_complete(config: Config) -> None:
 
 
 def _unheld(recipe: Recipe, format: str) -> Iterator[str]:
-    """The conflicts of a standard format with the finer settings, in LightCompress's words."""
-    options = [grid_options(layer["grid_options"]) for layer in recipe._kinds_of_layer]
-    reasons = {
-        f"{' or '.join(recipe._unpackable)}. Use save_fake": recipe._unpackable,
-        "groups that follow actorder. Set static_groups: True": recipe._scatters and format != "gptq",
-        "fractional zero points. Use save_fake": any(each.float_zeros or each.fit == "hqq" for each in options),
-        "these activations. Use save_quant": any(
-            text not in ("int8", "fp8") or format != "compressed-tensors" for text in recipe._activations
-        ),
-    }
-    return (f"{format} cannot hold {reason}." for reason, applies in reasons.items() if applies)
+    """Two conflicts that have their own remedy in a config."""
+    for reason in recipe._unpackable:
+        yield f"{format} cannot hold {reason}. Use save_fake."
+    if recipe._scatters and format != "gptq":
+        yield f"{format} cannot hold groups that follow actorder. Set static_groups: True."
 
 
 def _left_out(switch: str, recipe: Recipe) -> list[str]:
