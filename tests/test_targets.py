@@ -112,8 +112,26 @@ def test_s5_the_model_card_has_the_recipe_and_the_measured_quality(study, tmp_pa
         assert not (folder / "README.md.kept").exists()
 
 
+@pytest.mark.parametrize(("target", "runtime"), [("--format=gguf", "llama.cpp"), ("--runtime=vllm", "vLLM")])
+def test_the_command_line_spends_a_budget_within_the_target(run, tiny_folder, target, runtime):
+    flags = ["--method", "rtn", "--target-bits", 7, "--samples", 2, "--card-windows", 0, "--json"]
+    report = json.loads(run("quantize", tiny_folder, "--out", "out", target, *flags).out)
+    assert runtime in report["runs_in"] and 6.5 < report["bits_per_weight"] <= 7
+
+
 def test_the_command_line_chooses_ggufs_own_grid_and_measures_for_the_card(run, tiny_folder, tmp_path):
     flags = ["--method", "rtn", "--asymmetric", "--runtime", "llama.cpp", "--json"]
     report = json.loads(run("quantize", tiny_folder, "--out", "out", *flags).out)
     assert (report["format"], report["recipe"]["grid"], report["recipe"]["embedding_bits"]) == ("gguf", "q4_1", 8)
     assert "| This one |" in (tmp_path / "out" / "README.md").read_text()
+
+
+def test_the_save_panel_says_where_each_variant_runs(study):
+    study.quantize(qw.Recipe(method="rtn", embedding_bits=8, bits=3))
+    panel = qw.widgets.SavePanel(study)
+    assert "only as dense" in panel._overview.value and panel._verdicts.value.count("✕ No") == 3
+    study.quantize(qw.Recipe(method="rtn"), name="plain")
+    panel._variant.value = "plain"
+    panel._refresh()
+    assert "compressed-tensors, gptq, awq" in panel._overview.value and panel._verdicts.value.count("✕ No") == 1
+    panel.close()

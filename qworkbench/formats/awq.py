@@ -12,7 +12,7 @@ from torch import Tensor
 from qworkbench.errors import some
 from qworkbench.formats.cargo import Cargo
 from qworkbench.formats.format import PackedFormat, unscattered
-from qworkbench.formats.gptq import half_scales, integer_grid
+from qworkbench.formats.gptq import float_rules, half_scales, integer_grid
 from qworkbench.models.structure import Layer
 from qworkbench.quant.activations import Rounding
 from qworkbench.quant.grid import QuantizedWeight
@@ -61,6 +61,8 @@ class Awq(PackedFormat):
             "zero_point": True,  # they are always stored; a symmetric grid's are all 8
             "version": "gemm",
             "modules_to_not_convert": list(cargo.floats),
+            # GPTQModel passes over that list, and would leave those layers without their weights.
+            **({"dynamic": rules} if (rules := float_rules(cargo)) else {}),
         }
 
     def encode(self, weight: QuantizedWeight, rounding: Rounding | None = None) -> dict[str, Tensor]:

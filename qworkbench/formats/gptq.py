@@ -67,7 +67,7 @@ class Gptq(PackedFormat):
     def config(self, cargo: Cargo) -> dict[str, Any]:
         contents = {layer: replace(scheme, scattered=False) for layer, scheme in cargo.layers.items()}
         usual = Counter(contents.values()).most_common(1)[0][0]
-        dynamic: dict[str, Any] = {f"-:{_pattern(name)}": {} for name in cargo.floats if name != "lm_head"}
+        dynamic = float_rules(cargo)
         dynamic |= {f"+:{_pattern(layer.name)}": _settings(s) for layer, s in contents.items() if s != usual}
         return {
             "quant_method": self.name,
@@ -114,6 +114,11 @@ class Gptq(PackedFormat):
         grid = integer_grid(bits, None if per_channel else size, scales[:, parts], zeros[:, parts], config.get("sym"))
         codes = unpack(words.T, bits, layer.inputs)
         return QuantizedWeight.reordered(codes, grid, order)
+
+
+def float_rules(cargo: Cargo) -> dict[str, Any]:
+    """The entries of `dynamic` that tell GPTQModel which layers are not packed."""
+    return {f"-:{_pattern(name)}": {} for name in cargo.floats if name != "lm_head"}
 
 
 def half_scales(grid: Grid) -> Tensor:

@@ -78,7 +78,7 @@ def _budget_plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amoun
         try:
             # What is said of the layers' widths comes from the plan above, since these are only stand-ins.
             sized = _plan(spend(asked, loaded, structure, None), loaded, structure, amount, Target(target.format))
-            plan = sized if target.runtime is None else replace(sized, format=plan.format, runs_in=plan.runs_in)
+            plan = replace(sized, format=plan.format, runs_in=plan.runs_in)
         except SettingError as error:
             conflicts.append(str(error))
     held = widths_for(find_format(plan.format), target)
