@@ -90,7 +90,7 @@ def test_what_gguf_is_not_written_for_is_a_conflict():
         ({"grid": "q4_0"}, ("transformers", "llama.cpp")),
         ({"bits": 8, "activations": "int8+asymmetric"}, ()),
         ({"bits": 8, "activations": "int8+centred"}, ()),
-        ({"grid_options": "down=32"}, ("transformers", "vLLM")),
+        ({"grid_options": "down=32", "group_size": "channel"}, ("transformers", "vLLM")),
     ],
     ids=str,
 )
