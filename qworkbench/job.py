@@ -2,15 +2,18 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
-from qworkbench.errors import Cancelled, SettingError, warn
+from qworkbench.errors import Cancelled, SettingError, some, warn
 from qworkbench.formats.provenance import Provenance
 from qworkbench.measure.layer_errors import ErrorMeter
 from qworkbench.models.devices import explaining_memory_errors
 from qworkbench.models.loaded import LoadedModel
+from qworkbench.models.mapped import scratch_folder
+from qworkbench.models.seats import is_streamed
 from qworkbench.models.structure import Structure
 from qworkbench.pipeline.memory import remedy
 from qworkbench.pipeline.walk import Walk
@@ -44,6 +47,7 @@ class Job:
         on_finish: Callable[[Variant], Variant],
         spend: Callable[[OnProgress], Plan] | None = None,
         solver: OwnSolver | None = None,
+        work_dir: Path | None = None,
     ) -> None:
         self.name = name
         self.plan = plan
@@ -61,6 +65,10 @@ class Job:
         self._lock = lock
         self._on_finish = on_finish
         self._solver = solver
+        # A model that has to be streamed takes long, so its work is kept unasked. A function cannot be hashed.
+        self._keeps_work = work_dir is not None
+        self._work_dir = work_dir or (scratch_folder() if is_streamed(original.model) and not solver else None)
+        self._resumed = 0
         self._cancel = threading.Event()
         self._spend = spend  # for a budget: it does the work that turns `plan` into one with every layer's width
         self._walk: Walk | None = None if spend else self._new_walk()
@@ -69,9 +77,9 @@ class Job:
     @property
     def seconds_left(self) -> float | None:
         """Estimated from the blocks so far; None before the first."""
-        if not self.blocks_done:
+        if (solved := self.blocks_done - self._resumed) <= 0:
             return None
-        return (self.seconds - self._preparing_seconds) / self.blocks_done * (self.blocks - self.blocks_done)
+        return (self.seconds - self._preparing_seconds) / solved * (self.blocks - self.blocks_done)
 
     def step(self, *, progress: OnProgress | None = None) -> bool:
         """Quantize the next block. Returns whether any is left."""
@@ -130,7 +138,8 @@ class Job:
             if not self.blocks_done:
                 self._meter = None  # one that is older than this has not seen the embeddings quantized
                 walk.prepare(checked)
-                self._preparing_seconds = time.perf_counter() - started
+                self._preparing_seconds, self._resumed = time.perf_counter() - started, walk.resumed
+                warn(self._resuming_notices(walk))
             tick(0)
             walk.quantize_block(self.blocks_done, tick)
         self.seconds += time.perf_counter() - started
@@ -144,12 +153,21 @@ class Job:
         self.variant = self._on_finish(Variant(self.name, walk.loaded, provenance))
         self.name = self.variant.name
         self.state, self._walk = "finished", None
+        if walk.journal and not self._keeps_work:
+            walk.journal.discard()
         warn(walk.notices)
+
+    def _resuming_notices(self, walk: Walk) -> Iterator[str]:
+        if walk.journal and walk.resumed:
+            yield f"{walk.resumed} of {self.blocks} blocks were finished already, in {walk.journal.folder}."
+        elif walk.journal and walk.journal.others:
+            names = some([folder.name for folder in walk.journal.others])
+            yield f"{self._work_dir} holds work on another model, recipe or text, which is not used: {names}."
 
     def _new_walk(self) -> Walk:
         calibration = self._calibration if self.plan.recipe._calibrated else None
         with explaining_memory_errors("Remove some variants, or leave 'quarot' out."):
-            return Walk(self._original, self._structure, self.plan, calibration, self._solver)
+            return Walk(self._original, self._structure, self.plan, calibration, self._solver, self._work_dir)
 
     def _check_alive(self) -> None:
         if self.state == "cancelled":

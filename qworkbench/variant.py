@@ -74,6 +74,12 @@ class Variant(Shown):
         return bits_per_weight(self.model) or float(torch.finfo(self._loaded.stored_dtype).bits)
 
     @property
+    def share(self) -> float:
+        """The fraction of the model's parameters that is packed."""
+        packed = sum(layer.out_features * layer.in_features for layer in packed_layers(self.model).values())
+        return packed / (packed + sum(p.numel() for p in self.model.parameters()) + half_bytes(self.model) // 2)
+
+    @property
     def bytes(self) -> int:
         """The whole model's tensors as a checkpoint holds them, embeddings included."""
         packed = sum(layer.stored_bits for layer in packed_layers(self.model).values()) // 8
@@ -122,6 +128,8 @@ class Variant(Shown):
             ("variant", f"{self.name} ({self.kind})"),
             ("size", f"{size(self.bytes)}, {self.bits_per_weight:.2f} bits per weight"),
         ]
+        if self.share:
+            rows.append(("parameters", f"{self.share:.0%} quantized"))
         if self.recipe:
             rows.append(("recipe", repr(self.recipe)))
         return Table((), rows, self.notices)

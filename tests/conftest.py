@@ -24,6 +24,14 @@ def no_wikitext(monkeypatch):
     monkeypatch.setattr(wikitext, "hf_hub_download", offline)
 
 
+@pytest.fixture(autouse=True)
+def scratch(monkeypatch, tmp_path_factory):
+    """What does not fit in memory goes here, and not into the user's cache."""
+    folder = tmp_path_factory.mktemp("scratch")
+    monkeypatch.setenv("QWORKBENCH_SCRATCH", str(folder))
+    return folder
+
+
 @pytest.fixture
 def wikitext_folder(monkeypatch):
     if not WIKITEXT or not Path(WIKITEXT).is_dir():

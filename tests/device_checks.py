@@ -1,14 +1,18 @@
 """The whole pipeline on one device, checked against the CPU. Run on real GPUs and on the simulated one."""
 
+import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import qworkbench as qw
+from qworkbench.pipeline import memory
 from qworkbench.results.report import TITLES
-from tests.support import logits, random_ids, study_of, use_every_measure
+from tests.support import assert_same_weights, logits, random_ids, study_of, use_every_measure
+from tests.tiny import save_tiny
 
 STACKS = [
     {"method": "guided", "own_tokens": 8, "head_bits": 8},
@@ -64,6 +68,37 @@ def whole_pipeline(device, family, folder):
     assert study.perplexity(visitor, windows=4)[visitor.name].kl == pytest.approx(scores[variant.name].kl, rel=0.05)
 
 
+def beyond_one_device(device, folder):
+    """Streamed to the device from files; and with one block there, and the rest of the model on the CPU."""
+    model = save_tiny(Path(folder) / "model", num_hidden_layers=3)
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"attn_implementation": "eager"}))
+    spread = {"": "cpu", "model.layers.1": device, "model.layers.2": "disk"}
+    kls = []
+    for index, options in enumerate([{"device": "cpu"}, {"device": device, "stream": True}, {"device_map": spread}]):
+        study = qw.Study(model, **options)
+        study.calibrate("builtin", samples=8, seq_len=64)
+        variant = study.quantize(qw.Recipe(method="awq+gptq", bits=8, skip="o_proj"))
+        homes = [{t.device.type for t in block.state_dict().values()} for block in variant.model.model.layers]
+        assert homes == [{"cpu"}, {torch.device(device).type if "device_map" in options else "cpu"}, {"cpu"}]
+        kls.append(study.perplexity(windows=2)[variant.name].kl)
+        assert study.layer_errors()[variant.name].stream[-1] < 0.05 and study.chat("Hello", max_new_tokens=2)
+        assert study.microscope(layer="layers.1.mlp.up_proj", methods=["rtn"])
+        reloaded = qw.load(variant.save(Path(folder) / f"spread-{index}").path, device="cpu")
+        torch.testing.assert_close(logits(reloaded.model), logits(variant.model), rtol=0, atol=0.01)
+    assert kls == pytest.approx([kls[0]] * 3, rel=0.3)
+
+    # A model that its owner has spread stays so. Its errors can be traced, and its activations can wait on the host.
+    study = qw.Study(model, device_map={"": "cpu", "model.layers.1": device})
+    assert study.summary.other_devices == (str(torch.zeros(1, device=device).device),)
+    assert study.sensitivity(study.quantize(qw.Recipe(method="guided", max_tokens=256))).estimate
+    study = study_of(device=device, attn_implementation="eager")
+    expected = study.quantize()
+    with mock.patch.object(memory, "room", return_value=study.plan().memory - 1):
+        assert study.plan().activations == "host"
+        assert_same_weights(study.quantize(), expected)
+
+
 if __name__ == "__main__":
     from tests.simulated_device import DEVICE
 
@@ -75,3 +110,4 @@ if __name__ == "__main__":
     for name in sys.argv[2:]:
         whole_pipeline(str(DEVICE), name, sys.argv[1])
         print("passed", name)
+    beyond_one_device(str(DEVICE), sys.argv[1])

@@ -76,7 +76,7 @@ def decoded_logits(decoder, ids, prompt_length):
     return torch.cat(found).float().cpu()
 
 
-def use_every_measure(study, variant):
+def use_every_measure(study, variant, part="0.mlp"):
     """Leave a result of each kind in the study, and a vote."""
     study.activations(1)
     study.layer_errors(variant)
@@ -89,7 +89,7 @@ def use_every_measure(study, variant):
     study.gptq_step(columns=3)
     study.calibration_curve()
     study.allocate(qw.Recipe(method="rtn", target_bits=4))
-    study.sensitivity(variant, measure="0.mlp", windows=1)
+    study.sensitivity(variant, measure=part, windows=1)
     study.tokens("A <b>class</b> is =1+1", variant)
     study.blame()
     study.repair(1)

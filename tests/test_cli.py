@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import qworkbench as qw
-from tests.support import assert_same_weights, random_ids
+from tests.support import assert_same_weights, python, random_ids
 from tests.tiny import save_tiny
 
 
@@ -122,3 +122,16 @@ def test_a_mistake_exits_with_2_before_any_work(run, tiny_folder, tmp_path, flag
     output = run("quantize", tiny_folder, "--out", "out", *flags, "--json", status=2)
     assert message in output.err and "Traceback" not in output.err and "Quantizing" not in output.err
     assert output.out == "" and not list(tmp_path.iterdir())
+
+
+def test_help_does_not_wait_for_torch():
+    python("-c", "import sys, qworkbench.cli; assert 'torch' not in sys.modules")
+
+
+def test_every_command_that_reads_a_checkpoint_takes_a_gguf_file(run, tiny_folder):
+    run("quantize", tiny_folder, "--out", "out", "--method", "rtn", "--format", "gguf", "--card-windows", 0)
+    scores = json.loads(run("perplexity", "out/model.gguf", "--against", tiny_folder, "--windows", 1, "--json").out)
+    assert 0 < scores["kl"] < 0.1
+    assert json.loads(run("chat", "out", "--prompt", "Hi", "--max-new-tokens", 2, "--json").out)["replies"]
+    assert json.loads(run("bench", "out/model.gguf", "--pairs", "4-2", "--trials", 1, "--json").out)["rows"]
+    assert "128" in run("bench", "out", "--pairs", "200-2", status=2).err

@@ -4,7 +4,7 @@ import torch
 import qworkbench as qw
 from qworkbench.models import devices
 from qworkbench.models.devices import free_memory, pick_device, place
-from tests.device_checks import whole_pipeline
+from tests.device_checks import beyond_one_device, whole_pipeline
 from tests.support import python, study_of
 from tests.tiny import FAMILIES, tiny_model
 
@@ -22,6 +22,12 @@ def test_the_whole_pipeline_runs_on_the_simulated_device(tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_whole_pipeline_runs_on_the_gpu(family, tmp_path):
     whole_pipeline(str(GPU), family, tmp_path)
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_a_model_is_streamed_to_the_gpu_or_partly_held_there(tmp_path):
+    beyond_one_device(str(GPU), tmp_path)
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 @pytest.mark.parametrize(
     "page",
-    [ROOT / "README.md", ROOT / "docs" / "python.md", ROOT / "docs" / "diagnosing.md"],
+    [ROOT / "README.md", ROOT / "docs" / "python.md", ROOT / "docs" / "diagnosing.md", ROOT / "docs" / "models.md"],
     ids=lambda page: page.name,
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):

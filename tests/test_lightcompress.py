@@ -294,3 +294,16 @@ def test_each_preproc_draws_samples_in_its_own_way(study):
     assert 1 < len(joined) < 12 and all("of a few" in study.tokenizer.decode(window) for window in joined)
     with pytest.warns(qw.errors.QWorkbenchWarning, match="give 0 of 5 samples"):
         assert [len(window) for window in drawn("general", short)] == [32] * 5
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_a_model_that_is_streamed_scores_the_same(family, write, go, tmp_path):
+    def scores(stream):
+        sections = {"eval": {"eval_pos": ["transformed", "fake_quant"], "inference_per_block": stream}}
+        path = write(
+            "Awq", sections=sections | {"save": {"save_trans": True, "save_fake": True}}, special={"weight_clip": True}
+        )
+        return [row["kl"] for row in go(path, "--out", f"out-{stream}", model=model)["evaluations"]]
+
+    model = save_tiny(tmp_path / "model", family)
+    assert scores(True) == pytest.approx(scores(False), rel=0.02)

@@ -1,7 +1,7 @@
 import pytest
 
 import qworkbench as qw
-from qworkbench.pipeline import plan as plan_module
+from qworkbench.pipeline import memory
 from qworkbench.recipe import Scheme
 from tests.support import study_of
 
@@ -77,6 +77,15 @@ def test_gpt2_is_planned_for_the_layout_that_holds_it():
 def test_r1_too_little_memory_fails_early_with_advice(study, monkeypatch):
     small = study.plan().memory
     study.calibrate("builtin", samples=64)
-    monkeypatch.setattr(plan_module, "free_memory", lambda device: small)
+    monkeypatch.setattr(memory, "room", lambda *args: small // 4)
     with pytest.raises(qw.QWorkbenchError, match="fewer or shorter samples"):
         study.start()
+
+
+def test_groups_that_follow_the_order_of_solving_are_foreseen(study):
+    recipe = qw.Recipe(method="gptq", group_size=32, static_groups=False)
+    assert "scattered" in study.plan(recipe, format="awq").conflicts[0]
+    assert study.plan(recipe).format == "gptq"
+    variant = study.quantize(recipe)
+    detail = study.layer_detail(variant, "layers.0.mlp.up_proj")
+    assert set(detail.rounded_group.round(5)) <= set(detail.group_levels.round(5))

@@ -6,9 +6,9 @@ from transformers import AutoModelForCausalLM
 
 import qworkbench as qw
 from qworkbench.formats.compressed_tensors import READ_BY_TRANSFORMERS
-from qworkbench.models.hooks import input_of
-from qworkbench.models.shell import Shell, moved
-from qworkbench.models.structure import find_structure
+from qworkbench.models.finding import find_structure
+from qworkbench.models.hooks import input_of, moved
+from qworkbench.models.shell import Shell
 from qworkbench.pipeline.replay import Replay
 from qworkbench.pipeline.store import Store
 from qworkbench.runtime.packed_linear import packed_layers
@@ -115,15 +115,3 @@ def test_a_model_that_reads_ahead_is_refused():
 def test_l4_nested_arguments_move_to_the_device():
     nested = moved({"rope": [(torch.ones(1), torch.ones(1))], "flag": None}, torch.device("meta"))
     assert all(table.is_meta for table in nested["rope"][0]) and nested["flag"] is None
-
-
-def test_m3_experts_are_never_left_in_float_without_a_word(tmp_path):
-    study = study_of("mixtral", num_local_experts=4)
-    with pytest.raises(qw.QWorkbenchError, match=r"model\.layers\.0\.mlp\.experts.* cannot be quantized"):
-        study.quantize()
-    plan = study.plan(study.plan().suggestion)
-    assert not plan.conflicts and "model.layers.1.mlp.experts" in plan.skipped
-    assert plan.share == pytest.approx(2 * 64 * 192 / study.model.num_parameters())
-    variant = study.quantize(plan.recipe)
-    stock = AutoModelForCausalLM.from_pretrained(variant.save(tmp_path / "out").path)
-    torch.testing.assert_close(logits(stock), plain_logits(variant.model))

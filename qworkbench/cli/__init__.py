@@ -40,7 +40,8 @@ def app(port: Port = None, browser: Browser = True) -> None:
 
 
 # Each module here that has a function of its own name is a subcommand. It may give click some SETTINGS.
-for found in iter_modules(__path__):
+# One that needs the engine as it is imported has an underscore before its name, and is passed over.
+for found in (each for each in iter_modules(__path__) if not each.name.startswith("_")):
     module = import_module(f"{__name__}.{found.name}")
     if hasattr(module, found.name):
         commands.command(**getattr(module, "SETTINGS", {}))(getattr(module, found.name))

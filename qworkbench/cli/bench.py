@@ -47,7 +47,6 @@ def bench(
     """Measure first-token latency, decoding rate, load time and peak memory."""
     from qworkbench.compat.all_in_one import DEFAULTS, Config, check_csv
     from qworkbench.measure.speed import Schedule
-    from qworkbench.models.source import Source
     from qworkbench.variant import load
 
     csv = csv and expanded(csv)
@@ -91,11 +90,10 @@ def bench(
             raise SettingError(f"{config.path} excludes every run.", "Exclude fewer.")
     # Whatever would stop a later model should stop us now. It also keeps imports out of the first one's load time.
     for entrant in entrants:
-        source = Source.at(entrant.where, trust_remote_code)
-        if config and getattr(source.config, "quantization_config", None):
+        quantized, context = _look_at(entrant.where, trust_remote_code)
+        if config and quantized:
             raise SettingError(f"{entrant.name} is quantized already.", "Time it without the config.")
-        text_config = source.skeleton().config.get_text_config()
-        Schedule(entrant.workloads).check(entrant.name, getattr(text_config, "max_position_embeddings", None))
+        Schedule(entrant.workloads).check(entrant.name, context)
         if entrant.csv:
             check_csv(entrant.csv)
     notices = config.notices if config else ()
@@ -111,6 +109,21 @@ def bench(
     else:
         entries = {label: timings for label, (timings, _) in results.items()}
         print(Speeds(entries, {}, method, tuple(f"The rows were added to {path}." for path in written)))
+
+
+def _look_at(where: str, trust_remote_code: bool) -> tuple[bool, int | None]:
+    """Whether a model is quantized, and its context, without reading its weights."""
+    from qworkbench.formats.gguf.header import read_header
+    from qworkbench.formats.gguf.reading import find_gguf
+    from qworkbench.formats.shards import needed_file
+    from qworkbench.models.source import Source
+
+    if found := find_gguf(where):
+        metadata, _ = read_header(needed_file(*found))
+        return True, metadata.get(f"{metadata.get('general.architecture')}.context_length")
+    config = Source.at(where, trust_remote_code).skeleton().config
+    quantized = bool(getattr(config, "quantization_config", None))
+    return quantized, getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
 def _time(entrant: _Entrant, schedule: Any, report: OnProgress) -> tuple[tuple[Timing, ...], str]:

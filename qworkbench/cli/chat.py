@@ -60,7 +60,7 @@ def chat(
     if gpus:  # this has to come before torch
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["ZE_AFFINITY_MASK"] = gpus
 
-    from qworkbench.cli.conversing import Chat
+    from qworkbench.cli._conversing import Chat
     from qworkbench.compat.fastchat import Conversation, load_in_8_bits
     from qworkbench.runtime.generation import Sampling
     from qworkbench.runtime.steering import STRONGEST, Steering

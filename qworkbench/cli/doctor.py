@@ -110,12 +110,9 @@ def _memory(device: Any) -> dict[str, int | None]:
     import psutil
 
     from qworkbench.models import devices
+    from qworkbench.models.limits import container_limits
 
-    total, limits = psutil.virtual_memory().total, []
-    for limit_file, *_ in devices._CGROUP_FILES:
-        with suppress(OSError, ValueError):  # no such cgroup, or its limit is "max"
-            limits.append(int((devices.CGROUP / limit_file).read_text()))
-    container = min((limit for limit in limits if limit < total), default=None)
+    total, container = psutil.virtual_memory().total, container_limits().memory
     return {
         "free_bytes": devices.free_memory(device),
         "host_limit_bytes": container or total,

@@ -3,14 +3,16 @@
 from dataclasses import asdict, replace
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
+from qworkbench.cli.launched import join
 from qworkbench.cli.options import TEXT_HELP, Device, Dtype, Json, Trust, print_json
 from qworkbench.errors import warn
 from qworkbench.progress import reporting
 
 
 def perplexity(
+    context: Context,
     model: Annotated[str, Argument(help="A hub id or a folder, quantized or not.")],
     against: Annotated[str | None, Option(help="The original, for KL and top-1 agreement.")] = None,
     text: Annotated[str | None, Option(help=TEXT_HELP)] = None,
@@ -29,6 +31,7 @@ def perplexity(
     from qworkbench.text.evaluation import make_evaluation
     from qworkbench.variant import load
 
+    device = join(context, device).device
     name = f"./{model}" if model == ORIGINAL else model
     sources = ({} if against is None else {ORIGINAL: against}) | {name: model}
     loaded = {

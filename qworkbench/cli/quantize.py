@@ -7,10 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
+from qworkbench.cli.launched import join
 from qworkbench.cli.options import TEXT_HELP, Device, Dtype, Json, Trust, print_json
 from qworkbench.errors import QWorkbenchError, SettingError, warn
+from qworkbench.files import expanded
 from qworkbench.progress import reporting
 from qworkbench.recipe import GRIDS, METHODS, NAMED_RECIPES
 from qworkbench.recipe.recipe import amended, read_settings
@@ -19,6 +21,7 @@ CARD_SEQ_LEN = 512
 
 
 def quantize(
+    context: Context,
     model: Annotated[str, Argument(help="A hub id or a folder.")],
     out: Annotated[Path, Option(help="The folder to write.")],
     recipe: Annotated[str, Option(help="A recipe's name or JSON file. Other flags override it.")] = "default",
@@ -39,6 +42,9 @@ def quantize(
     runtime: Annotated[str | None, Option(help="Where it has to run: transformers, vllm or llama.cpp.")] = None,
     card_windows: Annotated[int, Option(min=0, help="Held-out windows to measure for the model card.")] = 4,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a checkpoint at --out.")] = False,
+    stream: Annotated[bool | None, Option(help="Read one block at a time. By default, if it does not fit.")] = None,
+    max_memory: Annotated[str | None, Option(help="The most to take of the device's memory, as in 8GB.")] = None,
+    device_map: Annotated[str | None, Option(help="'auto' spreads the model over every GPU.")] = None,
     device: Device = None,
     dtype: Dtype = None,
     trust_remote_code: Trust = False,
@@ -56,6 +62,7 @@ def quantize(
     from qworkbench.formats.folder import check_destination
     from qworkbench.formats.runtimes import Target
     from qworkbench.models.source import Source
+    from qworkbench.pipeline.journal import discard
     from qworkbench.pipeline.mending import tailored
     from qworkbench.study import Study
     from qworkbench.text.calibration import at_most
@@ -63,7 +70,9 @@ def quantize(
     # Whatever would stop the save should stop us now, and not after the work.
     target = Target.named(format, runtime)
     check_destination(out, Source.at(model).folder, overwrite)
-    study = Study(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
+    team, work_dir = join(context, device), Path(f"{expanded(out).resolve()}.work")
+    placing: dict[str, Any] = {"stream": stream, "max_memory": max_memory, "device_map": device_map}
+    study = Study(model, device=team.device, dtype=dtype, trust_remote_code=trust_remote_code, **placing)
 
     started, tokens = time.perf_counter(), 0
     if chosen._calibrated:
@@ -76,14 +85,17 @@ def quantize(
     plan.check()
     chosen = replace(chosen, head_bits=plan.recipe.head_bits, embedding_bits=plan.recipe.embedding_bits)
     with reporting(None, delay=0) as bar:
-        variant = study.quantize(chosen, progress=bar)
+        variant = study.quantize(chosen, work_dir=work_dir, progress=bar)
     seconds = time.perf_counter() - started
     if card_windows:
         try:
             study.perplexity(variant, seq_len=study._original.window_length(CARD_SEQ_LEN), windows=card_windows)
         except QWorkbenchError as error:  # no reason to lose the work
             warn([f"The model card has no figures. {error.cause}"])
+    if not team.leads:
+        return
     saved = variant.save(out, format=plan.format if runtime else format, overwrite=overwrite)
+    discard(work_dir)
 
     if as_json:
         print_json(
@@ -95,13 +107,15 @@ def quantize(
                 "recipe": variant.recipe.to_dict() if variant.recipe else None,
                 "seconds": seconds,
                 "bits_per_weight": variant.bits_per_weight,
+                "share": variant.share,
                 "bytes": saved.bytes,
                 "calibration_tokens": tokens,
                 "notices": [*variant.notices, *saved.notices],
             }
         )
     else:
-        print(f"Quantized to {variant.bits_per_weight:.2f} bits per weight in {seconds:.0f} s", end="")
+        print(f"Quantized {variant.share:.0%} of the parameters ", end="")
+        print(f"to {variant.bits_per_weight:.2f} bits per weight in {seconds:.0f} s", end="")
         own = f", and {chosen.own_tokens:,} that the model wrote" if chosen.own_tokens else ""
         print(f", on {tokens:,} tokens of {study.calibration.text}{own}." if study.calibration else ".")
         print(f"{replace(saved, notices=())}\n\nTo load it elsewhere:\n\n{saved.usage}")

@@ -49,7 +49,7 @@ def serve(
     if not (where := model or model_dir) or (model and model_dir):
         raise SettingError("The server needs one model.", "Write `qworkbench serve MODEL`.")
     if missing := [name for name in ("fastapi", "uvicorn") if find_spec(name) is None]:
-        raise SettingError(f"Serving needs {' and '.join(missing)}.", "Run `pip install 'qworkbench[serve]'`.")
+        raise SettingError(f"Serving needs {' and '.join(missing)}.", "Run `pip install fastapi uvicorn`.")
 
     # A port that is taken should stop us before the model is loaded. Clients that come early wait to be accepted.
     with _listen(host, port) as listener:

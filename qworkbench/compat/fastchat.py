@@ -7,7 +7,7 @@ from typing import Any
 
 from qworkbench.compat.fitting import rounded_at_load
 from qworkbench.errors import QWorkbenchError, SettingError, TextError
-from qworkbench.files import expanded, read_json, write_text
+from qworkbench.files import CONFIG_BYTES, expanded, read_json, write_text
 from qworkbench.models.source import Source
 from qworkbench.recipe import Recipe
 from qworkbench.results.chat import Message
@@ -85,7 +85,7 @@ class Conversation:
 
 
 def _read(path: Path) -> tuple[str | None, list[Message], dict[str, list[Message]]]:
-    record = read_json(path)
+    record = read_json(path, CONFIG_BYTES)
     try:
         if record.get("version", VERSION) > VERSION:
             raise TextError(f"{path} is a conversation of version {record['version']}.", "Upgrade qworkbench.")

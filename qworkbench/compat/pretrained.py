@@ -15,7 +15,8 @@ from qworkbench.compat.arguments import device_of, dtype_of, ignore, refuse_the_
 from qworkbench.errors import CheckpointError, ModelError, warn
 from qworkbench.files import expanded
 from qworkbench.formats.provenance import PROVENANCE_FILE, Provenance
-from qworkbench.formats.reading import _read_packed
+from qworkbench.formats.reading import read_packed
+from qworkbench.models.arranging import Wishes
 from qworkbench.models.loading import open_source
 from qworkbench.models.source import Source, complete_model
 from qworkbench.study import Study
@@ -88,9 +89,9 @@ def saved_variant(
     ignore(given, {**usual, "max_memory": None, "attn_implementation": None})
     refuse_the_rest(given, "Loading a saved model")
     if quantization:
-        loaded = _read_packed(source, dict(quantization), where, dtype)
+        loaded = read_packed(source, dict(quantization), Wishes(where, dtype))
     else:
-        loaded, _ = open_source(source, None, where, dtype)
+        loaded, _ = open_source(source, None, Wishes(where, dtype))
     return Variant(source.name, loaded, Provenance.read(source))
 
 

@@ -8,15 +8,21 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from qworkbench.errors import warn
-from qworkbench.models.devices import explaining_memory_errors, place
+from qworkbench.models.arranging import Arrangement
+from qworkbench.models.devices import explaining_memory_errors
+from qworkbench.models.experts import split_layers
 from qworkbench.models.linear import bias_of, is_conv1d, is_linear, weight_of
-from qworkbench.models.loaded import moved_copy
-from qworkbench.models.loading import Device, Dtype
+from qworkbench.models.mapped import release_pages
+from qworkbench.models.seats import spill
 from qworkbench.models.source import complete_model
+from qworkbench.models.splitting import split_in_place, with_split_experts
 from qworkbench.models.structure import Layer
+from qworkbench.models.unloaded import fill_experts
 from qworkbench.quant.grid import QuantizedWeight
 from qworkbench.runtime.ends import PackedHead, hold_ends, install_ends, is_plain, is_tied
 from qworkbench.runtime.packed_linear import PackedLinear
+
+SPILLED_AT_ONCE = 2**26
 
 
 def packable_layers(skeleton: PreTrainedModel) -> Iterator[Layer]:
@@ -54,6 +60,21 @@ def in_model_dtype(weight: QuantizedWeight, stored: torch.dtype) -> QuantizedWei
     return replace(weight, grid=replace(grid, scales=grid.scales.to(stored)))
 
 
+class Overflow:
+    """If a checkpoint is to be streamed, its layers go on to scratch files as they are read, several to a file."""
+
+    def __init__(self, streamed: bool) -> None:
+        self._streamed, self._held = streamed, nn.ModuleList()
+
+    def add(self, layer: Layer, module: PackedLinear) -> None:
+        release_pages()
+        if self._streamed and not layer.end:
+            self._held.append(module)
+        if sum(buffer.nbytes for buffer in self._held.buffers()) > SPILLED_AT_ONCE:
+            spill(self._held, torch.float32)
+            self._held = nn.ModuleList()
+
+
 def assembled(
     skeleton: PreTrainedModel,
     config: PreTrainedConfig,
@@ -70,7 +91,13 @@ def assembled(
         # AutoGPTQ gives every layer a bias, if only of zeros.
         if bias_of(original) is None and (bias := tensors.pop(f"{layer.name}.bias", None)) is not None and bias.any():
             module.bias = nn.Parameter(bias.to(stored), requires_grad=False)
+    experts = {key: tensors.pop(key) for path in split_layers(skeleton) if (key := f"{path}.weight") in tensors}
     model = complete_model(type(skeleton), name, None, config=config, state_dict=tensors, dtype=stored)
+    if experts:
+        split_in_place(model)
+        fill_experts(model, experts, name)
+    else:
+        model = with_split_experts(model)
 
     ends = {layer.end: module for layer, module in packed.items() if isinstance(module, PackedHead)}
     if "embeddings" in ends and is_tied(model):
@@ -86,12 +113,10 @@ def assembled(
     return model
 
 
-def placed(
-    model: PreTrainedModel, stored: torch.dtype, device: Device, dtype: Dtype
-) -> tuple[PreTrainedModel, torch.dtype]:
-    """The model on its device, and the dtype in which it is to be saved."""
-    where = place(stored, model.num_parameters(), device, dtype)
-    warn(where.notices)
-    hold_ends(model, where.dtype)
+def placed(model: PreTrainedModel, arrangement: Arrangement) -> PreTrainedModel:
+    warn(arrangement.placement.notices)
+    hold_ends(model, arrangement.placement.dtype)
     with explaining_memory_errors("Choose another device."):
-        return moved_copy(model, where.device, where.dtype), where.stored_dtype
+        model = arrangement.apply(model, spilling=True)
+    release_pages()
+    return model

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from qworkbench.models.linear import is_linear
@@ -77,9 +78,12 @@ def stored_layers(model: PreTrainedModel) -> dict[Layer, PackedLinear]:
 
 def simulation_of(model: PreTrainedModel) -> dict[str, Any]:
     """What the model does as it runs, besides multiplying, in a form that `formats.record` can store."""
+    return {"routed": model.config._attn_implementation.startswith(PREFIX), **preparations_of(model)}
+
+
+def preparations_of(model: nn.Module) -> dict[str, Any]:
     prepared = {name: module for name, module in model.named_modules() if "preparation" in vars(module)}
     return {
-        "routed": model.config._attn_implementation.startswith(PREFIX),
         "inputs": {name: module.preparation for name, module in prepared.items() if module._forward_pre_hooks},
         "attentions": {name: module.preparation for name, module in prepared.items() if not module._forward_pre_hooks},
     }
@@ -89,6 +93,10 @@ def simulate(model: PreTrainedModel, simulation: Mapping[str, Any]) -> None:
     """The reverse of `simulation_of`."""
     if simulation["routed"]:
         route_attention(model)
-    for kind, prepare in (("inputs", prepare_input), ("attentions", prepare_attention)):
-        for name, preparation in simulation[kind].items():
-            prepare(model.get_submodule(name), preparation)
+    prepare(model, simulation)
+
+
+def prepare(model: nn.Module, preparations: Mapping[str, Any]) -> None:
+    for kind, install in (("inputs", prepare_input), ("attentions", prepare_attention)):
+        for name, preparation in preparations[kind].items():
+            install(model.get_submodule(name), preparation)

@@ -10,11 +10,14 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
-from qworkbench.formats.cargo import simulate, simulation_of
+from qworkbench.formats.cargo import preparations_of, prepare, simulate, simulation_of
 from qworkbench.models.devices import DTYPES, dtype_name
 from qworkbench.models.linear import bias_of, is_conv1d, weight_of
 from qworkbench.models.loaded import LoadedModel, moved_copy, shared_copy
+from qworkbench.models.mapped import release_pages
+from qworkbench.models.seats import bring, send_to_seat
 from qworkbench.models.source import Source, in_library
+from qworkbench.models.splitting import with_split_experts
 from qworkbench.quant.grid import SCALE_DTYPES, Grid, QuantizedWeight
 from qworkbench.quant.packing import pack, unpack
 from qworkbench.runtime.ends import HalfHead, Lookup, PackedHead, is_tied, pack_ends, restore_ends
@@ -46,12 +49,7 @@ def describe_variant(variant: LoadedModel, original: LoadedModel, folder: Path) 
         "own_tokenizer": own_tokenizer,
         "generation": model.generation_config.to_json_string(),
         "tied": tied,
-        "floats": {
-            name: _narrowed(parameter, variant.stored_dtype)
-            for name, parameter in model.named_parameters()
-            if parameter.numel() and not _same(parameter, theirs.get(name))
-        },
-        "packed": {n: _packed(m) for n, m in packed_layers(model).items() if not isinstance(m, PackedHead)},
+        **_changes(model, theirs, variant.stored_dtype),
         "head": _packed(head) if isinstance(head, PackedHead) else None,
         "embeddings": _packed(embeddings.table) if isinstance(embeddings, Lookup) and not tied else None,
         **simulation_of(model),
@@ -66,6 +64,7 @@ def rebuild_variant(record: Mapping[str, Any], original: LoadedModel, folder: Pa
             model = AutoModelForCausalLM.from_config(
                 source.config, dtype=dtype, trust_remote_code=original.trusted
             ).eval()
+        model = with_split_experts(model)
     else:
         model = shared_copy(original.model)
 
@@ -73,19 +72,14 @@ def rebuild_variant(record: Mapping[str, Any], original: LoadedModel, folder: Pa
         model.config.tie_word_embeddings = False
         head = model.get_output_embeddings()
         head.weight = nn.Parameter(head.weight.detach(), requires_grad=False)
-    for name, tensor in record["floats"].items():
-        parameter = model.get_parameter(name)
-        if parameter.shape != tensor.shape:
-            raise ValueError(f"the shape of {name} is wrong")
-        parameter.data = tensor.to(parameter, copy=True)  # the copy's Parameters are its own, so a tie survives
-    for name, packed in record["packed"].items():
-        old = model.get_submodule(name)
-        model.set_submodule(name, PackedLinear(_unpacked(packed, old), bias_of(old), is_conv1d(old)))
+    _apply_changes(model, record)
     ends = {"head": model.get_output_embeddings(), "embeddings": model.get_input_embeddings()}
     weights = {end: record[end] and _unpacked(record[end], module) for end, module in ends.items()}
     pack_ends(model, weights["head" if record["tied"] else "embeddings"], weights["head"])
 
     simulate(model, record)
+    for module in model.modules():
+        send_to_seat(module)
     model.generation_config = GenerationConfig.from_dict(json.loads(record["generation"]))
     return replace(
         original,
@@ -99,11 +93,46 @@ def rebuild_variant(record: Mapping[str, Any], original: LoadedModel, folder: Pa
     )
 
 
+def describe_block(block: nn.Module, original: nn.Module, stored: torch.dtype) -> dict[str, Any]:
+    """The same for one block."""
+    return {**_changes(block, dict(original.named_parameters()), stored), **preparations_of(block)}
+
+
+def rebuild_block(block: nn.Module, record: Mapping[str, Any], device: torch.device, dtype: torch.dtype) -> None:
+    """`block` is a copy of the original's, and becomes the one that was described."""
+    _apply_changes(block, record)
+    prepare(block, record)
+    bring(block, device, dtype)
+
+
+def _changes(model: nn.Module, theirs: Mapping[str, Tensor], stored: torch.dtype) -> dict[str, Any]:
+    return {
+        "floats": {
+            name: _narrowed(parameter, stored)
+            for name, parameter in model.named_parameters()
+            if parameter.numel() and not _same(parameter, theirs.get(name))
+        },
+        "packed": {n: _packed(m) for n, m in packed_layers(model).items() if not isinstance(m, PackedHead)},
+    }
+
+
+def _apply_changes(model: nn.Module, record: Mapping[str, Any]) -> None:
+    for name, tensor in record["floats"].items():
+        parameter = model.get_parameter(name)
+        if parameter.shape != tensor.shape:
+            raise ValueError(f"the shape of {name} is wrong")
+        parameter.data = tensor.to(parameter, copy=True)  # the copy's Parameters are its own, so a tie survives
+    for name, packed in record["packed"].items():
+        old = model.get_submodule(name)
+        model.set_submodule(name, PackedLinear(_unpacked(packed, old), bias_of(old), is_conv1d(old)))
+
+
 def _settings(model: PreTrainedModel) -> dict[str, Any]:
     return {key: value for key, value in model.config.to_dict().items() if key not in _INCIDENTAL}
 
 
 def _same(ours: Tensor, theirs: Tensor | None) -> bool:
+    release_pages()
     return theirs is not None and ours.shape == theirs.shape and torch.equal(ours.to(theirs), theirs)
 
 

@@ -12,6 +12,7 @@ import transformers
 
 from qworkbench.errors import CheckpointError, QWorkbenchError
 from qworkbench.files import read_json
+from qworkbench.models.model_files import HEADER_BYTES
 from qworkbench.models.source import Source
 from qworkbench.recipe import Recipe
 from qworkbench.results.calibration import Calibration
@@ -88,7 +89,7 @@ class Provenance:
         """With `of_file`, the record counts only if that file is among those that it was saved with."""
         if (path := source.file(PROVENANCE_FILE)) is None:
             return cls()
-        record, recipe = read_json(path), source.file(RECIPE_FILE)
+        record, recipe = read_json(path, HEADER_BYTES), source.file(RECIPE_FILE)
         try:
             if record["version"] > PROVENANCE_VERSION:
                 raise CheckpointError(

@@ -12,14 +12,17 @@ import torch
 from qworkbench.errors import CheckpointError, first_line, some, warn
 from qworkbench.files import read_json
 from qworkbench.formats import FORMATS, own
-from qworkbench.formats.assembling import assembled, in_model_dtype, packable_layers, packed_module, placed
+from qworkbench.formats.assembling import Overflow, assembled, in_model_dtype, packable_layers, packed_module, placed
 from qworkbench.formats.format import PackedFormat
 from qworkbench.formats.gguf.reading import find_gguf, read_gguf
 from qworkbench.formats.gptq import GPTQ
 from qworkbench.formats.provenance import Provenance
 from qworkbench.formats.shards import by_layer, read_shard, shard_paths
+from qworkbench.models.arranging import Wishes, arrange
+from qworkbench.models.experts import set_aside, split_experts
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.loading import Device, Dtype, open_source
+from qworkbench.models.model_files import HEADER_BYTES
 from qworkbench.models.source import Source
 from qworkbench.runtime.simulation import Preparation, prepare_input
 
@@ -28,34 +31,34 @@ UNREADABLE = (KeyError, ValueError, RuntimeError, TypeError, AttributeError, Ind
 
 
 def read_checkpoint(
-    where: str | PathLike[str], device: Device, dtype: Dtype, trust_remote_code: bool
+    where: str | PathLike[str], device: Device, dtype: Dtype, trust_remote_code: bool, stream: bool | None = None
 ) -> tuple[LoadedModel, Provenance]:
     began = time.perf_counter()
     if found := find_gguf(where):
-        loaded, provenance = read_gguf(*found, device, dtype), Provenance.read(*found)
+        loaded, provenance = read_gguf(*found, Wishes(device, dtype, stream)), Provenance.read(*found)
         return replace(loaded, load_seconds=time.perf_counter() - began), provenance
     source = Source.at(where, trust_remote_code)
-    quantization, provenance = _quantization(source), Provenance.read(source)
+    quantization, provenance = quantization_of(source), Provenance.read(source)
     if quantization:
-        loaded = _read_packed(source, quantization, device, dtype)
+        loaded = read_packed(source, quantization, Wishes(device, dtype, stream))
         return replace(loaded, load_seconds=time.perf_counter() - began), provenance
-    loaded, summary = open_source(source, None, device, dtype)
+    loaded, summary = open_source(source, None, Wishes(device, dtype, stream))
     warn(summary.notices)
     return loaded, provenance
 
 
-def _quantization(source: Source) -> dict[str, Any]:
+def quantization_of(source: Source) -> dict[str, Any]:
     """AutoGPTQ kept its settings in a file of their own, and at first in no other place."""
     config = getattr(source.config, "quantization_config", None)
     if not config and (path := source.file(GPTQ.config_file)):
-        config = read_json(path)
+        config = read_json(path, HEADER_BYTES)
         config = {"quant_method": GPTQ.name, **config} if isinstance(config, dict) else config
     if config and not isinstance(config, Mapping):
         raise CheckpointError(f"The quantization config of {source.name} is not an object.", "Copy it again.")
     return dict(config or {})
 
 
-def _read_packed(source: Source, quantization: dict[str, Any], device: Device, dtype: Dtype) -> LoadedModel:
+def read_packed(source: Source, quantization: dict[str, Any], wishes: Wishes) -> LoadedModel:
     format = FORMATS.get(str(quantization.get("quant_method")))
     if not isinstance(format, PackedFormat):
         raise CheckpointError(
@@ -69,9 +72,13 @@ def _read_packed(source: Source, quantization: dict[str, Any], device: Device, d
     if format is GPTQ:  # AutoGPTQ's own names
         usual = f"gptq_model-{quantization.get('bits')}bit-{quantization.get('group_size')}g"
         stems += [quantization.get("model_file_base_name") or usual, usual]
-    owners = by_layer(item for path in shard_paths(source, stems) for item in read_shard(path).items())
-
+    tensors = {key: tensor for path in shard_paths(source, stems) for key, tensor in read_shard(path).items()}
     stored, packed, roundings = source.config.dtype or torch.float32, {}, {}
+    arrangement = arrange(skeleton, stored, wishes, in_files=True, packed_bytes=sum(t.nbytes for t in tensors.values()))
+    if experts := set_aside(skeleton, tensors, stored):
+        split_experts(skeleton)
+    owners, overflow = by_layer((tensors | experts).items()), Overflow(arrangement.streamed)
+    del tensors, experts
     for layer in packable_layers(skeleton):
         if any(marker in owners.get(layer.name, ()) for marker in format.markers):
             parts = owners.pop(layer.name)
@@ -85,6 +92,7 @@ def _read_packed(source: Source, quantization: dict[str, Any], device: Device, d
                     f"The {format.name} layer {layer.name} cannot be read: {reason}.",
                     "Save the checkpoint again, or quantize its original here.",
                 ) from error
+            overflow.add(layer, packed[layer])
     floats = {f"{owner}.{name}".lstrip("."): t for owner, parts in owners.items() for name, t in parts.items()}
     unread = {key for key in floats if key.endswith((*(f".{m}" for m in format.markers), "_scale", ".scales"))}
     if unread := unread - skeleton.state_dict().keys():
@@ -97,7 +105,7 @@ def _read_packed(source: Source, quantization: dict[str, Any], device: Device, d
     vars(config).pop("quantization_config", None)
     model = assembled(skeleton, config, source.name, packed, floats, stored)
     model.generation_config = source.generation_config() or model.generation_config
-    model, stored = placed(model, stored, device, dtype)
+    model, stored = placed(model, arrangement), arrangement.placement.stored_dtype
     for name, rounding in roundings.items():
         prepare_input(model.get_submodule(name), Preparation(rounding=rounding))
     if format is own.OWN and quantization.get("simulates"):

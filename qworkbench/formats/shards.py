@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from qworkbench.errors import CheckpointError, first_line
+from qworkbench.models.mapped import mapped_tensors, release_pages
 from qworkbench.models.model_files import check_weights, read_index
 from qworkbench.models.source import Source, in_library
 
@@ -52,6 +52,7 @@ def _shards(parts: Iterable[Mapping[str, Tensor]]) -> Iterator[dict[str, Tensor]
             shard, filled = {}, 0
         shard |= {name: tensor.cpu().contiguous() for name, tensor in part.items()}
         filled += size
+        release_pages()
     yield shard
 
 
@@ -87,6 +88,6 @@ def read_shard(path: Path) -> dict[str, Tensor]:
     """The tensors are views of the file, and take memory only as they are read."""
     try:
         check_weights(path, path.parent.name)
-        return load_file(path)
+        return mapped_tensors(path)
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"{path} is damaged: {first_line(error)}.", FETCH_AGAIN) from error

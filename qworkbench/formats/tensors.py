@@ -13,11 +13,13 @@ from qworkbench.formats import own
 from qworkbench.formats.cargo import Cargo, stored_layers
 from qworkbench.formats.format import Format, PackedFormat
 from qworkbench.formats.shards import by_layer, read_shard, write_shards
+from qworkbench.models.experts import Split, joined
 from qworkbench.models.loaded import LoadedModel, moved_copy, shared_copy
+from qworkbench.models.mapped import release_pages
 from qworkbench.models.structure import Layer
 from qworkbench.quant.grid import QuantizedWeight
 from qworkbench.runtime.ends import HalfHead, restore_ends, swap
-from qworkbench.runtime.packed_linear import PackedLinear
+from qworkbench.runtime.packed_linear import PackedLinear, effective_weight, packed_layers
 
 # So many weights of a layer are expanded at a time to be compared.
 COMPARED_AT_ONCE = 2**22
@@ -34,8 +36,19 @@ def write_tensors(loaded: LoadedModel, format: Format, cargo: Cargo, folder: Pat
         own.write_simulation(loaded.model, folder)
 
     def parts() -> Iterator[dict[str, Tensor]]:
-        yield from ({name: tensor} for name, tensor in float_tensors(model).items())
+        # Experts that are all saved in float go back into the 3-D parameters that transformers expects.
+        stacked = {
+            f"{path}.": m
+            for path, m in loaded.model.named_modules()
+            if isinstance(m, Split) and not (packs and packed_layers(m))
+        }
+        inside = tuple(f"{path}{index}." for path, module in stacked.items() for index in range(module.count))
+        for path, experts in stacked.items():
+            yield {path + name: W for name, W in joined(experts, lambda layer: effective_weight(layer).to(stored))}
+        yield from ({name: tensor} for name, tensor in float_tensors(model).items() if not name.startswith(inside))
         for layer, module in layers.items():
+            if layer.name.startswith(inside):
+                continue
             if isinstance(format, PackedFormat):
                 tensors = format.encode(module.quantized_weight(), cargo.roundings.get(layer.name))
             else:
@@ -66,7 +79,7 @@ def float_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
     """Tied tensors go by their first name."""
     names: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
-        names.setdefault(id(tensor), (name, tensor.detach()))
+        names.setdefault(id(tensor), (name, tensor.detach().cpu()))
     return dict(names.values())
 
 
@@ -103,6 +116,7 @@ def _check_tensors(
         for name, parts in by_layer(tensors.items()).items():
             if name not in waiting or parts.keys() == {"bias"}:
                 continue
+            release_pages()
             layer = waiting.pop(name)
             if isinstance(format, PackedFormat):
                 theirs = format.decode(layer, parts, model.config.quantization_config)

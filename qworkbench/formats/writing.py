@@ -22,6 +22,7 @@ from qworkbench.formats.tensors import expect, write_tensors
 from qworkbench.models.devices import explaining_memory_errors, free_memory
 from qworkbench.models.finite import non_finite_error
 from qworkbench.models.loaded import LoadedModel, moved_copy
+from qworkbench.models.seats import is_streamed
 from qworkbench.results.plan import Saved
 from qworkbench.runtime.packed_linear import bits_per_weight
 from qworkbench.text.tokens import encode
@@ -97,8 +98,9 @@ def _check_predictions(loaded: LoadedModel, folder: Path, exact: bool) -> None:
     """Reload in the stored dtype, as other runtimes will: an overflow may appear there that float32 hides."""
     model = loaded.model
     on_disk = sum(path.stat().st_size for path in folder.iterdir())
-    device = model.device if 2 * on_disk < free_memory(model.device) else torch.device("cpu")
-    reloaded, _ = read_checkpoint(folder, device, loaded.stored_dtype, loaded.trusted)
+    streamed = is_streamed(model)
+    device = model.device if streamed or 2 * on_disk < free_memory(model.device) else torch.device("cpu")
+    reloaded, _ = read_checkpoint(folder, device, loaded.stored_dtype, loaded.trusted, streamed or None)
     tokens = encode(loaded, PROBE_TEXT)
     expect(encode(reloaded, PROBE_TEXT) == tokens, "its tokenizer")
 

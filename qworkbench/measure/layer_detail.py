@@ -1,5 +1,7 @@
 """Open one layer: its weights against the grid, and where among its input channels the error lies."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from transformers import PreTrainedModel
@@ -33,7 +35,9 @@ def describe_layer(
     scheme, values, group = None, W, layer.inputs
     levels = group_levels = W.new_empty(0)
     span = None
+    order: Any = slice(None)  # the inputs, group by group
     if isinstance(module, PackedLinear):
+        order = order if module.order is None else module.order.cpu()
         grid, scheme = module.quantized_weight().grid, module.scheme
         group, sizes, zeros = scheme.group_size or layer.inputs, grid.sizes.cpu(), grid.zero_codes.cpu()
         middle = W.new_tensor(2 ** (scheme.bits - 1))
@@ -41,7 +45,7 @@ def describe_layer(
         codes = torch.arange(kind.top + 1)
         levels, group_levels = kind.values(codes, middle), kind.values(codes, zeros[0, 0]) * sizes[0, 0]
         # Measured from the middle code, so that groups with different zero points line up too.
-        values = grid.grouped(W) / sizes[..., None] + (zeros - middle)[..., None]
+        values = grid.grouped(W[:, order]) / sizes[..., None] + (zeros - middle)[..., None]
         margin = 0.15 * float(levels[-1] - levels[0])
         span = (float(levels[0]) - margin, float(levels[-1]) + margin)
         values = values.clamp(*span)  # the outermost bins take whatever is clipped further still
@@ -56,8 +60,8 @@ def describe_layer(
         edges=edges,
         counts=counts,
         levels=levels.numpy(),
-        group=W[0, :group].numpy().copy(),
-        rounded_group=rounded[0, :group].numpy().copy(),
+        group=W[0, order][:group].numpy().copy(),
+        rounded_group=rounded[0, order][:group].numpy().copy(),
         group_levels=group_levels.numpy(),
         activation=activation.numpy(),
         channel_error=((W - rounded).square().mean(0).sqrt() * activation).numpy(),

@@ -12,7 +12,9 @@ from qworkbench.errors import ModelError
 from qworkbench.models.bases import Bases
 from qworkbench.models.finite import non_finite_error
 from qworkbench.models.hooks import rows, watching
-from qworkbench.models.loaded import LoadedModel, shared_copy
+from qworkbench.models.loaded import LoadedModel, working_copy
+from qworkbench.models.mapped import release_pages
+from qworkbench.models.seats import run_beside
 from qworkbench.models.shell import Call, Shell, batches
 from qworkbench.models.structure import Block, Layer, Structure
 from qworkbench.progress import OnProgress, Progress
@@ -100,11 +102,12 @@ class ErrorMeter:
                 # Any transform is undone, so that every variant is judged in the original's own terms.
                 right, output = expected[layer.name], bases.output(layer.name)
                 given = bases.input(layer.name).apply(rows(right.input)).to(run.model.device, run.model.dtype)
-                local[layer.name] = relative_error(output.undo(rows(module(given))), right.output)
+                local[layer.name] = relative_error(output.undo(rows(run_beside(module, given))), right.output)
                 accumulated[layer.name] = relative_error(output.undo(rows(found[layer.name].result)), right.result)
                 weight[layer.name] = weight_error(module, unrounded_weight(original.model, module, layer, bases))
             stream = relative_error(bases.stream.undo(rows(_joined(runs[name].streams))), _joined(original.streams))
             entries[name] = VariantErrors(accumulated, local, weight, (*old.stream, stream))
+        release_pages()
         self._original, self._variants = original, runs
         self._result, self._done = replace(self._result, entries=entries), index + 1
 
@@ -142,7 +145,7 @@ def input_basis(module: nn.Module, layer: Layer, bases: Bases) -> Basis:
 
 def unrounded_weight(original: PreTrainedModel, module: nn.Module, layer: Layer, bases: Bases) -> Tensor:
     """The original's weight, after the variant's transforms."""
-    W = effective_weight(original.get_submodule(layer.name))
+    W = effective_weight(original.get_submodule(layer.name)).to(original.device)
     return bases.output(layer.name).writer(input_basis(module, layer, bases).reader(W))
 
 
@@ -175,7 +178,8 @@ def _trace(run: Run, index: int, block: Block) -> tuple[Run, dict[str, Trace]]:
     def observe(name: str, given: Tensor, output: Any) -> None:
         seen.setdefault(name, []).append((given, output.clone()))  # some families add to it in place
 
-    module = shared_copy(run.model.get_submodule(block.path))  # another thread may be using the model itself
+    # A copy, since another thread may be using the model itself.
+    module = working_copy(run.model.get_submodule(block.path), run.model.device, run.model.dtype)
     with watching({layer.name: module.get_submodule(layer.projection) for layer in block.layers}, observe):
         after = [calls[index](module, stream) for calls, stream in zip(run.calls, run.streams, strict=True)]
 

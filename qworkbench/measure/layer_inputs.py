@@ -41,7 +41,7 @@ def inputs_of(model: PreTrainedModel, layer: Layer, windows: Sequence[Sequence[i
     shell = Shell(model)
     for window in windows:
         ids = torch.tensor([window])
-        X = rows(input_of(shell.model.get_submodule(layer.name), partial(shell.final_stream, ids)))
+        X = rows(input_of(shell.model.get_submodule(layer.name), partial(shell.final_stream, ids))).to(model.device)
         if not X.isfinite().all():
             raise non_finite_error(ORIGINAL, model, ids)
         yield X
@@ -72,4 +72,5 @@ def some_rows(W: Tensor, most: int) -> Tensor:
 
 
 def sampled_weight(model: PreTrainedModel, layer: Layer) -> Tensor:
-    return some_rows(weight_of(model.get_submodule(layer.name)), max(16, MOST_WEIGHTS // layer.inputs)).float()
+    W = some_rows(weight_of(model.get_submodule(layer.name)), max(16, MOST_WEIGHTS // layer.inputs))
+    return W.to(model.device).float()

@@ -1,6 +1,6 @@
 """Perplexity, KL from the original and top-1 agreement, all from one pass of each model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -9,18 +9,21 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from qworkbench.errors import whole_number
-from qworkbench.models.devices import explaining_memory_errors
+from qworkbench.errors import warn, whole_number
+from qworkbench.models.devices import explaining_memory_errors, free_memory, is_out_of_memory, release_memory
+from qworkbench.models.finding import check_causal
 from qworkbench.models.finite import non_finite_error
-from qworkbench.models.loaded import vocabulary_of
+from qworkbench.models.loaded import vocabulary_of, working_copy
+from qworkbench.models.seats import is_streamed
 from qworkbench.models.shell import Shell
-from qworkbench.models.structure import check_causal
+from qworkbench.models.team import team
 from qworkbench.progress import OnProgress, Progress
 from qworkbench.results.perplexity import Score, Scores
 from qworkbench.text.evaluation import Evaluation, Window
 
 # The logits of a whole window can outweigh a small model, so only this many exist at a time.
 LOGITS_PER_SLICE = 2**23
+MOST_STREAM_BYTES = 2**28
 
 
 @torch.no_grad()
@@ -35,26 +38,64 @@ def score(
     batch_size = whole_number("batch_size", batch_size, 1)
     shells = {name: Shell(model) for name, model in models.items()}
     check_causal(next(iter(shells.values())))
-    total = len(text.windows)
     tokens = np.array([len(window.ids) - window.first_scored for window in text.windows])
-    sums = np.zeros((len(models), 3, total))  # loss, KL and agreements, for each model and window
+    sums = np.zeros((len(models), 3, len(tokens)))  # loss, KL and agreements, for each model and window
+    own, notices = list(team().share(range(len(tokens)))), list(text.notices)
 
-    def so_far(done: int) -> Scores:
-        protocol = replace(text.protocol, windows=done)
-        entries = {name: Score(protocol, tokens[:done], *sums[m, :, :done]) for m, name in enumerate(models)}
-        return Scores(entries, {name: colours.get(name, 0) for name in models}, protocol, text.notices)
+    def scores_of(windows: Sequence[int]) -> Scores:
+        protocol = replace(text.protocol, windows=len(windows))
+        entries = {name: Score(protocol, tokens[windows], *sums[m][:, windows]) for m, name in enumerate(models)}
+        return Scores(entries, {name: colours.get(name, 0) for name in models}, protocol, tuple(notices))
 
-    done = 0
-    report(Progress("Scoring", 0, total, "windows"))
-    with explaining_memory_errors("Lower batch_size or seq_len."):
-        for batch in _batches(text.windows, batch_size):
-            ids = torch.tensor([window.ids for window in batch])
-            streams = {name: shell.final_stream(ids) for name, shell in shells.items()}
-            for row, window in enumerate(batch):
-                sums[:, :, done] = _window_sums(shells, {name: s[row] for name, s in streams.items()}, window)
+    done, at_once = 0, _windows_at_once(models.values(), text.protocol.seq_len)
+    report(Progress("Scoring", 0, len(own), "windows"))
+    with explaining_memory_errors("Lower seq_len, or remove some variants."):
+        while done < len(own):
+            windows = [text.windows[index] for index in own[done : done + max(at_once, batch_size)]]
+
+            def tick(done: int = done) -> None:
+                report(Progress("Scoring", done, len(own), "windows"))
+
+            try:
+                streams = {name: _final_streams(shell, windows, batch_size, tick) for name, shell in shells.items()}
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error) or len(windows) == 1:
+                    raise
+                batch_size, at_once, streams = max(1, min(batch_size, len(windows)) // 2), len(windows) // 2, {}
+            if not streams:
+                release_memory()
+                notices[len(text.notices) :] = [f"The device ran out of memory, so batch_size became {batch_size}."]
+                continue
+            for row, window in enumerate(windows):
+                sums[:, :, own[done]] = _window_sums(shells, {name: s[row] for name, s in streams.items()}, window)
                 done += 1
-                report(Progress("Scoring", done, total, "windows", so_far(done)))
-    return so_far(total)
+                report(Progress("Scoring", done, len(own), "windows", scores_of(own[:done])))
+            del streams
+    warn(notices[len(text.notices) :])
+    sums = team().sum(torch.from_numpy(sums)).numpy()
+    return scores_of(list(range(len(tokens))))
+
+
+def _windows_at_once(models: Collection[PreTrainedModel], length: int) -> int:
+    """A streamed model is read once for as many windows as there is room for."""
+    if not any(map(is_streamed, models)):
+        return 1
+    each = sum(length * model.config.get_text_config().hidden_size * model.dtype.itemsize for model in models)
+    return min(MOST_STREAM_BYTES, *(free_memory(model.device) // 8 for model in models)) // each
+
+
+def _final_streams(shell: Shell, windows: Sequence[Window], batch_size: int, tick: Callable[[], None]) -> list[Tensor]:
+    """(tokens, width) for each window."""
+    batches = [torch.tensor([window.ids for window in batch]) for batch in _batches(windows, batch_size)]
+    if not is_streamed(shell.model):
+        return [stream for ids in batches for stream in shell.final_stream(ids)]
+    streams, calls = (list(each) for each in zip(*map(shell.enter, batches), strict=True))
+    for index, block in enumerate(shell.blocks):
+        tick()
+        block = working_copy(block, shell.model.device, shell.model.dtype)
+        for stream, own in zip(streams, calls, strict=True):
+            stream.copy_(own[index](block, stream))
+    return [row for stream in streams for row in stream]
 
 
 def _batches(windows: Sequence[Window], size: int) -> Iterator[list[Window]]:

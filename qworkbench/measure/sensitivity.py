@@ -22,7 +22,7 @@ from qworkbench.text.evaluation import Evaluation
 
 def swappable(variant: LoadedModel, name: str, structure: Structure) -> Bases:
     """The variant's bases, once it is known that each of its layers can change places with the original's."""
-    for layer in structure.layers.values():
+    for layer in structure.dense_layers.values():
         counterpart(variant.model, layer, name)
     return bases_of(variant, name)
 
@@ -33,10 +33,10 @@ def units_of(measure: Any, structure: Structure) -> dict[str, list[str]]:
         return {block.path: [layer.name for layer in block.layers] for block in structure.blocks if measure}
     patterns = measure if isinstance(measure, list | tuple) else ["*" if measure == "layers" else measure]
     for pattern in map(checked_pattern, patterns):
-        if not any(matches(pattern, name) for name in structure.layers):
-            known = ["blocks", "layers", *structure.layers]
+        if not any(matches(pattern, name) for name in structure.dense_layers):
+            known = ["blocks", "layers", *structure.dense_layers]
             raise SettingError(f"measure cannot be {pattern!r}, which matches no layer.", choices(pattern, known))
-    return {name: [name] for name in structure.layers if any(matches(pattern, name) for pattern in patterns)}
+    return {name: [name] for name in structure.dense_layers if any(matches(pattern, name) for pattern in patterns)}
 
 
 def estimate(
@@ -50,8 +50,8 @@ def estimate(
 ) -> Sensitivity:
     bases, windows = swappable(variant, name, structure), [window.ids for window in text.windows]
     paths = [block.path for block in structure.blocks]
-    harms = estimate_harm(original, variant.model, bases, structure.layers, windows, report, blocks=paths)
-    by_layer, by_block = ({key: harms[key] for key in keys} for keys in (structure.layers, paths))
+    harms = estimate_harm(original, variant.model, bases, structure.dense_layers, windows, report, blocks=paths)
+    by_layer, by_block = ({key: harms[key] for key in keys} for keys in (structure.dense_layers, paths))
     return Sensitivity(name, colour, structure.layout, by_layer, by_block, {}, {}, None, text.protocol, text.notices)
 
 

@@ -86,7 +86,7 @@ def blame_layers(
     report: OnProgress,
 ) -> Blame:
     """Restore each layer in turn, and see what is left of the token's KL. Only the text before it is run."""
-    name, layers = damage.variant, list(structure.layers)
+    name, layers = damage.variant, list(structure.dense_layers)
     report(Progress("Restoring layers", 0, len(layers), "layers"))
     bases, judge = swappable(variant, name, structure), Judge(original, [damage.ids[:token]], slice(-1, None))
     trials = [{layer: bases.in_variant_terms(layer, original)} for layer in layers]

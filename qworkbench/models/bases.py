@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from qworkbench.models.seats import run_beside
 from qworkbench.quant.basis import Basis
 
 
@@ -40,7 +42,9 @@ class _Visitor(nn.Module):
 
     def __init__(self, home: PreTrainedModel, layer: str, before: Change, after: Change) -> None:
         super().__init__()
-        self._run = home.get_submodule(layer).__call__  # not as a child, so that it is not taken for the host's
+        self._run = partial(
+            run_beside, home.get_submodule(layer)
+        )  # not as a child, so that it is not taken for the host's
         self._device, self._dtype = home.device, home.dtype
         self._before, self._after = before, after
 

@@ -37,7 +37,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def pick_device(wanted: str | torch.device | None = None) -> torch.device:
+def pick_device(wanted: str | int | torch.device | None = None) -> torch.device:
     if wanted is None or wanted == "auto":
         present = (kind for kind in ("cuda", "xpu", "mps") if getattr(torch, kind).is_available())
         wanted = next(present, "cpu")
@@ -52,12 +52,23 @@ def pick_device(wanted: str | torch.device | None = None) -> torch.device:
     return probe.device
 
 
+def all_devices() -> list[torch.device]:
+    """Every device of the best kind here."""
+    best = pick_device()
+    count = getattr(torch, best.type).device_count() if best.type in ("cuda", "xpu") else 0
+    return [torch.device(best.type, index) for index in range(count)] or [best]
+
+
 def place(
-    source: torch.dtype, parameters: int, device: str | torch.device | None, dtype: str | torch.dtype | None
+    source: torch.dtype,
+    parameters: int,
+    device: str | torch.device | None,
+    dtype: str | torch.dtype | None,
+    max_memory: int | None = None,
 ) -> Placement:
     """Where, and in what dtype, to run `parameters` weights that are stored as `source`."""
     where = pick_device(device)
-    free = free_memory(where)
+    free = room(where, max_memory)
     source = source if source in DTYPES.values() else torch.float32
     notices = []
     if dtype is not None and dtype != "auto":
@@ -89,6 +100,17 @@ def _is_fast(dtype: torch.dtype, device: torch.device) -> bool:
     return dtype == torch.float32 or device.type != "cpu"
 
 
+def room(device: torch.device, max_memory: int | None) -> int:
+    """What is free, or less if this process would then hold more than `max_memory` there."""
+    if max_memory is None:
+        return free_memory(device)
+    if device.type in ("cuda", "xpu"):
+        used = getattr(torch, device.type).memory_allocated(device)
+    else:
+        used = torch.mps.current_allocated_memory() if device.type == "mps" else psutil.Process().memory_info().rss
+    return max(0, min(free_memory(device), max_memory - used))
+
+
 def free_memory(device: torch.device) -> int:
     if device.type in ("cuda", "xpu"):
         backend = getattr(torch, device.type)
@@ -114,13 +136,17 @@ def release_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA and XPU have an error type for this. The CPU and MPS say it in words."""
+    in_words = isinstance(error, RuntimeError) and any(w in str(error) for w in ("can't allocate mem", "out of memory"))
+    return in_words or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
 @contextmanager
 def explaining_memory_errors(remedy: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        # Only CUDA and XPU have an error type for this. The CPU and MPS say it in words.
-        in_words = "can't allocate memory" in str(error) or "out of memory" in str(error)
-        if not (in_words or isinstance(error, MemoryError | torch.OutOfMemoryError)):
+        if not is_out_of_memory(error):
             raise
         raise ModelError(f"The device ran out of memory: {first_line(error)}.", remedy) from error

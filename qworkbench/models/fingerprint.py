@@ -1,13 +1,16 @@
 """Tell whether a model is still the one that a study's variants were made from."""
 
 import hashlib
+import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
+
+from qworkbench.models.mapped import raw, release_pages
 
 ROWS_AT_ONCE = 1024
 # Settings that change what a model computes, and not the shapes of its weights.
@@ -31,6 +34,7 @@ class Fingerprint:
                 bits = rows.float().contiguous().view(torch.int32) >> 13
                 for axis in (0, 1):
                     digest.update(bits.sum(axis, dtype=torch.int32).cpu().numpy().tobytes())
+            release_pages()
         settings = dict(_flattened(model.config.to_dict(), ""))
         return cls(digest.hexdigest(), {key: value for key, value in settings.items() if _MATTERS.search(key)})
 
@@ -38,6 +42,18 @@ class Fingerprint:
         """Only settings that both have are compared, since transformers adds and renames them."""
         changed = (key for key, value in self.settings.items() if other.settings.get(key, value) != value)
         return "its weights" if self.weights != other.weights else next(changed, None)
+
+
+def exact_digest(model: PreTrainedModel, tick: Callable[[float], None]) -> str:
+    """A hash of every bit of every weight, and of the config. It is slower than a fingerprint, and misses nothing."""
+    settings = {key: value for key, value in model.config.to_dict().items() if key != "_name_or_path"}
+    digest, tensors = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()), model.state_dict()
+    for done, (name, tensor) in enumerate(tensors.items()):
+        tick(done / len(tensors))
+        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+        digest.update(raw(tensor))
+        release_pages()
+    return digest.hexdigest()
 
 
 def _flattened(settings: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -44,7 +44,14 @@ def gain_offset(norm: nn.Module) -> float:
 
 def likely_folds(block: Block, module: nn.Module, head_size: int) -> Iterator[Fold]:
     device = next(module.parameters()).device
+    for stage in block.mixture[:1]:
+        norm = str(stage.norm)
+        yield Fold(
+            stage, norm, torch.arange(stage.layers[0].inputs, device=device), gain_offset(module.get_submodule(norm))
+        )
     for index, stage in enumerate(block.stages):
+        if block.mixture and stage.layers[0] in block.mixture[0].layers:  # a shared expert reads that norm too
+            continue
         channels = torch.arange(stage.layers[0].inputs, device=device)
         if stage.norm:
             yield Fold(stage, stage.norm, channels, gain_offset(module.get_submodule(stage.norm)))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 Observer = Callable[[str, Tensor, Any], None]
@@ -35,6 +36,20 @@ def first_argument(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
 def rows(tensor: Tensor) -> Tensor:
     """One row for each token, in float32."""
     return tensor.reshape(-1, tensor.shape[-1]).float()
+
+
+def moved(value: Any, device: torch.device, copies: dict[int, Tensor] | None = None) -> Any:
+    """Move tensors at any depth: rope tables, for one, arrive inside a tuple. `copies` has those moved so far."""
+    copies = {} if copies is None else copies
+    if isinstance(value, Tensor):
+        if id(value) not in copies:
+            copies[id(value)] = value.to(device)
+        return copies[id(value)]
+    if type(value) in (list, tuple):
+        return type(value)(moved(item, device, copies) for item in value)
+    if type(value) is dict:
+        return {key: moved(item, device, copies) for key, item in value.items()}
+    return value
 
 
 @contextmanager

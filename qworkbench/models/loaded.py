@@ -1,7 +1,7 @@
 """A model with its tokenizer, and the cheap copies that keep the original safe."""
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from qworkbench.errors import ModelError, SettingError, whole_number
 from qworkbench.models.bases import Bases
+from qworkbench.models.mapped import release_pages
+from qworkbench.models.seats import bring, seat_of, send_to_seat, set_seat
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class LoadedModel:
     bases: Bases | None = field(default_factory=Bases)  # None: it was transformed, and the record is not at hand
     location: str | None = None  # the hub id or folder that would give this very model again
     load_seconds: float | None = None  # None: it was not read from files
+    max_memory: int | None = None  # the most that the user lets this process hold on the device
     kept: list[Any] = field(default_factory=list, init=False, compare=False)  # its decoder, between turns
 
     def __getstate__(self) -> dict[str, Any]:
@@ -94,20 +97,42 @@ def shared_copy(model: PreTrainedModel, *, for_gradients: bool = False) -> PreTr
 
     shared: dict[int, object] = {id(buffer): alias(buffer) for buffer in model.buffers()}
     shared |= {id(p): nn.Parameter(alias(p), requires_grad=False) for p in model.parameters()}
+    if not isinstance(model, PreTrainedModel):  # a block goes on reading its model's config
+        shared |= {id(part.config): part.config for part in model.modules() if "config" in vars(part)}
     return copy.deepcopy(model, shared).eval()
 
 
+def working_copy(block: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Module:
+    """A copy of a block that is all on `device`, whatever seat it has."""
+    block = shared_copy(block)
+    set_seat(block, None)
+    bring(block, device, dtype)
+    release_pages()
+    return block
+
+
 def moved_copy(model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
-    """A copy on `device`. Only parameters are cast: buffers such as rope's frequencies need float32."""
-    moved = shared_copy(model)
+    """A copy on `device`. Only parameters are cast: buffers such as rope's frequencies need float32.
+
+    Streamed blocks stay in their files. Blocks on other GPUs stay there, unless the model itself changes device.
+    """
+    moved, apart = shared_copy(model), set[nn.Module]()
+    for block in moved.modules():
+        if (seat := seat_of(block)) and seat.streamed:
+            set_seat(block, replace(seat, device=device, dtype=dtype))
+        elif seat:
+            set_seat(block, replace(seat, dtype=dtype) if device == model.device else None)
+            send_to_seat(block)
+        apart.update(block.modules() if seat_of(block) else ())
+    modules = [module for module in moved.modules() if module not in apart]
     replacements: dict[int, nn.Parameter] = {}
-    slots = [(m, name, p) for m in moved.modules() for name, p in m.named_parameters(recurse=False)]
+    slots = [(m, name, p) for m in modules for name, p in m.named_parameters(recurse=False)]
     for module, name, old in slots:
         if id(old) not in replacements:  # tied weights stay tied
             data = old.to(device, dtype if old.is_floating_point() else old.dtype)
             replacements[id(old)] = nn.Parameter(data, requires_grad=False)
         setattr(module, name, replacements[id(old)])
-    for module in moved.modules():
+    for module in modules:
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, buffer.to(device))
     moved.config.dtype = dtype

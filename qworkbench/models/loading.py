@@ -11,14 +11,16 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from qworkbench.errors import ModelError, some
-from qworkbench.models.devices import Placement, dtype_name, explaining_memory_errors, place
-from qworkbench.models.loaded import LoadedModel, moved_copy
+from qworkbench.models.arranging import Arrangement, Device, Dtype, Wishes, arrange
+from qworkbench.models.devices import dtype_name, explaining_memory_errors
+from qworkbench.models.loaded import LoadedModel, shared_copy
+from qworkbench.models.mapped import release_pages
+from qworkbench.models.shell import block_paths
 from qworkbench.models.source import Source
+from qworkbench.models.splitting import with_split_experts
+from qworkbench.models.unloaded import mapped_model
 from qworkbench.results.base import size
 from qworkbench.results.model import ModelSummary
-
-Device = str | torch.device | None
-Dtype = str | torch.dtype | None
 
 _SMALLER = "Choose a smaller model, or another device."
 
@@ -27,14 +29,15 @@ def preview(
     name: str | PathLike[str], trust_remote_code: bool = False, device: Device = None, dtype: Dtype = None
 ) -> ModelSummary:
     """A model's size and whether it fits, from its config alone."""
-    return _preview(Source.at(name, trust_remote_code), device, dtype)
+    source = Source.at(name, trust_remote_code)
+    skeleton = source.skeleton()
+    return _summary(skeleton, source.name, _arranged(source, skeleton, Wishes(device, dtype)))
 
 
 def open_original(
     model: str | PathLike[str] | PreTrainedModel,
     tokenizer: str | PathLike[str] | PreTrainedTokenizerBase | None,
-    device: Device,
-    dtype: Dtype,
+    wishes: Wishes,
     trust_remote_code: bool,
 ) -> tuple[LoadedModel, ModelSummary]:
     if isinstance(tokenizer, str | PathLike):
@@ -42,7 +45,7 @@ def open_original(
     if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise ModelError(f"A {type(tokenizer).__name__} is not a tokenizer.", "Load one with AutoTokenizer.")
     if not isinstance(model, nn.Module):
-        return open_source(Source.at(model, trust_remote_code), tokenizer, device, dtype)
+        return open_source(Source.at(model, trust_remote_code), tokenizer, wishes)
 
     if not isinstance(model, PreTrainedModel) or not model.can_generate() or model.config.is_encoder_decoder:
         raise ModelError(
@@ -57,49 +60,74 @@ def open_original(
             f"{name} has no data for {some(empty)} (on the meta device).",
             "Load the whole model, without offloading, or give its hub id or folder.",
         )
-    if len(devices := {str(parameter.device) for parameter in model.parameters()}) > 1:
-        raise ModelError(
-            f"{name} is spread over {some(sorted(devices))}.", "Load it on one device, without device_map."
-        )
     _refuse_quantized(model, name)
-    if device is None and model.device.type != "cpu":
-        device = model.device
+    if wishes.device is None and wishes.device_map is None:
+        wishes = _as_it_lies(model, wishes)
     # The user has loaded this model and its tokenizer, so any code of theirs is running already.
-    loaded = LoadedModel(model, tokenizer, name, model.dtype, folder, trusted=True)
-    return _placed(loaded, device, dtype)
+    loaded = LoadedModel(_undispatched(model), tokenizer, name, model.dtype, folder, True, max_memory=wishes.max_memory)
+    return _placed(loaded, arrange(model, model.dtype, wishes, in_files=False), spilling=False)
 
 
 def open_source(
-    source: Source, tokenizer: PreTrainedTokenizerBase | None, device: Device, dtype: Dtype
+    source: Source, tokenizer: PreTrainedTokenizerBase | None, wishes: Wishes
 ) -> tuple[LoadedModel, ModelSummary]:
-    began = time.perf_counter()
-    expected = _preview(source, device, dtype)
-    if not expected.fits:
+    began, skeleton = time.perf_counter(), source.skeleton()
+    arrangement = _arranged(source, skeleton, wishes)
+    if not (expected := _summary(skeleton, source.name, arrangement)).fits:
         raise ModelError(
-            f"{source.name} needs {size(expected.bytes)} in {expected.dtype}, and {expected.device} has "
+            f"{source.name} needs {size(expected.bytes)} in {expected.dtype}"
+            f"{', even a block at a time' if expected.streamed else ''}, and {expected.device} has "
             f"{size(expected.free_bytes)} free.",
-            _SMALLER,
+            _SMALLER if expected.streamed else "Let it be streamed, or choose another device.",
         )
     tokenizer = source.tokenizer() if tokenizer is None else tokenizer
     with explaining_memory_errors(_SMALLER):
-        model = source.float_model()
-    loaded = LoadedModel(model, tokenizer, source.name, model.dtype, source.folder, source.trust_remote_code)
-    loaded, summary = _placed(loaded, device, dtype)
+        model = mapped_model(source, skeleton) if arrangement.seats else source.float_model()
+    if model.dtype != (source.config.dtype or torch.float32):  # the config did not say what the files hold
+        arrangement = arrange(model, model.dtype, wishes, in_files=True)
+    loaded = LoadedModel(
+        model,
+        tokenizer,
+        source.name,
+        model.dtype,
+        source.folder,
+        source.trust_remote_code,
+        max_memory=wishes.max_memory,
+    )
+    loaded, summary = _placed(loaded, arrangement, spilling=True)
     return replace(loaded, location=source.location, load_seconds=time.perf_counter() - began), summary
 
 
-def _preview(source: Source, device: Device, dtype: Dtype) -> ModelSummary:
-    skeleton = source.skeleton()
+def _arranged(source: Source, skeleton: PreTrainedModel, wishes: Wishes) -> Arrangement:
     _refuse_quantized(skeleton, source.name)
-    stored = source.config.dtype or torch.float32
-    return _summary(skeleton, source.name, place(stored, skeleton.num_parameters(), device, dtype))
+    return arrange(skeleton, source.config.dtype or torch.float32, wishes, in_files=True)
 
 
-def _placed(loaded: LoadedModel, device: Device, dtype: Dtype) -> tuple[LoadedModel, ModelSummary]:
-    where = place(loaded.stored_dtype, loaded.model.num_parameters(), device, dtype)
+def _placed(loaded: LoadedModel, arrangement: Arrangement, *, spilling: bool) -> tuple[LoadedModel, ModelSummary]:
     with explaining_memory_errors(_SMALLER):
-        model = moved_copy(loaded.model, where.device, where.dtype)
-    return replace(loaded, model=model, stored_dtype=where.stored_dtype), _summary(model, loaded.name, where)
+        model = arrangement.apply(with_split_experts(loaded.model), spilling=spilling)
+    release_pages()
+    stored = arrangement.placement.stored_dtype
+    return replace(loaded, model=model, stored_dtype=stored), _summary(model, loaded.name, arrangement)
+
+
+def _as_it_lies(model: PreTrainedModel, wishes: Wishes) -> Wishes:
+    """A model that the user has put on a GPU, or on several, stays there."""
+    if len({parameter.device for parameter in model.parameters()}) == 1 or wishes.stream is not None:
+        return replace(wishes, device=None if model.device.type == "cpu" else model.device)
+    homes = {path: next(model.get_submodule(path).parameters()).device for path in block_paths(model)}
+    return replace(wishes, device_map={"": model.device, **homes})
+
+
+def _undispatched(model: PreTrainedModel) -> PreTrainedModel:
+    """Without the hooks that `from_pretrained(device_map=...)` leaves, since seats do their job here."""
+    if not hasattr(model, "hf_device_map"):
+        return model
+    from accelerate.hooks import remove_hook_from_module
+
+    model = remove_hook_from_module(shared_copy(model), recurse=True)
+    del model.hf_device_map
+    return model
 
 
 def _refuse_quantized(model: PreTrainedModel, name: str) -> None:
@@ -111,8 +139,9 @@ def _refuse_quantized(model: PreTrainedModel, name: str) -> None:
         )
 
 
-def _summary(model: PreTrainedModel, name: str, where: Placement) -> ModelSummary:
-    config = model.config.get_text_config()
+def _summary(model: PreTrainedModel, name: str, arrangement: Arrangement) -> ModelSummary:
+    config, where = model.config.get_text_config(), arrangement.placement
+    others = {str(seat.device) for seat in arrangement.seats.values()} - {str(where.device)}
     return ModelSummary(
         name=name,
         family=model.config.model_type,
@@ -123,7 +152,9 @@ def _summary(model: PreTrainedModel, name: str, where: Placement) -> ModelSummar
         stored_dtype=dtype_name(where.stored_dtype),
         dtype=dtype_name(where.dtype),
         device=str(where.device),
-        bytes=model.num_parameters() * where.dtype.itemsize,
+        bytes=arrangement.bytes,
         free_bytes=where.free_bytes,
+        streamed=arrangement.streamed,
+        other_devices=tuple(sorted(others)),
         notices=where.notices,
     )

@@ -15,15 +15,16 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from qworkbench.errors import ModelError
-from qworkbench.models.hooks import first, first_argument, output_of, standing_in
+from qworkbench.models.hooks import first, first_argument, moved, output_of, standing_in
 from qworkbench.models.loaded import shared_copy
+from qworkbench.models.seats import is_streamed
 
 
 def block_paths(model: PreTrainedModel) -> list[str]:
     """The blocks are the list of modules that is as long as the config says, and holds the most weights."""
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
     lists = {
-        name: sum(tensor.numel() for tensor in module.state_dict().values())
+        name: sum(tensor.numel() for tensor in (*module.parameters(), *module.buffers()))
         for name, module in model.named_modules()
         if isinstance(module, nn.ModuleList) and len(module) == depth
     }
@@ -36,23 +37,14 @@ def block_paths(model: PreTrainedModel) -> list[str]:
     return [f"{path}.{index}" for index in range(depth)]
 
 
-def moved(value: Any, device: torch.device) -> Any:
-    """Move tensors at any depth: rope tables, for one, arrive inside a tuple."""
-    if isinstance(value, Tensor):
-        return value.to(device)
-    if type(value) in (list, tuple):
-        return type(value)(moved(item, device) for item in value)
-    if type(value) is dict:
-        return {key: moved(item, device) for key, item in value.items()}
-    return value
+def usual_budget(device: torch.device) -> int:
+    """A CPU is fastest on batches that stay in its cache, and an accelerator on large ones."""
+    return 1024 if device.type == "cpu" else 8192
 
 
-def batches(windows: Sequence[Sequence[int]], device: torch.device) -> list[Tensor]:
-    """Stack windows of one length, so that nothing is ever padded.
-
-    A CPU is fastest on batches that stay in its cache, and an accelerator on large ones.
-    """
-    budget = 1024 if device.type == "cpu" else 8192
+def batches(windows: Sequence[Sequence[int]], device: torch.device, budget: int | None = None) -> list[Tensor]:
+    """Stack windows of one length, so that nothing is ever padded. A batch has `budget` tokens, or one window."""
+    budget = budget or usual_budget(device)
     stacks = (torch.tensor(list(alike)) for _, alike in groupby(sorted(windows, key=len), key=len))
     return [batch.to(device) for ids in stacks for batch in ids.split(max(1, budget // ids.shape[1]))]
 
@@ -80,6 +72,8 @@ class Shell:
         # A stand-in for a block has to return the same kind of thing as the block.
         sample = output_of(self.blocks[0], partial(self._run, torch.zeros(1, 2, dtype=torch.long)))
         self._extra_outputs = None if isinstance(sample, Tensor) else len(sample) - 1
+        # How many blocks a check should run. A streamed model would have to be read whole for each.
+        self.trial_depth = min(len(self.blocks), 2) if is_streamed(model) else len(self.blocks)
 
     def enter(self, ids: Tensor) -> tuple[Tensor, list[Call]]:
         """The stream as it enters the first block, and the call to each block. No block is run."""
@@ -96,7 +90,10 @@ class Shell:
 
     def final_stream(self, ids: Tensor) -> Tensor:
         """The stream after the last block, by the stock forward. The head is not run."""
-        return first(output_of(self.blocks[-1], partial(self._run, ids)))
+        return self.stream_after(ids, len(self.blocks))
+
+    def stream_after(self, ids: Tensor, blocks: int) -> Tensor:
+        return first(output_of(self.blocks[blocks - 1], partial(self._run, ids))).to(self.model.device)
 
     def logits(self, stream: Tensor) -> Tensor:
         """Logits for some tokens of a final stream, through the model's own last norm, head and any cap."""

@@ -115,7 +115,7 @@ def allocated(
 
 def _units(structure: Structure, schemes: Mapping[Layer, Scheme], fused_alike: bool) -> list[Unit]:
     """The sets of layers that get one width. Runtimes such as vLLM join the layers of a stage into one matrix."""
-    stages = [tuple(la for la in stage.layers if la in schemes) for block in structure.blocks for stage in block.stages]
+    stages = [tuple(la for la in stage.layers if la in schemes) for stage in structure.all_stages]
     return [stage for stage in stages if stage] if fused_alike else [(layer,) for layer in schemes]
 
 

@@ -27,6 +27,11 @@ def find_conflicts(recipe: Recipe, loaded: LoadedModel, structure: Structure, co
         grids & {"mxfp4", "nvfp4"} or "fp8" in (recipe.activations, recipe.kv_cache)
     ):
         conflicts.append("This recipe computes with 8-bit floats, which MPS lacks. Load the model with device='cpu'.")
+    experts = [layer for block in structure.blocks for layer in block.expert_layers if layer in contents]
+    if any(settings_of(recipe, layer)["static_activations"] for layer in experts) or (
+        experts and "centred" in (recipe.activations or "")
+    ):
+        conflicts.append("An expert may see no token to fix a range by. Use a scale for each token, or skip 'experts'.")
     if "rotation" in recipe._stack and not can_rotate(structure):
         conflicts.append(
             "'quarot' needs blocks whose layers all read the residual stream through a norm or add to it "
@@ -49,7 +54,7 @@ def _pattern_conflicts(recipe: Recipe, loaded: LoadedModel, structure: Structure
     conflicts += unmatched("override", recipe.overrides, [n for n in structure.layers if not covered(n, recipe.skip)])
     if left := [name for name in structure.unsupported if not covered(name, recipe.skip)]:
         conflicts.append(
-            f"{some(left)} cannot be quantized: only linear layers that see every token can. "
+            f"{some(left)} cannot be quantized: only linear layers and routed experts can. "
             "Skip them to leave them in float."
         )
     return conflicts

@@ -18,6 +18,7 @@ from qworkbench.models.bases import Bases
 from qworkbench.models.hooks import rows, watching
 from qworkbench.models.loaded import shared_copy
 from qworkbench.models.structure import Layer, Structure
+from qworkbench.models.team import team
 from qworkbench.pipeline.solve import finite
 from qworkbench.quant.hessian import HessianSum
 
@@ -72,7 +73,7 @@ class Guidance:
         self._energies = {name: torch.zeros(tokens, device=model.device, dtype=torch.float32) for name in names}
         self._traced = 0
         self._curvatures = {
-            name: HessianSum(structure.layers[name].outputs, model.device)
+            name: HessianSum(structure.dense_layers[name].outputs, model.device)
             for name in mixed_linearly(structure).intersection(names)
         }
 
@@ -88,9 +89,10 @@ class Guidance:
 
     def token_weights(self, layers: Sequence[Layer]) -> Tensor:
         """One for each calibration token, for layers that share an input. Their mean is about 1."""
-        energy = torch.stack([self._energies.pop(layer.name) for layer in layers]).sum(0)
+        energy = torch.stack([self._energies[layer.name] for layer in layers]).sum(0)
         finite(energy, f"The gradient at {layers[0].name}")
-        return (energy / energy.mean()).clamp(max=HEAVIEST_TOKEN) if energy.any() else torch.ones_like(energy)
+        mean = team().sum(energy.sum()) / team().sum(energy.new_tensor(len(energy)))
+        return (energy / mean).clamp(max=HEAVIEST_TOKEN) if mean else torch.ones_like(energy)
 
     def curvatures(self, layers: Sequence[Layer], bases: Bases) -> dict[Layer, Tensor]:
         """DᵀD for those layers that have one, in the basis that transforms have given their outputs."""
@@ -98,11 +100,16 @@ class Guidance:
         for layer in layers:
             if layer.name in self._curvatures:
                 basis = bases.output(layer.name)
-                found[layer] = basis.reader(basis.reader(self._curvatures.pop(layer.name).total()).T)
+                found[layer] = basis.reader(basis.reader(team().sum(self._curvatures[layer.name].total())).T)
         return found
 
+    def forget(self, layers: Sequence[Layer]) -> None:
+        for layer in layers:
+            self._energies.pop(layer.name, None)
+            self._curvatures.pop(layer.name, None)
+
     def _record(self, name: str, gradient: Tensor) -> None:
-        D = rows(gradient)
+        D = rows(gradient).to(self._model.device)
         energy = D.square().sum(1)
         self._energies[name][self._traced : self._traced + len(energy)] = energy
         if name in self._curvatures:

@@ -16,9 +16,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from qworkbench.errors import ModelError
 from qworkbench.models.bases import Bases
 from qworkbench.models.hooks import first, rows
 from qworkbench.models.loaded import shared_copy
+from qworkbench.models.seats import is_streamed
 from qworkbench.pipeline.guidance import trace_back
 from qworkbench.pipeline.solve import finite
 from qworkbench.progress import OnProgress, Progress
@@ -41,6 +43,11 @@ def estimate_harm(
     If later layers will be `corrected` for these errors, the part that is the same for every token is left out.
     That is the mean error, and the first token's, at which attention looks from everywhere. Both are easy to cancel.
     """
+    if is_streamed(original):
+        raise ModelError(
+            "Tracing errors needs the whole model at once, and this one is streamed.",
+            "Use study.layer_errors(), or load the model where it fits.",
+        )
     model, rounded = shared_copy(original, for_gradients=True), shared_copy(original)
     for name in names:
         rounded.set_submodule(name, bases.in_original_terms(name, variant))
@@ -54,7 +61,7 @@ def estimate_harm(
                 error[1:] -= error[1:].mean(0)
 
         def record(gradient: Tensor) -> None:
-            sums[name] += (rows(gradient) * error).sum(0).square().sum()
+            sums[name] += (rows(gradient) * error).sum(0).square().sum().to(model.device)
 
         first(output).register_hook(record)
 

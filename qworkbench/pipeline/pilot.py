@@ -1,8 +1,11 @@
 """The quick quantization from which a budget learns each layer's harm."""
 
+import torch
+
 from qworkbench.models.bases import Bases
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure import Structure
+from qworkbench.models.team import team
 from qworkbench.pipeline.allocate import PILOT_TOKENS, traced_windows
 from qworkbench.pipeline.harm import estimate_harm
 from qworkbench.pipeline.plan import make_plan
@@ -35,4 +38,11 @@ def pilot_harms(
         walk.quantize_block(index, tick)
     variant, windows = walk.loaded, traced_windows(calibration.windows)
     bases = variant.bases or Bases()
-    return estimate_harm(original.model, variant.model, bases, plan.layers, windows, report, corrected=corrected)
+    harms = estimate_harm(original.model, variant.model, bases, plan.layers, windows, report, corrected=corrected)
+    for block in structure.blocks:
+        # So few tokens say little of any one expert, so each counts as the mean of its kind.
+        for kind in {layer.projection.rpartition(".")[2] for layer in block.expert_layers}:
+            names = [la.name for la in block.expert_layers if la.name.endswith(f".{kind}") and la.name in harms]
+            harms |= dict.fromkeys(names, sum(harms[name] for name in names) / max(1, len(names)))
+    agreed = team().from_member(torch.tensor([*harms.values()], dtype=torch.float64))  # or widths might differ
+    return dict(zip(harms, agreed.tolist(), strict=True))

@@ -12,13 +12,13 @@ from qworkbench.formats.gguf import GGUF
 from qworkbench.formats.gguf.blocks import TYPES
 from qworkbench.formats.own import OWN
 from qworkbench.formats.runtimes import RUNTIMES, Target, runs_in
-from qworkbench.models.devices import free_memory
 from qworkbench.models.loaded import LoadedModel
+from qworkbench.models.seats import is_streamed
 from qworkbench.models.structure import Layer, Structure
 from qworkbench.pipeline.allocate import allocated, at_one_width
 from qworkbench.pipeline.conflicts import find_conflicts
 from qworkbench.pipeline.ends import end_conflicts, planned_ends, with_gguf_ends
-from qworkbench.pipeline.memory import Amount, remedy, working_memory
+from qworkbench.pipeline.memory import Amount, find_need
 from qworkbench.pipeline.mending import nearest_fit, widths_for
 from qworkbench.pipeline.resolve import AUTO_GROUPS, resolved, scheme_of, settings_of
 from qworkbench.quant.activations import Rounding
@@ -81,6 +81,8 @@ def _budget_plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amoun
             plan = replace(sized, format=plan.format, runs_in=plan.runs_in)
         except SettingError as error:
             conflicts.append(str(error))
+    if plan.streamed:
+        conflicts.append("A budget needs the whole model at once, and this one is streamed. Give bits and overrides.")
     held = widths_for(find_format(plan.format), target)
     if not {*widths} <= {*held}:
         conflicts.append(f"{plan.format} holds only some of the budget's widths. Set widths={[*held]}.")
@@ -132,11 +134,8 @@ def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amou
     weights = sum(layer.outputs * layer.inputs for layer in packed)
     bits = sum(s.stored_bits(layer.outputs, layer.inputs, 8 * dtype.itemsize) for layer, s in packed.items())
     packed_bytes = sum(format.layer_bytes(layer, scheme, dtype) for layer, scheme in packed.items())
-    memory = bits // 8 + working_memory(recipe, loaded, structure, amount)
-    if memory > (free := free_memory(loaded.model.device)):
-        conflicts.append(
-            f"The job needs about {size(memory)}, and {loaded.model.device} has {size(free)} free. {remedy(recipe)}"
-        )
+    need = find_need(recipe, loaded, structure, amount, bits // 8)
+    conflicts += need.conflicts
     return Plan(
         recipe=recipe,
         format=format.name,
@@ -146,7 +145,9 @@ def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amou
         original_bytes=loaded.stored_bytes,
         bits_per_weight=bits / weights if weights else 8.0 * dtype.itemsize,
         share=weights / (loaded.stored_bytes / dtype.itemsize + added),
-        memory=memory,
+        memory=need.bytes,
+        streamed=is_streamed(loaded.model),
+        activations=need.activations,
         conflicts=tuple(conflicts),
         notices=tuple(notices),
         runs_in=runs_in(format, cargo),
@@ -165,6 +166,8 @@ def _foreseen(recipe: Recipe, loaded: LoadedModel, kept: list[Layer], packed: Co
             roundings[layer.name] = Rounding(options.kind if plain else own["activations"], peak=peak)
     extras = [words for words in recipe._simulations if "activations" not in words]
     floats = [name for name in float_layers(loaded.model) if name not in names]
+    if recipe._scatters:
+        packed = {layer: replace(s, scattered=bool(s.group_size) and not layer.end) for layer, s in packed.items()}
     return Cargo(loaded.model.config, loaded.tokenizer, packed, floats, roundings, extras)
 
 
@@ -186,8 +189,7 @@ def _recipe_notices(recipe: Recipe, structure: Structure) -> Iterator[str]:
 def _fused_notices(structure: Structure, contents: Contents) -> list[str]:
     mixed = {
         ", ".join(layer.projection for layer in stage.layers): None
-        for block in structure.blocks
-        for stage in block.stages
-        if len({contents.get(layer) for layer in stage.layers}) > 1
+        for stage in structure.all_stages
+        if len({contents.get(layer) for layer in stage.layers if not layer.steers}) > 1
     }
     return [f"{names} are not all stored alike. {NOT_FOR_VLLM}" for names in mixed]

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from qworkbench.models.folds import Fold, gain_offset
 from qworkbench.models.structure import Structure
-from qworkbench.pipeline.edit import BlockEdit, set_parameter
+from qworkbench.pipeline.edit import BlockEdit, Probe, set_parameter
 from qworkbench.quant.basis import Basis, OnPart, Scaling
 from qworkbench.quant.hadamard import keeping_the_mean, mixing, random_orthogonal, random_rotation
 from qworkbench.runtime.simulation import Preparation, prepare_attention, prepare_input
@@ -22,19 +22,20 @@ from qworkbench.runtime.simulation import Preparation, prepare_attention, prepar
 
 def can_rotate(structure: Structure) -> bool:
     """Every stage has to read the stream through a norm, or add to it directly."""
-    stages = [stage for block in structure.blocks for stage in block.stages]
-    return not structure.unsupported and all(stage.norm or stage.writes_stream for stage in stages)
+    stages = [stage for block in structure.blocks for stage in block.outline]
+    unknown = structure.unsupported or any(block.routed and not block.mixture for block in structure.blocks)
+    return not unknown and all(stage.norm or stage.writes_stream for stage in stages)
 
 
 class QuaRot:
     def __init__(self, model: PreTrainedModel, structure: Structure, seed: int, hadamard: bool = True) -> None:
         self._model = model
         self._structure = structure
-        self._generator = torch.Generator().manual_seed(seed)
-        self.stream = (random_rotation if hadamard else random_orthogonal)(structure.width, self._generator)
+        self.generator = torch.Generator().manual_seed(seed)
+        self.stream = (random_rotation if hadamard else random_orthogonal)(structure.width, self.generator)
         if any(isinstance(module, nn.LayerNorm) for module in model.modules()):
             self.stream = keeping_the_mean(self.stream, structure.width)
-        self._head = mixing(structure.head_size, self._generator)
+        self._head = mixing(structure.head_size, self.generator)
 
     def rotated_ends(self) -> dict[str, Tensor]:
         """New values for the embeddings, the last norm and the head, by parameter name."""
@@ -60,9 +61,12 @@ class QuaRot:
         for name, tensor in tensors.items():
             set_parameter(self._model, name, tensor)
 
-    def rotate_block(self, edit: BlockEdit, folds: list[Fold]) -> None:
+    def rotate_block(self, edit: BlockEdit, before: Probe) -> None:
+        values = [
+            fold for fold in edit.folds(before, self._structure.head_size) if self._can_rotate(edit, fold, before)
+        ]
         readers: dict[str, Basis] = {}  # parallel branches may share one norm
-        for stage in edit.block.stages:
+        for stage in edit.block.outline:
             if stage.norm and stage.norm not in readers:
                 offset = gain_offset(edit.module.get_submodule(stage.norm))
                 readers[stage.norm] = self._absorb(edit.tensors, stage.norm, offset)
@@ -71,15 +75,14 @@ class QuaRot:
                     edit.change_input(layer, readers[stage.norm])
                 else:
                     edit.change_output(layer, self.stream)
-        for fold in folds:
-            if fold.is_value:
-                self._rotate_values(edit, fold)
+        for fold in values:
+            self._rotate_values(edit, fold)
 
     def add_online_rotations(self, edit: BlockEdit) -> None:
         size, attention = self._structure.head_size, edit.block.attention
         for layer in (stage.layers[0] for stage in edit.block.stages if stage.writes_stream):
             stride = size if layer.projection.startswith(f"{attention}.") else 1
-            rotation = mixing(layer.inputs // stride, self._generator, stride)
+            rotation = mixing(layer.inputs // stride, self.generator, stride)
             # The layer's input stays in its basis and is rotated on the way in, so there is no change to record.
             edit.set_weight(layer, rotation.reader(edit.weight(layer)))
             prepare_input(edit.module.get_submodule(layer.projection), Preparation(rotation))
@@ -93,6 +96,13 @@ class QuaRot:
         if f"{norm}.bias" in tensors:
             tensors[f"{norm}.bias"] = basis.apply(tensors[f"{norm}.bias"])
         return basis
+
+    def _can_rotate(self, edit: BlockEdit, fold: Fold, probe: Probe) -> bool:
+        """A gate on the attention's output lets a scale through, but not a rotation."""
+        if not fold.is_value:
+            return False
+        self._rotate_values(trial := edit.copy(), fold)
+        return trial.keeps_function(probe)
 
     def _rotate_values(self, edit: BlockEdit, fold: Fold) -> None:
         """One rotation serves all heads, so it does not matter which query heads share which values."""

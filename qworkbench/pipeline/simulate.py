@@ -13,6 +13,7 @@ from qworkbench.errors import ModelError, SettingError
 from qworkbench.models.hooks import rows
 from qworkbench.models.shell import Shell
 from qworkbench.models.structure import PROBE_TOKENS, Block, Layer
+from qworkbench.models.team import team
 from qworkbench.pipeline.resolve import settings_of
 from qworkbench.pipeline.solve import finite
 from qworkbench.quant.activations import Rounding
@@ -88,7 +89,7 @@ def _input_rounding(text: str, static: str | None, layer: Layer, inputs: Inputs)
     rounding = _rounding(options, INT4_ACTIVATION_CLIP, layer.inputs, layer.name)
     if options.centred:
         ends = torch.cat([torch.stack([rows(X).amin(0), rows(X).amax(0)]) for X in inputs()])
-        rounding = replace(rounding, centres=finite((ends.amin(0) + ends.amax(0)) / 2, what))
+        rounding = replace(rounding, centres=finite((team().max(ends.amax(0)) - team().max(-ends.amin(0))) / 2, what))
     if not static:
         return rounding
     meter = RangeMeter(static)
@@ -117,6 +118,7 @@ def _rounding(options: RoundingOptions, int4_clip: float, width: int, owner: str
 
 
 def _fixed(meter: RangeMeter, rounding: Rounding, what: str) -> Rounding:
+    meter.pool(team().joined)
     finite(meter.ends, what)
     return meter.fixed(rounding)
 

@@ -10,6 +10,7 @@ from qworkbench.errors import NumericalError, SettingError
 from qworkbench.models.structure import Layer
 from qworkbench.pipeline.findings import read_finding
 from qworkbench.pipeline.resolve import settings_of
+from qworkbench.pipeline.sharing import by_rows
 from qworkbench.pipeline.targets import MissSum
 from qworkbench.quant import awq, corrected
 from qworkbench.quant.descent import descend
@@ -118,8 +119,11 @@ class Solver:
         factored = self._factor(H, "damping", names)
         unit = min_max_grid(W, scheme, self.scale_dtype).unit
 
-        def solve(aim: Tensor) -> QuantizedWeight:
+        def solve_rows(aim: Tensor) -> QuantizedWeight:
             return self._descend(aim, H, corrected.solve(aim, H, factored, scheme, self.scale_dtype, unit))
+
+        def solve(aim: Tensor) -> QuantizedWeight:
+            return by_rows(len(aim), lambda rows: solve_rows(aim[rows]))
 
         if any(layer not in statistics.curvatures for layer in layers):
             return solve(W)
@@ -142,7 +146,13 @@ class Solver:
         if factored and (floats or (self.recipe.static_groups is False and fit.scheme.group_size)):
             values, groups = gptq_by_groups(W, factored, fit)
             return Unpacked(values) if floats else self._descend(W, H, side_by_side(groups, fit, factored.order))
-        return self._descend(W, H, grid.round(W) if factored is None else gptq(W, factored, grid))
+        nearest = grid.round(W)
+
+        def solve_rows(rows: slice) -> QuantizedWeight:
+            own = nearest.rows(rows)
+            return self._descend(W[rows], H, own if factored is None else gptq(W[rows], factored, own.grid))
+
+        return by_rows(len(W), solve_rows)
 
     def _clipped(
         self, W: Tensor, H: Tensor | None, clippable: Tensor, fit: Fit, layers: list[Layer]

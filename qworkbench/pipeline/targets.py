@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from qworkbench.models.hooks import watching
 from qworkbench.models.shell import Call
 from qworkbench.models.structure import Block, Stage
+from qworkbench.models.team import team
 
 
 def original_run(block: Block, module: nn.Module, call: Call, stream: Tensor) -> tuple[dict[Stage, Tensor], Tensor]:
@@ -32,7 +33,7 @@ def original_run(block: Block, module: nn.Module, call: Call, stream: Tensor) ->
     with watching({name: module.get_submodule(name) for name in stages}, observe):
         output = call(module, stream)
     # With writers, `running` is the output already. Using it keeps one copy in place of two.
-    return references, output if running is stream else running
+    return references, output if running is stream or block.routed else running
 
 
 class MissSum:
@@ -54,5 +55,19 @@ class MissSum:
             gap = gap - self._bias
         self._sum.addmm_((gap if roots is None else gap * roots).T, X)
 
+    def join_team(self) -> None:
+        """Add what the other members have summed."""
+        self._sum = team().sum(self._sum)
+
     def total(self, W: Tensor, H: Tensor) -> Tensor:
         return self._sum - W @ H if self._writes_stream else W @ self._sum
+
+
+class NoMiss(MissSum):
+    """For a stage that is to give just what its float weights would."""
+
+    def __init__(self) -> None:
+        pass
+
+    def total(self, W: Tensor, H: Tensor) -> Tensor:
+        return torch.zeros_like(W)

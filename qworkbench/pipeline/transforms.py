@@ -17,6 +17,7 @@ from qworkbench.models.folds import Fold
 from qworkbench.models.hooks import rows, watching
 from qworkbench.models.shell import Call, Shell
 from qworkbench.models.structure import PROBE_TOKENS, Stage, Structure
+from qworkbench.models.team import team
 from qworkbench.pipeline.edit import BlockEdit, Probe, same_function, set_parameter, unproved
 from qworkbench.pipeline.findings import read_finding
 from qworkbench.pipeline.quarot import QuaRot
@@ -73,7 +74,7 @@ class Transforms:
         self._stream, stream = before.leaving, self.bases.stream
         probe = Probe(call, stream.apply(before.entering), stream.apply(before.leaving))
         if self._quarot:
-            self._quarot.rotate_block(edit, edit.folds(before, head_size))
+            self._quarot.rotate_block(edit, before)
             if self._recipe.online_rotations:
                 self._quarot.add_online_rotations(edit)
             edit.prove(probe, "quarot")
@@ -86,6 +87,15 @@ class Transforms:
             self._scale(edit, method, batches)
             edit.prove(probe, method)
             edit.install(self.bases)
+
+    def state(self) -> dict[str, Tensor]:
+        """What `apply` carries from one block to the next."""
+        return {"probe": self._stream, **({"generator": self._quarot.generator.get_state()} if self._quarot else {})}
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        self._stream = state["probe"].to(self._stream.device)
+        if self._quarot:
+            self._quarot.generator.set_state(state["generator"])
 
     def _rotate_ends(self, model: PreTrainedModel, quarot: QuaRot) -> None:
         tensors = quarot.rotated_ends()
@@ -126,8 +136,10 @@ class Transforms:
                 t = smoothing_scales(found.peaks, weight_peaks, self._recipe.smoothing or 0)
             else:
                 both = self._recipe.awq_scales == "both"
-                t = search_scales(layers, found.hessian.total(), found.magnitudes, both, fold.share, self._scale_dtype)
-            edit.fold(fold, edit.storable(fold, t, self._scale_dtype))
+                t = search_scales(
+                    layers, team().sum(found.hessian.total()), found.magnitudes, both, fold.share, self._scale_dtype
+                )
+            edit.fold(fold, edit.storable(fold, team().from_member(t), self._scale_dtype))
 
     def _scale_as_saved(self, edit: BlockEdit, folds: list[Fold], path: str) -> None:
         found = {fold: read_finding(path, "scales", fold.stage.layers[0].name, fold.rows.shape) for fold in folds}
@@ -169,5 +181,6 @@ def _sum_inputs(
             call(module, stream)
             tokens += stream.shape[:-1].numel()
     for found in sums.values():
-        found.magnitudes = found.magnitudes / tokens
+        found.magnitudes = team().sum(found.magnitudes) / team().sum(found.peaks.new_tensor(tokens))
+        found.peaks = team().max(found.peaks)
     return {stage: sums[stage.layers[0].projection] for stage in stages}

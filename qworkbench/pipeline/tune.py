@@ -15,6 +15,7 @@ from torch import Tensor
 from qworkbench.models.folds import Fold
 from qworkbench.models.shell import Call
 from qworkbench.models.structure import Layer
+from qworkbench.models.team import team
 from qworkbench.pipeline.edit import BlockEdit
 from qworkbench.pipeline.simulate import unrounded
 from qworkbench.pipeline.solve import fit_of
@@ -79,6 +80,9 @@ class Tuner:
             chosen = torch.randperm(len(examples), generator=generator)[:count].tolist()
             optimizer.zero_grad()
             self._backpropagate([examples[index] for index in chosen], partial(tick, step / steps))
+            for parameter in (*parameters, *self._log_scales.values()):
+                if parameter.grad is not None:
+                    parameter.grad = team().sum(parameter.grad) / team().size
             optimizer.step()
             schedule.step()
 
@@ -130,4 +134,5 @@ def _loss(edit: BlockEdit, weights: Mapping[Layer, QuantizedWeight], examples: S
     edit = edit.copy()
     for layer, weight in weights.items():
         edit.set_weight(layer, weight.dequantize())
-    return sum(float((edit.run(each.call, each.entering) - each.wanted).float().square().sum()) for each in examples)
+    own = sum(float((edit.run(each.call, each.entering) - each.wanted).float().square().sum()) for each in examples)
+    return float(team().sum(torch.tensor(own, dtype=torch.float64)))

@@ -1,5 +1,6 @@
 """Choose one fixed range for a tensor, from what it held in each calibration sample."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -29,6 +30,13 @@ class RangeMeter:
             low, high = float(ends.min()), float(ends.max())
             middles = low + (torch.arange(BINS, dtype=torch.float32) + 0.5) * ((high - low) / BINS)
             self._histograms.append((middles, torch.histc(values.cpu(), BINS, low, high)))
+
+    def pool(self, joined: Callable[[Tensor], Tensor]) -> None:
+        """Take in other meters' samples. `joined` gives a tensor's rows together with theirs."""
+        self._ends = [joined(self.ends)]
+        if self._way == "mse" and self.ends.isfinite().all():
+            middles, counts = (joined(torch.cat(parts)) for parts in zip(*self._histograms, strict=True))
+            self._histograms = [(middles, counts)]
 
     @property
     def ends(self) -> Tensor:

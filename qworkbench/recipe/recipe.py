@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qworkbench.errors import SettingError, choices, whole_number
-from qworkbench.files import expanded, read_json
+from qworkbench.files import expanded, read_config
 from qworkbench.recipe.contradictions import refuse_idle_options
 from qworkbench.recipe.layers import layer_contradiction, overridden, symmetric_by_default
 from qworkbench.recipe.methods import CORRECTING, METHODS, parse_stack, stack_name, stack_settings
@@ -275,7 +275,7 @@ def amended(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> Recipe:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    settings = read_json(path)
+    settings = read_config(path, ["version", *(item.name for item in fields(Recipe))])
     if not isinstance(settings, dict):
         raise SettingError(f"{path} does not hold a recipe.", 'Write an object such as {"bits": 4}.')
     version = whole_number(f"The version in {path}", settings.pop("version", RECIPE_VERSION), 1)

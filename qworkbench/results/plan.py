@@ -19,6 +19,7 @@ class Plan(Shown):
     bits_per_weight: over the quantized layers, scales and zero points included.
     share: the fraction of the model's parameters that get quantized.
     memory: an estimate of the bytes that the job needs besides the model itself.
+    streamed, activations: whether blocks are read one at a time, and where those wait: "device", "host" or "disk".
     suggestion: where there are conflicts, the nearest recipe without them, if one was found.
     runs_in: all that will read the checkpoint.
     """
@@ -32,6 +33,8 @@ class Plan(Shown):
     bits_per_weight: float
     share: float
     memory: int
+    streamed: bool
+    activations: str
     conflicts: tuple[str, ...]
     notices: tuple[str, ...]
     suggestion: Recipe | None = None
@@ -45,12 +48,14 @@ class Plan(Shown):
             raise SettingError(f"The recipe cannot run as it is:{listed}", remedy)
 
     def table(self) -> Table:
+        streamed = ", streamed block by block" if self.streamed else ""
+        waiting = "" if self.activations == "device" else f", with activations on the {self.activations}"
         rows = [
             ("recipe", repr(self.recipe)),
             ("layers", f"{len(self.layers)} quantized, {len(self.skipped)} skipped"),
             ("parameters", f"{self.share:.0%} quantized, at {self.bits_per_weight:.2f} bits each"),
             ("size", f"{size(self.bytes)} as {self.format}, from {size(self.original_bytes)}"),
-            ("working memory", f"about {size(self.memory)}"),
+            ("working memory", f"about {size(self.memory)}{streamed}{waiting}"),
             *([("runs in", ", ".join(self.runs_in))] if self.runs_in else []),
             *(("conflict", conflict) for conflict in self.conflicts),
         ]

@@ -16,11 +16,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from qworkbench.errors import SettingError, choices, warn, whole_number
 from qworkbench.measure.activations import ActivationMeter
 from qworkbench.measure.layer_inputs import LayerInputs
+from qworkbench.models.arranging import DeviceMap, Wishes, as_bytes
 from qworkbench.models.devices import release_memory
+from qworkbench.models.finding import find_structure
 from qworkbench.models.fingerprint import Fingerprint
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.loading import open_original
-from qworkbench.models.structure import Stage, Structure, find_structure
+from qworkbench.models.structure import Stage, Structure
 from qworkbench.recipe import Recipe
 from qworkbench.results.base import ORIGINAL, ByVariant, OfVariant, Shown, Table, size
 from qworkbench.results.calibration import Calibration
@@ -46,10 +48,15 @@ class Core(Shown):
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         trust_remote_code: bool = False,
+        stream: bool | None = None,
+        device_map: DeviceMap = None,
+        max_memory: int | str | None = None,
     ) -> None:
-        self._original, self._summary = open_original(model, tokenizer, device, dtype, trust_remote_code)
+        wishes = Wishes(device, dtype, stream, device_map, as_bytes(max_memory))
+        self._original, self._summary = open_original(model, tokenizer, wishes, trust_remote_code)
         self._asked_dtype = None if dtype in (None, "auto") else self._summary.dtype
-        self._as_loaded = Fingerprint.of(self.model) if self._original.location else None
+        # To tell later whether it was edited. A streamed model cannot be, and would have to be read whole.
+        self._as_loaded = Fingerprint.of(self.model) if self._original.location and not self._summary.streamed else None
         # Cells and the widgets' worker both call in. Work holds the lock; reading state never needs it,
         # because state is replaced whole and not edited.
         self._lock = threading.RLock()
@@ -96,7 +103,7 @@ class Core(Shown):
         """What the views look at. Until something is chosen, it is the newest variant and the first layer."""
         chosen, newest = self._selection, next(reversed(self._variants), None)
         return replace(
-            chosen, variant=chosen.variant or newest, layer=chosen.layer or next(iter(self._structure.layers))
+            chosen, variant=chosen.variant or newest, layer=chosen.layer or next(iter(self._structure.dense_layers))
         )
 
     def select(

@@ -47,7 +47,7 @@ class Diagnosing(Measuring):
         grid: str = "int",
         bits: int | None = None,
         group_size: int | str = "auto",
-        symmetric: bool = True,
+        symmetric: bool | None = None,
         clip: float = 1.0,
     ) -> GroupRounding:
         """One group of real weights, rounded to nearest. `clip` narrows the grid. It needs no calibration."""

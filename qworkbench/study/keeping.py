@@ -45,7 +45,7 @@ class Keeping(Core):
         with self._lock:
             destination = check_destination(Path(folder), original.folder, overwrite, STUDY_FILE)
             fingerprint = Fingerprint.of(original.model)
-            location = original.location if fingerprint == self._as_loaded else None  # it may have been edited since
+            location = original.location if self._as_loaded in (None, fingerprint) else None  # it may have been edited
             with staged(destination, STUDY_FILE) as stage:
                 if location is None:
                     write_checkpoint(original, Provenance(), stage / "original", "dense", False)
@@ -77,6 +77,7 @@ class Keeping(Core):
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         trust_remote_code: bool = False,
+        stream: bool | None = None,
     ) -> Self:
         """A study as it was saved. `model` says where the original is now, if it has moved."""
         path = expanded(folder).resolve()
@@ -97,7 +98,12 @@ class Keeping(Core):
         where = (location or path / "original") if model is None else model
         tokenizer: str | PathLike[str] | PreTrainedTokenizerBase = path / ("tokenizer" if location else "original")
         study = cls(
-            where, tokenizer=tokenizer, device=device, dtype=dtype or asked, trust_remote_code=trust_remote_code
+            where,
+            tokenizer=tokenizer,
+            device=device,
+            dtype=dtype or asked,
+            trust_remote_code=trust_remote_code,
+            stream=stream,
         )
         if difference := fingerprint.difference(study._as_loaded or Fingerprint.of(study.model)):
             raise CheckpointError(

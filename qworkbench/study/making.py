@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from functools import partial
+from os import PathLike
 from typing import Any
 
 from qworkbench.errors import SettingError, warn
+from qworkbench.files import expanded
 from qworkbench.job import Job
 from qworkbench.models.devices import explaining_memory_errors
 from qworkbench.pipeline.allocate import harm_at, pilot_recipe, pins
@@ -31,10 +33,18 @@ class Making(Core):
         """
         return make_plan(recipe, self._original, self._structure, self._calibration, format, runtime)
 
-    def start(self, recipe: Recipe | None = None, *, name: str | None = None, solver: OwnSolver | None = None) -> Job:
+    def start(
+        self,
+        recipe: Recipe | None = None,
+        *,
+        name: str | None = None,
+        solver: OwnSolver | None = None,
+        work_dir: str | PathLike[str] | None = None,
+    ) -> Job:
         """A job that has done nothing yet. When it finishes, its variant joins the study.
 
         solver: for the method "own", a function `solver(W, H, nearest)` that returns the rounded weights.
+        work_dir: a folder to keep each finished block in. The same job, started again, goes on from there.
         """
         plan = self.plan(recipe)
         plan.check()
@@ -42,6 +52,13 @@ class Making(Core):
             raise SettingError(f"The method {plan.recipe.method!r} has its own solver.", "Write Recipe(method='own').")
         if plan.recipe._stack["solver"] == "own" and not callable(solver):
             raise SettingError("The method 'own' needs a function.", "Call study.quantize(recipe, solver=function).")
+        if work_dir is not None and (solver is not None or not isinstance(work_dir, str | PathLike)):
+            raise SettingError(
+                "A job cannot tell whether your solver has changed."
+                if solver is not None
+                else f"{work_dir!r} is not a folder.",
+                "Leave out work_dir.",
+            )
         if name is not None:
             self._check_name(name)
         calibration = None
@@ -59,6 +76,7 @@ class Making(Core):
             lock=self._lock,
             on_finish=self.add,
             solver=solver,
+            work_dir=None if work_dir is None else expanded(work_dir).absolute(),
             spend=partial(self._spent, recipe, self._calibration) if plan.recipe.target_bits else None,
         )
 
@@ -68,9 +86,10 @@ class Making(Core):
         *,
         name: str | None = None,
         solver: OwnSolver | None = None,
+        work_dir: str | PathLike[str] | None = None,
         progress: OnProgress | None = None,
     ) -> Variant:
-        return self.start(recipe, name=name, solver=solver).run(progress=progress)
+        return self.start(recipe, name=name, solver=solver, work_dir=work_dir).run(progress=progress)
 
     def allocate(self, recipe: Recipe, *, progress: OnProgress | None = None) -> Allocation:
         """The widths that a recipe's `target_bits` would be spent on. After the first call, it is quick."""

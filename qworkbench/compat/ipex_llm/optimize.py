@@ -13,7 +13,7 @@ from qworkbench.compat.low_bit import FLOATS, recipe_for
 from qworkbench.compat.pretrained import Pretrained, Where, save, saved_variant, study_of
 from qworkbench.errors import CheckpointError, ModelError, SettingError
 from qworkbench.formats.provenance import PROVENANCE_FILE, Provenance
-from qworkbench.formats.reading import _quantization
+from qworkbench.formats.reading import quantization_of
 from qworkbench.models.devices import DTYPES
 from qworkbench.models.loaded import moved_copy
 from qworkbench.models.source import Source
@@ -92,7 +92,7 @@ def low_bit_variant(source: Source, given: dict[str, Any]) -> Variant:
             f"{source.name} was saved by ipex-llm itself, whose layout is not read.",
             "Load its float original with from_pretrained, and save that again.",
         )
-    if not (quantization := _quantization(source)) and not source.file(PROVENANCE_FILE):
+    if not (quantization := quantization_of(source)) and not source.file(PROVENANCE_FILE):
         raise CheckpointError(f"{source.name} is not a low-bit model.", "Use from_pretrained(..., load_in_4bit=True).")
     return saved_variant(source, quantization, given, "cpu")
 

@@ -11,7 +11,7 @@ from qworkbench.compat.ipex_llm.optimize import IGNORED, converted, low_bit_reci
 from qworkbench.compat.low_bit import FLOATS
 from qworkbench.compat.pretrained import Where, float_study, source_of
 from qworkbench.errors import SettingError, warn
-from qworkbench.formats.reading import _quantization
+from qworkbench.formats.reading import quantization_of
 
 __all__ = ["AutoModelForCausalLM"]
 
@@ -43,7 +43,7 @@ class AutoModelForCausalLM:
         recipe = low_bit_recipe(low_bit, modules_to_not_convert) if low_bit else None
         source = source_of(pretrained_model_name_or_path, kwargs)
         rounding = {"modules_to_not_convert": modules_to_not_convert, "mixed_precision": mixed_precision or None}
-        if _quantization(source) or getattr(source.config, "bigdl_transformers_low_bit", None):
+        if quantization_of(source) or getattr(source.config, "bigdl_transformers_low_bit", None):
             variant = low_bit_variant(source, kwargs)
             warn(
                 [f"{source.name} is quantized already, so it keeps its grid, whatever {low_bit} says."]

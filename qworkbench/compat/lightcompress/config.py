@@ -10,7 +10,7 @@ from qworkbench.compat.lightcompress.recipes import read_recipe
 from qworkbench.compat.lightcompress.samples import PREPROCS, Samples
 from qworkbench.compat.lightcompress.sections import Section, is_placeholder
 from qworkbench.errors import SettingError
-from qworkbench.files import expanded, plain_key, read_json, read_yaml
+from qworkbench.files import CONFIG_BYTES, expanded, plain_key, read_json, read_yaml
 from qworkbench.models.structure import Structure
 from qworkbench.recipe import Recipe
 from qworkbench.recipe.options import rounding_options
@@ -208,7 +208,10 @@ def _source(section: Section, name: str | None, folder: str, flag: str | None, o
 
 def _custom(path: Path, name: str | None) -> list[str]:
     """The questions in a folder of LightCompress's own kind. For perplexity, their answers follow them."""
-    records, keys = read_json(path), ("question", "answer") if name == "custom_ppl" else ("question",)
+    records, keys = (
+        read_json(path, 16 * CONFIG_BYTES),
+        ("question", "answer") if name == "custom_ppl" else ("question",),
+    )
     if not isinstance(records, list) or not all(isinstance(each, dict) and "question" in each for each in records):
         raise SettingError(f"{path} is not a list of questions.", 'Write [{"question": "..."}].')
     return ["".join(str(record.get(key) or "") for key in keys) for record in records]

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,14 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from qworkbench.errors import CheckpointError, QWorkbenchError, first_line, some, warn
 from qworkbench.files import expanded
-from qworkbench.formats.assembling import assembled, packable_layers, packed_module, placed
+from qworkbench.formats.assembling import Overflow, assembled, packable_layers, packed_module, placed
 from qworkbench.formats.gguf import blocks
 from qworkbench.formats.gguf.architectures import KEYS, ROPE_FACTORS, config_from, row_order, tensor_name
 from qworkbench.formats.gguf.header import Entry, read_header
 from qworkbench.formats.gguf.vocabulary import tokenizer_from
 from qworkbench.formats.shards import needed_file
+from qworkbench.models.arranging import Wishes, arrange, is_streaming
 from qworkbench.models.loaded import LoadedModel
-from qworkbench.models.loading import Device, Dtype
 from qworkbench.models.source import Source, in_library
 from qworkbench.quant.grid import QuantizedWeight
 
@@ -58,15 +59,16 @@ def find_gguf(where: str | PathLike[str]) -> tuple[Source, str] | None:
     return source, found[0]
 
 
-def read_gguf(source: Source, name: str, device: Device, dtype: Dtype) -> LoadedModel:
+def read_gguf(source: Source, name: str, wishes: Wishes) -> LoadedModel:
     path = needed_file(source, name)
     metadata, entries = read_header(path)
     if (family := metadata.get("general.architecture")) not in list(KEYS):
         raise CheckpointError(f"{name} holds a {family}, and GGUF is read for {', '.join(KEYS)}.", "Give another file.")
     if metadata.get("split.count", 1) not in (0, 1):
         raise CheckpointError(f"{name} is one part of a model.", "Join the parts with `llama-gguf-split --merge`.")
+    streamed = is_streaming(path.stat().st_size, wishes)
     try:
-        model, stored = _model(metadata, entries, name)
+        model, stored = _model(metadata, entries, name, Overflow(streamed))
         tokenizer = tokenizer_from(metadata)
         if len(metadata["tokenizer.ggml.tokens"]) > model.config.vocab_size:
             raise ValueError("it has more tokens than embeddings")
@@ -79,8 +81,12 @@ def read_gguf(source: Source, name: str, device: Device, dtype: Dtype) -> Loaded
             f"{path} cannot be read: {reason}.", "Fetch it again, or convert its original."
         ) from error
     model.config.bos_token_id, model.config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
-    model, stored = placed(model, stored, device, dtype)
-    return LoadedModel(model, tokenizer, Path(name).stem, stored, source.folder)
+    arrangement = arrange(
+        model, stored, replace(wishes, stream=streamed), in_files=True, packed_bytes=path.stat().st_size
+    )
+    return LoadedModel(
+        placed(model, arrangement), tokenizer, Path(name).stem, arrangement.placement.stored_dtype, source.folder
+    )
 
 
 def read_tensor(entry: Entry, order: Tensor | None) -> QuantizedWeight | Tensor:
@@ -107,7 +113,9 @@ def _listing(source: Source) -> list[str]:
         return []
 
 
-def _model(metadata: Mapping[str, Any], entries: dict[str, Entry], name: str) -> tuple[PreTrainedModel, torch.dtype]:
+def _model(
+    metadata: Mapping[str, Any], entries: dict[str, Entry], name: str, overflow: Overflow
+) -> tuple[PreTrainedModel, torch.dtype]:
     factors = _expanded(read_tensor(entries.pop(ROPE_FACTORS), None)).float() if ROPE_FACTORS in entries else None
     config = config_from(metadata, entries, entries["token_embd.weight"].shape[0], factors)
     with in_library(), torch.device("meta"):
@@ -122,6 +130,7 @@ def _model(metadata: Mapping[str, Any], entries: dict[str, Entry], name: str) ->
         tensor = read_tensor(entry, row_order(theirs, entry.shape[0], config))
         if layer and isinstance(tensor, QuantizedWeight):
             packed[layer] = packed_module(layer, tensor)
+            overflow.add(layer, packed[layer])
         else:
             floats[key] = _expanded(tensor).T.contiguous() if layer and layer.conv1d else _expanded(tensor)
             unpacked += [] if entry.type in _DTYPES else [theirs]

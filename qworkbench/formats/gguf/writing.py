@@ -19,6 +19,7 @@ from qworkbench.formats.gguf.vocabulary import describe_tokenizer
 from qworkbench.formats.tensors import expect, float_part, float_tensors, same_weights
 from qworkbench.models.linear import is_conv1d, weight_of
 from qworkbench.models.loaded import LoadedModel, shared_copy
+from qworkbench.models.mapped import release_pages
 from qworkbench.quant.grid import QuantizedWeight, min_max_grid
 from qworkbench.quant.steps import LEAST_HALF
 from qworkbench.recipe import Recipe, Scheme, covered
@@ -96,11 +97,13 @@ def write_gguf(loaded: LoadedModel, folder: Path) -> None:
         for name, tensor in tensors.items():
             data = blocks.encode(tensor.quantized_weight()).cpu() if isinstance(tensor, PackedLinear) else tensor
             order = row_order(name, len(data), config)
+            release_pages()
             writer.write_tensor_data((data if order is None else data[order]).contiguous().view(torch.uint8).numpy())
     finally:
         writer.close()
 
     for name, entry in read_header(path)[1].items():
+        release_pages()
         ours, theirs = tensors[name], read_tensor(entry, row_order(name, entry.shape[0], config))
         if isinstance(ours, PackedLinear) and isinstance(theirs, QuantizedWeight):
             # A plain integer's scale may be too small for any float16. Its weights are then all but 0.

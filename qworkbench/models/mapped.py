@@ -1,0 +1,96 @@
+"""Tensors that are views of a file. They take memory only while they are read, so they can outweigh it."""
+
+import json
+import mmap
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+from weakref import WeakKeyDictionary
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from qworkbench.errors import CheckpointError
+
+ALIGNMENT = 64
+_starts: WeakKeyDictionary[mmap.mmap, int] = WeakKeyDictionary()  # a mapping lives as long as any view of it
+
+
+def scratch_folder() -> Path:
+    """Where what does not fit in memory goes. It is not /tmp, which on many systems is memory too."""
+    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("QWORKBENCH_SCRATCH") or Path(cache) / "qworkbench").expanduser()
+
+
+@contextmanager
+def explaining_scratch() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(
+            f"{scratch_folder()} cannot take what does not fit in memory: {error.strerror}.",
+            "Free some space there, or set QWORKBENCH_SCRATCH to another folder.",
+        ) from error
+
+
+def scratch_file() -> IO[bytes]:
+    """It has no name, so it is gone once nothing uses it, however the process ends."""
+    scratch_folder().mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryFile(dir=scratch_folder())
+
+
+def raw(tensor: Tensor) -> memoryview:
+    """A tensor's bytes, without a copy if it is contiguous and on the CPU."""
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
+def mapped_tensors(path: Path) -> dict[str, Tensor]:
+    """The tensors of a safetensors file. Its own reader checks the header, but keeps every page that is read."""
+    with safe_open(path, "pt") as checked, path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header, whole, tensors = json.loads(file.read(length)), _mapped(file), {}
+        for name in checked.keys():  # noqa: SIM118 (it is no dict)
+            start, end = (8 + length + offset for offset in header[name]["data_offsets"])
+            shape, part = header[name]["shape"], checked.get_slice(name)
+            dtype = (part[:0] if shape and end > start else checked.get_tensor(name)).dtype
+            data = whole[start:end].clone() if start % dtype.itemsize else whole[start:end]
+            tensors[name] = data.view(dtype).view(shape)
+    return tensors
+
+
+def spilled(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The same tensors, moved out to a scratch file."""
+    if not any(tensor.numel() for tensor in tensors):
+        return list(tensors)
+    with explaining_scratch(), scratch_file() as file:
+        starts = []
+        for tensor in tensors:
+            starts.append(file.tell())
+            file.write(raw(tensor))
+            file.write(bytes(-tensor.nbytes % ALIGNMENT))
+        file.flush()
+        whole = _mapped(file)
+    return [whole[at : at + t.nbytes].view(t.dtype).view(t.shape) for at, t in zip(starts, tensors, strict=True)]
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    return tensor.is_cpu and any(0 <= tensor.data_ptr() - start < len(pages) for pages, start in [*_starts.items()])
+
+
+def release_pages() -> None:
+    """Let go of all that has been read. The system keeps it cached while it has room, and else reads it again."""
+    if hasattr(mmap, "MADV_DONTNEED"):
+        for pages in [*_starts]:
+            pages.madvise(mmap.MADV_DONTNEED)
+
+
+@torch.inference_mode(False)
+def _mapped(file: IO[bytes]) -> Tensor:
+    pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # so a write can never reach the file
+    whole = torch.frombuffer(pages, dtype=torch.uint8)
+    _starts[pages] = whole.data_ptr()
+    return whole

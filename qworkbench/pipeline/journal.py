@@ -1,0 +1,127 @@
+"""Keep each finished block on disk, so that a job that is killed goes on from there.
+
+A job's files lie in a folder that is named after a hash of all that decides its result. So a changed model, recipe
+or text finds nothing to reuse. Each file appears whole or not at all.
+"""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from qworkbench.errors import CheckpointError, first_line
+from qworkbench.formats import record
+from qworkbench.formats.provenance import library_versions
+from qworkbench.models.team import team
+from qworkbench.pipeline.streams import Streams
+from qworkbench.quant.basis import Basis
+
+JOURNAL_VERSION = 1
+_JOB = re.compile(r"job-[0-9a-f]{24}")
+
+
+class Journal:
+    def __init__(self, root: Path, facts: Mapping[str, Any], common: Basis) -> None:
+        """`facts` are whatever the result depends on. Every block refers to `common`, which is not stored with it."""
+        self._common, self._common_tensors = common, _writer_after(common).tensors
+        facts = {**facts, "version": JOURNAL_VERSION, "libraries": library_versions(), "processes": team().size}
+        key = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).digest()[:12]
+        own = torch.tensor([*key])
+        if team().max((team().from_member(own) != own).any().int()):
+            raise CheckpointError(
+                "The processes do not all have the same model, recipe, text and library versions.", "Make them alike."
+            )
+        self.folder = root / f"job-{key.hex()}"
+        self.others = [folder for folder in jobs_in(root) if folder != self.folder]
+        with self._explaining("written", "Choose another work folder."):
+            self.folder.mkdir(parents=True, exist_ok=True)
+
+    def finished(self, blocks: int) -> int:
+        """How many blocks are there, with the streams that leave the last of them, for every member of the team."""
+        kept = next((index for index in range(blocks) if not self._block(index).exists()), blocks)
+        usable = torch.tensor(
+            [not done or (done <= kept and self._streams(done).exists()) for done in range(blocks + 1)]
+        )
+        return int((team().sum(usable.int()) == team().size).nonzero().max())
+
+    def write(self, index: int, content: Mapping[str, Any], streams: Streams) -> None:
+        writer = _writer_after(self._common)
+        description = {"record": json.dumps(writer.write(content))}
+        tensors = {key: tensor for key, tensor in writer.tensors.items() if key not in self._common_tensors}
+
+        def write_streams(path: Path) -> None:
+            with path.open("wb") as file:
+                streams.write(file)
+
+        with self._explaining("written", "Free some space, and run it again: the finished blocks are kept."):
+            _put(self._streams(index + 1), write_streams)
+            _put(self._block(index), lambda path: save_file(tensors, path, description))
+            team().sum(torch.zeros(1))  # waits until no member needs the older streams
+            self._streams(index).unlink(missing_ok=True)
+
+    def read(self, index: int) -> Any:
+        with self._reading(), safe_open(self._block(index), "pt") as file:
+            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (it is no dict)
+            return record.read(json.loads(file.metadata()["record"]), tensors | self._common_tensors)
+
+    def read_streams(self, blocks: int, streams: Streams) -> None:
+        with self._reading(), self._streams(blocks).open("rb") as file:
+            streams.read(file)
+
+    def discard(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _block(self, index: int) -> Path:
+        return self.folder / f"block-{index}.safetensors"
+
+    def _streams(self, blocks: int) -> Path:
+        return self.folder / f"streams-{blocks}-of-process-{team().rank}"
+
+    def _reading(self) -> Any:
+        return self._explaining("read", "Delete that folder to begin again.")
+
+    @contextmanager
+    def _explaining(self, verb: str, remedy: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError, KeyError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or first_line(error)
+            raise CheckpointError(f"The work in {self.folder} cannot be {verb}: {reason}.", remedy) from error
+
+
+def jobs_in(root: Path) -> list[Path]:
+    return [folder for folder in root.glob("job-*") if _JOB.fullmatch(folder.name)]
+
+
+def discard(root: Path) -> None:
+    """Delete every job's work in a folder, and the folder too if it holds nothing else."""
+    for folder in jobs_in(root):
+        shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        root.rmdir()
+
+
+def _writer_after(common: Basis) -> record.Writer:
+    writer = record.Writer()
+    writer.write(common)
+    return writer
+
+
+def _put(path: Path, write: Callable[[Path], None]) -> None:
+    draft = path.with_name(f"{path.name}.draft-{team().rank}")  # a later run writes over one that was left
+    try:
+        write(draft)
+        with draft.open("rb+") as file:
+            os.fsync(file)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
