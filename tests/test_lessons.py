@@ -7,8 +7,10 @@ import ast
 import re
 
 import nbformat
+import pyarrow
 import pytest
 import torch
+from pyarrow import parquet
 
 import qworkbench as qw
 from qworkbench.lessons import check, findings
@@ -79,6 +81,16 @@ def test_the_demo_opens_on_the_results_that_its_build_made(run_notebook, classro
     exec(script, {"__file__": str(classroom / "make_demo.py")})
     (workbench,) = run_notebook(DEMO)
     assert "Find the damage" in source(workbench) and "Relative errors, on" in source(workbench)
+
+
+def test_the_build_keeps_the_hubs_text_as_it_would_be_read(tmp_path, monkeypatch):
+    rows = ["", " = Title = \n", "", " Café . \n", " More . \n", ""]
+    parquet.write_table(pyarrow.table({"text": rows}), tmp_path / "split.parquet")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *args, **kwargs: tmp_path / "split.parquet")
+    exec((ROOT / "binder" / "fetch_text.py").read_text(encoding="utf-8"), {"__file__": str(tmp_path / "fetch_text.py")})
+    for name in ("wiki.valid.raw", "wiki.test.raw"):
+        kept = (tmp_path / "wikitext-2" / name).read_text(encoding="utf-8")
+        assert wikitext.join_lines(kept) == wikitext.join_rows(rows)
 
 
 def solution(lesson, old="", new=""):

@@ -29,7 +29,7 @@ def plot_microscope(layer: Microscope) -> go.Figure:
         x=salient, y=layer.activation[salient], mode="markers", marker={"color": ALERT, "size": 6}, hoverinfo="skip"
     )
     sheet.chart(
-        "<b>Inputs</b>, with the largest 1% marked",
+        "<b>Inputs</b>: the top 1% marked",
         [stems(layer.activation, NEUTRAL), marks],
         span=thirds[1],
         x={"title": "channel"},

@@ -15,8 +15,9 @@ from qworkbench.errors import Cancelled, QWorkbenchWarning, SettingError
 from qworkbench.recipe import Recipe
 from qworkbench.study import Study
 from qworkbench.widgets import markup
-from qworkbench.widgets.controls import show, styled
+from qworkbench.widgets.controls import descendants, show, styled
 from qworkbench.widgets.frame import DRAWING, Frame
+from qworkbench.widgets.picker import VariantPicker
 from qworkbench.widgets.sizing import fit_defaults
 from qworkbench.widgets.status import Status
 from qworkbench.widgets.worker import WORKER, Task, Work
@@ -76,6 +77,9 @@ class Panel(Frame):
         with DRAWING:
             fit_defaults(self, self._step)
             self._watch(self._study)
+            for picker in list(descendants(self)):
+                if isinstance(picker, VariantPicker):
+                    picker.on_change()  # it has only now been filled, and the Python on show depends on it
 
     def _watch(self, study: Study | None) -> None:
         self._unsubscribe()

@@ -21,7 +21,7 @@ class VariantPicker(widgets.Box):
     def __init__(self, tooltip: str, on_change: Action) -> None:
         super().__init__()
         styled(self, "row", "tight")
-        self._tip, self._on_change = tooltip, on_change
+        self._tip, self.on_change = tooltip, on_change
         self._boxes: dict[Variant, widgets.Checkbox] = {}
 
     @property
@@ -38,7 +38,7 @@ class VariantPicker(widgets.Box):
         for name, variant, colour in members(study):
             box = self._boxes.get(variant)
             if box is None:
-                box = field(widgets.Checkbox, name, self._tip, self._on_change, value=True)
+                box = field(widgets.Checkbox, name, self._tip, self.on_change, value=True)
                 styled(box, "pick").add_class(markup.colour_class(colour))
             box.description = name
             boxes[variant] = box

@@ -14,7 +14,7 @@ from qworkbench.widgets.controls import descendants
 
 SMALL_MEMORY, SMALL_CORES = 3e9, 1
 
-# By step and label. With these, each step takes under a minute for a 135M model on one core.
+# By step and label. With these, no step takes much over a minute for a 135M model on one core.
 SMALL_DEFAULTS: dict[str, dict[str, Any]] = {
     "Calibrate": {"Samples": 32, "Sample length": 64},
     "Quantize": {"Tokens to use": 2048},

@@ -452,3 +452,20 @@ def test_a_format_that_cannot_hold_the_variant_says_why(opened):
     assert control(panel, "Format").value == "gptq"
     fill(panel, {"Format": "compressed-tensors"})
     assert "Conv1D" in words(panel) and control(panel, "Save checkpoint").disabled
+
+
+@pytest.mark.parametrize("kind", ["PerplexityPanel", "SpeedPanel"])
+def test_the_python_of_a_new_panel_includes_the_ticked_variants(quantized, opened, kind):
+    assert "original" not in python(opened(getattr(qw.widgets, kind), quantized))
+
+
+def test_a_workbench_opens_on_the_results_that_its_study_has(quantized, opened):
+    quantized.layer_errors()
+    quantized.chat("Hello there", max_new_tokens=2)
+    quantized.tokens("A class is a type")
+    workbench = opened(qw.Workbench, quantized)
+    assert "Find the damage" in words(workbench) and figures(workbench)
+    click(workbench, "Chat")
+    assert "Hello there" in words(workbench)
+    click(workbench, "Diagnose")
+    assert "study.tokens('A class is a type')" in python(workbench)

@@ -134,7 +134,7 @@ def test_sensitivity_measures_what_is_asked_for(view, quantized):
     panel = view(panels.SensitivityPanel)
     click(panel, "Measure this layer")
     assert list(quantized._latest["sensitivity"].only) == [quantized.selection.layer]
-    click(panel, "Every layer")
+    click(panel, "Measure every layer")
     assert "rank correlation is" in words(panel)
 
 
@@ -143,7 +143,7 @@ def test_what_a_cell_measured_is_shown_with_its_own_controls_and_is_not_thrown_a
     sensitivity, microscope, gptq, playground = map(
         view, (panels.SensitivityPanel, panels.MicroscopePanel, panels.GptqPanel, panels.PlaygroundPanel)
     )
-    click(sensitivity, "Every block")
+    click(sensitivity, "Measure every block")
     assert control(sensitivity, "Variant").value == "w4" and len(quantized._latest["sensitivity"].only) == 16
     quantized.sensitivity("w2")
     assert len(quantized.sensitivity("w4", windows=3).only) == 16

@@ -43,7 +43,7 @@ class BudgetPanel(View):
         self._recipe = field(
             widgets.Dropdown,
             "Recipe",
-            "How the layers are then solved",
+            "How the layers are then solved: by a named recipe, or by plain rounding",
             changed,
             options=[*NAMED_RECIPES, PLAIN],
             value="default",
@@ -148,10 +148,10 @@ class BudgetPanel(View):
 
 
 def _tiles(allocation: Allocation) -> str:
-    counts = ", ".join(f"{layers} at {bits}" for bits, layers in allocation.table().rows)
+    counts = ", ".join(f"{layers} at {bits} bits" for bits, layers in allocation.table().rows)
     tiles = markup.tiles(
         ("Size", size(allocation.bytes), "with scales and embeddings"),
         ("Bits per weight", f"{allocation.bits_per_weight:.3f}", f"of the {allocation.target_bits:g} allowed"),
-        ("Layers", str(len(allocation.widths)), f"{counts} bits"),
+        ("Layers", str(len(allocation.widths)), counts),
     )
     return tiles + markup.notices(allocation.notices, "plain")

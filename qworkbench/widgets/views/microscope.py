@@ -34,7 +34,7 @@ class MicroscopePanel(View):
         )
         self._board = Board("Reading this layer's inputs…", describe=_notes)
         self._lay_out(
-            row(self._menu("layer"), self._bits, self._group, self._method, self._symmetric),
+            row(self._menu("layer"), self._bits, self._group, styled(self._method, "narrow"), self._symmetric),
             styled(row(styled(self._status, "grow")), "steady"),
             self._board,
         )

@@ -5,7 +5,7 @@ from functools import partial
 from qworkbench.results.sensitivity import Sensitivity
 from qworkbench.study import Study
 from qworkbench.widgets import markup
-from qworkbench.widgets.controls import button, row, styled
+from qworkbench.widgets.controls import button, row
 from qworkbench.widgets.views.view import Board, Call, View
 from qworkbench.widgets.worker import Task
 
@@ -23,14 +23,13 @@ class SensitivityPanel(View):
             button(words, tip, self._guarded(partial(self._measure, what)))
             for words, tip, what in (
                 ("Measure this layer", "With only it quantized, and with all but it", None),
-                ("Every block", "Measure each block as a whole", "blocks"),
-                ("Every layer", "This takes minutes. Stopping it keeps what is done", "layers"),
+                ("Measure every block", "Measure each block as a whole", "blocks"),
+                ("Measure every layer", "This takes minutes. Stopping it keeps what is done", "layers"),
             )
         ]
-        styled(self._buttons[0], "right")
         self._board = Board("", self._guarded(self._pick_layer), self._describe)
         self._show_calls(Call("sensitivity"))
-        self._lay_out(row(self._menu("variant"), self._menu("layer"), *self._buttons), self._status, self._board)
+        self._lay_out(row(self._menu("variant"), self._menu("layer")), row(*self._buttons), self._status, self._board)
 
     def _wanted(self) -> Call | None:
         variant, kept = self._study.selection.variant, self._latest("sensitivity")

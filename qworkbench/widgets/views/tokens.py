@@ -27,7 +27,9 @@ class TokensPanel(View):
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
-        self._text = field(widgets.Textarea, "Text", "Any text, for both models to read", value=EXAMPLE, rows=2)
+        kept = self._latest("tokens")  # if the study has one, the box and the Python should be about its text
+        text = "".join(kept.pieces) if kept else EXAMPLE
+        self._text = field(widgets.Textarea, "Text", "Any text, for both models to read", value=text, rows=2)
         self._read = button("Read this text", "Compare the predictions at each token", self._guarded(self._read_text))
         self._answer = button(
             "Read the last chat answer", "The original's, from the Chat step", self._guarded(self._read_answer)
@@ -42,7 +44,7 @@ class TokensPanel(View):
         )
         self._cause = card(self._blame, row(self._count, self._bits, self._widen))
         self._outcome = Board("", describe=_outcome)
-        self._show_calls(Call("tokens", (EXAMPLE,)))
+        self._show_calls(Call("tokens", (text,)))
         self._lay_out(
             self._text,
             row(self._menu("variant"), self._read, self._answer),
