@@ -7,6 +7,7 @@ from typing import Any
 import ipywidgets as widgets
 import torch
 
+from qworkbench.models.devices import release_memory
 from qworkbench.models.limits import Limits, container_limits
 from qworkbench.results.base import size
 from qworkbench.widgets import markup
@@ -40,6 +41,12 @@ def fit_defaults(panel: widgets.Widget, step: str) -> None:
             options = [each[1] if isinstance(each, tuple) else each for each in getattr(control, "options", [value])]
             if value in options:
                 control.value = value
+
+
+def make_room() -> None:
+    """Where memory is short, a task should not start on top of what the last one left behind."""
+    if (container_limits().memory or math.inf) <= SMALL_MEMORY:
+        release_memory()
 
 
 def describe_limits() -> str:
