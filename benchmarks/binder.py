@@ -2,7 +2,7 @@
 
     micromamba create -p ENVIRONMENT -f binder/environment.yml
     micromamba run -p ENVIRONMENT binder/postBuild
-    python -m benchmarks.binder ENVIRONMENT [demo 1 2 ...]
+    python -m benchmarks.binder ENVIRONMENT [demo 1 2 ...] [--keep FOLDER]
 
 It prints each kernel's peak resident memory and its times. It fails if a peak is too high, a lesson too slow, the first
 plot too late, or a lesson's claim not borne out.
@@ -59,9 +59,7 @@ def lesson(path: Path, environment: Path, folder: Path) -> Iterator[str]:
     notebook.cells.append(nbformat.v4.new_code_cell(LAST_CELL))
     nbformat.write(notebook, copy)
     began = time.monotonic()
-    subprocess.run(
-        [*as_on_binder(environment), "jupyter", "execute", "--inplace", "--log-level=WARN", copy], check=True
-    )
+    subprocess.run([*as_on_binder(environment), "jupyter", "execute", "--inplace", copy], check=True)
     seconds = time.monotonic() - began
 
     *_, summary, last = (cell for cell in nbformat.read(copy, 4).cells if cell.cell_type == "code")
@@ -108,7 +106,7 @@ def demo(environment: Path, folder: Path) -> Iterator[str]:
         screen.click("Quantize", "Run")
         yield from reached("a new quantization", ".qw-status .qw-good")
         screen.click("Errors")
-        yield from reached("its errors", ".hm image >> nth=1")
+        yield from reached("its errors", ".qw-figure:has-text('nearest'):has-text('corrected')")
         screen.click("Perplexity", "Quick run")
         yield from reached("its perplexity", ".qw-pages:has(.qw-table tr:nth-child(3)) .qw-badge.qw-warning")
         screen.click("Chat")
