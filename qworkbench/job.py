@@ -19,6 +19,7 @@ from qworkbench.pipeline.memory import remedy
 from qworkbench.pipeline.walk import Walk
 from qworkbench.progress import OnProgress, Progress, reporting, silent
 from qworkbench.quant.own import OwnSolver
+from qworkbench.results.base import size
 from qworkbench.results.calibration import Calibration
 from qworkbench.results.layers import LayerErrors
 from qworkbench.results.plan import Plan
@@ -161,8 +162,11 @@ class Job:
         if walk.journal and walk.resumed:
             yield f"{walk.resumed} of {self.blocks} blocks were finished already, in {walk.journal.folder}."
         elif walk.journal and walk.journal.others:
-            names = some([folder.name for folder in walk.journal.others])
-            yield f"{self._work_dir} holds work on another model, recipe or text, which is not used: {names}."
+            taken = size(sum(file.stat().st_size for job in walk.journal.others for file in job.glob("block-*s")))
+            yield (
+                f"{self._work_dir} holds work on another model, recipe or text, which is not used. Unless you mean to "
+                f"resume it, delete {some([job.name for job in walk.journal.others])} there to free {taken} or more."
+            )
 
     def _new_walk(self) -> Walk:
         calibration = self._calibration if self.plan.recipe._calibrated else None

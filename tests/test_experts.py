@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import qworkbench as qw
@@ -95,3 +96,28 @@ def test_m3_experts_that_are_used_in_an_unknown_way_are_refused_by_name():
     assert torch.equal(logits(study.model), logits(model))
     assert "model.layers.1.mlp.experts cannot be quantized" in study.plan().conflicts[0]
     assert "model.layers.1.mlp.experts" in study.plan(study.plan().suggestion).skipped
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_stock_transformers_reads_packed_experts_or_the_save_says_that_it_does_not(family, tmp_path):
+    study = study_of(family_model(family))
+    for settings in ({}, {"skip": "experts"}):
+        variant = study.quantize(qw.Recipe(method="rtn", group_size=32, **settings))
+        saved = variant.save(tmp_path / "out", overwrite=True)
+        assert "transformers" in saved.runs_in and not saved.notices
+        torch.testing.assert_close(
+            logits(AutoModelForCausalLM.from_pretrained(saved.path)), plain_logits(variant.model)
+        )
+    for settings in ({"overrides": {"self_attn": {"bits": 8}}}, {"symmetric": False}, {"skip": "experts.1"}):
+        plan = study.plan(qw.Recipe(**settings))
+        assert "transformers" not in plan.runs_in and any("wrong weights" in notice for notice in plan.notices)
+
+
+def test_the_experts_of_another_stack_of_blocks_are_not_taken_for_the_models(tmp_path):
+    model = family_model("qwen3_moe", mlp_only_layers=[])
+    model.save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    extra = {k.replace("model.", "mtp."): -t for k, t in tensors.items() if k.startswith("model.layers.0.mlp.experts")}
+    save_file({name: t.clone() for name, t in (tensors | extra).items()}, tmp_path / "model.safetensors")
+    torch.testing.assert_close(logits(qw.Study(tmp_path, stream=True).model), logits(model))

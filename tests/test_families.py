@@ -12,7 +12,7 @@ from qworkbench.recipe import METHODS
 from qworkbench.runtime import products
 from qworkbench.runtime.packed_linear import packed_layers
 from tests.families import FAMILIES, family_model
-from tests.support import assert_same_weights, logits, study_of
+from tests.support import assert_same_weights, logits, study_of, use_every_measure
 from tests.tiny import tiny_model, tiny_tokenizer
 
 # A norm after a branch stands between the rotation and the stream.
@@ -67,7 +67,9 @@ def test_each_format_gives_the_model_back_or_is_refused_in_the_plan(family, tmp_
 
 
 def test_the_narrow_gates_of_linear_attention_stay_in_float():
-    layers = shared_study("qwen3_5_text").plan().layers
+    study = study_of(family_model("qwen3_5_text"))
+    use_every_measure(study, study.quantize(qw.Recipe(method="rtn")))
+    layers = study.plan().layers
     assert {name.split(".")[-1] for name in layers if "linear_attn" in name} == {"in_proj_qkv", "in_proj_z", "out_proj"}
 
 

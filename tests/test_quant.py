@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from qworkbench.quant import corrected
@@ -57,6 +57,7 @@ def test_packing_is_a_little_endian_bit_stream_and_loses_nothing(bits, count, ro
 
 
 @given(st.integers(2, 8), st.sampled_from([8, 32, None]), st.booleans(), st.floats(1e-3, 1e3))
+@example(8, 8, False, 2.0**-8)  # scales below the normal range of float16
 def test_rounding_to_nearest_is_within_half_a_step(bits, group_size, symmetric, size):
     W = problem(4, 64)[0] * size
     grid = min_max_grid(W, Scheme(bits, group_size, symmetric), FLOAT)

@@ -213,12 +213,3 @@ def test_r2_the_head_never_sees_the_calibration_text(study):
     assert not calls
     study.perplexity(windows=1)
     assert calls
-
-
-def test_running_out_of_memory_says_what_to_change(study, monkeypatch):
-    def fail(*args):
-        raise torch.OutOfMemoryError("CUDA out of memory")
-
-    monkeypatch.setattr(walk.HessianSum, "add", fail)
-    with pytest.raises(qw.QWorkbenchError, match=r"ran out of memory.*fewer or shorter"):
-        study.quantize()

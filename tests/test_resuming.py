@@ -77,6 +77,13 @@ def test_r3_nothing_is_reused_after_a_change(change, tmp_path, solved):
     assert len(solved) == 14
 
 
+def test_r3_overrides_in_another_order_are_another_recipe(study, tmp_path):
+    overrides = {"mlp": {"bits": 8}, "down_proj": {"bits": 2}}
+    study.quantize(qw.Recipe(method="rtn", overrides=overrides), work_dir=tmp_path)
+    other = study.quantize(qw.Recipe(method="rtn", overrides=dict(reversed(overrides.items()))), work_dir=tmp_path)
+    assert other.model.model.layers[0].mlp.down_proj.scheme.bits == 8
+
+
 @pytest.mark.parametrize("pattern", ["block-*", "streams-*"])
 def test_damaged_work_is_named(study, tmp_path, pattern):
     stopped_after_one_block(study, qw.Recipe(), tmp_path)

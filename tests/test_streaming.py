@@ -1,15 +1,20 @@
 """Models that do not fit: streamed from their files, with activations elsewhere, and short of memory midway."""
 
+import json
+import sys
+
+import psutil
 import pytest
 import torch
 
 import qworkbench as qw
 from qworkbench.formats import assembling, shards
 from qworkbench.models import arranging, devices
-from qworkbench.models.mapped import is_mapped
+from qworkbench.models.mapped import is_mapped, mapped_tensors
 from qworkbench.models.shell import Call, Shell
 from qworkbench.pipeline import memory
 from qworkbench.pipeline.solve import Solver
+from qworkbench.pipeline.streams import Streams
 from qworkbench.results.report import TITLES
 from tests.families import family_model
 from tests.support import assert_same_weights, logits, study_of, use_every_measure
@@ -200,3 +205,36 @@ def test_an_automatic_device_map_fills_each_device_in_turn_and_streams_the_rest(
 def test_a_wish_that_makes_no_sense_is_explained(tiny_folder, options, message):
     with pytest.raises(qw.QWorkbenchError, match=message):
         qw.Study(tiny_folder, **options)
+
+
+def test_an_edit_to_a_loaded_variant_lasts(study, tmp_path):
+    path = study.quantize(qw.Recipe(method="rtn")).save(tmp_path / "out").path
+    gain = qw.load(path, device="cpu").model.model.norm.weight
+    doubled = gain.data.mul_(2).clone()
+    qw.load(path, device="cpu")
+    assert torch.equal(gain, doubled)
+
+
+def test_a_narrower_dtype_means_the_same_whether_streamed_or_not(tiny_folder, tmp_path):
+    resident = qw.Study(tiny_folder, dtype="bfloat16")
+    streamed = qw.Study.open(resident.save(tmp_path / "study"), stream=True)
+    assert torch.equal(logits(streamed.model), logits(resident.model)) and in_files(streamed.model)
+
+
+def test_masks_are_held_once_however_many_batches_there_are():
+    streams = Streams([[*range(2, 66)]] * 64, torch.device("cpu"), torch.float32, "device")
+    streams.enter(family_model("gemma2"), None)
+    masks = [call.kwargs["attention_mask"] for call in streams.calls(0)]
+    assert len(masks) == 4 and masks[0] is not None and all(mask is masks[0] for mask in masks)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs sparse files")
+def test_one_file_may_be_larger_than_all_memory(tmp_path):
+    count = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total)
+    header = json.dumps({"w": {"dtype": "U8", "shape": [count], "data_offsets": [0, count]}}).encode()
+    with (tmp_path / "w.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(8 + len(header) + count)
+    tensor = mapped_tensors(tmp_path / "w.safetensors")["w"]
+    (tmp_path / "w.safetensors").unlink()
+    assert tensor.shape == (count,) and tensor[-1] == 0

@@ -85,7 +85,7 @@ def test_other_families_go_through_the_same_path(family, tmp_path):
 
 
 def test_only_families_that_transformers_was_seen_to_read_are_saved_without_a_caveat(tmp_path):
-    assert set(READ_BY_TRANSFORMERS) == {*ALL, "mixtral"} - {"gpt2"}
+    assert set(READ_BY_TRANSFORMERS) == {*ALL, "mixtral", "qwen3_moe"} - {"gpt2"}  # test_experts loads those two
     # Falcon's layers are a subclass of Linear that spells the same product differently.
     # It also adds to its branches' outputs in place.
     study = study_of("falcon")

@@ -22,7 +22,7 @@ from qworkbench.quant.grid import QuantizedWeight
 from qworkbench.runtime.ends import PackedHead, hold_ends, install_ends, is_plain, is_tied
 from qworkbench.runtime.packed_linear import PackedLinear
 
-SPILLED_AT_ONCE = 2**26
+SPILLED_AT_ONCE = 2**26  # bytes; more for a large model, since each file stays open
 
 
 def packable_layers(skeleton: PreTrainedModel) -> Iterator[Layer]:
@@ -64,15 +64,15 @@ class Overflow:
     """If a checkpoint is to be streamed, its layers go on to scratch files as they are read, several to a file."""
 
     def __init__(self, streamed: bool) -> None:
-        self._streamed, self._held = streamed, nn.ModuleList()
+        self._streamed, self._held, self._spilled = streamed, nn.ModuleList(), 0
 
     def add(self, layer: Layer, module: PackedLinear) -> None:
         release_pages()
         if self._streamed and not layer.end:
             self._held.append(module)
-        if sum(buffer.nbytes for buffer in self._held.buffers()) > SPILLED_AT_ONCE:
+        if (held := sum(b.nbytes for b in self._held.buffers())) > max(SPILLED_AT_ONCE, self._spilled // 64):
             spill(self._held, torch.float32)
-            self._held = nn.ModuleList()
+            self._held, self._spilled = nn.ModuleList(), self._spilled + held
 
 
 def assembled(

@@ -16,6 +16,7 @@ from qworkbench.errors import some
 from qworkbench.formats.cargo import Cargo
 from qworkbench.formats.declared import can_declare, declaration, declared_rounding, input_tensors
 from qworkbench.formats.format import PackedFormat, unscattered
+from qworkbench.models.experts import is_expert
 from qworkbench.models.structure import Layer
 from qworkbench.quant.activations import Rounding
 from qworkbench.quant.grid import Grid, QuantizedWeight
@@ -24,13 +25,38 @@ from qworkbench.quant.packing import pack, unpack, words_for
 from qworkbench.recipe import Scheme
 
 # The families whose packed checkpoints the tests load with stock transformers. Some others fail there.
-READ_BY_TRANSFORMERS = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma2", "phi3", "gpt_neox", "opt")
+READ_BY_TRANSFORMERS = (
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "gemma2",
+    "phi3",
+    "gpt_neox",
+    "opt",
+)
 PACKED_EMBEDDINGS = "transformers stops with an error at packed embeddings, which a tied head has too."
+MISREAD_EXPERTS = (
+    "transformers reads packed experts rightly only for Mixtral and Qwen3-MoE, with all of them packed, on one "
+    "symmetric integer grid for the whole model, and no rounded activations. Otherwise it fails, or gives wrong weights."
+)
 BLOCK_SETTINGS = {
     "nvfp4": {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn", "zp_dtype": "torch.float8_e4m3fn"},
     "mxfp4": {"scale_dtype": "torch.uint8", "zp_dtype": "torch.uint8"},
 }
 PATTERN_SECONDS = 1.0
+
+
+def misreads_experts(cargo: Cargo) -> bool:
+    """transformers expands all of a block's experts together, with the settings of whichever group it finds first."""
+    if not any(is_expert(layer.name) for layer in cargo.layers):
+        return False
+    scheme, *others = {*cargo.layers.values()}
+    plain = scheme.grid == "int" and scheme.symmetric and not others and not cargo.roundings
+    whole = not any(map(is_expert, cargo.floats)) and not any(layer.end for layer in cargo.layers)
+    return not (plain and whole and cargo.config.model_type in READ_BY_TRANSFORMERS)
 
 
 class CompressedTensors(PackedFormat):
@@ -58,6 +84,8 @@ class CompressedTensors(PackedFormat):
     def cautions(self, cargo: Cargo) -> list[str]:
         if cargo.has_packed_embeddings:
             return [f"{PACKED_EMBEDDINGS} qw.load reads them. For transformers, leave them in float, or use 'dense'."]
+        if misreads_experts(cargo):
+            return [f"{MISREAD_EXPERTS} qw.load reads them. For transformers, use 'dense'."]
         if (family := cargo.config.model_type) not in READ_BY_TRANSFORMERS:
             return [f"qw.load reads this. transformers is not known to read a packed {family}: try it, or use 'dense'."]
         return []

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from qworkbench.errors import SettingError, choices, some
 from qworkbench.formats import AWQ, COMPRESSED_TENSORS, DENSE, GGUF, GPTQ, default_format, find_format
 from qworkbench.formats.cargo import Cargo
-from qworkbench.formats.compressed_tensors import PACKED_EMBEDDINGS
+from qworkbench.formats.compressed_tensors import MISREAD_EXPERTS, PACKED_EMBEDDINGS, misreads_experts
 from qworkbench.formats.format import Format
 from qworkbench.formats.gguf.architectures import lost_on_transformers
+from qworkbench.models.experts import is_expert
 from qworkbench.quant.activations import Rounding
 from qworkbench.recipe import Scheme
 
@@ -37,6 +38,10 @@ class Runtime:
 def _limits_of_transformers(format: Format, cargo: Cargo) -> Iterator[str]:
     if format is COMPRESSED_TENSORS and cargo.has_packed_embeddings:
         yield f"{PACKED_EMBEDDINGS} Leave them in float."
+    if format is COMPRESSED_TENSORS and misreads_experts(cargo):
+        yield MISREAD_EXPERTS
+    if format in (GPTQ, AWQ) and any(is_expert(layer.name) for layer in cargo.layers):
+        yield f"transformers is not known to read experts in the format {format.name}. Use compressed-tensors."
     if format is GGUF and (lost := lost_on_transformers(cargo.config)):
         yield f"From a GGUF file, transformers does not read this model's {' or '.join(lost)}. Use another format."
 
@@ -47,6 +52,9 @@ def _limits_of_vllm(format: Format, cargo: Cargo) -> Iterator[str]:
     schemes = {layer.name: scheme for layer, scheme in cargo.layers.items()}
     for names in unlike_sets(cargo):
         yield f"vLLM joins {some(names)} into one matrix, so they have to be stored alike. Give them one setting."
+    experts = [name for name in (*schemes, *cargo.floats) if is_expert(name)]
+    if len({schemes.get(name) for name in experts}) > 1:
+        yield "vLLM runs all experts with one kernel, so they have to be stored alike. Give them one setting."
     if cargo.has_packed_embeddings:
         yield "vLLM is not known to read packed embeddings, which a tied head has too. Leave them in float."
     if any(s.grid == "int" and s.group_size not in (None, *VLLM_GROUPS) for s in schemes.values()):

@@ -13,7 +13,7 @@ from qworkbench.formats import own
 from qworkbench.formats.cargo import Cargo, stored_layers
 from qworkbench.formats.format import Format, PackedFormat
 from qworkbench.formats.shards import by_layer, read_shard, write_shards
-from qworkbench.models.experts import Split, joined
+from qworkbench.models.experts import Split, file_name, is_expert, joined
 from qworkbench.models.loaded import LoadedModel, moved_copy, shared_copy
 from qworkbench.models.mapped import release_pages
 from qworkbench.models.structure import Layer
@@ -58,10 +58,13 @@ def write_tensors(loaded: LoadedModel, format: Format, cargo: Cargo, folder: Pat
     # Saving refuses a generation config with idle sampling settings, though many published models have one.
     generation, model.generation_config = model.generation_config, type(model.generation_config)()
     # A packed config names layers as the model does, so their tensors must not go back to older names.
-    paths = write_shards(model, parts(), folder, getattr(format, "stem", "model"), old_names=not packs)
+    # Packed experts are the exception.
+    family = model.config.model_type if packs and any(is_expert(layer.name) for layer in layers) else ""
+    renamed = ({file_name(name, family): tensor for name, tensor in part.items()} for part in parts())
+    paths = write_shards(model, renamed, folder, getattr(format, "stem", "model"), old_names=not packs)
     generation.to_json_file(folder / "generation_config.json")
     loaded.tokenizer.save_pretrained(folder)
-    _check_tensors(model, layers, format, paths)
+    _check_tensors(model, layers, format, paths, family)
 
 
 def float_part(loaded: LoadedModel) -> PreTrainedModel:
@@ -106,9 +109,10 @@ def _holder(bias: nn.Parameter | None) -> nn.Module:
 
 
 def _check_tensors(
-    model: PreTrainedModel, layers: dict[Layer, PackedLinear], format: Format, paths: list[Path]
+    model: PreTrainedModel, layers: dict[Layer, PackedLinear], format: Format, paths: list[Path], family: str
 ) -> None:
-    floats, waiting = float_tensors(model), {layer.name: layer for layer in layers}
+    floats = {file_name(name, family): tensor for name, tensor in float_tensors(model).items()}
+    waiting = {file_name(layer.name, family): layer for layer in layers}
     for path in paths:
         tensors = read_shard(path)
         for name in floats.keys() & tensors.keys():

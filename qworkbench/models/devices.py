@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import psutil
 import torch
 
 from qworkbench.errors import ModelError, SettingError, choices, first_line
+from qworkbench.models.team import team
 from qworkbench.results.base import size
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -102,13 +104,15 @@ def _is_fast(dtype: torch.dtype, device: torch.device) -> bool:
 
 def room(device: torch.device, max_memory: int | None) -> int:
     """What is free, or less if this process would then hold more than `max_memory` there."""
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if device.type == "cpu" and team().size > 1 else 1
+    free = free_memory(device) // neighbours  # the processes on one host share its memory
     if max_memory is None:
-        return free_memory(device)
+        return free
     if device.type in ("cuda", "xpu"):
         used = getattr(torch, device.type).memory_allocated(device)
     else:
         used = torch.mps.current_allocated_memory() if device.type == "mps" else psutil.Process().memory_info().rss
-    return max(0, min(free_memory(device), max_memory - used))
+    return max(0, min(free, max_memory - used))
 
 
 def free_memory(device: torch.device) -> int:

@@ -7,6 +7,7 @@ The family's own loop over its experts still runs: where it multiplies by a slic
 
 import inspect
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any
@@ -20,6 +21,7 @@ from qworkbench.models.linear import float_layer, weight_of
 STACKS = ("gate_up_proj", "up_proj", "down_proj")
 # How Mixtral's files name an expert's layers.
 FILE_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+_BY_EXPERT = re.compile(r"(?P<stack>\D*)(?P<block>\d+)\..*experts\.(?P<expert>\d+)\.(?P<layer>\w+)\.(?P<part>\w+)")
 
 
 class Split(nn.Module):
@@ -69,14 +71,30 @@ def set_aside(skeleton: nn.Module, tensors: dict[str, Tensor], dtype: torch.dtyp
     """
     ours, taken = {name: own for own, name in FILE_NAMES.items()}, {}
     stacked = {_block_number(path): (path, module) for path, module in skeleton.named_modules() if stacks_of(module)}
-    for key in [*tensors]:
-        found = re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)\.(\w+)", key)
-        if found and _block_number(key) in stacked:
-            path, module = stacked[_block_number(key)]
-            taken[f"{path}.{found[2]}.{ours.get(found[3], found[3])}.{found[4]}"] = tensors.pop(key)
+    matches = [found for key in tensors if (found := _BY_EXPERT.fullmatch(key))]
+    # A checkpoint may hold another stack of blocks, such as a short one that predicts further tokens.
+    stacks, own = Counter(found["stack"] for found in matches), [path for path, _ in stacked.values()]
+    main = max(stacks, key=lambda stack: (stacks[stack], any(path.startswith(stack) for path in own)), default=None)
+    for found in matches:
+        if found["stack"] == main and found["block"] in stacked:
+            path, module = stacked[found["block"]]
+            layer = ours.get(found["layer"], found["layer"])
+            taken[f"{path}.{found['expert']}.{layer}.{found['part']}"] = tensors.pop(found[0])
             for name, stack in stacks_of(module).items():
                 tensors[f"{path}.{name}"] = torch.zeros((), dtype=dtype).expand(stack.shape)
     return taken
+
+
+def is_expert(name: str) -> bool:
+    return bool(_BY_EXPERT.fullmatch(f"{name}.weight"))
+
+
+def file_name(name: str, family: str) -> str:
+    """What other readers call a module or a tensor, in a checkpoint that is stored expert by expert."""
+    if family != "mixtral":
+        return name
+    names = {"mlp": "block_sparse_moe", **(FILE_NAMES if is_expert(name) or _BY_EXPERT.fullmatch(name) else {})}
+    return ".".join(names.get(part, part) for part in name.split("."))
 
 
 def split_layers(model: nn.Module) -> dict[str, nn.Module]:

@@ -38,18 +38,19 @@ def rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1, tensor.shape[-1]).float()
 
 
-def moved(value: Any, device: torch.device, copies: dict[int, Tensor] | None = None) -> Any:
-    """Move tensors at any depth: rope tables, for one, arrive inside a tuple. `copies` has those moved so far."""
-    copies = {} if copies is None else copies
+def with_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Change tensors at any depth: rope tables, for one, arrive inside a tuple."""
     if isinstance(value, Tensor):
-        if id(value) not in copies:
-            copies[id(value)] = value.to(device)
-        return copies[id(value)]
+        return change(value)
     if type(value) in (list, tuple):
-        return type(value)(moved(item, device, copies) for item in value)
+        return type(value)(with_tensors(item, change) for item in value)
     if type(value) is dict:
-        return {key: moved(item, device, copies) for key, item in value.items()}
+        return {key: with_tensors(item, change) for key, item in value.items()}
     return value
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    return with_tensors(value, lambda tensor: tensor.to(device))
 
 
 @contextmanager

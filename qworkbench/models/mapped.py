@@ -1,8 +1,10 @@
 """Tensors that are views of a file. They take memory only while they are read, so they can outweigh it."""
 
+import errno
 import json
 import mmap
 import os
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +19,13 @@ from torch import Tensor
 from qworkbench.errors import CheckpointError
 
 ALIGNMENT = 64
+_DTYPES = {
+    **{"BOOL": torch.bool, "U8": torch.uint8, "BF16": torch.bfloat16},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu},
+}
+_NO_RESERVE = 0x4000  # or Linux would refuse a file that is larger than its memory
 _starts: WeakKeyDictionary[mmap.mmap, int] = WeakKeyDictionary()  # a mapping lives as long as any view of it
 
 
@@ -33,7 +42,9 @@ def explaining_scratch() -> Iterator[None]:
     except OSError as error:
         raise CheckpointError(
             f"{scratch_folder()} cannot take what does not fit in memory: {error.strerror}.",
-            "Free some space there, or set QWORKBENCH_SCRATCH to another folder.",
+            "Remove some variants, or raise `ulimit -n`: each streamed block holds a file open."
+            if error.errno == errno.EMFILE
+            else "Free some space there, or set QWORKBENCH_SCRATCH to another folder.",
         ) from error
 
 
@@ -50,15 +61,17 @@ def raw(tensor: Tensor) -> memoryview:
 
 def mapped_tensors(path: Path) -> dict[str, Tensor]:
     """The tensors of a safetensors file. Its own reader checks the header, but keeps every page that is read."""
-    with safe_open(path, "pt") as checked, path.open("rb") as file:
+    with safe_open(path, "numpy") as checked, path.open("rb") as file:  # torch's would reserve the file's whole size
         length = int.from_bytes(file.read(8), "little")
         header, whole, tensors = json.loads(file.read(length)), _mapped(file), {}
         for name in checked.keys():  # noqa: SIM118 (it is no dict)
             start, end = (8 + length + offset for offset in header[name]["data_offsets"])
-            shape, part = header[name]["shape"], checked.get_slice(name)
-            dtype = (part[:0] if shape and end > start else checked.get_tensor(name)).dtype
+            if (dtype := _DTYPES.get(header[name]["dtype"])) is None:
+                raise CheckpointError(
+                    f"In {path}, {name} has the dtype {header[name]['dtype']}.", "Give another model."
+                )
             data = whole[start:end].clone() if start % dtype.itemsize else whole[start:end]
-            tensors[name] = data.view(dtype).view(shape)
+            tensors[name] = data.view(dtype).view(header[name]["shape"])
     return tensors
 
 
@@ -90,7 +103,10 @@ def release_pages() -> None:
 
 @torch.inference_mode(False)
 def _mapped(file: IO[bytes]) -> Tensor:
-    pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # so a write can never reach the file
+    if sys.platform == "linux":  # either way it is private, so a write can never reach the file
+        pages = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+    else:
+        pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     whole = torch.frombuffer(pages, dtype=torch.uint8)
     _starts[pages] = whole.data_ptr()
     return whole

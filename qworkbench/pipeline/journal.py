@@ -63,6 +63,7 @@ class Journal:
                 streams.write(file)
 
         with self._explaining("written", "Free some space, and run it again: the finished blocks are kept."):
+            self.folder.mkdir(parents=True, exist_ok=True)  # the same job elsewhere may have finished, and tidied up
             _put(self._streams(index + 1), write_streams)
             _put(self._block(index), lambda path: save_file(tensors, path, description))
             team().sum(torch.zeros(1))  # waits until no member needs the older streams

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from qworkbench.models.hooks import moved
+from qworkbench.models.hooks import with_tensors
 from qworkbench.models.mapped import raw
 from qworkbench.models.shell import Call, Shell, batches, usual_budget
 from qworkbench.pipeline.store import Store
@@ -74,10 +74,11 @@ class Streams:
         return Store([ids.numel() for ids in self.ids], self._dtype, self._home)
 
     def _record_calls(self, model: PreTrainedModel) -> Iterator[Tensor]:
-        shell, self._calls = Shell(model), []
+        shell, self._calls, held = Shell(model), [], list[Tensor]()
         for ids in self.ids:
             stream, calls = shell.enter(ids)
-            self._calls.append(calls if self._home == "device" else _on_host(calls))
+            calls, held = _shared(calls, held, self._device if self._home == "device" else torch.device("cpu"))
+            self._calls.append(calls)
             yield stream
 
     def _rebatched(self, old: Store, old_ids: Sequence[Tensor]) -> Store:
@@ -89,7 +90,14 @@ class Streams:
         return new
 
 
-def _on_host(calls: list[Call]) -> list[Call]:
-    """Most blocks are given the same masks and rope tables, which go on being shared."""
-    copies: dict[int, Tensor] = {}
-    return [Call(*moved((call.args, dict(call.kwargs)), torch.device("cpu"), copies)) for call in calls]
+def _shared(calls: list[Call], earlier: list[Tensor], device: torch.device) -> tuple[list[Call], list[Tensor]]:
+    """The calls on `device`, and their tensors. A mask or a rope table that an earlier batch had too is held once."""
+    held: dict[int, Tensor] = {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        if id(tensor) not in held:
+            new = tensor.to(device)
+            held[id(tensor)] = next((old for old in earlier if old.dtype == new.dtype and torch.equal(old, new)), new)
+        return held[id(tensor)]
+
+    return [Call(*with_tensors((call.args, dict(call.kwargs)), keep)) for call in calls], [*held.values()]

@@ -160,6 +160,7 @@ class Walk:
         facts: dict[str, Any] = {
             "model": exact_digest(original.model, partial(_percent, report, "Hashing the model")),
             "recipe": self._plan.recipe.to_dict(),
+            "order": list(self._plan.recipe.overrides),  # later ones win
             "files": _files_named(self._plan.recipe),
             "text": self._calibration and self._calibration.hash,
             "template": str(original.tokenizer.chat_template) if self._plan.recipe.own_tokens else None,

@@ -154,7 +154,9 @@ def storable(scales: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype in (torch.float32, torch.bfloat16):
         # Some formats hold only float16 scales. Wherever it has a few bits left, choose values that it holds exactly.
         sizes = sizes.to(dtype).float()
-        sizes = torch.where((sizes >= 2.0**-20) & (sizes <= LARGEST_HALF), sizes.half().float(), sizes)
+        # Its smallest have so few that they are rounded up, or the largest weights would be clipped.
+        halves = torch.where(sizes < 2.0**-14, (sizes * 2.0**24).ceil() * 2.0**-24, sizes.half().float())
+        sizes = torch.where((sizes >= 2.0**-20) & (sizes <= LARGEST_HALF), halves, sizes)
     signed = dtype.itemsize > 1  # the block formats' scales have no sign
     return (torch.where(scales < 0, -sizes, sizes) if signed else sizes).to(dtype)
 

@@ -237,6 +237,7 @@ class Diagnosing(Measuring):
         narrow = [
             name
             for name in blame.ranking
+            if name in self._structure.layers
             if not covered(name, recipe.skip) and scheme_of(recipe, self._structure.layers[name]).bits < bits
         ]
         if isinstance(layers, str | list | tuple):
