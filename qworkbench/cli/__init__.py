@@ -2,13 +2,13 @@
 
 import sys
 import warnings
-from importlib import import_module
 from io import TextIOWrapper
-from pkgutil import iter_modules
 from typing import Annotated, Any
 
 import typer
 
+from qworkbench.cli import bench, chat, doctor, lessons, perplexity, quantize, run, serve
+from qworkbench.cli.foreign import also_reading
 from qworkbench.errors import QWorkbenchError, QWorkbenchWarning
 from qworkbench.version import __version__
 
@@ -39,12 +39,15 @@ def app(port: Port = None, browser: Browser = True) -> None:
     _launch(True, port, browser)
 
 
-# Each module here that has a function of its own name is a subcommand. It may give click some SETTINGS.
-# One that needs the engine as it is imported has an underscore before its name, and is passed over.
-for found in (each for each in iter_modules(__path__) if not each.name.startswith("_")):
-    module = import_module(f"{__name__}.{found.name}")
-    if hasattr(module, found.name):
-        commands.command(**getattr(module, "SETTINGS", {}))(getattr(module, found.name))
+# In the order of the help.
+commands.command()(quantize.quantize)
+commands.command()(perplexity.perplexity)
+commands.command(cls=also_reading(chat.FASTCHAT))(chat.chat)
+commands.command()(bench.bench)
+commands.command(cls=also_reading(serve.LIGHTLLM))(serve.serve)
+commands.command()(run.run)
+commands.command()(lessons.lessons)
+commands.command()(doctor.doctor)
 
 
 def _launch(as_app: bool, port: int | None, browser: bool) -> None:

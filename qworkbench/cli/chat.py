@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from qworkbench.cli.foreign import Foreign, also_reading
+from qworkbench.cli.foreign import Foreign
 from qworkbench.cli.options import Device, Dtype, Json, Trust, print_json
 from qworkbench.cli.terminal import STYLES
 from qworkbench.errors import SettingError, choices, real_number, warn
@@ -26,7 +26,6 @@ FASTCHAT = {
     **{f"--{name}": Foreign() for name in ("max-gpu-memory", *_KERNEL_SETTINGS)},
     **{f"--{name}": Foreign(takes_value=False) for name in _SWITCHES},
 }
-SETTINGS = {"cls": also_reading(FASTCHAT)}
 
 
 def chat(
@@ -60,7 +59,7 @@ def chat(
     if gpus:  # this has to come before torch
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["ZE_AFFINITY_MASK"] = gpus
 
-    from qworkbench.cli._conversing import Chat
+    from qworkbench.cli.conversing import Chat
     from qworkbench.compat.fastchat import Conversation, load_in_8_bits
     from qworkbench.runtime.generation import Sampling
     from qworkbench.runtime.steering import STRONGEST, Steering

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from qworkbench.cli.foreign import Foreign, also_reading
+from qworkbench.cli.foreign import Foreign
 from qworkbench.cli.options import Device, Dtype, Json, Trust, print_json
 from qworkbench.errors import NumericalError, SettingError, warn
 
@@ -27,7 +27,6 @@ LIGHTLLM = {
     "--tokenizer-mode": Foreign(harmless=["fast", "auto"]),
     **dict.fromkeys(["--max-total-token-num", "--mem-fraction", "--batch-max-tokens", "--nccl-port"], Foreign()),
 }
-SETTINGS = {"cls": also_reading(LIGHTLLM)}
 
 
 def serve(
