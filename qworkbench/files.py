@@ -57,7 +57,16 @@ def is_disk_full(error: BaseException) -> bool:
     return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or any(each in str(error) for each in words)
 
 
+def is_bare_name(name: object) -> bool:
+    """Whether a name that a file gives can only be that of something in its own folder, on any system."""
+    return isinstance(name, str) and name not in ("", ".", "..") and not any(mark in name for mark in "/\\:\0")
+
+
 def write_text(path: str | PathLike[str], text: str, overwrite: bool) -> Path:
+    return write_bytes(path, text.encode("utf-8", errors="replace"), overwrite)
+
+
+def write_bytes(path: str | PathLike[str], data: bytes, overwrite: bool, *, make_folder: bool = False) -> Path:
     """The file appears whole or not at all, and replaces another only if `overwrite` says so."""
     if not isinstance(path, str | PathLike) or not expanded(path).name:
         raise SettingError(f"{path!r} is not a file's path.", "Give a name for the file.")
@@ -66,7 +75,9 @@ def write_text(path: str | PathLike[str], text: str, overwrite: bool) -> Path:
     try:
         if target.exists() and not overwrite:
             raise SettingError(f"{path} exists.", "Choose another name, or pass overwrite=True.")
-        draft.write_bytes(text.encode("utf-8", errors="replace"))
+        if make_folder:
+            target.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(data)
         draft.replace(target)
     except OSError as error:
         remedy = "The disk is full: make room, or choose another." if is_disk_full(error) else "Check the path."
@@ -121,11 +132,11 @@ def json_decoder(name: str) -> json.JSONDecoder:
     return json.JSONDecoder(object_pairs_hook=without_repeats)
 
 
-def json_error(error: Exception, name: str, first_line: int = 1) -> TextError:
+def json_error(error: Exception, name: str, start_line: int = 1) -> TextError:
     """Our words for the ValueError or RecursionError of a JSON decoder."""
     if not isinstance(error, json.JSONDecodeError):
         return TextError(f"{name} is nested too deeply or holds a huge number.", "Check the file.")
-    line, rest = error.lineno + first_line - 1, error.doc[error.pos :]
+    line, rest = error.lineno + start_line - 1, error.doc[error.pos :]
     if not rest.strip() or error.msg.startswith("Unterminated string"):
         return TextError(
             f"{name} is not valid JSON: it is empty, or ends in the middle of a value (line {line}).",

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from qworkbench.errors import CheckpointError, first_line
+from qworkbench.files import is_bare_name
 from qworkbench.models.mapped import mapped_tensors, release_pages
 from qworkbench.models.model_files import check_weights, read_index
 from qworkbench.models.source import Source, in_library
@@ -58,7 +59,7 @@ def _shards(parts: Iterable[Mapping[str, Tensor]]) -> Iterator[dict[str, Tensor]
 
 def shard_paths(source: Source, stems: Sequence[str]) -> list[Path]:
     """The files of the first stem that has any."""
-    for stem in (stem for stem in stems if isinstance(stem, str) and not any(mark in stem for mark in "/\\:\0")):
+    for stem in filter(is_bare_name, stems):
         if index := source.file(f"{stem}.safetensors.index.json"):
             return [needed_file(source, name) for name in read_index(index, source.name)[0]]
         if path := source.file(f"{stem}.safetensors"):

@@ -8,7 +8,7 @@ from typing import Any
 from safetensors import safe_open
 
 from qworkbench.errors import ModelError, TextError
-from qworkbench.files import MEGABYTE, read_bytes, read_json, respelt
+from qworkbench.files import MEGABYTE, is_bare_name, read_bytes, read_json, respelt
 from qworkbench.results.base import size
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -103,7 +103,7 @@ def _pickled(model: str, file: str | None) -> ModelError:
 
 
 def _check_name(name: Any, path: Path, model: str) -> None:
-    if not isinstance(name, str) or name in ("", ".", "..") or any(mark in name for mark in "/\\:\0"):
+    if not is_bare_name(name):
         raise ModelError(
             f"{path.name} of {model} names {str(name)[:80]!r}, which is not a file in its own folder.",
             "Fetch the model from a source that you trust.",

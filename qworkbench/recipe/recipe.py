@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qworkbench.errors import SettingError, choices, whole_number
-from qworkbench.files import expanded, read_config
+from qworkbench.files import expanded, read_config, write_text
 from qworkbench.recipe.contradictions import refuse_idle_options
 from qworkbench.recipe.layers import layer_contradiction, overridden, symmetric_by_default
 from qworkbench.recipe.methods import CORRECTING, METHODS, parse_stack, stack_name, stack_settings
@@ -241,10 +241,8 @@ class Recipe(metaclass=_RefusesUnknownSettings):
         return {"version": RECIPE_VERSION, **settings, "skip": list(self.skip)}
 
     def save(self, path: str | PathLike[str]) -> None:
-        try:
-            expanded(path).write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
-        except OSError as error:
-            raise SettingError(f"{path} cannot be written: {error.strerror}.", "Check the path.") from error
+        """Write it as JSON, in place of any file that is there."""
+        write_text(path, json.dumps(self.to_dict(), indent=2) + "\n", overwrite=True)
 
     @classmethod
     def named(cls, name: str, **settings: Any) -> "Recipe":

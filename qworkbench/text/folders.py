@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from qworkbench.errors import TextError, some
-from qworkbench.files import CONFIG_BYTES, read_json
+from qworkbench.files import CONFIG_BYTES, is_bare_name, read_json
 from qworkbench.text.readers import PLAIN, SUFFIXES, format_of
 
 MOST_FILES = 1_000_000
@@ -73,7 +73,7 @@ def _saved_files(folder: Path) -> list[Path]:
 def _listed(path: Path, pick: Callable[[dict], list[str]]) -> list[str]:
     try:
         names = list(pick(read_json(path, CONFIG_BYTES)))
-        if all(name == Path(name).name and name not in ("", "..") and "\0" not in name for name in names):
+        if all(map(is_bare_name, names)):
             return names
     except (KeyError, TypeError):
         pass

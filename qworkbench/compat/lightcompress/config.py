@@ -10,7 +10,7 @@ from qworkbench.compat.lightcompress.recipes import read_recipe
 from qworkbench.compat.lightcompress.samples import PREPROCS, Samples
 from qworkbench.compat.lightcompress.sections import Section, is_placeholder
 from qworkbench.errors import SettingError
-from qworkbench.files import CONFIG_BYTES, expanded, plain_key, read_json, read_yaml
+from qworkbench.files import CONFIG_BYTES, expanded, is_bare_name, plain_key, read_json, read_yaml
 from qworkbench.models.structure import Structure
 from qworkbench.recipe import Recipe
 from qworkbench.recipe.options import rounding_options
@@ -208,10 +208,8 @@ def _source(section: Section, name: str | None, folder: str, flag: str | None, o
 
 def _custom(path: Path, name: str | None) -> list[str]:
     """The questions in a folder of LightCompress's own kind. For perplexity, their answers follow them."""
-    records, keys = (
-        read_json(path, 16 * CONFIG_BYTES),
-        ("question", "answer") if name == "custom_ppl" else ("question",),
-    )
+    records = read_json(path, 16 * CONFIG_BYTES)
+    keys = ("question", "answer") if name == "custom_ppl" else ("question",)
     if not isinstance(records, list) or not all(isinstance(each, dict) and "question" in each for each in records):
         raise SettingError(f"{path} is not a list of questions.", 'Write [{"question": "..."}].')
     return ["".join(str(record.get(key) or "") for key in keys) for record in records]
@@ -225,7 +223,7 @@ def _cache_file(save: Section, recipe: Recipe, out: Path | None, lacks: list[str
     if not cache or not (cache.static or cache.per in ("tensor", "head")):
         save.refuse("save_lightllm_kv_calib", "It needs a quant.kvcache that is per_tensor or per_head.")
     name, folder = save.text("lightllm_kv_cache_name", "kv_cache_calib.json"), _folder(save, out, lacks)
-    if Path(name).name != name or name in ("", ".."):
+    if not is_bare_name(name):
         save.refuse("lightllm_kv_cache_name", "Give a file's name, without a folder.")
     return {"cache scales": folder / name} if folder else {}
 

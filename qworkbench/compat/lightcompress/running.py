@@ -14,6 +14,7 @@ from qworkbench.compat.lightcompress.config import SWITCHES, Config, Flags, read
 from qworkbench.compat.lightcompress.measuring import Row, check_text, measured
 from qworkbench.compat.lightcompress.samples import calibrate
 from qworkbench.errors import CheckpointError, SettingError, warn
+from qworkbench.files import write_bytes
 from qworkbench.formats.folder import check_destination
 from qworkbench.models.shell import batches
 from qworkbench.models.source import Source
@@ -80,7 +81,7 @@ class Run:
                 data = cache_scales(at("fake_quant_wo_kv").model, calibration, per_head, report)
             else:
                 data = findings_bytes(stages.findings(study, variant, recipe, kind), kind)
-            _write(file, data)
+            write_bytes(file, data, overwrite=True, make_folder=True)  # it was checked before the work
             saved.append({"path": str(file), "format": file.suffix[1:], "kind": kind, "bytes": len(data)})
 
         rows: list[Row] = []
@@ -132,15 +133,3 @@ def _left_out(switch: str, recipe: Recipe) -> list[str]:
     if switch not in ("save_trans", "save_fake", "save_quant") and recipe.kv_cache:
         notices.append(f"{switch} leaves out the rounding of the KV cache, which is the runtime's to choose.")
     return notices
-
-
-def _write(file: Path, data: bytes) -> None:
-    """The file appears whole or not at all."""
-    draft = file.with_name(f".{file.name}.{uuid.uuid4().hex[:8]}")
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(data)
-        draft.replace(file)
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise CheckpointError(f"{file} cannot be written: {error.strerror}.", "Choose another folder.") from error
