@@ -2,9 +2,10 @@
 
 import torch
 
-from qworkbench.quant.hqq import hqq_grid
+from qworkbench.quant.fitting import Fit
 from qworkbench.quant.scales import full_range_grid
 from qworkbench.recipe import Scheme
+from qworkbench.recipe.options import GridOptions
 from qworkbench.runtime.tiles import Tiles
 
 # The scheme, the dtype of its scales, and the layer's outputs and inputs.
@@ -23,6 +24,10 @@ CASES = {
     "nvfp4": (Scheme(4, 16, True, "nvfp4"), torch.bfloat16, 16, 64),
     "fp8": (Scheme(8, 32, True, "fp8"), torch.bfloat16, 16, 64),
 }
+
+
+def hqq_grid(W, scheme, dtype):
+    return Fit(scheme, dtype, GridOptions(fit="hqq"))(W)
 
 
 def random(*shape, seed=0):

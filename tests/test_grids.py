@@ -10,12 +10,12 @@ from qworkbench.quant.gptq import gptq
 from qworkbench.quant.grid import min_max_grid
 from qworkbench.quant.hadamard import has_hadamard, keeping_the_mean, mixing, random_rotation
 from qworkbench.quant.hessian import damped, factor
-from qworkbench.quant.hqq import hqq_grid
 from qworkbench.quant.learned import LearnedClipping, LearnedRounding
 from qworkbench.quant.levels import TABLES
 from qworkbench.quant.smoothquant import smoothing_scales
 from qworkbench.recipe import Scheme
 from qworkbench.runtime.packed_linear import PackedLinear
+from tests.kernel_cases import hqq_grid
 from tests.test_quant import loss, problem
 
 FLOAT = torch.float32

@@ -85,7 +85,7 @@ def _kernels(device: Any) -> dict[str, str]:
     from qworkbench.models.devices import place
     from qworkbench.quant.grid import min_max_grid
     from qworkbench.recipe import Scheme
-    from qworkbench.runtime.choosing import _choose
+    from qworkbench.runtime.choosing import choose_decoder
     from qworkbench.runtime.packed_linear import PackedLinear
     from qworkbench.runtime.products import product_for
 
@@ -103,7 +103,7 @@ def _kernels(device: Any) -> dict[str, str]:
         use: product_for(mlp.down_proj.tiles, torch.zeros(rows, 256, dtype=dtype, device=device)).__name__
         for use, rows in (("one_token", 1), ("long_prompts", 512))
     }
-    return found | {"decoding": _choose(model, 16).path}
+    return found | {"decoding": choose_decoder(model, 16).path}
 
 
 def _memory(device: Any) -> dict[str, int | None]:

@@ -22,7 +22,7 @@ from qworkbench.variant import Variant
 
 __all__ = ["AutoGPTQForCausalLM", "BaseQuantizeConfig"]
 
-CONFIG_FILE = "quantize_config.json"
+CONFIG_FILE = GPTQ.config_file
 SYNONYMS = {"w_bit": "bits", "q_group_size": "group_size"}
 # AutoGPTQ's choices among its kernels, with their defaults.
 KERNELS = {

@@ -47,7 +47,7 @@ def source_of(where: Where, given: dict[str, Any]) -> Source:
     hub = {name: value for name in HUB_ARGUMENTS if (value := given.pop(name, None))}
     inner = given.pop("subfolder", None)
     if not source.folder and (hub or inner):
-        with source._explaining():
+        with source.explaining():
             folder = snapshot_download(source.location, allow_patterns=MODEL_FILES, **hub)
         source = Pretrained.at(folder, source.trust_remote_code)
     return Pretrained.at(Path(source.location, inner), source.trust_remote_code) if inner else source
@@ -60,7 +60,7 @@ def float_study(source: Source, given: dict[str, Any], device: str | None = None
     if not given or getattr(source.config, "quantization_config", None):  # the study refuses that
         return Study(source.location, trust_remote_code=source.trust_remote_code, **options)
     source.weight_files()
-    with source._explaining():
+    with source.explaining():
         try:
             model = complete_model(
                 AutoModelForCausalLM, source.name, source.location, trust_remote_code=source.trust_remote_code, **given

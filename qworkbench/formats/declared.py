@@ -8,20 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qworkbench.quant.activations import Rounding
+from qworkbench.quant.activations import LARGEST, Rounding
 from qworkbench.quant.levels import TABLES, Table
 
 # The roundings of ours that it can express, with their type there and their largest level.
-WRITTEN = {"int8": ("int", 127.0), "fp8": ("float", 448.0)}
+WRITTEN = {"int8": ("int", LARGEST["int8"]), "fp8": ("float", LARGEST["fp8"])}
 
 
 def can_declare(rounding: Rounding) -> bool:
     """Symmetric, with a scale for each token or one for the layer, and with nothing else about it."""
-    if type(rounding) is not Rounding or rounding.kind not in WRITTEN:
-        return False
-    # Field by field, since tensors are left out when two are compared.
-    plain = vars(Rounding(rounding.kind, peak=rounding.peak))
-    return all(not isinstance(value, Tensor) and value == plain[name] for name, value in vars(rounding).items())
+    return rounding.kind in WRITTEN and rounding == Rounding(rounding.kind, peak=rounding.peak)
 
 
 def declaration(rounding: Rounding) -> dict[str, Any]:

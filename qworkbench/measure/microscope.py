@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qworkbench.errors import SettingError, whole_number
+from qworkbench.errors import SettingError
 from qworkbench.measure.layer_errors import relative_error
 from qworkbench.measure.layer_inputs import LayerInputs, some_rows
 from qworkbench.models.structure import Layer, Structure
@@ -18,7 +18,7 @@ from qworkbench.quant.awq import search_scales
 from qworkbench.quant.gptq import gptq
 from qworkbench.quant.grid import min_max_grid
 from qworkbench.quant.hessian import factor
-from qworkbench.recipe import METHODS, Recipe, Scheme
+from qworkbench.recipe import METHODS, Recipe
 from qworkbench.results.microscope import GptqStep, MethodTrial, Microscope
 
 # The others look beyond the layer: at the error of those before it, or at the output of its block.
@@ -74,7 +74,8 @@ def examine(layer: Layer, W: Tensor, inputs: LayerInputs, recipes: Sequence[Reci
         notices += solver.notices
     scheme = scheme_of(next((recipe for recipe in recipes if "hqq" not in recipe.method), recipes[0]), layer)
     activation = (inputs.H.diagonal() / inputs.tokens).sqrt()
-    count = max(1, round(SALIENT_SHARE * layer.inputs))
+    salient = inputs.magnitudes.topk(max(1, round(SALIENT_SHARE * layer.inputs))).indices
+    plain = min_max_grid(W, replace(scheme, float_zeros=False), dtype)
     return Microscope(
         layer=layer.name,
         shape=(layer.outputs, layer.inputs),
@@ -84,8 +85,8 @@ def examine(layer: Layer, W: Tensor, inputs: LayerInputs, recipes: Sequence[Reci
         activation=activation.cpu().numpy(),
         spectrum=inputs.spectrum.numpy(),
         trials=trials,
-        salient=tuple(inputs.magnitudes.topk(count).indices.tolist()),
-        protection=_protection(W, inputs, replace(scheme, float_zeros=False), dtype, count),
+        salient=tuple(salient.tolist()),
+        protection=_protection(W, X, expected, plain.errors(W).flatten(1), salient),
         calibration_tokens=inputs.tokens,
         held_out_tokens=len(X),
         notices=tuple(notices),
@@ -105,10 +106,9 @@ def _rounded(layer: Layer, W: Tensor, inputs: LayerInputs, solver: Solver) -> Te
     return solver.solve({part: W * t}, {part.name: scheme}, statistics, {part: every_row})[part].dequantize() / t
 
 
-def _protection(W: Tensor, inputs: LayerInputs, scheme: Scheme, dtype: torch.dtype, count: int) -> dict[str, float]:
-    """Round to nearest, but keep `count` input channels exact. It is the experiment that AWQ starts from."""
-    X, errors = inputs.held_out, min_max_grid(W, scheme, dtype).errors(W).flatten(1)
-    expected, wrong = X @ W.T, X @ errors.T
+def _protection(W: Tensor, X: Tensor, expected: Tensor, errors: Tensor, salient: Tensor) -> dict[str, float]:
+    """Take the `errors` of plain rounding, but keep a few input channels exact. AWQ starts from this experiment."""
+    wrong, count = X @ errors.T, len(salient)
 
     def keeping(channels: Tensor) -> float:
         return relative_error(expected + wrong - X[:, channels] @ errors[:, channels].T, expected)
@@ -119,7 +119,7 @@ def _protection(W: Tensor, inputs: LayerInputs, scheme: Scheme, dtype: torch.dty
         "none": relative_error(expected + wrong, expected),
         "random": sum(map(keeping, draws)) / len(draws),
         "largest weights": keeping(W.norm(dim=0).topk(count).indices),
-        "salient": keeping(inputs.magnitudes.topk(count).indices),
+        "salient": keeping(salient),
     }
 
 
@@ -136,7 +136,7 @@ def gptq_step(layer: Layer, W: Tensor, inputs: LayerInputs, recipe: Recipe, dtyp
     Our solver only ever aims one column, so the state of the others is worked out from its result. With E the final
     errors in its order, column k's own slip is (E R)_k, and the paper's update moves the rest by that times R⁻¹_k.
     """
-    done, scheme = whole_number("columns", done, 0, layer.inputs), scheme_of(recipe, layer)
+    scheme = scheme_of(recipe, layer)
     W, factored = some_rows(W, STEP_ROWS), factor(inputs.H, METHODS["gptq"].settings["damping"])
     order, R, grid = factored.order, factored.R, min_max_grid(W, scheme, dtype)
     slips = (W - gptq(W, factored, grid).dequantize())[:, order] @ R
@@ -153,7 +153,7 @@ def gptq_step(layer: Layer, W: Tensor, inputs: LayerInputs, recipe: Recipe, dtyp
     return GptqStep(
         layer=layer.name,
         scheme=scheme,
-        done=done,
+        done=int(done),
         start=start,
         channels=order[window].cpu().numpy(),
         before=(W[:, order] / steps)[:, window].cpu().numpy(),

@@ -29,8 +29,10 @@ def swappable(variant: LoadedModel, name: str, structure: Structure) -> Bases:
 
 def units_of(measure: Any, structure: Structure) -> dict[str, list[str]]:
     """The layers in each thing to be measured, by its name, in the model's order."""
-    if measure is None or measure == "blocks":
-        return {block.path: [layer.name for layer in block.layers] for block in structure.blocks if measure}
+    if measure is None:
+        return {}
+    if measure == "blocks":
+        return {block.path: [layer.name for layer in block.layers] for block in structure.blocks}
     patterns = measure if isinstance(measure, list | tuple) else ["*" if measure == "layers" else measure]
     for pattern in map(checked_pattern, patterns):
         if not any(matches(pattern, name) for name in structure.dense_layers):

@@ -75,7 +75,7 @@ class Source:
 
     def file(self, name: str) -> Path | None:
         """One of the model's files, downloaded if need be. None if it has no such file, or none is at hand offline."""
-        with self._explaining():
+        with self.explaining():
             try:
                 return self._fetch(name)
             except OSError as error:
@@ -86,7 +86,7 @@ class Source:
     def weight_files(self) -> list[Path]:
         """The model's safetensors files, downloaded if need be. Each is there, whole, and has a sound header."""
         named = getattr(self.config, "transformers_weights", None)
-        with self._explaining():
+        with self.explaining():
             for name in [named] if named else [WEIGHTS, INDEX]:
                 if found := self.file(name):
                     break
@@ -123,7 +123,7 @@ class Source:
 
     @cached_property
     def config(self) -> PreTrainedConfig:
-        with self._explaining():
+        with self.explaining():
             if (path := self._fetch("config.json")) is None:
                 raise ModelError(f"{self.location} has no config.json.", "Give the folder that holds the model.")
             check_settings(path, self.name)
@@ -134,7 +134,7 @@ class Source:
         config = self.config
         if config.is_encoder_decoder:
             raise ModelError(f"{self.name} is an encoder-decoder model.", "Give a causal language model.")
-        with self._explaining(), _LIBRARY, torch.device("meta"):
+        with self.explaining(), _LIBRARY, torch.device("meta"):
             return AutoModelForCausalLM.from_config(config, trust_remote_code=self.trust_remote_code)
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -156,17 +156,18 @@ class Source:
         if (path := self.file("generation_config.json")) is None:
             return None
         check_settings(path, self.name)
-        with self._explaining():
+        with self.explaining():
             return GenerationConfig.from_pretrained(self.location, local_files_only=self._offline)
 
     def float_model(self) -> PreTrainedModel:
         self.generation_config()  # transformers would pass over a damaged one, and lose the stop tokens
         self.weight_files()
-        with self._explaining():
+        with self.explaining():
             return complete_model(AutoModelForCausalLM, self.name, self.location, **self._options)
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def explaining(self) -> Iterator[None]:
+        """Within this, what transformers and the hub raise becomes an error of ours."""
         try:
             yield
         except QWorkbenchError:

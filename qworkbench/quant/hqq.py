@@ -11,13 +11,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qworkbench.quant.grid import Grid, group_range, min_max_grid
-from qworkbench.recipe import Scheme
+from qworkbench.quant.grid import Grid
 from qworkbench.recipe.options import GridOptions
-
-
-def hqq_grid(W: Tensor, scheme: Scheme, dtype: torch.dtype) -> Grid:
-    return fit_zeros(W, min_max_grid(W, scheme, dtype), group_range(W, scheme)[0], GridOptions(), lambda means: means)
 
 
 def fit_zeros(W: Tensor, grid: Grid, low: Tensor, options: GridOptions, share: Callable[[Tensor], Tensor]) -> Grid:

@@ -57,10 +57,10 @@ def _listed(name: str, value: Any) -> list[Any]:
 def _pair(pair: Any) -> tuple[int, int]:
     if not (found := re.fullmatch(r"(\d{1,9})\s*[-–]\s*(\d{1,9})", pair) if isinstance(pair, str) else None):
         raise SettingError(f"{pair!r} is not a pair of lengths.", "Write tokens in and tokens out, as in '32-128'.")
+    read = whole_number(f"In {pair}, the input", int(found[1]), 1)
     # A rate needs a second token.
-    return whole_number(f"In {pair}, the input", int(found[1]), 1), whole_number(
-        f"In {pair}, the output", int(found[2]), 2
-    )
+    written = whole_number(f"In {pair}, the output", int(found[2]), 2)
+    return read, written
 
 
 @dataclass(frozen=True)

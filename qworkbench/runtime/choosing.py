@@ -50,7 +50,7 @@ def borrowed_decoder(loaded: LoadedModel, length: int, messages: Sequence[Any] =
     except IndexError:
         kept = None
     if kept is None or kept.state != state:
-        kept = _Kept(_choose(model, length), state)
+        kept = _Kept(choose_decoder(model, length), state)
     before = len(kept.conversation)
     if not (0 < before < len(messages) and list(messages[:before]) == list(kept.conversation)):
         kept.decoder.cached = []
@@ -61,7 +61,7 @@ def borrowed_decoder(loaded: LoadedModel, length: int, messages: Sequence[Any] =
         loaded.kept[:] = [kept]
 
 
-def _choose(model: PreTrainedModel, length: int) -> Decoder:
+def choose_decoder(model: PreTrainedModel, length: int) -> Decoder:
     if reason := _obstacle(model, length):
         return StockDecoder(model, reason)
     module, name = FAST[model.device.type]

@@ -82,6 +82,11 @@ def without_defaults(model: PreTrainedModel, stops: Sequence[int]) -> PreTrained
     return model
 
 
+def cache_argument(model: PreTrainedModel) -> str:
+    """The name under which a forward pass takes its cache. It differs between releases of transformers."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
 def _cut(cache: Cache, tokens: int) -> bool:
     """Drop a cache's last tokens. A sliding window or a recurrent state has forgotten what came before them."""
     if tokens and (any(cache.is_sliding) or not getattr(cache, "is_croppable", False)):
@@ -104,8 +109,7 @@ class FastDecoder(Decoder):
         shape = (config.num_hidden_layers, config.num_key_value_heads, 0, head_size)
         self.keys = self.values = torch.zeros(shape, dtype=cache_dtype, device=model.device)
         self._filled = 0
-        parameters = inspect.signature(model.forward).parameters
-        self.cache_argument = "cache" if "cache" in parameters else "past_key_values"
+        self.cache_argument = cache_argument(model)
 
     def step(self, token: int, position: int) -> Tensor:
         """The logits (1, vocabulary) after one token. The next step overwrites them."""

@@ -45,11 +45,8 @@ class AutoModelForCausalLM:
         rounding = {"modules_to_not_convert": modules_to_not_convert, "mixed_precision": mixed_precision or None}
         if quantization_of(source) or getattr(source.config, "bigdl_transformers_low_bit", None):
             variant = low_bit_variant(source, kwargs)
-            warn(
-                [f"{source.name} is quantized already, so it keeps its grid, whatever {low_bit} says."]
-                if low_bit
-                else []
-            )
+            if low_bit:
+                warn([f"{source.name} is quantized already, so it keeps its grid, whatever {low_bit} says."])
             ignore(rounding, dict.fromkeys(rounding))
             return with_saving(variant)
 

@@ -1,6 +1,5 @@
 """The scales with which LightLLM holds its KV cache in FP8, in the JSON that it reads."""
 
-import inspect
 import json
 from typing import Any
 
@@ -12,12 +11,7 @@ from qworkbench.pipeline.solve import finite
 from qworkbench.progress import OnProgress, Progress
 from qworkbench.quant.activations import LARGEST
 from qworkbench.results.calibration import Calibration
-
-
-def new_cache(model: Any) -> dict[str, Any]:
-    """An empty cache, as the arguments of a forward pass. Releases of transformers name it differently."""
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    return {name: DynamicCache(), "use_cache": True}
+from qworkbench.runtime.decoder import cache_argument
 
 
 @torch.no_grad()
@@ -26,9 +20,9 @@ def cache_scales(model: Any, calibration: Calibration, per_head: bool, report: O
     peaks, all_ids = [], batches(calibration.windows, model.device)
     for done, ids in enumerate(all_ids):
         report(Progress("Calibrating the KV cache", done, len(all_ids), "batches"))
-        arguments = new_cache(model)
-        model(input_ids=ids, logits_to_keep=1, **arguments)
-        blocks = [torch.stack([layer.keys, layer.values]) for layer in next(iter(arguments.values())).layers]
+        cache = DynamicCache()
+        model(input_ids=ids, use_cache=True, logits_to_keep=1, **{cache_argument(model): cache})
+        blocks = [torch.stack([layer.keys, layer.values]) for layer in cache.layers]
         peaks.append(torch.stack([both.abs().amax((-2, -1)).float().cpu() for both in blocks]))
     found = finite(torch.cat(peaks, 2), "The KV cache")  # (blocks, 2, samples, heads)
     scales = (found if per_head else found.amax(-1, keepdim=True)).mean(2).flatten(1) / LARGEST["fp8"]

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from transformers import DynamicCache
 
-from qworkbench.compat.lightcompress.cache_scales import new_cache
 from qworkbench.compat.lightcompress.config import Measure
 from qworkbench.errors import NumericalError, TextError, warn
 from qworkbench.progress import OnProgress, Progress
 from qworkbench.results.base import ORIGINAL
+from qworkbench.runtime.decoder import cache_argument
 from qworkbench.study import Study
 from qworkbench.text.chats import has_template, templated_ids
 from qworkbench.text.sources import documents, open_corpus
@@ -80,9 +81,10 @@ def _decoded(model: Any, texts: Iterator[list[int]]) -> Row:
     """A token at a time through the KV cache, so that no range can depend on tokens that are still to come."""
     losses, count = [], 0
     for ids in texts:
-        row, cache, count = torch.tensor([ids], device=model.device), new_cache(model), count + 1
+        row, count = torch.tensor([ids], device=model.device), count + 1
+        cache = {cache_argument(model): DynamicCache()}
         for place in range(len(ids) - 1):
-            output = model(input_ids=row[:, place : place + 1], **cache)
+            output = model(input_ids=row[:, place : place + 1], use_cache=True, **cache)
             losses.append(float(F.cross_entropy(output.logits[:, -1].float(), row[:, place + 1])))
     if not (mean := sum(losses) / len(losses)) < 700:  # never true of a NaN
         raise NumericalError("While decoding, the loss became NaN or infinite.", "Try torch_dtype: torch.float32.")

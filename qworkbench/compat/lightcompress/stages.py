@@ -74,13 +74,12 @@ def without_cache(recipe: Recipe) -> Recipe:
 @torch.no_grad()
 def findings(study: Study, variant: Variant, recipe: Recipe, kind: str) -> dict[str, Tensor]:
     """AWQ's "scales" or "clips", as `pipeline.findings` stores them."""
+    layers = study._structure.layers
     if kind == "scales":
         inputs = (variant._loaded.bases or Bases()).inputs
-        layers = study._structure.layers
         return {
             name: basis.undo(torch.ones(layers[name].inputs, dtype=torch.float32)) for name, basis in inputs.items()
         }
-    layers = study._structure.layers
     clips = {name: _clips(_unrounded(study, variant, layer), variant, recipe, layer) for name, layer in layers.items()}
     return {name: found[1] for name, found in clips.items() if found}
 
