@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qworkbench as qw
-from qworkbench.pipeline.plan import spend
+from qworkbench.pipeline.allocate import spend
 from qworkbench.results.budget import Frontier, Point
 from tests.support import assert_same_weights, study_of
 from tests.tiny import tiny_model

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from qworkbench.errors import QWorkbenchWarning, some, warn
 from qworkbench.pipeline.ends import end_conflicts
+from qworkbench.pipeline.resolve import kept_layers
 from qworkbench.progress import OnProgress
 from qworkbench.recipe import Recipe, covered
 from qworkbench.study import Study
@@ -24,7 +25,7 @@ def fitted(study: Study, recipe: Recipe) -> Recipe:
             notices.append(f"The head of {name} is not a plain layer, so it stays in float.")
         recipe = replace(recipe, head_bits=None)
     if isinstance(asked := recipe.group_size, int):
-        widths = {layer.inputs for layer in structure.layers.values() if not covered(layer.name, recipe.skip)}
+        widths = {layer.inputs for layer in kept_layers(recipe, structure)}
         halvings = (asked >> n for n in range(asked.bit_length()) if asked >> n >= SMALLEST_GROUP)
         group = next((size for size in halvings if all(width % size == 0 for width in widths)), asked)
         if group != asked:

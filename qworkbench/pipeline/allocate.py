@@ -11,8 +11,10 @@ from dataclasses import replace
 from typing import Any
 
 from qworkbench.errors import SettingError
+from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure import Layer, Structure
-from qworkbench.pipeline.resolve import resolved, scheme_of
+from qworkbench.pipeline.ends import planned_ends
+from qworkbench.pipeline.resolve import kept_layers, resolved, scheme_of
 from qworkbench.recipe import Recipe, Scheme, covered, matches
 from qworkbench.recipe.recipe import BUDGET_SETTINGS, WIDTHS
 
@@ -57,21 +59,15 @@ def pins(recipe: Recipe, layers: Sequence[Layer]) -> set[str]:
     return {layer.name for layer in layers if covered(layer.name, fixing)}
 
 
-def allocated(
-    recipe: Recipe,
-    structure: Structure,
-    ends: Mapping[Layer, Scheme],
-    scale_bits: int,
-    harms: Mapping[str, float] | None,
-) -> Recipe:
+def spend(recipe: Recipe, loaded: LoadedModel, structure: Structure, harms: Mapping[str, float] | None) -> Recipe:
     """An ordinary recipe, with an override for each layer that differs. With no `harms`, all weights count alike."""
-    layers = [layer for layer in structure.layers.values() if not covered(layer.name, recipe.skip)]
+    layers, scale_bits = kept_layers(recipe, structure), 8 * loaded.stored_dtype.itemsize
     plain = at_one_width(recipe)
     sized = resolved(plain, layers, 1)
     plain = replace(plain, group_size=sized.group_size, overrides=sized.overrides)
-    schemes = {layer: scheme_of(plain, layer) for layer in layers}
+    schemes, ends = {layer: scheme_of(plain, layer) for layer in layers}, planned_ends(sized, loaded.model)
     widths, pinned = recipe.widths or WIDTHS, pins(recipe, layers)
-    harm = {layer: harms[layer.name] if harms else layer.outputs * layer.inputs for layer in layers}
+    harm = {layer: harms[layer.name] if harms else layer.size for layer in layers}
 
     bits, free = {layer: schemes[layer].bits for layer in layers}, []
     for unit in _units(structure, schemes, bool(recipe.fused_alike)):
@@ -83,7 +79,7 @@ def allocated(
     def cost(layer: Layer, scheme: Scheme) -> int:
         return scheme.stored_bits(layer.outputs, layer.inputs, scale_bits)
 
-    weights = sum(layer.outputs * layer.inputs for layer in (*layers, *ends))
+    weights = sum(layer.size for layer in (*layers, *ends))
     least = sum(cost(layer, replace(schemes[layer], bits=bits[layer])) for layer in layers)
     least += sum(cost(layer, scheme) for layer, scheme in ends.items())
     left = (recipe.target_bits or 0) * weights - least

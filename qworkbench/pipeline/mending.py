@@ -11,7 +11,7 @@ from qworkbench.formats.format import Format
 from qworkbench.formats.gguf.blocks import FOR_INTEGERS, TYPES
 from qworkbench.formats.runtimes import JOINED, RUNTIMES, VLLM_GPTQ_BITS, Target
 from qworkbench.models.structure import Layer, Structure
-from qworkbench.pipeline.resolve import settings_of
+from qworkbench.pipeline.resolve import kept_layers, settings_of
 from qworkbench.recipe import GRIDS, Recipe, covered, matches
 from qworkbench.recipe.recipe import WIDTHS, amended
 
@@ -165,9 +165,9 @@ def _mended(recipe: Recipe, structure: Structure, widths: Sequence[int]) -> Reci
 def _in_whole_blocks(recipe: Recipe, structure: Structure) -> Recipe:
     """K grids stay where the width allows them."""
     overrides = dict(recipe.overrides)
-    for layer in structure.layers.values():
+    for layer in kept_layers(recipe, structure):
         grid = settings_of(recipe, layer)["grid"]
-        if layer.inputs % (GRIDS[grid].super_block or 1) and not covered(layer.name, recipe.skip):
+        if layer.inputs % (GRIDS[grid].super_block or 1):
             overrides.pop(layer.projection, None)  # the later of two patterns wins
             overrides[layer.projection] = {"grid": WITHOUT_SUPER_BLOCKS[grid]}
     return replace(recipe, overrides=overrides)

@@ -1,6 +1,6 @@
 """Fit a recipe to a model and a format, and list every conflict before any work is done."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,12 +15,12 @@ from qworkbench.formats.runtimes import RUNTIMES, Target, runs_in
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.seats import is_streamed
 from qworkbench.models.structure import Layer, Structure
-from qworkbench.pipeline.allocate import allocated, at_one_width
+from qworkbench.pipeline.allocate import at_one_width, spend
 from qworkbench.pipeline.conflicts import find_conflicts
 from qworkbench.pipeline.ends import end_conflicts, planned_ends, with_gguf_ends
 from qworkbench.pipeline.memory import Amount, find_need
 from qworkbench.pipeline.mending import nearest_fit, widths_for
-from qworkbench.pipeline.resolve import AUTO_GROUPS, resolved, scheme_of, settings_of
+from qworkbench.pipeline.resolve import AUTO_GROUPS, kept_layers, resolved, scheme_of, settings_of
 from qworkbench.quant.activations import Rounding
 from qworkbench.quant.hadamard import has_hadamard
 from qworkbench.recipe import Recipe, covered
@@ -63,13 +63,6 @@ def make_plan(
     return replace(plan, suggestion=nearest, runs_in=())
 
 
-def spend(recipe: Recipe, loaded: LoadedModel, structure: Structure, harms: Mapping[str, float] | None) -> Recipe:
-    """The ordinary recipe that a budget comes to."""
-    kept = [layer for layer in structure.layers.values() if not covered(layer.name, recipe.skip)]
-    ends = planned_ends(resolved(at_one_width(recipe), kept, 1), loaded.model)
-    return allocated(recipe, structure, ends, 8 * loaded.stored_dtype.itemsize, harms)
-
-
 def _budget_plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amount, target: Target) -> Plan:
     """Which layer gets which width is not known until work is done. Spread evenly, they take the same room."""
     plan = _plan(at_one_width(asked), loaded, structure, amount, target)
@@ -105,7 +98,7 @@ def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amou
         asked = with_gguf_ends(asked, loaded.model)
     if asked.target_bits:
         return _budget_plan(asked, loaded, structure, amount, target)
-    kept = [layer for layer in structure.layers.values() if not covered(layer.name, asked.skip)]
+    kept = kept_layers(asked, structure)
     recipe = resolved(asked, kept, amount.tokens / structure.widest_input)
     contents: Contents = {layer: scheme_of(recipe, layer) for layer in kept}
     ends = planned_ends(recipe, loaded.model)
@@ -131,7 +124,7 @@ def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amou
         notices += format.cautions(cargo)
 
     dtype = loaded.stored_dtype
-    weights = sum(layer.outputs * layer.inputs for layer in packed)
+    weights = sum(layer.size for layer in packed)
     bits = sum(s.stored_bits(layer.outputs, layer.inputs, 8 * dtype.itemsize) for layer, s in packed.items())
     packed_bytes = sum(format.layer_bytes(layer, scheme, dtype) for layer, scheme in packed.items())
     need = find_need(recipe, loaded, structure, amount, bits // 8)

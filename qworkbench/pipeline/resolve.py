@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from qworkbench.models.structure import Layer
+from qworkbench.models.structure import Layer, Structure
 from qworkbench.recipe import GRIDS, Recipe, Scheme, covered, matches
 from qworkbench.recipe.methods import stack_settings
 from qworkbench.recipe.options import grid_options
@@ -12,6 +12,11 @@ from qworkbench.recipe.options import grid_options
 AUTO_GROUPS = (128, 64, 32)
 AMPLE_TOKENS_PER_INPUT = 10
 REGULARISER_POWERS = {"ridge": 2 / 3, "damping": 1 / 2}
+
+
+def kept_layers(recipe: Recipe, structure: Structure) -> list[Layer]:
+    """Those that the recipe does not skip."""
+    return [layer for layer in structure.layers.values() if not covered(layer.name, recipe.skip)]
 
 
 def resolved(recipe: Recipe, layers: list[Layer], tokens_per_input: float) -> Recipe:

@@ -10,8 +10,8 @@ from qworkbench.compat.lightcompress.quantizers import activation_settings, cach
 from qworkbench.compat.lightcompress.sections import REQUIRED, Section
 from qworkbench.errors import SettingError, choices, some
 from qworkbench.models.structure import Layer, Structure
-from qworkbench.pipeline.resolve import settings_of
-from qworkbench.recipe import Recipe, covered, matches
+from qworkbench.pipeline.resolve import kept_layers, settings_of
+from qworkbench.recipe import Recipe, matches
 from qworkbench.recipe.methods import parse_stack, stack_settings
 from qworkbench.recipe.options import grid_options, spelt
 
@@ -135,7 +135,7 @@ def _patterns(
 
 
 def _fitted(recipe: Recipe, reading: Reading, structure: Structure) -> Recipe:
-    kept = [layer for layer in structure.layers.values() if not covered(layer.name, recipe.skip)]
+    kept = kept_layers(recipe, structure)
     overrides = {p: own for p, own in recipe.overrides.items() if any(matches(p, layer.name) for layer in kept)}
     recipe, changes = replace(recipe, overrides=overrides), dict[Layer, dict[str, Any]]()
     places = {layer: place for block in structure.blocks for place, layer in enumerate(block.layers)}
