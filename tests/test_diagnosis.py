@@ -116,6 +116,8 @@ def test_the_estimate_agrees_with_the_measured_kl(study, method):
     result = study.sensitivity(measure="layers", windows=4)
     assert len(result.only) == len(result.all_but) == 16 and result.agreement() > 0.9
     assert result.agreement("blocks") is None  # two are too few
+    with pytest.raises(qw.QWorkbenchError, match="'layers' or 'blocks'"):
+        result.agreement("block")
     assert all(0.6 < result.estimate[name] / result.only[name] < 1.6 for name in result.estimate)
     assert all(0.6 < kl / result.only[name] < 1.6 for name, kl in result.block_estimate.items())
     assert result.whole == pytest.approx(study.perplexity(variant, seq_len=128, windows=4)[variant.name].kl, rel=0.03)

@@ -1,7 +1,11 @@
+from unittest import mock
+
 import pytest
+import torch
 
 import qworkbench as qw
 from qworkbench.pipeline import memory
+from qworkbench.pipeline.conflicts import find_conflicts
 from qworkbench.recipe import Scheme
 from tests.support import study_of
 
@@ -89,3 +93,33 @@ def test_groups_that_follow_the_order_of_solving_are_foreseen(study):
     variant = study.quantize(recipe)
     detail = study.layer_detail(variant, "layers.0.mlp.up_proj")
     assert set(detail.rounded_group.round(5)) <= set(detail.group_levels.round(5))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"activations": "fp8"},
+        {"activations": "fp8+per=32"},
+        {"kv_cache": "fp8_e5m2"},
+        {"overrides": {"down_proj": {"activations": "fp8"}}},
+    ],
+)
+def test_mps_refuses_8_bit_floats_however_they_are_asked_for(study, settings):
+    def conflicts(recipe):
+        with mock.patch.object(type(study.model), "device", torch.device("mps")):
+            return find_conflicts(recipe, study._original, study._structure, {layer: Scheme(4, 32, True)})
+
+    layer = study._structure.layer("0.mlp.down_proj")
+    assert "MPS lacks" in conflicts(qw.Recipe(**settings))[0]
+    assert conflicts(qw.Recipe(activations="int8")) == []
+
+
+def test_only_the_experts_own_rounding_decides_whether_they_need_a_range():
+    def conflicts(activations, of_experts, **settings):
+        overrides = {"experts": {"activations": of_experts}}
+        return study.plan(qw.Recipe(activations=activations, overrides=overrides, **settings)).conflicts
+
+    study = study_of("mixtral")
+    assert "An expert may see no token" in conflicts("int8", "int8+centred")[0]
+    assert not conflicts("int8+centred", "int8")
+    assert not conflicts("int8", "float", static_activations=True)

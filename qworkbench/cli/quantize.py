@@ -24,7 +24,7 @@ def quantize(
     context: Context,
     model: Annotated[str, Argument(help="A hub id or a folder.")],
     out: Annotated[Path, Option(help="The folder to write.")],
-    recipe: Annotated[str, Option(help="A recipe's name or JSON file. Other flags override it.")] = "default",
+    recipe: Annotated[str, Option(help="A recipe's name or file. Other flags override it.")] = "default",
     method: Annotated[str | None, Option(help=f"{', '.join(METHODS)}; or several joined by +.")] = None,
     grid: Annotated[str | None, Option(help=", ".join(GRIDS))] = None,
     bits: Annotated[int | None, Option(help="2 to 8. By default, 4.")] = None,
@@ -139,8 +139,9 @@ def _setting(text: str) -> tuple[str, Any]:
 def _named_or_file(recipe: str) -> Mapping[str, Any]:
     if recipe in NAMED_RECIPES:
         return NAMED_RECIPES[recipe]
-    if not Path(recipe).is_file():
+    if not expanded(recipe).is_file():
         raise SettingError(
-            f"{recipe!r} is neither a recipe's name nor a file.", f"Give {', '.join(NAMED_RECIPES)} or a JSON file."
+            f"{recipe!r} is neither a recipe's name nor a file.",
+            f"Give {', '.join(NAMED_RECIPES)} or a JSON or YAML file.",
         )
-    return read_settings(Path(recipe))
+    return read_settings(expanded(recipe))

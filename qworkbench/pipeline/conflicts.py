@@ -1,6 +1,7 @@
 """Each way in which a recipe can fail to fit a model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from qworkbench.errors import choices, some
 from qworkbench.formats.cargo import Contents
@@ -10,6 +11,7 @@ from qworkbench.pipeline.quarot import can_rotate
 from qworkbench.pipeline.resolve import settings_of
 from qworkbench.recipe import Recipe, covered, matches
 from qworkbench.recipe.layers import layer_contradiction
+from qworkbench.recipe.options import rounding_options
 
 
 def find_conflicts(recipe: Recipe, loaded: LoadedModel, structure: Structure, contents: Contents) -> list[str]:
@@ -23,14 +25,11 @@ def find_conflicts(recipe: Recipe, loaded: LoadedModel, structure: Structure, co
     if not contents:
         conflicts.append("The recipe skips every layer. Skip fewer.")
     grids = {scheme.grid for scheme in contents.values()}
-    if loaded.model.device.type == "mps" and (
-        grids & {"mxfp4", "nvfp4"} or "fp8" in (recipe.activations, recipe.kv_cache)
-    ):
+    in_fp8 = any(text.startswith("fp8") for text in (*recipe._activations, recipe.kv_cache or ""))
+    if loaded.model.device.type == "mps" and (in_fp8 or grids & {"mxfp4", "nvfp4"}):
         conflicts.append("This recipe computes with 8-bit floats, which MPS lacks. Load the model with device='cpu'.")
     experts = [layer for block in structure.blocks for layer in block.expert_layers if layer in contents]
-    if any(settings_of(recipe, layer)["static_activations"] for layer in experts) or (
-        experts and "centred" in (recipe.activations or "")
-    ):
+    if any(_needs_a_range(settings_of(recipe, layer)) for layer in experts):
         conflicts.append("An expert may see no token to fix a range by. Use a scale for each token, or skip 'experts'.")
     if "rotation" in recipe._stack and not can_rotate(structure):
         conflicts.append(
@@ -38,6 +37,13 @@ def find_conflicts(recipe: Recipe, loaded: LoadedModel, structure: Structure, co
             "directly, and this model's do not. Leave it out."
         )
     return conflicts
+
+
+def _needs_a_range(settings: Mapping[str, Any]) -> bool:
+    """Whether a layer's input is rounded by something that calibration has to find."""
+    if settings["activations"] in (None, "float"):
+        return False
+    return settings["static_activations"] or rounding_options("activations", settings["activations"]).centred
 
 
 def _pattern_conflicts(recipe: Recipe, loaded: LoadedModel, structure: Structure) -> list[str]:

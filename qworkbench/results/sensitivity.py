@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qworkbench.errors import SettingError
 from qworkbench.results.base import OfVariant, Records, Table
 from qworkbench.results.perplexity import Protocol
 
@@ -31,7 +32,9 @@ class Sensitivity(OfVariant):
 
     def agreement(self, of: str = "layers") -> float | None:
         """The rank correlation of estimate and measurement, over the measured "layers" or "blocks". It needs three."""
-        estimates = {"layers": self.estimate, "blocks": self.block_estimate}[of]
+        if of not in ("layers", "blocks"):
+            raise SettingError(f"There is no agreement of {of!r}.", "Give 'layers' or 'blocks'.")
+        estimates = self.estimate if of == "layers" else self.block_estimate
         pairs = np.array([(value, self.only[name]) for name, value in estimates.items() if name in self.only])
         if len(pairs) < 3 or (np.ptp(pairs, axis=0) == 0).any():
             return None
