@@ -1,6 +1,6 @@
 """Codes of b bits, laid end to end: code i of a row starts at bit i × b of a little-endian stream.
 
-This is the layout in memory, and also that of compressed-tensors and (transposed) of GPTQ checkpoints.
+This is the layout of compressed-tensors and (transposed) of GPTQ checkpoints. `runtime.tiles` builds on it.
 """
 
 import math
