@@ -113,7 +113,7 @@ def test_a_model_that_does_not_fit_is_refused_before_it_is_read(folder, monkeypa
     (folder / "model.safetensors").unlink()
     monkeypatch.setattr(devices, "free_memory", lambda device: 1000)
     assert not preview(folder).fits
-    with pytest.raises(qw.QWorkbenchError, match=r"needs 558\.3 kB.*1\.0 kB free"):
+    with pytest.raises(qw.QWorkbenchError, match=r"needs 410\.4 kB.*even a block at a time.*1\.0 kB free"):
         qw.Study(folder)
 
 
