@@ -88,9 +88,9 @@ def test_the_build_keeps_the_hubs_text_as_it_would_be_read(tmp_path, monkeypatch
     parquet.write_table(pyarrow.table({"text": rows}), tmp_path / "split.parquet")
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *args, **kwargs: tmp_path / "split.parquet")
     exec((ROOT / "binder" / "fetch_text.py").read_text(encoding="utf-8"), {"__file__": str(tmp_path / "fetch_text.py")})
-    for name in ("wiki.valid.raw", "wiki.test.raw"):
-        kept = (tmp_path / "wikitext-2" / name).read_text(encoding="utf-8")
-        assert wikitext.join_lines(kept) == wikitext.join_rows(rows)
+    for for_calibration in (True, False):
+        _, kept = wikitext.wikitext_rows(for_calibration, tmp_path / "wikitext-2")
+        assert list(map(wikitext.as_row, kept)) == rows
 
 
 def solution(lesson, old="", new=""):
