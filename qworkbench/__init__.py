@@ -1,6 +1,7 @@
 """Quantize a language model, and see what that did to it.
 
-The names in `__all__` are the public interface. Every module below this one is internal.
+The names in `__all__` are the public interface. So is what the manual describes of `widgets`, `compat` and `lessons`.
+Every other module is internal.
 """
 
 from importlib import import_module

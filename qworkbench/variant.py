@@ -98,7 +98,9 @@ class Variant(Shown):
         """This model's reply alone. `Study.chat` puts it beside the original's."""
         sampling = Sampling(max_new_tokens, temperature, top_p, seed)
         with reporting(progress) as report:
-            return converse({self.name: self._loaded}, prompt, None, sampling, {}, report)[self.name]
+            replies = converse({self.name: self._loaded}, prompt, None, sampling, {}, report)
+        warn(replies.notices)
+        return replies[self.name]
 
     def save(self, folder: str | PathLike[str], *, format: str | None = None, overwrite: bool = False) -> Saved:
         """Write a checkpoint that stands alone. The folder appears only once it has been reloaded and checked.

@@ -121,3 +121,10 @@ def test_the_experts_of_another_stack_of_blocks_are_not_taken_for_the_models(tmp
     extra = {k.replace("model.", "mtp."): -t for k, t in tensors.items() if k.startswith("model.layers.0.mlp.experts")}
     save_file({name: t.clone() for name, t in (tensors | extra).items()}, tmp_path / "model.safetensors")
     torch.testing.assert_close(logits(qw.Study(tmp_path, stream=True).model), logits(model))
+
+
+def test_a_blocks_sensitivity_includes_its_experts():
+    study = study_of(family_model("mixtral"))
+    result = study.sensitivity(study.quantize(qw.Recipe(method="rtn", skip="self_attn")), measure="blocks", windows=1)
+    assert sum(result.only.values()) == pytest.approx(result.whole, rel=0.5)
+    assert all(estimate > 0 for estimate in result.block_estimate.values())

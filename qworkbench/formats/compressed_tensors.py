@@ -40,7 +40,7 @@ READ_BY_TRANSFORMERS = (
 PACKED_EMBEDDINGS = "transformers stops with an error at packed embeddings, which a tied head has too."
 MISREAD_EXPERTS = (
     "transformers reads packed experts rightly only for Mixtral and Qwen3-MoE, with all of them packed, on one "
-    "symmetric integer grid for the whole model, and no rounded activations. Otherwise it fails, or gives wrong weights."
+    "symmetric integer grid for the whole model, and no rounded activations. Else it fails, or gives wrong weights."
 )
 BLOCK_SETTINGS = {
     "nvfp4": {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn", "zp_dtype": "torch.float8_e4m3fn"},

@@ -52,7 +52,9 @@ def estimate(
 ) -> Sensitivity:
     bases, windows = swappable(variant, name, structure), [window.ids for window in text.windows]
     paths = [block.path for block in structure.blocks]
-    harms = estimate_harm(original, variant.model, bases, structure.dense_layers, windows, report, blocks=paths)
+    harms = estimate_harm(
+        original, variant.model, bases, structure.dense_layers | structure.layers, windows, report, blocks=paths
+    )
     by_layer, by_block = ({key: harms[key] for key in keys} for keys in (structure.dense_layers, paths))
     return Sensitivity(name, colour, structure.layout, by_layer, by_block, {}, {}, None, text.protocol, text.notices)
 

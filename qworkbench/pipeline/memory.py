@@ -42,9 +42,8 @@ def find_need(recipe: Recipe, loaded: LoadedModel, structure: Structure, amount:
     at_home = sum(seat_of(model.get_submodule(block.path)) is None for block in structure.blocks) / len(
         structure.blocks
     )
-    made = (
-        packed_bytes if recipe._stack["solver"] != "float" else loaded.stored_bytes * 4 // loaded.stored_dtype.itemsize
-    )
+    in_float = recipe._stack["solver"] == "float" or recipe._unpackable
+    made = loaded.stored_bytes * model.dtype.itemsize // loaded.stored_dtype.itemsize if in_float else packed_bytes
     work = _working_memory(recipe, loaded, structure, amount) + int(at_home * made)
     held, free = _activations(recipe, loaded, structure, amount), room(model.device, loaded.max_memory)
     if work + held <= free:

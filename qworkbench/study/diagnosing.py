@@ -247,8 +247,11 @@ class Diagnosing(Measuring):
         else:
             named = [name for name in narrow if blame.repairs[name] > 0][: whole_number("layers", layers, 1)]
         if not named:
+            experts = " Experts are not tried: widen them with overrides." * any(
+                b.routed for b in self._structure.blocks
+            )
             raise SettingError(
-                f"No layer below {bits} bits repairs this token.", "Give more bits, or try another token."
+                f"No layer below {bits} bits repairs this token.", f"Give more bits, or try another token.{experts}"
             )
         overrides = dict(recipe.overrides)
         for name in named:

@@ -9,9 +9,9 @@ from qworkbench.errors import SettingError, warn
 from qworkbench.files import expanded
 from qworkbench.job import Job
 from qworkbench.models.devices import explaining_memory_errors
-from qworkbench.pipeline.allocate import harm_at, pilot_recipe, pins
+from qworkbench.pipeline.allocate import harm_at, pilot_recipe, pins, spend
 from qworkbench.pipeline.pilot import pilot_harms
-from qworkbench.pipeline.plan import make_plan, spend
+from qworkbench.pipeline.plan import make_plan
 from qworkbench.progress import OnProgress, reporting
 from qworkbench.quant.own import OwnSolver
 from qworkbench.recipe import GRIDS, Recipe

@@ -93,7 +93,9 @@ class Measuring(Making):
         sampling = Sampling(max_new_tokens, temperature, top_p, seed)
         with self._lock, reporting(progress) as report:
             models = self._with_original(variants)
-            return self._keep("chat", converse(models, prompt, after, sampling, self._colours, report))
+            replies = converse(models, prompt, after, sampling, self._colours, report)
+            warn(replies.notices)
+            return self._keep("chat", replies)
 
     def speed(
         self,

@@ -4,6 +4,7 @@ A variant records every change of basis, so the float weights that it was rounde
 original's. Nothing has to be calibrated twice.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 from qworkbench.models.bases import Bases
 from qworkbench.models.linear import bias_of, float_layer, weight_of
 from qworkbench.models.loaded import shared_copy
+from qworkbench.models.mapped import release_pages
+from qworkbench.models.seats import bring, seat_of, send_to_seat
 from qworkbench.models.structure import Layer
 from qworkbench.pipeline.solve import fit_of
 from qworkbench.quant import awq
@@ -31,7 +34,7 @@ _GRID = ("grid", "bits", "group_size", "symmetric")
 def transformed(study: Study, variant: Variant, recipe: Recipe) -> Variant:
     """Scaled, rotated and clamped, with nothing rounded and no online rotations."""
     model = _plain_copy(variant)
-    for layer in study._structure.layers.values():
+    for layer in _block_by_block(study, model):
         W = _unrounded(study, variant, layer)
         if recipe.awq_clip == "clamp" and (found := _clips(W, variant, recipe, layer)):
             W = awq.clipped(W, *found)
@@ -48,13 +51,23 @@ def transformed(study: Study, variant: Variant, recipe: Recipe) -> Variant:
 def weights_only(study: Study, variant: Variant, recipe: Recipe) -> Variant:
     """The rounded weights in float, with any online rotation multiplied back into them."""
     model = _plain_copy(variant)
-    for layer in study._structure.layers.values():
+    for layer in _block_by_block(study, model):
         module = variant.model.get_submodule(layer.name)
         _set_float(model, layer, preparation_of(module).rotation.undo(effective_weight(module)))
     changes: dict[str, Any] = {"activations": None, "static_activations": False, "static_range": None}
     overrides = {p: {key: own[key] for key in own if key not in changes} for p, own in recipe.overrides.items()}
     changes |= {"overrides": overrides, "online_rotations": None}
     return _derived("weights_only", variant, model, _changed(without_cache(recipe), changes))
+
+
+def _block_by_block(study: Study, model: Any) -> Iterator[Layer]:
+    """Every layer. A streamed block goes back to disk as soon as its layers have been replaced."""
+    for block in study._structure.blocks:
+        yield from (layer for layer in (*block.layers, *block.expert_layers) if not layer.steers)
+        if (seat := seat_of(module := model.get_submodule(block.path))) and seat.streamed:
+            bring(module, torch.device("cpu"), seat.stored)
+        send_to_seat(module)
+        release_pages()
 
 
 def with_float_cache(variant: Variant, recipe: Recipe) -> Variant:
