@@ -33,6 +33,8 @@ function mend(frame) {
 }
 
 function onKey(event) {
+  // JupyterLab would take Enter, the arrows and the letters as commands for the notebook, and move the focus away.
+  if (!event.ctrlKey && !event.metaKey && event.key !== "Escape") event.stopPropagation();
   if (event.target.matches(FOLD) && ["Enter", " "].includes(event.key)) {
     event.preventDefault();
     event.target.click();
@@ -52,8 +54,6 @@ function render({ el }) {
     if (!frame?.isConnected) {
       waiting = requestAnimationFrame(attach);
     } else if (!frame.parentElement.closest(".qw")) { // the outermost frame does it for those inside
-      // JupyterLab would take Enter, the arrows and the letters as commands for the notebook.
-      set(frame, { "data-lm-suppress-shortcuts": true });
       frame.addEventListener("keydown", onKey);
       observer.observe(frame, { subtree: true, childList: true, attributeFilter: ["class"] });
       mend(frame);

@@ -26,7 +26,8 @@ CONTROLS = """
   "button, input, select, textarea, [role=slider], [contenteditable=true], .jupyter-widget-Collapse-header"
 )].filter((each) => each.checkVisibility() && !each.closest(".js-plotly-plot")).map((each) => ({
   html: each.outerHTML.slice(0, 160),
-  label: (each.getAttribute("aria-label") || each.labels?.[0]?.textContent || each.innerText || "").trim(),
+  label: (each.getAttribute("aria-label") || each.labels?.[0]?.textContent
+    || (each.matches("select, textarea") ? "" : each.textContent)).trim(),
   tooltip: each.querySelector("template")?.content.textContent // a token shows a card of its own
     ?? each.closest("[title]")?.title.replace(each.labels?.[0]?.textContent.trim(), ""),
   reached: Boolean(each.disabled || each.closest("[disabled]") || each.dataset.reached),
