@@ -13,5 +13,5 @@ study.layer_errors()
 print(study.perplexity(seq_len=128, windows=8))
 replies = study.chat("Why is the sky blue?", max_new_tokens=64)
 study.tokens(replies["original"].text)
-study.sensitivity()
+study.sensitivity(windows=8, seq_len=48)  # short, so that the demo has room to measure more
 print(study.save(Path(__file__).with_name("demo-study"), overwrite=True))

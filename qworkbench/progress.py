@@ -58,8 +58,10 @@ def reporting(callback: OnProgress | None, *, delay: float = 1.0) -> Iterator[On
 
 
 def _bar(event: Progress, delay: float) -> tqdm:
-    on_screen = sys.stderr.isatty() or "ipykernel" in sys.modules
+    in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+    on_screen = sys.stderr.isatty() or in_notebook
     return tqdm(
+        file=sys.stdout if in_notebook else sys.stderr,  # a notebook paints standard error red
         desc=event.task,
         total=event.total,
         unit=event.unit,

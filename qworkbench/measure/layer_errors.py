@@ -107,6 +107,7 @@ class ErrorMeter:
                 weight[layer.name] = weight_error(module, unrounded_weight(original.model, module, layer, bases))
             stream = relative_error(bases.stream.undo(rows(_joined(runs[name].streams))), _joined(original.streams))
             entries[name] = VariantErrors(accumulated, local, weight, (*old.stream, stream))
+            del found  # or it would still be held while the next variant is traced
         release_pages()
         self._original, self._variants = original, runs
         self._result, self._done = replace(self._result, entries=entries), index + 1

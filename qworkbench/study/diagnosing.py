@@ -136,6 +136,7 @@ class Diagnosing(Measuring):
         measure: str | Sequence[str] | None = None,
         text: Any = None,
         windows: int = 2,
+        seq_len: int | None = None,
         progress: OnProgress | None = None,
     ) -> Sensitivity:
         """Every layer's share of the KL, estimated from one backward pass.
@@ -144,9 +145,9 @@ class Diagnosing(Measuring):
         with all but each. What was found for this variant and text before is kept. It selects the variant.
         """
         units = sensitivity.units_of(measure, self._structure)
-        sample = make_evaluation(text, self._original, self._original.window_length(256), None, windows)
+        sample = make_evaluation(text, self._original, self._original.window_length(256, seq_len), None, windows)
         warn(sample.notices)
-        with self._lock, reporting(progress) as report, explaining_memory_errors("Use fewer windows."):
+        with self._lock, reporting(progress) as report, explaining_memory_errors("Lower seq_len."):
             name, selected = self._variant_name(variant), self.selection.variant
             if (last := self._latest.get("sensitivity")) is not None:
                 self._sensitivities[self._variants[last.variant]] = last

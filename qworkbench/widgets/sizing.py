@@ -45,8 +45,12 @@ def fit_defaults(panel: widgets.Widget, step: str) -> None:
 
 def make_room() -> None:
     """Where memory is short, a task should not start on top of what the last one left behind."""
-    if (container_limits().memory or math.inf) <= SMALL_MEMORY:
+    if is_short_of_memory():
         release_memory()
+
+
+def is_short_of_memory() -> bool:
+    return (container_limits().memory or math.inf) <= SMALL_MEMORY
 
 
 def describe_limits() -> str:

@@ -78,6 +78,15 @@ def test_a_small_container_gets_small_defaults_and_says_so(container, opened):
     assert "seq_len=64" in python(opened(panels["Calibrate"], study))
 
 
+def test_a_small_container_traces_short_windows_and_measures_on_the_same(container, opened, study):
+    container({"memory.max": 2**31})
+    study.quantize(qw.Recipe(method="rtn"))
+    panel = opened(qw.widgets.SensitivityPanel, study)
+    click(panel, "Measure this layer")
+    result = study._latest["sensitivity"]
+    assert (result.protocol.seq_len, len(result.only)) == (48, 1)
+
+
 def test_in_the_blocking_mode_a_click_does_its_own_work(study, opened, monkeypatch):
     monkeypatch.setenv(BLOCKING, "1")
     threads = set()

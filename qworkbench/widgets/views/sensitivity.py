@@ -6,8 +6,12 @@ from qworkbench.results.sensitivity import Sensitivity
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, row
+from qworkbench.widgets.sizing import is_short_of_memory
 from qworkbench.widgets.views.view import Board, Call, View
 from qworkbench.widgets.worker import Task
+
+# A backward pass holds a whole window's activations, for which a small container has no room.
+SHORT_WINDOW = 48
 
 
 class SensitivityPanel(View):
@@ -33,7 +37,10 @@ class SensitivityPanel(View):
 
     def _wanted(self) -> Call | None:
         variant, kept = self._study.selection.variant, self._latest("sensitivity")
-        return None if variant is None or (kept and kept.variant == variant) else Call("sensitivity", (variant,))
+        if variant is None or (kept and kept.variant == variant):
+            return None
+        short = {"windows": 8, "seq_len": self._study._original.window_length(SHORT_WINDOW)}
+        return Call("sensitivity", (variant,), short if is_short_of_memory() else {})
 
     def _hear(self, change: str) -> None:
         if change in ("variants", "sensitivity"):
@@ -42,6 +49,8 @@ class SensitivityPanel(View):
     def _measure(self, what: str | None) -> None:
         chosen, kept = self._study.selection, self._latest("sensitivity")
         settings = {"measure": what or [chosen.layer], "windows": kept.protocol.windows if kept else None}
+        if kept and kept.protocol.seq_len != self._study._original.window_length(256):
+            settings["seq_len"] = kept.protocol.seq_len
         self._ask("Measuring", Call("sensitivity", (chosen.variant,), {k: v for k, v in settings.items() if v}))
 
     def _on_progress(self, task: Task) -> None:
