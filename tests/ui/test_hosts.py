@@ -15,7 +15,7 @@ from qworkbench.widgets.diagnose import VIEWS
 from qworkbench.widgets.workbench import STEPS
 from qworkbench.widgets.worker import BLOCKING, is_blocking
 from tests.support import study_of
-from tests.ui.driving import click, control, figures, python, words
+from tests.ui.driving import click, control, figures, python, settle, words
 
 
 @pytest.fixture
@@ -82,6 +82,7 @@ def test_a_small_container_traces_short_windows_and_measures_on_the_same(contain
     container({"memory.max": 2**31})
     study.quantize(qw.Recipe(method="rtn"))
     panel = opened(qw.widgets.SensitivityPanel, study)
+    settle()
     click(panel, "Measure this layer")
     result = study._latest["sensitivity"]
     assert (result.protocol.seq_len, len(result.only)) == (48, 1)

@@ -1,6 +1,7 @@
 """Does a layer's error matter?"""
 
 from functools import partial
+from typing import Any
 
 from qworkbench.results.sensitivity import Sensitivity
 from qworkbench.study import Study
@@ -39,8 +40,11 @@ class SensitivityPanel(View):
         variant, kept = self._study.selection.variant, self._latest("sensitivity")
         if variant is None or (kept and kept.variant == variant):
             return None
+        return Call("sensitivity", (variant,), self._fresh_windows())
+
+    def _fresh_windows(self) -> dict[str, Any]:
         short = {"windows": 8, "seq_len": self._study._original.window_length(SHORT_WINDOW)}
-        return Call("sensitivity", (variant,), short if is_short_of_memory() else {})
+        return short if is_short_of_memory() else {}
 
     def _hear(self, change: str) -> None:
         if change in ("variants", "sensitivity"):
@@ -48,10 +52,10 @@ class SensitivityPanel(View):
 
     def _measure(self, what: str | None) -> None:
         chosen, kept = self._study.selection, self._latest("sensitivity")
-        settings = {"measure": what or [chosen.layer], "windows": kept.protocol.windows if kept else None}
+        settings = {"windows": kept.protocol.windows} if kept else self._fresh_windows()
         if kept and kept.protocol.seq_len != self._study._original.window_length(256):
             settings["seq_len"] = kept.protocol.seq_len
-        self._ask("Measuring", Call("sensitivity", (chosen.variant,), {k: v for k, v in settings.items() if v}))
+        self._ask("Measuring", Call("sensitivity", (chosen.variant,), {"measure": what or [chosen.layer], **settings}))
 
     def _on_progress(self, task: Task) -> None:
         if task.progress and task.progress.partial:
