@@ -1,3 +1,4 @@
+import gc
 import sys
 from pathlib import Path
 
@@ -11,6 +12,10 @@ from tests.tiny import save_tiny
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what has been imported need not be searched by each collection, which the engine often asks for
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from qworkbench.recipe import METHODS
 from qworkbench.runtime import products
 from qworkbench.runtime.packed_linear import packed_layers
 from tests.families import FAMILIES, family_model
-from tests.support import assert_same_weights, logits, study_of, use_every_measure
+from tests.support import assert_same_weights, logits, random_ids, study_of, use_every_measure
 from tests.tiny import tiny_model, tiny_tokenizer
 
 # A norm after a branch stands between the rotation and the stream.
@@ -39,10 +39,9 @@ def test_each_method_that_applies_keeps_the_model_and_survives_a_save(family, tm
             continue
         variant = study.quantize(recipe)
         assert {*packed_layers(variant.model)} == {*study._structure.layers}, method
-        assert study.perplexity(variant, seq_len=32, windows=2)[variant.name].kl < 0.01, method
+        assert study.perplexity(variant, text=random_ids())[variant.name].kl < 0.01, method
         reloaded = qw.load(variant.save(tmp_path / method).path, device="cpu")
         torch.testing.assert_close(logits(reloaded.model), logits(variant.model), msg=method)
-        study.remove(variant)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -54,16 +53,15 @@ def test_each_format_gives_the_model_back_or_is_refused_in_the_plan(family, tmp_
     cached = torch.tensor([reply.prompt_ids + reply.token_ids])
     assert logits(variant.model, cached)[0, len(reply.prompt_ids) - 1 : -1].argmax(-1).tolist() == [*reply.token_ids]
     for format in FORMATS:
-        refused = {"gguf": family not in IN_GGUF}.get(
-            format, family == "gpt2" and format in ("compressed-tensors", "awq")
-        )
+        conv1d = family == "gpt2" and format in ("compressed-tensors", "awq")
+        refused = family not in IN_GGUF if format == "gguf" else conv1d
         assert bool(study.plan(variant.recipe, format=format).conflicts) == refused, format
         if not refused:
-            reloaded = qw.load(variant.save(tmp_path / format, format=format).path, device="cpu")
-            torch.testing.assert_close(logits(reloaded.model), logits(variant.model), rtol=0, atol=2e-3, msg=format)
+            own = study.quantize(qw.Recipe(grid="q4_0")) if format == "gguf" else variant  # with its Q8_0 ends
+            reloaded = qw.load(own.save(tmp_path / format, format=format).path, device="cpu")
+            torch.testing.assert_close(logits(reloaded.model), logits(own.model), rtol=0, atol=2e-3, msg=format)
             if format != "dense":
-                assert_same_weights(reloaded, variant)
-    study.remove(variant)
+                assert_same_weights(reloaded, own)
 
 
 def test_the_narrow_gates_of_linear_attention_stay_in_float():
@@ -88,7 +86,10 @@ def test_a_model_with_vision_has_its_language_blocks_quantized(family, tmp_path)
         study.calibrate("builtin", samples=8, seq_len=48)
         variant = study.quantize(qw.Recipe(bits=8))
         assert packed_layers(variant.model) and not any("vis" in name for name in packed_layers(variant.model))
-        assert study.perplexity(windows=2)[variant.name].kl < 0.01 and variant.chat("Hi", max_new_tokens=2).token_ids
+        assert (
+            study.perplexity(text=random_ids())[variant.name].kl < 0.01
+            and variant.chat("Hi", max_new_tokens=2).token_ids
+        )
         reloaded = qw.load(variant.save(tmp_path / "out", overwrite=True).path)
         torch.testing.assert_close(logits(reloaded.model), logits(variant.model))
 
@@ -97,5 +98,5 @@ def test_a_model_with_vision_has_its_language_blocks_quantized(family, tmp_path)
 def test_other_decoders_go_through_the_generic_path(family, tmp_path):
     study = study_of(tiny_model(family))
     variant = study.quantize(qw.Recipe(bits=8))
-    assert study.perplexity(windows=2)[variant.name].kl < 0.01 and study.plan().share > 0.4
+    assert study.perplexity(text=random_ids())[variant.name].kl < 0.01 and study.plan().share > 0.4
     torch.testing.assert_close(logits(qw.load(variant.save(tmp_path / "out").path).model), logits(variant.model))

@@ -84,4 +84,4 @@ check("load")
 
 
 def test_no_global_state_and_none_of_the_users_objects_are_changed(tiny_folder, tmp_path):
-    assert python("-c", SESSION, tiny_folder, tmp_path).stdout == ""
+    assert python("-c", SESSION, tiny_folder, tmp_path, env={"OMP_WAIT_POLICY": "PASSIVE"}).stdout == ""

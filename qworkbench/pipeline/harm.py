@@ -55,7 +55,8 @@ def estimate_harm(
 
     def compare(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         with torch.no_grad():
-            error = rows(first(rounded.get_submodule(name)(*args, **kwargs))) - rows(first(output))
+            exact = rows(first(output))
+            error = rows(first(rounded.get_submodule(name)(*args, **kwargs))).to(exact.device) - exact
             if corrected:
                 error[0] = 0
                 error[1:] -= error[1:].mean(0)

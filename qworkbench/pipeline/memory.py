@@ -65,7 +65,7 @@ def find_need(recipe: Recipe, loaded: LoadedModel, structure: Structure, amount:
         if on_disk > (left := shutil.disk_usage(existing).free):
             conflicts.append(
                 f"The job needs about {size(on_disk)} in {scratch_folder()}, which has {size(left)} free. "
-                "Free some, or set QWORKBENCH_SCRATCH to another folder."
+                f"Free some, or set QWORKBENCH_SCRATCH to another folder. {remedy(recipe) * (home == 'disk')}".strip()
             )
     return Need(work, home, conflicts)
 

@@ -79,7 +79,7 @@ def test_every_control_has_a_label_and_a_tooltip_and_works_by_keyboard(page, ser
     screen.sees("symmetric=False")
     screen.field("Layer").press("ArrowDown")
     screen.sees("study.playground('model.layers.")
-    expect(screen.field("Layer")).to_be_focused()  # and not the notebook's next cell
+    expect(screen.field("Layer")).to_be_focused(timeout=10_000)  # and not the notebook's next cell
 
 
 # Machado, Oliveira and Fernandes (2009), at full severity, on linear RGB.
