@@ -56,7 +56,8 @@ def quantize(model: Path, samples: int, *flags: str) -> tuple[int, float]:
     ids = torch.randint(VOCABULARY, (samples, SEQ_LEN), generator=torch.Generator().manual_seed(0))
     (model / "ids.json").write_text(json.dumps(ids.tolist()))
     arguments = [model, "--out", model.with_name("out"), "--overwrite", "--calibration", model / "ids.json", *flags]
-    command = [sys.executable, "-m", "qworkbench", "quantize", *map(str, arguments), "--device", "cpu", "--json"]
+    arguments += ["--device", "cpu", "--card-windows", 0]
+    command = [sys.executable, "-m", "qworkbench", "quantize", *map(str, arguments), "--json"]
     # A child's count starts from its parent's size, so it is started by a small process in between.
     middle = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); "
     middle += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"

@@ -18,6 +18,10 @@ def pytest_collection_finish():
     gc.freeze()  # what has been imported need not be searched by each collection, which the engine often asks for
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def no_wikitext(monkeypatch):
     """Unless a test asks for WikiText-2, the default text is the built-in one, on any machine."""
