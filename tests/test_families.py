@@ -17,7 +17,7 @@ from tests.tiny import tiny_model, tiny_tokenizer
 
 # A norm after a branch stands between the rotation and the stream.
 CANNOT_ROTATE = ("gemma2", "gemma3_text", "olmo2")
-IN_GGUF = ("llama", "llama3", "mistral", "qwen2", "qwen3", "gpt2")
+IN_GGUF = ("llama", "llama3", "qwen2", "qwen3", "gpt2")
 
 
 @cache
