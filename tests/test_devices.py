@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
+import psutil
 import pytest
 import torch
 
 import qworkbench as qw
-from qworkbench.models import devices
+from qworkbench.models import devices, limits
 from qworkbench.models.devices import free_memory, pick_device, place
 from tests.device_checks import beyond_one_device, whole_pipeline
 from tests.support import python, study_of
@@ -87,9 +90,18 @@ def test_a_model_too_large_for_float32_stays_in_half_and_says_so(monkeypatch):
 
 
 def test_a_containers_limit_counts(monkeypatch, tmp_path):
-    monkeypatch.setattr(devices, "CGROUP", tmp_path)
+    monkeypatch.setattr(limits, "CGROUP", tmp_path)
     (tmp_path / "memory.stat").write_text("anon 400\nfile 500\n")
     (tmp_path / "memory.max").write_text("1000\n")
     assert free_memory(torch.device("cpu")) == 600
     (tmp_path / "memory.max").write_text("max\n")
     assert free_memory(torch.device("cpu")) > 10**6
+
+
+def test_a_limit_that_is_only_announced_counts_too(monkeypatch, tmp_path):
+    monkeypatch.setattr(limits, "CGROUP", tmp_path)
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=700, shared=200))
+    monkeypatch.setenv("MEM_LIMIT", "2000")
+    assert free_memory(torch.device("cpu")) == 1500
+    monkeypatch.setenv("MEM_LIMIT", "100")
+    assert free_memory(torch.device("cpu")) == 0

@@ -2,7 +2,7 @@ import json
 
 import torch
 
-from qworkbench.models import devices
+from qworkbench.models import limits
 from qworkbench.runtime import products
 from qworkbench.runtime.cpu import products as cpu_products
 
@@ -11,7 +11,7 @@ def test_it_reports_what_is_really_there(run, monkeypatch, tmp_path):
     (tmp_path / "memory.max").write_text("1000000000\n")
     (tmp_path / "memory.stat").write_text("anon 400000000\n")
     (tmp_path / "wiki.test.raw").write_text("Words")
-    monkeypatch.setattr(devices, "CGROUP", tmp_path)
+    monkeypatch.setattr(limits, "CGROUP", tmp_path)
     monkeypatch.setenv("QWORKBENCH_WIKITEXT2", str(tmp_path))
     report = json.loads(run("doctor", "--device", "cpu", "--json").out)
     assert report["versions"]["torch"].split("+")[0] == torch.__version__.split("+")[0] and "cpu" in report["devices"]

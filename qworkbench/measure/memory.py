@@ -4,11 +4,10 @@ import threading
 from collections.abc import Callable
 from itertools import chain
 
-import psutil
 import torch
 from torch import nn
 
-from qworkbench.models.devices import release_memory
+from qworkbench.models.devices import memory_in_use, release_memory
 from qworkbench.runtime.gpu.torch_op import copied_bytes
 
 SECONDS_BETWEEN_SAMPLES = 0.002
@@ -22,11 +21,11 @@ def tensor_bytes(model: nn.Module) -> int:
 def most_added_by(run: Callable[[], object], device: torch.device) -> int:
     """How far memory in use rose while `run` ran. A thread samples it, so do not time the same run."""
     release_memory()  # or what is kept for reuse would hide as much of the rise
-    readings, finished = [_in_use(device)], threading.Event()
+    readings, finished = [memory_in_use(device)], threading.Event()
 
     def watch() -> None:
         while not finished.wait(SECONDS_BETWEEN_SAMPLES):
-            readings.append(_in_use(device))
+            readings.append(memory_in_use(device))
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
@@ -35,10 +34,4 @@ def most_added_by(run: Callable[[], object], device: torch.device) -> int:
     finally:
         finished.set()
         watcher.join()
-    return max(*readings, _in_use(device)) - readings[0]
-
-
-def _in_use(device: torch.device) -> int:
-    if device.type in ("cuda", "xpu"):
-        return getattr(torch, device.type).memory_allocated(device)
-    return torch.mps.current_allocated_memory() if device.type == "mps" else psutil.Process().memory_info().rss
+    return max(*readings, memory_in_use(device)) - readings[0]

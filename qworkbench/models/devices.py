@@ -6,22 +6,16 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 import torch
 
 from qworkbench.errors import ModelError, SettingError, choices, first_line
+from qworkbench.models.limits import free_host_memory
 from qworkbench.models.team import team
 from qworkbench.results.base import size
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-CGROUP = Path("/sys/fs/cgroup")
-# A container's limit and its statistics, with the key for memory that cannot be reclaimed: v2, then v1.
-_CGROUP_FILES = [
-    ("memory.max", "memory.stat", "anon"),
-    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
-]
 
 
 @dataclass(frozen=True)
@@ -37,6 +31,12 @@ class Placement:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def narrowed(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """In `dtype` if that loses nothing, and otherwise as it is."""
+    narrow = tensor.to(dtype)
+    return narrow if torch.equal(narrow.to(tensor.dtype), tensor) else tensor
 
 
 def pick_device(wanted: str | int | torch.device | None = None) -> torch.device:
@@ -106,13 +106,14 @@ def room(device: torch.device, max_memory: int | None) -> int:
     """What is free, or less if this process would then hold more than `max_memory` there."""
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if device.type == "cpu" and team().size > 1 else 1
     free = free_memory(device) // neighbours  # the processes on one host share its memory
-    if max_memory is None:
-        return free
+    return free if max_memory is None else max(0, min(free, max_memory - memory_in_use(device)))
+
+
+def memory_in_use(device: torch.device) -> int:
+    """By this process."""
     if device.type in ("cuda", "xpu"):
-        used = getattr(torch, device.type).memory_allocated(device)
-    else:
-        used = torch.mps.current_allocated_memory() if device.type == "mps" else psutil.Process().memory_info().rss
-    return max(0, min(free, max_memory - used))
+        return getattr(torch, device.type).memory_allocated(device)
+    return torch.mps.current_allocated_memory() if device.type == "mps" else psutil.Process().memory_info().rss
 
 
 def free_memory(device: torch.device) -> int:
@@ -122,15 +123,7 @@ def free_memory(device: torch.device) -> int:
         return int(backend.mem_get_info(device)[0] + cached)
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    free = psutil.virtual_memory().available
-    for limit_file, statistics_file, key in _CGROUP_FILES:
-        try:
-            limit = int((CGROUP / limit_file).read_text())
-            statistics = dict(line.split() for line in (CGROUP / statistics_file).read_text().splitlines())
-            free = min(free, limit - int(statistics[key]))
-        except (OSError, ValueError, KeyError):  # no such cgroup, or its limit is "max"
-            continue
-    return max(free, 0)
+    return free_host_memory()
 
 
 def release_memory() -> None:

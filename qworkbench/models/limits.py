@@ -2,12 +2,20 @@
 
 import math
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
-from qworkbench.models import devices
+CGROUP = Path("/sys/fs/cgroup")
+
+# A cgroup's limit and its statistics, with the key for memory that cannot be reclaimed: v2, then v1.
+_MEMORY_FILES = [
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+]
 
 
 @dataclass(frozen=True)
@@ -20,16 +28,29 @@ class Limits:
 
 def container_limits() -> Limits:
     """The tightest of what cgroups v2 and v1 enforce, and what JupyterHub announces."""
-    memory = _least(_read("memory.max"), _read("memory/memory.limit_in_bytes"), os.environ.get("MEM_LIMIT", ""))
+    memory = _least(*(_read(limit) for limit, _, _ in _MEMORY_FILES), os.environ.get("MEM_LIMIT", ""))
     shares = (_read("cpu.max"), f"{_read('cpu/cpu.cfs_quota_us')} {_read('cpu/cpu.cfs_period_us')}")
     cores = _least(*shares, os.environ.get("CPU_LIMIT", ""))
     # v1 writes "no limit" as a huge number.
     return Limits(int(memory) if memory and memory < psutil.virtual_memory().total else None, cores)
 
 
+def free_host_memory() -> int:
+    """What the host has free, or less under a limit. Pages of files do not count, since they can be dropped."""
+    free: list[float] = [psutil.virtual_memory().available]
+    for limit_file, statistics_file, key in _MEMORY_FILES:
+        held = re.search(rf"^{key} (\d+)$", _read(statistics_file), re.MULTILINE)
+        if held and (limit := _least(_read(limit_file))):
+            free.append(limit - int(held[1]))
+    if announced := _least(os.environ.get("MEM_LIMIT", "")):  # it comes with no statistics, so ours stand in
+        own = psutil.Process().memory_info()
+        free.append(announced - own.rss + getattr(own, "shared", 0))
+    return max(int(min(free)), 0)
+
+
 def _read(name: str) -> str:
     try:
-        return (devices.CGROUP / name).read_text()
+        return (CGROUP / name).read_text()
     except OSError:
         return ""
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import qworkbench as qw
-from qworkbench.models import devices
+from qworkbench.models import limits
 from qworkbench.widgets.worker import BLOCKING
 from tests.support import unavailable
 from tests.ui.driving import PATIENCE, settle
@@ -29,7 +29,7 @@ CHROMIUM_FLAGS = [
 @pytest.fixture(autouse=True)
 def no_container(monkeypatch, tmp_path):
     """The widgets have their usual defaults and their thread, wherever the tests run."""
-    monkeypatch.setattr(devices, "CGROUP", tmp_path)
+    monkeypatch.setattr(limits, "CGROUP", tmp_path)
     for variable in ("MEM_LIMIT", "CPU_LIMIT", BLOCKING):
         monkeypatch.delenv(variable, raising=False)
 

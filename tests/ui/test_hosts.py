@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import qworkbench as qw
-from qworkbench.models import devices
+from qworkbench.models import limits
 from qworkbench.models.limits import Limits, container_limits
 from qworkbench.pipeline.walk import Walk
 from qworkbench.widgets import sizing
@@ -21,7 +21,7 @@ from tests.ui.driving import click, control, figures, python, settle, words
 @pytest.fixture
 def container(tmp_path, monkeypatch):
     def limit(files, **variables):
-        monkeypatch.setattr(devices, "CGROUP", tmp_path)
+        monkeypatch.setattr(limits, "CGROUP", tmp_path)
         for name, content in files.items():
             (tmp_path / name).parent.mkdir(exist_ok=True)
             (tmp_path / name).write_text(f"{content}\n")
