@@ -171,6 +171,7 @@ def test_e3_the_tokenizer_its_template_and_its_stops_are_in_the_file(rule, tmp_p
     alone = qw.load((folder / "model.gguf").rename(tmp_path / "alone.gguf"))
     assert (alone.name, alone.recipe, alone.tokenizer.chat_template) == ("alone", None, TEMPLATE)
     assert alone.tokenizer.encode(TEXT) == tokenizer.encode(TEXT)
+    assert (alone.tokenizer.encode("e\u0301") == alone.tokenizer.encode("é")) == (rule == "qwen2")
     assert alone.model.generation_config.eos_token_id == [tokenizer.eos_token_id, 77]
     fields = gguf.GGUFReader(tmp_path / "alone.gguf").fields
     keys = ("tokenizer.ggml.pre", "tokenizer.ggml.eot_token_id", "general.sampling.temp")
@@ -195,6 +196,20 @@ def rewritten(file, path, keys=None, tensors=None):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+@pytest.mark.parametrize(
+    ("keys", "factor"),
+    [
+        ({"llama.rope.scale_linear": 4.0}, 4),
+        ({"llama.rope.scaling.factor": 4.0}, 4),
+        ({"llama.rope.scaling.factor": 4.0, "llama.rope.scaling.type": "none"}, None),
+        ({"llama.rope.scaling.factor": 0.0}, None),
+    ],
+)
+def test_a_rope_factor_with_no_type_is_linear(file, keys, factor, tmp_path):
+    model = qw.load(rewritten(file, tmp_path / "x.gguf", keys)).model
+    assert model.config.rope_parameters.get("factor") == factor
 
 
 def test_blocks_that_have_no_grid_here_are_expanded_aloud(file, tmp_path):

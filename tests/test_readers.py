@@ -205,6 +205,8 @@ def test_a_copy_of_wikitext_keeps_its_empty_rows(tmp_path):
     named = datasets.Dataset.from_dict({"text": rows}, info=datasets.DatasetInfo(config_name="wikitext-2-raw-v1"))
     named.save_to_disk(tmp_path / "named")
     assert list(documents(named, False)) == list(documents(tmp_path / "named", False)) == rows
+    named.to_parquet(tmp_path / "wikitext-2-raw-v1" / "test-00000-of-00001.parquet")
+    assert list(documents(tmp_path / "wikitext-2-raw-v1", False)) == rows
 
 
 def test_a_folder_is_read_in_order_and_says_what_it_leaves_out(tmp_path):
@@ -225,6 +227,18 @@ def test_a_folder_with_splits_never_calibrates_on_the_test_split(tmp_path):
     for name in ("test", "train", "validation"):
         (tmp_path / f"{name}-00000-of-00001.jsonl").write_text(json.dumps({"text": name}))
     assert [open_corpus(tmp_path, part).text for part in (True, False)] == ["train", "test"]
+    (tmp_path / "notes.txt").write_text("Mine")
+    assert "notes.txt is of no split, so train and test are both read" in open_corpus(tmp_path, True).notices[0]
+
+
+def test_a_value_that_looks_like_a_columns_name_is_no_header():
+    table = "type,message\ntext,Hello there\ntext,A longer message than that\nimage,A photo of a cat\n"
+    corpus = open_corpus(TextFile("a.csv", table.encode(), None), True)
+    assert corpus.text == "Hello there\n\nA longer message than that\n\nA photo of a cat"
+
+
+def test_an_empty_cell_does_not_hide_the_text_beside_it():
+    assert open_corpus(TextFile("a.csv", b"text,content\nOne,\n,Two\n", None), True).text == "One\n\nTwo"
 
 
 def test_a_saved_data_set_names_no_file_outside_its_folder(tmp_path):

@@ -10,7 +10,7 @@ from qworkbench.results.calibration import Calibration
 from qworkbench.text.builtin import sample_chats
 from qworkbench.text.chats import has_template, templated_ids
 from qworkbench.text.sources import open_corpus
-from qworkbench.text.tokens import CHARACTERS_PER_TOKEN, chat_ids, check_ids, encode, fingerprint, spread
+from qworkbench.text.tokens import CHARACTERS_PER_TOKEN, chat_ids, check_ids, encode, fingerprint, spread, window_at
 
 DEFAULT_SAMPLES = 32
 DEFAULT_SEQ_LEN = 512
@@ -87,9 +87,7 @@ def _text_windows(loaded: LoadedModel, text: str, samples: int, length: int) -> 
     stretch = length * CHARACTERS_PER_TOKEN
     if len(text) > max(MOST_CHARACTERS, samples * stretch):
         starts = spread(range(0, len(text) - stretch + 1, stretch), samples)
-        # The first token is dropped, since the cut may have fallen inside a word.
-        pieces = [encode(loaded, text[start : start + stretch])[1 : length + 1] for start in starts]
-        return [piece for piece in pieces if piece]
+        return [window for start in starts if (window := window_at(loaded, text, start, length))]
     ids = encode(loaded, text)
     windows = [ids[start : start + length] for start in range(0, len(ids), length)]
     whole = len(ids) // length

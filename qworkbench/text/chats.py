@@ -1,5 +1,6 @@
 """Messages, and the tokens that a model's own template makes of them."""
 
+import re
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
@@ -29,6 +30,8 @@ def as_messages(prompt: str | Sequence[Message]) -> list[Message]:
         )
     if not any(message["content"].strip() for message in messages):
         raise TextError("The prompt is empty.", "Write something for the model to answer.")
+    if any(re.search("[\ud800-\udfff]", message["content"]) for message in messages):
+        raise TextError("The prompt has broken characters, or is not UTF-8.", "Give it in UTF-8.")
     return [dict(message) for message in messages]
 
 

@@ -54,11 +54,16 @@ def files_in(folder: Path, for_calibration: bool, notify: Callable[[str], None])
     if all(splits.values()) and len(named := sorted(set(splits.values()))) > 1:
         split = choose_split(named, for_calibration, folder.name)
         return [path for path in paths if splits[path] == split], split
+    if {"train", "test"} <= {*splits.values()}:
+        strays = some([path.name for path in paths if not splits[path]])
+        notify(f"In {folder.name}, {strays} is of no split, so train and test are both read. Give one by itself.")
     return paths, None
 
 
 def saved_as(path: Path) -> str:
     """The name that `datasets` kept for the data in this file, such as "wikitext-2-raw-v1"."""
+    if path.suffix == ".parquet":  # the hub has a folder for each
+        return path.absolute().parent.name
     about = path.with_name("dataset_info.json")
     saved = read_json(about, CONFIG_BYTES) if path.suffix == ".arrow" and about.is_file() else None
     return str(saved.get("config_name")) if isinstance(saved, dict) else ""

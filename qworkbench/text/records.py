@@ -115,7 +115,7 @@ def _is_wrapper(record: Mapping[Any, Any]) -> bool:
 
 def _fields_to_read(record: Mapping[Any, Any]) -> tuple[str, ...] | None:
     """A table gives every row every field, so one with something in it goes before one that is only there."""
-    filled = {_key(key) for key, value in record.items() if value is not None}
+    filled = {_key(key) for key, value in record.items() if not _is_empty(value)}
     choices = [*((key,) for key in (*LISTS, "text")), *EXCHANGES, *((key,) for key in TEXTS)]
     for keys in (filled, set(map(_key, record))):
         if found := next((fields for fields in choices if keys.issuperset(fields)), None):

@@ -18,6 +18,11 @@ def encode(loaded: LoadedModel, text: str) -> list[int]:
     return loaded.tokenizer(text, add_special_tokens=False, verbose=False, return_attention_mask=False).input_ids
 
 
+def window_at(loaded: LoadedModel, text: str, start: int, length: int) -> list[int]:
+    """From the character `start` on. The first token is dropped, since the cut may have fallen inside a word."""
+    return encode(loaded, text[start : start + length * CHARACTERS_PER_TOKEN])[1 : length + 1]
+
+
 def chat_ids(loaded: LoadedModel, corpus: Corpus, most: int | None = None) -> list[list[int]]:
     if not has_template(loaded.tokenizer):
         raise TextError(

@@ -149,9 +149,12 @@ def _head_size(config: PreTrainedConfig) -> int:
 
 
 def _rope(own: Mapping[str, Any], size: int, factors: Tensor | None) -> dict[str, Any]:
-    rope, scaling = {"rope_theta": own.get("rope.freq_base", 10000.0)}, own.get("rope.scaling.type", "none")
+    rope = {"rope_theta": own.get("rope.freq_base", 10000.0)}
+    # Older files name no type, which llama.cpp takes for linear. To it, a factor of 0 is none.
+    factor = own.get("rope.scaling.factor", own.get("rope.scale_linear")) or 1.0
+    scaling = own.get("rope.scaling.type", "none" if factor == 1 else "linear")
     if scaling == "linear" and factors is None:
-        return rope | {"rope_type": "linear", "factor": own["rope.scaling.factor"]}
+        return rope | {"rope_type": "linear", "factor": factor}
     if scaling != "none":
         raise ValueError(f"its rope scaling {scaling!r} is not read")
     if factors is None:

@@ -123,6 +123,8 @@ def _byte_level(vocabulary: dict[str, int], keys: Mapping[str, Any]) -> Tokenize
         raise ValueError("one of its merges is not among its tokens")
     backend = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=rule == "llama-bpe"))
     backend.pre_tokenizer, backend.decoder = _splitter(rule), decoders.ByteLevel()
+    if rule == "qwen2":
+        backend.normalizer = normalizers.NFC()
     return backend
 
 
