@@ -156,6 +156,15 @@ def test_a_study_of_version_1_opens_whole():
     assert study.tokens(stored, stored.variant).kl == pytest.approx(stored.kl, abs=5e-4) and stored.kl.max() > 5e-3
 
 
+def test_a_study_of_version_1_that_only_names_its_original_opens_whole():
+    fixtures = ROOT / "tests" / "fixtures"
+    study = qw.Study.open(fixtures / "v1-named-study", model=fixtures / "v1-study" / "original", device="cpu")
+    stored = study._latest["perplexity"]
+    again = study.perplexity(text=[[*range(2, 14)]])
+    assert list(stored) == ["original", "w8a8", "small"] and stored["w8a8"].kl > 0
+    assert [each.kl for each in again.values()] == pytest.approx([each.kl for each in stored.values()], rel=0.02)
+
+
 def test_the_report_stands_alone_and_escapes_what_users_wrote(full, tmp_path):
     page = full.report(tmp_path / "report.html").read_text(encoding="utf-8")
     body = re.sub(r"<script.*?</script>", "", page, flags=re.DOTALL)
