@@ -1,7 +1,9 @@
 """What can go wrong. Every error names its cause and a remedy."""
 
 import difflib
+import inspect
 import math
+import traceback
 import warnings
 from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
@@ -22,6 +24,10 @@ class QWorkbenchError(Exception):
 
 class SettingError(QWorkbenchError, ValueError):
     """An argument or a recipe is out of range, misspelt, or does not fit the model."""
+
+
+class MissingError(SettingError, KeyError):
+    """A result has no entry of this name."""
 
 
 class TextError(QWorkbenchError):
@@ -50,7 +56,15 @@ class QWorkbenchWarning(UserWarning):
 
 def warn(notices: Iterable[str]) -> None:
     for notice in notices:
-        warnings.warn(notice, QWorkbenchWarning, stacklevel=3)
+        warnings.warn(notice, QWorkbenchWarning, stacklevel=_level_of_the_users_line())
+
+
+def _level_of_the_users_line() -> int:
+    """Under a widget there is none. The level is then the caller's caller, so a panel can tell its own calls' apart."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    if any(name.startswith("qworkbench.widgets.") for name in modules):
+        return 3
+    return 1 + max(depth for depth, name in enumerate(modules) if name.startswith("qworkbench."))
 
 
 def choices(given: object, known: Iterable[str]) -> str:

@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from qworkbench.errors import CheckpointError, QWorkbenchError, warn
+from qworkbench.files import expanded
 from qworkbench.formats.gguf import GGUF_FILE
 from qworkbench.formats.provenance import Provenance
 from qworkbench.formats.reading import read_checkpoint
@@ -102,13 +103,21 @@ class Variant(Shown):
         warn(replies.notices)
         return replies[self.name]
 
-    def save(self, folder: str | PathLike[str], *, format: str | None = None, overwrite: bool = False) -> Saved:
+    def save(
+        self,
+        folder: str | PathLike[str],
+        *,
+        format: str | None = None,
+        runtime: str | None = None,
+        overwrite: bool = False,
+    ) -> Saved:
         """Write a checkpoint that stands alone. The folder appears only once it has been reloaded and checked.
 
         format: "compressed-tensors", "gptq", "awq", "gguf", "qworkbench" or "dense". By default, GGUF for its own
         grids, and otherwise the first of compressed-tensors, the GPTQ layout and our own that holds the variant.
+        runtime: "transformers", "vllm" or "llama.cpp". It picks the format, and refuses what would not run there.
         """
-        saved = write_checkpoint(self._loaded, self._provenance, Path(folder), format, overwrite)
+        saved = write_checkpoint(self._loaded, self._provenance, expanded(folder), format, overwrite, runtime)
         warn(saved.notices)
         return saved
 

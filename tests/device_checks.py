@@ -42,7 +42,7 @@ def whole_pipeline(device, family, folder):
 
     replies = study.chat("Hello", max_new_tokens=7, temperature=0.8, top_p=0.9)
     assert all(reply.finish for reply in replies.values())
-    # Pitfall L5: stop ids and a minimum length must not bring tensors from the host.
+    # Stop ids and a minimum length must not bring tensors from the host.
     ids = random_ids(1, 4).to(device)
     assert variant.model.generate(ids, min_new_tokens=3, max_new_tokens=3, eos_token_id=[1, 2]).shape == (1, 7)
 

@@ -109,6 +109,8 @@ def test_gpt2_is_saved_without_naming_a_format(run, tmp_path):
         (["--set", "dampng=1"], "Did you mean 'damping'"),
         (["--set", "damping"], "gives no value"),
         (["--grid", "nf4", "--format", "gptq"], "has no grid nf4"),
+        (["--bits", 8, "--set", "bits=3"], "bits is given twice"),
+        (["--recipe", "x" * 300], "is too long"),
         (["--recipe", "nope"], "neither a recipe"),
         (["--format", "onnx"], "no format 'onnx'"),
         (["--format", "gptq", "--bits", 6], "not 6"),
@@ -122,6 +124,27 @@ def test_a_mistake_exits_with_2_before_any_work(run, tiny_folder, tmp_path, flag
     output = run("quantize", tiny_folder, "--out", "out", *flags, "--json", status=2)
     assert message in output.err and "Traceback" not in output.err and "Quantizing" not in output.err
     assert output.out == "" and not list(tmp_path.iterdir())
+
+
+def test_json_has_every_notice_that_was_shown(run, tiny_folder):
+    output = run("quantize", tiny_folder, "--out", "out", "--method", "rtn", "--samples", 3, "--json")
+    shown = [line.removeprefix("Notice: ") for line in output.err.splitlines() if line.startswith("Notice: ")]
+    assert json.loads(output.out)["notices"] == shown and "needs no calibration" in shown[0]
+
+
+def test_a_number_may_start_with_its_point(run, tiny_folder):
+    flags = ["--method", "gptq", "--set", "damping=.05", "--samples", 2, "--card-windows", 0, "--json"]
+    assert json.loads(run("quantize", tiny_folder, "--out", "out", *flags).out)["recipe"]["damping"] == 0.05
+
+
+def test_a_prompt_in_another_encoding_is_refused_by_name(run, tiny_folder, monkeypatch):
+    assert "not UTF-8" in run("chat", tiny_folder, "--prompt", "caf\udce9", status=2).err
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"caf\xe9\n"), encoding="utf-8"))
+    assert "not UTF-8" in run("chat", tiny_folder).err
+
+
+def test_the_servers_flags_are_not_dropped_before_a_command(run):
+    assert "go after the command" in run("--port", 9999, "app", status=2).err
 
 
 def test_help_does_not_wait_for_torch():

@@ -96,7 +96,7 @@ def test_the_config_is_the_recipe_and_padding_is_not_calibrated_on(tiny_folder):
     assert_same_weights(model, AutoGPTQForCausalLM.from_quantized("out", device_map={"": "cpu"}))
 
 
-def test_a_folder_in_autogptqs_own_layout_opens(tiny_folder):
+def test_a_folder_in_autogptqs_own_layout_opens(tiny_folder, run):
     with notice("static_groups=False changes nothing"):
         model = quantized(tiny_folder, group_size=32)
     model.save_quantized("ours")
@@ -113,18 +113,22 @@ def test_a_folder_in_autogptqs_own_layout_opens(tiny_folder):
     assert_same_weights(model, AutoGPTQForCausalLM.from_quantized(theirs, model_basename="mine"))
     with notice("skips them: other"):
         assert BaseQuantizeConfig.from_pretrained(theirs) == BaseQuantizeConfig(group_size=32)
+    for command in (["quantize", "--out", "again"], ["chat", "--load-8bit"]):
+        assert "quantized already" in run(*command, theirs, status=2).err
 
 
 def test_saving_loses_nothing_of_the_users(tiny_folder):
     model = quantized(tiny_folder)
-    tiny_tokenizer(chat=False).save_pretrained("out")
-    theirs = Path("out/tokenizer_config.json").read_bytes()
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "Mine"
+    tokenizer.save_pretrained("out")
     model.save_quantized("out")
-    assert Path("out/tokenizer_config.json").read_bytes() == theirs
+    assert Path("out/chat_template.jinja").read_text() == "Mine"
     assert_same_weights(qw.load("out"), model)
     Path("out/notes.txt").write_text("mine")
-    with notice("has been replaced"):
+    with notice("has been replaced"), notice("now chat_template.jinja.kept"):
         model.save_quantized("out")
+    assert Path("out/chat_template.jinja.kept").read_text() == "Mine"
     with notice("that is kept"):
         BaseQuantizeConfig(bits=8).save_pretrained("out")
     assert Path("out/notes.txt").read_text() == "mine" and BaseQuantizeConfig.from_pretrained("out").bits == 4

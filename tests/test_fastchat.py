@@ -57,7 +57,8 @@ def test_regen_draws_another_sample_and_a_seed_repeats_the_whole_chat(chat):
 def test_a_mistake_or_ctrl_c_leaves_the_conversation_as_it_was(chat, reply, monkeypatch):
     Path("config.json").write_text('{"mine": 1}')
     lines = ["!!regen", "One", "!!rest", "!!save", "!!load nothing", "!!load config", "!!save config", "word " * 99]
-    errors = chat([*lines, "!!save no/where", "!!save a"]).err
+    errors = chat([*lines, "!!save no/where", f"!!save {'x' * 300}", f"!!load {'x' * 300}", "!!save a"]).err
+    assert errors.count("too long") == 2
     for words in ("no exchange", "mean '!!reset'", "!!save NAME", "Cannot read", "at most 128", "cannot be written"):
         assert words in errors
     assert errors.count("is not a conversation") == 2 and Path("config.json").read_text() == '{"mine": 1}'

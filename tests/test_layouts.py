@@ -213,3 +213,9 @@ def test_compressed_tensors_older_packing_and_group_index_are_read():
     tensors = {"weight_packed": words, "weight_scale": scales, "weight_g_idx": groups}
     found = FORMATS["compressed-tensors"].decode(LAYER, tensors, config).dequantize()
     assert torch.equal(found, (weight.codes - 4.0) * scales[:, groups])
+
+
+@pytest.mark.parametrize("format", ["qworkbench", "gptq"])
+def test_layers_that_share_one_order_of_columns_are_saved(study, format, tmp_path):
+    variant = study.quantize(qw.Recipe(method="gptq", group_size=32, static_groups=False))
+    assert_same_weights(qw.load(variant.save(tmp_path / "out", format=format).path), variant)

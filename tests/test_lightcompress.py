@@ -252,6 +252,33 @@ def test_saved_scales_of_version_1_are_read_and_checked():
             read_finding(path, kind, "up", shape)
 
 
+def test_saved_clips_of_version_1_are_read():
+    path = ROOT / "tests" / "fixtures" / "v1-clips.safetensors"
+    assert read_finding(path, "clips", "up", [2, 1, 2]).tolist() == [[[1, 0.75]], [[0.5, 1]]]
+
+
+def test_settings_by_block_reach_the_experts(write):
+    experts, flags = study_of("mixtral", num_local_experts=2)._structure, Flags(None, None, None, None)
+    path = write(sections={"ignored_layers": {"block_ids": [0], "layer_names": ["down_proj"]}})
+    skipped = read_config(path, flags, experts, 1).recipe.skip
+    assert skipped == tuple(f"model.layers.0.mlp.experts.{expert}.down_proj" for expert in range(2))
+    with pytest.raises(qw.QWorkbenchError, match="no counts for experts"):
+        read_config(write("GPTQ", special={"owq": True, "n_outs": [2] * 4}), flags, experts, 1)
+
+
+def test_a_path_that_is_spelt_like_a_corpus_stays_a_path(write, structure, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = write("GPTQ", sections={"calib": {"name": "c4", "download": False, "path": "./c4", "n_samples": 2}})
+    assert read_config(path, Flags(None, None, None, None), structure, 1).samples.source == str(tmp_path / "c4")
+
+
+def test_chats_that_a_base_model_cannot_be_scored_on_stop_the_run_before_its_work(write, run, tmp_path):
+    (tmp_path / "chats.json").write_text(json.dumps([[{"role": "user", "content": "Hello"}]]))
+    path = write(sections={"eval": {"eval_pos": ["fake_quant"], "name": "wikitext2"}})
+    errors = run("run", path, "--model", save_tiny(tmp_path / "base", "gpt2"), "--text", "chats.json", status=2).err
+    assert "no chat template" in errors and "Quantizing" not in errors
+
+
 def test_a_saved_data_set_is_read_from_its_path(write, run, tiny_folder, tmp_path):
     from datasets import Dataset
 

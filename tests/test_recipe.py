@@ -5,6 +5,7 @@ import pytest
 
 from qworkbench import QWorkbenchError, Recipe
 from qworkbench.recipe import matches
+from qworkbench.recipe.recipe import amended
 
 
 @pytest.mark.parametrize(
@@ -43,6 +44,29 @@ def test_a_recipe_comes_back_from_its_file_and_from_its_repr(tmp_path):
     recipe.save(tmp_path / "recipe.json")
     assert Recipe.open(tmp_path / "recipe.json") == recipe == eval(repr(recipe))
     assert repr(Recipe()) == "Recipe(bits=4)"
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"grid": "fp8"}, (8, 64, True)),
+        ({"grid": "q4_1"}, (4, "auto", False)),
+        ({"method": "hqq"}, (3, 64, False)),
+        ({"grid": "int"}, (3, 64, True)),
+    ],
+    ids=str,
+)
+def test_a_change_of_grid_or_method_drops_only_what_that_fixes(changes, expected):
+    recipe = amended({"grid": "int", "bits": 3, "group_size": 64, "symmetric": True}, changes)
+    assert (recipe.bits, recipe.group_size, recipe.symmetric) == expected
+
+
+def test_saving_replaces_a_file_only_when_asked(tmp_path):
+    path = Recipe(bits=3).save(tmp_path / "recipe.json")
+    with pytest.raises(QWorkbenchError, match="overwrite=True"):
+        Recipe(bits=8).save(path)
+    assert Recipe.open(path).bits == 3
+    assert Recipe.open(Recipe(bits=8).save(path, overwrite=True)).bits == 8
 
 
 def test_a_recipe_does_not_share_the_callers_dictionary():

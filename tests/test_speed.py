@@ -137,6 +137,12 @@ def test_each_low_bit_name_runs(run, config, low_bit):
     assert json.loads(run("bench", config(low_bit=low_bit), "--json").out)["rows"][0]["load_seconds"] > 0
 
 
+def test_an_api_that_names_its_width_is_timed_at_that(run, config, tmp_path):
+    run("bench", config(test_api=["bigdl_ipex_int8"], low_bit="nf4"))
+    (file,) = tmp_path.glob("bigdl_ipex_int8-results-*.csv")
+    assert [row["low_bit"] for row in csv.DictReader(file.read_text().splitlines())] == ["sym_int8"]
+
+
 def test_a_named_model_and_a_device_stand_in_for_a_configs_placeholders(run, config, tiny_folder):
     name = config(local_model_hub="path to your local model hub", test_api=["transformer_int4_fp16_gpu"])
     assert "name a model after the config" in run("bench", name, status=2).err

@@ -111,3 +111,9 @@ def test_what_results_show_is_escaped(study):
     for result in results:
         assert "&lt;img src=x&gt;" in result._repr_html_() and "<img" not in result._repr_html_()
         assert "<img src=x>" in repr(result)
+
+
+def test_a_notice_points_at_the_users_own_line(study):
+    with pytest.warns(qw.QWorkbenchWarning, match="Simulated") as caught:
+        study.quantize(qw.Recipe(method="rtn", activations="int8"))
+    assert {each.filename for each in caught if each.category is qw.QWorkbenchWarning} == {__file__}

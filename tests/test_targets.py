@@ -84,13 +84,13 @@ def test_what_gguf_is_not_written_for_is_a_conflict():
 @pytest.mark.parametrize(
     ("settings", "runs_in"),
     [
-        ({}, ("transformers", "vLLM")),
+        ({}, ("transformers", "vllm")),
         ({"skip": "k_proj"}, ("transformers",)),
         ({"embedding_bits": 8}, ()),
         ({"grid": "q4_0"}, ("transformers", "llama.cpp")),
         ({"bits": 8, "activations": "int8+asymmetric"}, ()),
         ({"bits": 8, "activations": "int8+centred"}, ()),
-        ({"grid_options": "down=32", "group_size": "channel"}, ("transformers", "vLLM")),
+        ({"grid_options": "down=32", "group_size": "channel"}, ("transformers", "vllm")),
     ],
     ids=str,
 )
@@ -98,6 +98,20 @@ def test_the_plan_foresees_the_format_and_where_it_runs(shared, settings, runs_i
     recipe = qw.Recipe(method="rtn", **settings)
     plan, saved = shared.plan(recipe), shared.quantize(recipe).save(tmp_path / "out")
     assert plan.format == saved.format and plan.runs_in == saved.runs_in == ("qworkbench", *runs_in)
+
+
+def test_a_save_takes_a_runtime_as_a_plan_does(study, tmp_path):
+    variant = study.quantize(qw.Recipe(method="rtn", group_size=32, skip="k_proj"))
+    assert variant.save(tmp_path / "one", runtime="llama.cpp").format == "gguf"
+    with pytest.raises(qw.QWorkbenchError, match=r"for vLLM\. vLLM joins q_proj"):
+        variant.save(tmp_path / "other", runtime="vllm")
+    assert not (tmp_path / "other").exists()
+
+
+def test_what_was_saved_under_a_tilde_is_named_in_full(study, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    saved = study.quantize(qw.Recipe(method="rtn")).save("~/out")
+    assert saved.path == tmp_path / "out" and "~" not in saved.usage
 
 
 def test_s5_the_model_card_has_the_recipe_and_the_measured_quality(study, tmp_path):
@@ -112,7 +126,7 @@ def test_s5_the_model_card_has_the_recipe_and_the_measured_quality(study, tmp_pa
         assert not (folder / "README.md.kept").exists()
 
 
-@pytest.mark.parametrize(("target", "runtime"), [("--format=gguf", "llama.cpp"), ("--runtime=vllm", "vLLM")])
+@pytest.mark.parametrize(("target", "runtime"), [("--format=gguf", "llama.cpp"), ("--runtime=vllm", "vllm")])
 def test_the_command_line_spends_a_budget_within_the_target(run, tiny_folder, target, runtime):
     flags = ["--method", "rtn", "--target-bits", 7, "--samples", 2, "--card-windows", 0, "--json"]
     report = json.loads(run("quantize", tiny_folder, "--out", "out", target, *flags).out)

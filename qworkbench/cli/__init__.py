@@ -1,15 +1,16 @@
 """The `qworkbench` command. Subcommands import the engine only when they run, so `--help` is instant."""
 
+import errno
 import sys
-import warnings
 from io import TextIOWrapper
-from typing import Annotated, Any
+from typing import Annotated, NoReturn
 
 import typer
 
 from qworkbench.cli import bench, chat, doctor, lessons, perplexity, quantize, run, serve
 from qworkbench.cli.foreign import also_reading
-from qworkbench.errors import QWorkbenchError, QWorkbenchWarning
+from qworkbench.cli.options import showing_notices
+from qworkbench.errors import QWorkbenchError, SettingError
 from qworkbench.version import __version__
 
 Port = Annotated[int | None, typer.Option(min=1, max=65535, help="The port to serve on.")]
@@ -31,6 +32,8 @@ def lab(
         raise typer.Exit
     if context.invoked_subcommand is None:
         _launch(False, port, browser)
+    elif port or not browser:
+        raise SettingError("--port and --no-browser go after the command.", "Write `qworkbench app --port N`.")
 
 
 @commands.command()
@@ -60,19 +63,19 @@ def main() -> None:
     """A user's mistake ends with a message and status 2. Only our own faults show a traceback."""
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
-    with warnings.catch_warnings():
-        show_others = warnings.showwarning
-
-        def show(message: Any, category: type[Warning], *where: Any, **options: Any) -> None:
-            if issubclass(category, QWorkbenchWarning):
-                print(f"Notice: {message}", file=sys.stderr)
-            else:
-                show_others(message, category, *where, **options)
-
-        warnings.showwarning = show
-        warnings.simplefilter("default", QWorkbenchWarning)
-        try:
+    if isinstance(sys.stdin, TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # so that a prompt in another encoding is refused by name
+    try:
+        with showing_notices():
             commands(prog_name="qworkbench")
-        except QWorkbenchError as error:
-            print(f"Error: {error}", file=sys.stderr)
-            sys.exit(2)
+    except QWorkbenchError as error:
+        _stop(str(error))
+    except OSError as error:
+        if error.errno != errno.ENAMETOOLONG:  # even asking whether such a file exists raises this
+            raise
+        _stop(f"The name {error.filename} is too long. Give a shorter one.")
+
+
+def _stop(message: str) -> NoReturn:
+    print(f"Error: {message}", file=sys.stderr)
+    sys.exit(2)

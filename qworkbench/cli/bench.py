@@ -115,15 +115,16 @@ def _look_at(where: str, trust_remote_code: bool) -> tuple[bool, int | None]:
     """Whether a model is quantized, and its context, without reading its weights."""
     from qworkbench.formats.gguf.header import read_header
     from qworkbench.formats.gguf.reading import find_gguf
+    from qworkbench.formats.reading import quantization_of
     from qworkbench.formats.shards import needed_file
     from qworkbench.models.source import Source
 
     if found := find_gguf(where):
         metadata, _ = read_header(needed_file(*found))
         return True, metadata.get(f"{metadata.get('general.architecture')}.context_length")
-    config = Source.at(where, trust_remote_code).skeleton().config
-    quantized = bool(getattr(config, "quantization_config", None))
-    return quantized, getattr(config.get_text_config(), "max_position_embeddings", None)
+    source = Source.at(where, trust_remote_code)
+    config = source.skeleton().config.get_text_config()
+    return bool(quantization_of(source)), getattr(config, "max_position_embeddings", None)
 
 
 def _time(entrant: _Entrant, schedule: Any, report: OnProgress) -> tuple[tuple[Timing, ...], str]:

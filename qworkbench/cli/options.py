@@ -1,10 +1,15 @@
 """What every subcommand shares."""
 
 import json
-from collections.abc import Mapping
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
+
+from qworkbench.errors import QWorkbenchWarning
 
 Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, xpu or mps. By default, the best one here.")]
 Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16. By default, a fast and safe one.")]
@@ -14,5 +19,28 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object. Progr
 TEXT_HELP = "wikitext2, c4, pileval, builtin, a folder, FILE or FILE#COLUMN. By default wikitext2, or else builtin."
 
 
+_shown: list[str] = []
+
+
+@contextmanager
+def showing_notices() -> Iterator[None]:
+    """Print each notice once, on standard error, and keep it for `print_json`."""
+    _shown.clear()
+    with warnings.catch_warnings():
+        show_others = warnings.showwarning
+
+        def show(message: Any, category: type[Warning], *where: Any, **options: Any) -> None:
+            if not issubclass(category, QWorkbenchWarning):
+                show_others(message, category, *where, **options)
+            elif str(message) not in _shown:
+                _shown.append(str(message))
+                print(f"Notice: {message}", file=sys.stderr)
+
+        warnings.showwarning = show
+        warnings.simplefilter("always", QWorkbenchWarning)
+        yield
+
+
 def print_json(record: Mapping[str, Any]) -> None:
-    print(json.dumps(record, indent=2))
+    """Its `notices` gain all that have been shown."""
+    print(json.dumps({**record, "notices": [*dict.fromkeys([*_shown, *record.get("notices", ())])]}, indent=2))

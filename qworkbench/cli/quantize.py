@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -54,7 +55,10 @@ def quantize(
     flags: dict[str, Any] = {"method": method, "grid": grid, "bits": bits, "symmetric": False if asymmetric else None}
     flags["target_bits"] = target_bits
     flags["group_size"] = None if group_size is None else _value(group_size)
-    flags = {name: value for name, value in flags.items() if value is not None} | dict(map(_setting, settings or []))
+    flags = {name: value for name, value in flags.items() if value is not None}
+    for name, value in map(_setting, settings or []):
+        if flags.setdefault(name, value) != value:
+            raise SettingError(f"{name} is given twice, as {flags[name]} and as {value}.", "Keep one of them.")
     chosen = amended(_named_or_file(recipe), flags)
     chosen = replace(chosen, skip=(*chosen.skip, *(skip or [])))
 
@@ -78,8 +82,8 @@ def quantize(
     if chosen._calibrated:
         counts = {} if samples is None else {"samples": samples}
         tokens = at_most(study.calibrate(calibration, seq_len=seq_len, **counts), chosen.max_tokens).tokens
-    elif calibration is not None:
-        warn([f"The method {chosen.method!r} needs no calibration, so {calibration} is not read."])
+    elif (calibration, samples, seq_len) != (None, None, None):
+        warn([f"The method {chosen.method!r} needs no calibration, so {calibration or 'the text'} is not read."])
     chosen = tailored(chosen, find_format(study.plan(chosen, format=format, runtime=runtime).format), target)
     plan = study.plan(chosen, format=format, runtime=runtime)
     plan.check()
@@ -123,10 +127,11 @@ def quantize(
 
 def _value(text: str) -> Any:
     """A number, true or false if it reads as one, and otherwise the word itself."""
-    try:
+    with suppress(ValueError):
         return json.loads(text.lower() if text.lower() in ("true", "false", "null") else text)
-    except ValueError:
-        return text
+    with suppress(ValueError):
+        return float(text)  # JSON has no .05
+    return text
 
 
 def _setting(text: str) -> tuple[str, Any]:

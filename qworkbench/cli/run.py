@@ -1,8 +1,6 @@
 """`qworkbench run`: do what a LightCompress config says."""
 
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from qworkbench.cli.options import Device, Json, Trust, print_json
-from qworkbench.errors import QWorkbenchWarning, warn
+from qworkbench.errors import warn
 from qworkbench.progress import reporting
 
 
@@ -30,48 +28,29 @@ def run(
     from qworkbench.compat.lightcompress.config import Flags, read_config
     from qworkbench.compat.lightcompress.running import Run, check_complete
 
-    with _noting() as notices:
-        flags = Flags(model, calibration, text, out)
-        asked, job = read_config(config, flags), None
-        if not dry_run:
-            check_complete(asked)
-        if asked.model:
-            job = Run(config, flags, overwrite, device=device, trust_remote_code=trust_remote_code)
-            asked = job.config
-        warn([*asked.notices, *asked.lacks])
-        if job:
-            job.plan.check()
-        if job and not dry_run:
-            with reporting(None, delay=0) as bar:
-                record = job.finish(bar)
-        else:
-            record = _planned(asked, job and job.plan)
-            warn(job.plan.notices if job else ())
+    flags = Flags(model, calibration, text, out)
+    asked, job = read_config(config, flags), None
+    if not dry_run:
+        check_complete(asked)
+    if asked.model:
+        job = Run(config, flags, overwrite, device=device, trust_remote_code=trust_remote_code)
+        asked = job.config
+    warn([*asked.notices, *asked.lacks])
+    if job:
+        job.plan.check()
+    if job and not dry_run:
+        with reporting(None, delay=0) as bar:
+            record = job.finish(bar)
+    else:
+        record = _planned(asked, job and job.plan)
+        warn(job.plan.notices if job else ())
 
     if as_json:
-        print_json({"model": asked.model, "dry_run": dry_run, **record, "notices": notices})
+        print_json({"model": asked.model, "dry_run": dry_run, **record})
     elif dry_run:
         _print_plan(asked, job and job.plan)
     else:
         _print_results(record)
-
-
-@contextmanager
-def _noting() -> Iterator[list[str]]:
-    """Keep each notice as it is shown."""
-    notices: list[str] = []
-    with warnings.catch_warnings():
-        show = warnings.showwarning
-
-        def keep(message: Any, category: type[Warning], *where: Any, **options: Any) -> None:
-            if issubclass(category, QWorkbenchWarning):
-                if str(message) in notices:
-                    return
-                notices.append(str(message))
-            show(message, category, *where, **options)
-
-        warnings.showwarning = keep
-        yield notices
 
 
 def _planned(config: Any, plan: Any) -> dict[str, Any]:

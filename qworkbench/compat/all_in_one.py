@@ -40,15 +40,17 @@ IGNORED = {
     "transpose_value_cache": True,
     "npu_group_size": 0,
 }
-# A name chooses the device and the dtype. These run a float model, whatever low_bit says.
-FLOAT_APIS = {
+# A name chooses the device and the dtype. These choose the grid too, whatever low_bit says.
+FIXED_APIS = {
     **dict.fromkeys(["pytorch_autocast_bf16", "transformer_autocast_bf16", "bigdl_ipex_bf16"], "bf16"),
     "bigdl_fp16_gpu": "fp16",
+    "bigdl_ipex_int4": "sym_int4",
+    "bigdl_ipex_int8": "sym_int8",
 }
 APIS = [
-    *("transformer_int4", "native_int4", "optimize_model", "bigdl_ipex_int4", "bigdl_ipex_int8", "optimize_model_gpu"),
+    *("transformer_int4", "native_int4", "optimize_model", "optimize_model_gpu"),
     *(f"transformer_int4{half}_gpu{system}" for half in ("", "_fp16") for system in ("", "_win")),
-    *FLOAT_APIS,
+    *FIXED_APIS,
 ]
 COLUMNS = (
     *("", "model", "1st token avg latency (ms)", "2+ avg latency (ms/token)", "encoder time (ms)"),
@@ -107,7 +109,7 @@ class Config:
 
     def low_bit(self, api: str, dtype: str | None = None) -> str:
         """The grid; or for a float model its dtype, which `dtype` overrides."""
-        name = FLOAT_APIS.get(api, self.settings["low_bit"])
+        name = FIXED_APIS.get(api, self.settings["low_bit"])
         return dtype if name in FLOATS and dtype not in (None, "auto", FLOATS[name]) and dtype else name
 
     def device(self, api: str) -> str:

@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from qworkbench.compat.fitting import rounded_at_load
 from qworkbench.errors import QWorkbenchError, SettingError, TextError
 from qworkbench.files import CONFIG_BYTES, expanded, read_json, write_text
+from qworkbench.formats.gguf.reading import find_gguf
+from qworkbench.formats.reading import quantization_of
 from qworkbench.models.source import Source
 from qworkbench.recipe import Recipe
 from qworkbench.results.chat import Message
@@ -21,7 +24,7 @@ EIGHT_BITS = Recipe(method="rtn", bits=8, group_size=256, head_bits=8)
 
 
 def load_in_8_bits(where: str, **options: Any) -> Variant:
-    if getattr(Source.at(where, options["trust_remote_code"]).config, "quantization_config", None):
+    if find_gguf(where) or quantization_of(Source.at(where, options["trust_remote_code"])):
         raise SettingError(f"{where} is quantized already.", "Leave out --load-8bit.")
     return rounded_at_load(Study(where, **options), EIGHT_BITS)
 
@@ -59,6 +62,8 @@ class Conversation:
         try:
             if path.exists():
                 _read(path)
+        except OSError as error:
+            raise SettingError(f"{path} cannot be written: {error.strerror}.", "Choose another name.") from error
         except QWorkbenchError:
             raise SettingError(f"{path} exists, and is not a conversation.", "Choose another name.") from None
         sides = {
@@ -78,9 +83,10 @@ class Conversation:
 
     def load(self, name: str) -> None:
         """A model that the file does not name takes up its first side."""
-        path = expanded(name)
-        as_given = name.endswith(".json") or (path.is_file() and not expanded(f"{name}.json").is_file())
-        self.system, first, others = _read(path if as_given else expanded(f"{name}.json"))
+        path = expanded(name if name.endswith(".json") else f"{name}.json")
+        with suppress(OSError):  # reading it will say what is wrong
+            path = expanded(name) if expanded(name).is_file() and not path.is_file() else path
+        self.system, first, others = _read(path)
         self.sides = {model: others.get(model, first) for model in self.sides}
 
 

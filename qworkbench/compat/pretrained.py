@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokeni
 from qworkbench.compat.arguments import device_of, dtype_of, ignore, refuse_the_rest
 from qworkbench.errors import CheckpointError, ModelError, warn
 from qworkbench.files import expanded
-from qworkbench.formats.provenance import PROVENANCE_FILE, Provenance
+from qworkbench.formats.provenance import PROVENANCE_FILE, Provenance, disown
 from qworkbench.formats.reading import read_packed
 from qworkbench.models.arranging import Wishes
 from qworkbench.models.loading import open_source
@@ -108,6 +108,8 @@ def save(variant: Variant, where: Where, format: str | None = None) -> None:
         variant.save(folder, format=format, overwrite=True)
     if PROVENANCE_FILE in there:
         warn([f"The checkpoint that was in {where} has been replaced."])
+    if kept := sorted(path.name for path in folder.glob("*.kept") if path.name not in there):
+        warn([f"Your own files that were in the way are now {', '.join(kept)}."])
     if _is_stand_in(variant.tokenizer):
         for name in TOKENIZER_FILES:
             (folder / name).unlink(missing_ok=True)
@@ -115,11 +117,15 @@ def save(variant: Variant, where: Where, format: str | None = None) -> None:
 
 
 def _save_beside(variant: Variant, folder: Path, format: str | None) -> None:
+    theirs = set()
     try:
         with TemporaryDirectory(dir=folder, prefix=".") as stage:
             for file in variant.save(Path(stage, folder.name or "model"), format=format).path.iterdir():
                 if not (folder / file.name).exists():
                     file.rename(folder / file.name)
+                elif file.read_bytes() != (folder / file.name).read_bytes():
+                    theirs.add(file.name)
+        disown(folder, theirs)
     except OSError as error:
         raise CheckpointError(f"{folder} cannot be written: {error.strerror}.", "Choose another folder.") from error
 

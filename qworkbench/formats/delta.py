@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from qworkbench.formats.cargo import preparations_of, prepare, simulate, simulation_of
-from qworkbench.models.devices import DTYPES, dtype_name
+from qworkbench.models.devices import DTYPES, dtype_name, narrowed
 from qworkbench.models.linear import bias_of, is_conv1d, weight_of
 from qworkbench.models.loaded import LoadedModel, moved_copy, shared_copy
 from qworkbench.models.mapped import release_pages
@@ -108,7 +108,7 @@ def rebuild_block(block: nn.Module, record: Mapping[str, Any], device: torch.dev
 def _changes(model: nn.Module, theirs: Mapping[str, Tensor], stored: torch.dtype) -> dict[str, Any]:
     return {
         "floats": {
-            name: _narrowed(parameter, stored)
+            name: narrowed(parameter, stored)
             for name, parameter in model.named_parameters()
             if parameter.numel() and not _same(parameter, theirs.get(name))
         },
@@ -134,10 +134,6 @@ def _settings(model: PreTrainedModel) -> dict[str, Any]:
 def _same(ours: Tensor, theirs: Tensor | None) -> bool:
     release_pages()
     return theirs is not None and ours.shape == theirs.shape and torch.equal(ours.to(theirs), theirs)
-
-
-def _narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype) if torch.equal(tensor.to(dtype).to(tensor.dtype), tensor) else tensor
 
 
 def _packed(layer: Any) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -117,6 +117,13 @@ class Provenance:
             raise CheckpointError(
                 f"{path} is damaged ({error!r}).", "Restore it, or delete it to load the weights without it."
             ) from error
+
+
+def disown(folder: Path, names: Collection[str]) -> None:
+    """Strike these off the files that a save wrote, so that a later one does not delete them."""
+    record = read_json(folder / PROVENANCE_FILE)
+    record["files"] = [name for name in record["files"] if name not in names]
+    (folder / PROVENANCE_FILE).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
 
 
 def card_hash(folder: Path) -> str | None:

@@ -137,5 +137,5 @@ class Target:
 
 
 def runs_in(format: Format, cargo: Cargo) -> tuple[str, ...]:
-    """The titles of all that read this checkpoint."""
-    return ("qworkbench", *(runtime.title for runtime in RUNTIMES.values() if not runtime.conflicts(format, cargo)))
+    """All that read this checkpoint, by the names that `runtime=` takes."""
+    return ("qworkbench", *(name for name, runtime in RUNTIMES.items() if not runtime.conflicts(format, cargo)))

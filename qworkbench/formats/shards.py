@@ -45,13 +45,17 @@ def write_shards(
 
 def _shards(parts: Iterable[Mapping[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
     shard: dict[str, Tensor] = {}
-    filled = 0
+    held, filled = set[int](), 0
     for part in parts:
         size = sum(tensor.nbytes for tensor in part.values())
         if shard and filled + size > SHARD_BYTES:
             yield shard
-            shard, filled = {}, 0
-        shard |= {name: tensor.cpu().contiguous() for name, tensor in part.items()}
+            shard, held, filled = {}, set(), 0
+        for name, tensor in part.items():
+            tensor = tensor.cpu().contiguous()
+            # Layers that were solved together may share a tensor, such as their order, and a file cannot.
+            shard[name] = tensor.clone() if tensor.data_ptr() in held else tensor
+            held.add(shard[name].data_ptr())
         filled += size
         release_pages()
     yield shard

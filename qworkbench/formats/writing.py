@@ -35,12 +35,18 @@ _UNPACKED = {
 
 
 def write_checkpoint(
-    loaded: LoadedModel, provenance: Provenance, folder: Path, format_name: str | None, overwrite: bool
+    loaded: LoadedModel,
+    provenance: Provenance,
+    folder: Path,
+    format_name: str | None,
+    overwrite: bool,
+    runtime: str | None = None,
 ) -> Saved:
-    cargo, target = cargo_of(loaded), Target.named(format_name)
+    cargo, target = cargo_of(loaded), Target.named(format_name, runtime)
     format = target.format_for(cargo)
-    if conflicts := format.conflicts(cargo):
-        raise CheckpointError(f"This variant cannot be saved as {format.name}.", " ".join(conflicts))
+    if conflicts := target.conflicts(format, cargo):
+        reader = f" for {target.runtime.title}" if target.runtime else ""
+        raise CheckpointError(f"This variant cannot be saved as {format.name}{reader}.", " ".join(conflicts))
     destination = check_destination(folder, loaded.folder, overwrite)
     kind = saved_kind(provenance, format, cargo)
     notices = [*_choice_notices(format, cargo)] if format_name is None else []

@@ -32,7 +32,7 @@ def units_of(measure: Any, structure: Structure) -> dict[str, list[str]]:
     if measure is None:
         return {}
     if measure == "blocks":
-        return {block.path: [la.name for la in (*block.layers, *block.expert_layers)] for block in structure.blocks}
+        return {block.path: [la.name for la in block.all_layers] for block in structure.blocks}
     patterns = measure if isinstance(measure, list | tuple) else ["*" if measure == "layers" else measure]
     for pattern in map(checked_pattern, patterns):
         if not any(matches(pattern, name) for name in structure.dense_layers):

@@ -51,11 +51,7 @@ def run_trials(
     """Each trial's KL. They must be in the order of their blocks, after any empty one: the model as it is."""
     shell = Shell(model)
     streams, calls = (list(each) for each in zip(*map(shell.enter, judge.windows), strict=True))
-    block_of = {
-        layer.name: index
-        for index, block in enumerate(structure.blocks)
-        for layer in (*block.layers, *block.expert_layers)
-    }
+    block_of = {layer.name: index for index, block in enumerate(structure.blocks) for layer in block.all_layers}
 
     def through(streams: list[Tensor], blocks: range) -> list[Tensor]:
         for index in blocks:

@@ -81,7 +81,7 @@ def _watch(path: str, module: nn.Module, call: Call, stream: Tensor) -> tuple[Bl
     return replace(block, mixture=_mixture(block, module, seen, *sparse)) if len(sparse) == 1 else block, after
 
 
-def _mixture(block: Block, module: nn.Module, seen: Seen, branch: str = "") -> tuple[Stage, ...]:
+def _mixture(block: Block, module: nn.Module, seen: Seen, branch: str) -> tuple[Stage, ...]:
     if branch not in seen or not any(stage.writes_stream for stage in block.stages):
         return ()
     given = seen[branch][0][0]
@@ -187,7 +187,7 @@ def _agree(ours: Tensor, theirs: Tensor, scale: Tensor | float) -> bool:
 
 def _other_matrices(block: Block, module: nn.Module) -> list[str]:
     """Linear layers that fit no stage, and experts that are not split. Routers are small, and stay float."""
-    known = {layer.projection for layer in (*block.layers, *block.expert_layers)}
+    known = {layer.projection for layer in block.all_layers}
     return [
         f"{block.path}.{name}"
         for name, child in module.named_modules()

@@ -81,8 +81,13 @@ def open_source(
             _SMALLER if expected.streamed else "Let it be streamed, or choose another device.",
         )
     tokenizer = source.tokenizer() if tokenizer is None else tokenizer
-    with explaining_memory_errors(_SMALLER):
-        model = mapped_model(source, skeleton) if arrangement.seats else source.float_model()
+    try:
+        with explaining_memory_errors(_SMALLER):
+            model = mapped_model(source, skeleton) if arrangement.seats else source.float_model()
+    except ModelError as error:
+        if source.file("quantize_config.json"):  # AutoGPTQ's older checkpoints say so nowhere else
+            raise _quantized_already(source.name) from error
+        raise
     if model.dtype != (source.config.dtype or torch.float32):  # the config did not say what the files hold
         arrangement = arrange(model, model.dtype, wishes, in_files=True)
     loaded = LoadedModel(
@@ -133,10 +138,14 @@ def _undispatched(model: PreTrainedModel) -> PreTrainedModel:
 def _refuse_quantized(model: PreTrainedModel, name: str) -> None:
     packed = any(hasattr(module, "quantized_weight") for module in model.modules())  # a variant's own model
     if packed or getattr(model.config, "quantization_config", None):
-        raise ModelError(
-            f"{name} is quantized already.",
-            "Start from its float original. To measure it beside that, use study.add(qw.load(...)).",
-        )
+        raise _quantized_already(name)
+
+
+def _quantized_already(name: str) -> ModelError:
+    return ModelError(
+        f"{name} is quantized already.",
+        "Start from its float original. To measure it beside that, use study.add(qw.load(...)).",
+    )
 
 
 def _summary(model: PreTrainedModel, name: str, arrangement: Arrangement) -> ModelSummary:

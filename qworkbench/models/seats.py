@@ -4,14 +4,13 @@ Such a block has a *seat*, and two hooks. As it is called, its arguments and any
 the seat. Afterwards its output goes back, and the copies are dropped. So the model's own forward pass still works.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from qworkbench.models.devices import narrowed
 from qworkbench.models.hooks import first_argument, moved
 from qworkbench.models.mapped import is_mapped, release_pages, spilled
 
@@ -56,13 +55,12 @@ def send_to_seat(block: nn.Module) -> None:
 def spill(module: nn.Module, dtype: torch.dtype) -> None:
     """Move whatever is not in a file yet into one. A parameter is narrowed to `dtype`, if that loses nothing."""
 
-    def narrowed(tensor: Tensor) -> Tensor:
-        can = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
-        return tensor.to(dtype) if can and torch.equal(tensor.to(dtype).to(tensor.dtype), tensor) else tensor
+    def stored(tensor: Tensor) -> Tensor:
+        return narrowed(tensor, dtype) if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() else tensor
 
     slots = [slot for slot in _slots(module) if not is_mapped(slot[2])]
     olds = {id(old): old for _, _, old in slots}  # tied weights stay tied
-    news = dict(zip(olds, map(_like, olds.values(), spilled([*map(narrowed, olds.values())])), strict=True))
+    news = dict(zip(olds, map(_like, olds.values(), spilled([*map(stored, olds.values())])), strict=True))
     for held, name, old in slots:
         held[name] = news[id(old)]
 
@@ -78,20 +76,13 @@ def bring(module: nn.Module, device: torch.device, dtype: torch.dtype) -> list[S
     return replaced
 
 
-@contextmanager
-def brought(module: nn.Module, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    """`bring`, for a while."""
-    replaced = bring(module, device, dtype)
-    try:
-        yield
-    finally:
-        _put_back(replaced)
-
-
 def run_beside(layer: nn.Module, x: Tensor) -> Tensor:
     """Call one layer of a block by itself, wherever its weights are."""
-    with brought(layer, x.device, x.dtype):
+    replaced = bring(layer, x.device, x.dtype)
+    try:
         return layer(x)
+    finally:
+        _put_back(replaced)
 
 
 def _slots(module: nn.Module) -> list[Slot]:

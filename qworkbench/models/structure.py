@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from qworkbench.errors import SettingError, choices, some
-from qworkbench.recipe import matches
+from qworkbench.recipe.patterns import one_layer
 
 PROBE_TOKENS = 8
 STEERING = ("router", "gate", "shared_expert_gate", "in_proj_a", "in_proj_b")
@@ -79,6 +78,10 @@ class Block:
         return [layer for wave in self.routed for stage in wave for layer in stage.layers]
 
     @property
+    def all_layers(self) -> list[Layer]:
+        return [*self.layers, *self.expert_layers]
+
+    @property
     def outline(self) -> tuple[Stage, ...]:
         """The stages as a change of basis sees them, with a mixture of experts as one wide MLP."""
         within = {layer for stage in self.mixture for layer in stage.layers}
@@ -118,13 +121,7 @@ class Structure:
         return tuple({layer.projection: layer.name for layer in block.layers} for block in self.blocks)
 
     def layer(self, pattern: str) -> Layer:
-        """The one layer that a name or a pattern stands for."""
-        names = [name for name in self.dense_layers if matches(str(pattern), name)]
-        if not names:
-            raise SettingError(f"There is no layer {pattern!r}.", choices(pattern, self.dense_layers))
-        if len(names) > 1:
-            raise SettingError(f"{pattern!r} matches {len(names)} layers.", f"Name one: {some(names)}.")
-        return self.dense_layers[names[0]]
+        return self.dense_layers[one_layer(pattern, self.dense_layers)]
 
     @property
     def widest_input(self) -> int:

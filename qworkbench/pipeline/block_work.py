@@ -26,7 +26,7 @@ from qworkbench.pipeline.simulate import round_inputs, round_keys_and_values
 from qworkbench.pipeline.solve import Rounded, Solver, Statistics
 from qworkbench.pipeline.store import Store
 from qworkbench.pipeline.streams import Streams
-from qworkbench.pipeline.targets import MissSum, NoMiss, original_run
+from qworkbench.pipeline.targets import MissSum, original_run
 from qworkbench.pipeline.transforms import Transforms
 from qworkbench.pipeline.tune import Example, Tuner
 from qworkbench.quant.grid import QuantizedWeight
@@ -204,7 +204,6 @@ class BlockWork:
 
     def _solve_experts(self) -> None:
         solver, starved = self._tools.solver, dict[str, int]()
-        miss = NoMiss() if self._recipe._corrects else None
         for wave in self._block.routed:
             stages = [Stage(tuple(chosen)) for stage in wave if (chosen := self._chosen(stage))]
             for stage in stages:
@@ -214,7 +213,7 @@ class BlockWork:
                 routed.hessians(stages, self._module, self._run_all) if solver.needs_hessian else unseen
             ):
                 self._pace.at(0)
-                self._install(self._solve(self._chosen(stage), None if H is None else Statistics(H, miss, {})))
+                self._install(self._solve(self._chosen(stage), None if H is None else Statistics(H, None, {})))
                 if H is None and solver.needs_hessian:
                     starved[stage.layers[0].projection.rpartition(".")[0]] = tokens
         if starved:

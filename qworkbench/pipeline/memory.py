@@ -78,7 +78,7 @@ def remedy(recipe: Recipe) -> str:
 def _working_memory(recipe: Recipe, loaded: LoadedModel, structure: Structure, amount: Amount) -> int:
     """Only one block is worked on at a time, so depth comes into it only for a backward pass."""
     model, widest = loaded.model, structure.widest_input
-    block = max(sum(layer.size for layer in (*each.layers, *each.expert_layers)) for each in structure.blocks)
+    block = max(sum(layer.size for layer in each.all_layers) for each in structure.blocks)
     squares = 4 if recipe._calibrated else 0  # H, and what is made on the way to its factor
     stage = max(
         (

@@ -86,7 +86,7 @@ def _budget_plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amoun
     }
     recipe = replace(plan.recipe, bits=None, overrides=asked.overrides, max_tokens=asked.max_tokens, **budget)
     if not asked.fused_alike and find_format(plan.format) is not GGUF:
-        plan = replace(plan, runs_in=tuple(title for title in plan.runs_in if title != RUNTIMES["vllm"].title))
+        plan = replace(plan, runs_in=tuple(name for name in plan.runs_in if name != "vllm"))
         (conflicts if target.runtime and target.runtime.joins_layers else notices).append(
             "Layers that vLLM joins into one matrix may get different widths. For vLLM, set fused_alike=True."
         )

@@ -22,11 +22,11 @@ def by_rows(count: int, solve: Callable[[slice], QuantizedWeight]) -> QuantizedW
     parts = []
     for rank, share in enumerate(shares):
         rows = torch.arange(share.stop - share.start, device=own.codes.device) % len(own.codes)
-        parts.append(from_member(own.rows(rows), rank))  # the others' rows only give the shape
+        parts.append(_from_member(own.rows(rows), rank))  # the others' rows only give the shape
     return QuantizedWeight.stacked(parts)
 
 
-def from_member(weight: QuantizedWeight, rank: int = 0) -> QuantizedWeight:
+def _from_member(weight: QuantizedWeight, rank: int) -> QuantizedWeight:
     def theirs(tensor: Tensor) -> Tensor:  # as bytes, since not every backend knows 8-bit floats
         return team().from_member(tensor.contiguous().view(torch.uint8), rank).view(tensor.dtype)
 

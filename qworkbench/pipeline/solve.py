@@ -28,7 +28,11 @@ from qworkbench.recipe.settings import is_file
 
 @dataclass(frozen=True)
 class Statistics:
-    """What calibration showed of one stage. Correcting methods have a `miss`, and "guided" has `curvatures` too."""
+    """What calibration showed of one stage.
+
+    Correcting methods have a `miss`, and "guided" has `curvatures` too. Experts have neither, since the original may
+    have sent them other tokens.
+    """
 
     H: Tensor
     miss: MissSum | None
@@ -53,10 +57,7 @@ Rounded = QuantizedWeight | Unpacked
 
 def fit_of(recipe: Recipe, layer: Layer, scheme: Scheme, dtype: torch.dtype) -> Fit:
     options = grid_options(settings_of(recipe, layer)["grid_options"])
-    options = replace(options, fit="hqq") if "hqq" in recipe._stack.values() else options
-    return Fit(
-        replace(scheme, float_zeros=True) if options.float_zeros or options.fit == "hqq" else scheme, dtype, options
-    )
+    return Fit(scheme, dtype, replace(options, fit="hqq") if "hqq" in recipe._stack.values() else options)
 
 
 class Solver:
@@ -111,11 +112,12 @@ class Solver:
         if not H.any():
             self.notices.append(f"{names}: calibration gave no input, so the weights were rounded to nearest.")
             return self._plain_grid(W, fit).round(W)
-        if statistics.miss is None:
+        if not self.recipe._corrects:
             return self._imitate(W, H, clippable, fit, layers)
 
-        G = finite(statistics.miss.total(W, H), f"The original model's output at {names}")
-        W = corrected.move_weights(W, G, self._factor(H, "ridge", names))
+        if statistics.miss:
+            G = finite(statistics.miss.total(W, H), f"The original model's output at {names}")
+            W = corrected.move_weights(W, G, self._factor(H, "ridge", names))
         factored = self._factor(H, "damping", names)
         unit = min_max_grid(W, scheme, self.scale_dtype).unit
 

@@ -61,13 +61,3 @@ class MissSum:
 
     def total(self, W: Tensor, H: Tensor) -> Tensor:
         return self._sum - W @ H if self._writes_stream else W @ self._sum
-
-
-class NoMiss(MissSum):
-    """For a stage that is to give just what its float weights would."""
-
-    def __init__(self) -> None:
-        pass
-
-    def total(self, W: Tensor, H: Tensor) -> Tensor:
-        return torch.zeros_like(W)

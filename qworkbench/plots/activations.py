@@ -3,17 +3,15 @@
 import numpy as np
 import plotly.graph_objects as go
 
-from qworkbench.plots.block_map import add_map, check_layer, colour_axis, map_height
+from qworkbench.plots.block_map import add_map, colour_axis, full_name, map_height
 from qworkbench.plots.theme import ACCENT, ALERT, FAINT, Sheet, label
 from qworkbench.results.calibration import OUTLIER_RATIO, Activations, ChannelSizes
 
 
 def plot_activations(activations: Activations, *, layer: str | None = None) -> go.Figure:
-    """layer: the full name of the one to show channel by channel; by default, that with the worst outlier."""
+    """layer: the one to show channel by channel; by default, that with the worst outlier."""
     ratios = {name: _outlier_ratio(sizes) for name, sizes in activations.layers.items()}
-    if layer is None:
-        layer = max(ratios, key=ratios.__getitem__)
-    check_layer(layer, activations.blocks)
+    layer = max(ratios, key=ratios.__getitem__) if layer is None else full_name(layer, activations.blocks)
     sizes = activations.layers[layer]
 
     sheet = Sheet([map_height(activations.blocks), 190], [68])

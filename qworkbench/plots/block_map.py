@@ -5,8 +5,8 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-from qworkbench.errors import SettingError, choices
 from qworkbench.plots.theme import ALERT, SCALE, Sheet, label
+from qworkbench.recipe.patterns import one_layer
 
 Blocks = Sequence[Mapping[str, str]]
 
@@ -25,10 +25,8 @@ def block_axis(blocks: Blocks) -> dict[str, Any]:
     return {"range": (-0.5, len(blocks) - 0.5), "tick0": 0, "dtick": step, "tickangle": 0, "fixedrange": True}
 
 
-def check_layer(layer: str, blocks: Blocks) -> None:
-    names = [name for block in blocks for name in block.values()]
-    if layer not in names:
-        raise SettingError(f"There is no layer {layer!r}.", choices(layer, names))
+def full_name(layer: str, blocks: Blocks) -> str:
+    return one_layer(layer, [name for block in blocks for name in block.values()])
 
 
 def colour_axis(sheet: Sheet, rows: int, **bar: Any) -> dict[str, Any]:
@@ -52,7 +50,7 @@ def add_map(
     outline: str = ALERT,
 ) -> None:
     """Draw `values` by layer name, with any `marks` on them. A click hands back its cell's [variant, layer]."""
-    rows = projections(blocks)
+    rows, selected = projections(blocks), None if selected is None else full_name(selected, blocks)
     names = [[block.get(projection, "") for block in blocks] for projection in rows]
     cells = go.Heatmap(
         z=[[values.get(name) for name in line] for line in names],

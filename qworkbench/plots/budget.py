@@ -2,14 +2,12 @@
 
 import plotly.graph_objects as go
 
-from qworkbench.plots.block_map import add_map, check_layer, colour_axis, map_height
+from qworkbench.plots.block_map import add_map, colour_axis, map_height
 from qworkbench.plots.theme import FAINT, Sheet, colour, label
 from qworkbench.results.budget import Allocation, Frontier
 
 
 def plot_allocation(allocation: Allocation, *, layer: str | None = None) -> go.Figure:
-    if layer is not None:
-        check_layer(layer, allocation.blocks)
     sheet, pinned = Sheet([map_height(allocation.blocks) + 14]), set(allocation.pinned)
     hovers = {
         name: f"{bits} bits{', pinned' * (name in pinned)}; estimated KL {allocation.harm[name]:.1e}"

@@ -2,10 +2,10 @@
 
 import plotly.graph_objects as go
 
-from qworkbench.plots.theme import ACCENT, NEUTRAL, Sheet, label
+from qworkbench.plots.theme import ACCENT, NEUTRAL, SECOND, Sheet, label
 from qworkbench.results.calibration import CalibrationCurve
 
-_HUES = (ACCENT, "#e69f00")
+_HUES = (ACCENT, SECOND)
 
 
 def plot_calibration_curve(curve: CalibrationCurve) -> go.Figure:

@@ -5,7 +5,7 @@ import plotly.graph_objects as go
 
 from qworkbench.plots.block_map import colour_axis
 from qworkbench.plots.marks import segments
-from qworkbench.plots.theme import ACCENT, ALERT, DIVERGING, NEUTRAL, Sheet
+from qworkbench.plots.theme import ACCENT, ALERT, DIVERGING, NEUTRAL, SECOND, Sheet
 from qworkbench.results.microscope import GptqStep
 
 
@@ -57,7 +57,7 @@ def plot_gptq_step(step: GptqStep) -> go.Figure:
                     **dots,
                 ),
                 go.Scatter(
-                    x=columns[~rounded], y=now[~rounded], name="pushed", marker={"color": "#e69f00", "size": 6}, **dots
+                    x=columns[~rounded], y=now[~rounded], name="pushed", marker={"color": SECOND, "size": 6}, **dots
                 ),
             ],
             row=1,

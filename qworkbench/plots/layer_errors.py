@@ -5,7 +5,7 @@ from statistics import fmean
 import plotly.graph_objects as go
 
 from qworkbench.errors import SettingError, choices
-from qworkbench.plots.block_map import Blocks, add_map, block_axis, check_layer, colour_axis, map_height
+from qworkbench.plots.block_map import Blocks, add_map, block_axis, colour_axis, map_height
 from qworkbench.plots.theme import Sheet, colour, label, line
 from qworkbench.results.layers import LayerErrors, VariantErrors
 
@@ -18,11 +18,9 @@ METRICS = {
 
 
 def plot_layer_errors(errors: LayerErrors, *, metric: str = "accumulated", layer: str | None = None) -> go.Figure:
-    """metric: "accumulated", "local" or "weight". layer: the full name of one to outline."""
+    """metric: "accumulated", "local" or "weight". layer: one to outline."""
     if not isinstance(metric, str) or metric not in METRICS:
         raise SettingError(f"There is no metric {metric!r}.", choices(metric, METRICS))
-    if layer is not None:
-        check_layer(layer, errors.blocks)
     if not errors:
         raise SettingError("These errors hold no variant.", "Measure one with study.layer_errors().")
 

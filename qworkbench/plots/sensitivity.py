@@ -4,7 +4,7 @@ import math
 
 import plotly.graph_objects as go
 
-from qworkbench.plots.block_map import add_map, block_axis, check_layer, colour_axis, map_height
+from qworkbench.plots.block_map import add_map, block_axis, colour_axis, map_height
 from qworkbench.plots.theme import ACCENT, FAINT, NEUTRAL, Sheet, colour, label
 from qworkbench.results.sensitivity import Sensitivity
 
@@ -13,8 +13,6 @@ _LOG = {"type": "log", "exponentformat": "power", "dtick": 1}
 
 
 def plot_sensitivity(result: Sensitivity, *, layer: str | None = None) -> go.Figure:
-    if layer is not None:
-        check_layer(layer, result.blocks)
     sheet, hue = Sheet([map_height(result.blocks), 200], [66]), colour(result.colour)
     top = math.log10(max(*result.estimate.values(), 1e-12))
     shades = {name: math.log10(max(kl, 10 ** (top - DECADES))) for name, kl in result.estimate.items()}

@@ -12,6 +12,7 @@ PALETTE = ("#8b919a", "#2a7fc9", "#e69f00", "#009e73", "#b478b4", "#d55e00", "#5
 NEUTRAL = PALETTE[0]
 FAINT = "rgba(139, 145, 154, 0.45)"
 ACCENT = "#7c6bf0"  # for data that belongs to no variant
+SECOND = PALETTE[2]  # for a second series of such data
 ALERT = "#e5484d"
 SCALE = "Viridis"
 DIVERGING = [[0, PALETTE[1]], [0.5, "rgba(139, 145, 154, 0.1)"], [1, PALETTE[5]]]

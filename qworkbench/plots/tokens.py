@@ -2,7 +2,7 @@
 
 import plotly.graph_objects as go
 
-from qworkbench.plots.block_map import add_map, check_layer, colour_axis, map_height
+from qworkbench.plots.block_map import add_map, colour_axis, map_height
 from qworkbench.plots.marks import named_bars, spans
 from qworkbench.plots.theme import ACCENT, DIVERGING, NEUTRAL, Sheet, colour, label
 from qworkbench.results.tokens import Blame, Repair, TokenDamage, visible
@@ -27,8 +27,6 @@ def plot_damage(damage: TokenDamage) -> go.Figure:
 
 
 def plot_blame(blame: Blame, *, layer: str | None = None) -> go.Figure:
-    if layer is not None:
-        check_layer(layer, blame.blocks)
     sheet = Sheet([map_height(blame.blocks)])
     shares = {name: blame.share(name) for name in blame.repairs}
     hovers = {name: f"restoring it {'removes' if s >= 0 else 'adds'} {abs(s):.0%}" for name, s in shares.items()}

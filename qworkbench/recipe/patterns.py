@@ -1,10 +1,10 @@
 """Patterns that pick layers, for skips and overrides."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
-from qworkbench.errors import SettingError
+from qworkbench.errors import SettingError, choices, some
 
 
 @lru_cache(maxsize=2**16)  # a budget makes a pattern for most layers, and a plan tries each on all
@@ -23,3 +23,13 @@ def checked_pattern(pattern: object) -> str:
     if not isinstance(pattern, str) or not all(pattern.split(".")):
         raise SettingError(f"{pattern!r} is not a layer pattern.", 'Write one like "down_proj" or "layers.0".')
     return pattern
+
+
+def one_layer(pattern: object, names: Collection[str]) -> str:
+    """The one name that a name or a pattern stands for."""
+    found = [name for name in names if matches(str(pattern), name)]
+    if not found:
+        raise SettingError(f"There is no layer {pattern!r}.", choices(pattern, names))
+    if len(found) > 1:
+        raise SettingError(f"{pattern!r} matches {len(found)} layers.", f"Name one: {some(found)}.")
+    return found[0]

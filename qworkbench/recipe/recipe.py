@@ -240,9 +240,9 @@ class Recipe(metaclass=_RefusesUnknownSettings):
         settings = {name: value for name, value in asdict(self).items() if value is not None}
         return {"version": RECIPE_VERSION, **settings, "skip": list(self.skip)}
 
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write it as JSON, in place of any file that is there."""
-        write_text(path, json.dumps(self.to_dict(), indent=2) + "\n", overwrite=True)
+    def save(self, path: str | PathLike[str], *, overwrite: bool = False) -> Path:
+        """Write it as JSON."""
+        return write_text(path, json.dumps(self.to_dict(), indent=2) + "\n", overwrite)
 
     @classmethod
     def named(cls, name: str, **settings: Any) -> "Recipe":
@@ -260,13 +260,18 @@ class Recipe(metaclass=_RefusesUnknownSettings):
 def amended(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> Recipe:
     """A change wins over a setting. If it changes the method, the settings of methods that are gone go too.
 
-    A width takes the place of a budget, and the other way round.
+    A width takes the place of a budget, and the other way round. What a new grid or method fixes goes as well.
     """
     base = Recipe(**settings)
     new = Recipe(method=changes.get("method", base.method))
     staying = {name for method in {*base._stack.values()} & {*new._stack.values()} for name in METHODS[method].settings}
     gone = METHOD_SETTINGS - (staying & {*stack_settings(new._stack)})
     gone |= {"bits"} if changes.get("target_bits") else {*BUDGET_SETTINGS} if changes.get("bits") else set()
+    if (grid := checked("grid", changes.get("grid", base.grid))) != base.grid:
+        fixed = {"bits": GRIDS[grid].bits, "symmetric": GRIDS[grid].bits, "group_size": GRIDS[grid].group_size}
+        gone |= {name for name, is_fixed in fixed.items() if is_fixed}
+    if "hqq" in {*new._stack.values()} - {*base._stack.values()}:
+        gone.add("symmetric")
     if not (new._calibrated or base.static_activations or changes.get("target_bits", base.target_bits)):
         gone |= {"max_tokens", "propagate"}
     return Recipe(**{name: value for name, value in settings.items() if name not in gone} | dict(changes))

@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from qworkbench.errors import choices
+from qworkbench.errors import MissingError, choices
 from qworkbench.results.export import Records, write_csv
 
 ORIGINAL = "original"
@@ -98,7 +98,7 @@ class ByVariant(Shown, Mapping[str, Entry]):
 
     def __getitem__(self, name: str) -> Entry:
         if name not in self.entries:
-            raise KeyError(f"Nothing was measured for {name!r}. {choices(name, self.entries)}")
+            raise MissingError(f"Nothing was measured for {name!r}.", choices(name, self.entries))
         return self.entries[name]
 
     def __iter__(self) -> Iterator[str]:

@@ -71,11 +71,12 @@ class Arena:
         *models: Variant | str,
         max_new_tokens: int = Sampling.max_new_tokens,
         temperature: float = Sampling.temperature,
+        top_p: float = Sampling.top_p,
         seed: int = Sampling.seed,
         progress: OnProgress | None = None,
     ) -> Match:
         """Answers from two of `models`, by default the original and all variants: a pair that has met least."""
-        study, sampling = self._study, Sampling(max_new_tokens, temperature, seed=seed)
+        study, sampling = self._study, Sampling(max_new_tokens, temperature, top_p, seed)
         with study._lock, reporting(progress) as report:
             entrants = study._with_original(models)
             if models and ORIGINAL not in models:

@@ -22,6 +22,7 @@ from qworkbench.models.finding import find_structure
 from qworkbench.models.fingerprint import Fingerprint
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.loading import open_original
+from qworkbench.models.shell import batches
 from qworkbench.models.structure import Stage, Structure
 from qworkbench.recipe import Recipe
 from qworkbench.results.base import ORIGINAL, ByVariant, OfVariant, Shown, Table, size
@@ -126,12 +127,15 @@ class Core(Shown):
     def calibrate(self, text: Any = None, *, samples: int = DEFAULT_SAMPLES, seq_len: int | None = None) -> Calibration:
         """Choose the tokens that methods learn from: a corpus name, a file, strings, chats or token ids."""
         calibration = make_calibration(text, self._original, self._structure.widest_input, samples, seq_len)
+        self._adopt(calibration)
+        warn(calibration.notices)
+        return calibration
+
+    def _adopt(self, calibration: Calibration) -> None:
         with self._lock:
             self._calibration, self._activations, self._layer_inputs = calibration, None, {}
             self._revise(lambda kind, result: None if kind in OF_THE_CALIBRATION else result)
         self._announce("calibration")
-        warn(calibration.notices)
-        return calibration
 
     def add(self, variant: Variant, *, name: str | None = None) -> Variant:
         """Take in a variant, such as one from `qw.load`. If its own name is taken, it gets a number."""
@@ -207,6 +211,11 @@ class Core(Shown):
     @cached_property
     def _structure(self) -> Structure:
         return find_structure(self.model)
+
+    @property
+    def _batches(self) -> int | None:
+        """How many the calibration makes on this device."""
+        return len(batches(self._calibration.windows, self.model.device)) if self._calibration else None
 
     @cached_property
     def _held_out(self) -> Evaluation:

@@ -106,15 +106,14 @@ class ChatPanel(StudyPanel):
             return
         if not prompt.strip():
             raise SettingError("There is nothing to send.", "Type a message first.")
-        after, names = self._last, self._picker.chosen or [ORIGINAL]
+        after, names = self._last, self._picker.or_original
         settings: dict[str, Any] = {key: control.value for key, control in self._sampling.items()}
 
         def work(progress: OnProgress) -> None:
             self._guarded(self._draw)(self._study.chat(prompt, *names, after=after, progress=progress, **settings))
 
         changed = {key: value for key, value in settings.items() if value != getattr(Sampling, key)}
-        named = [] if self._picker.chosen == list(self._study.variants) else names
-        line = call("study.chat", prompt, *named, **changed)
+        line = call("study.chat", prompt, *self._picker.to_write(self._study), **changed)
         self._show_python(f"replies = {line[:-1]}, after=replies)" if after else f"replies = {line}")
         self._asked, self._message.value = prompt, ""
         self._run("Replying", work, stoppable=False, timed=False)

@@ -80,7 +80,7 @@ class PerplexityPanel(StudyPanel):
         return {"seq_len": length, "stride": stride, "windows": self._windows.value if quick else None}
 
     def _show_call(self, quick: bool) -> None:
-        names = [] if self._picker.chosen == list(self._study.variants) else self._picker.or_original
+        names = self._picker.to_write(self._study)
         measure = call("study.perplexity", *names, text=self._source.as_python(), **self._settings(quick))
         self._show_python(f"scores = {measure}", "scores.plot()")
 

@@ -33,6 +33,10 @@ class VariantPicker(widgets.Box):
         """The names to give a measure, where naming none would mean all of them."""
         return self.chosen or [ORIGINAL]
 
+    def to_write(self, study: Study) -> list[str]:
+        """The same for the Python on show, which names none if all are ticked."""
+        return [] if self.chosen == list(study.variants) else self.or_original
+
     def refresh(self, study: Study) -> None:
         boxes = {}
         for name, variant, colour in members(study):

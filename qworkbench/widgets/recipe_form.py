@@ -30,8 +30,8 @@ _GROUPS = [("Automatic", "auto"), *((str(n), n) for n in (16, 32, 64, 128, 256))
 _GRIDS = [("Symmetric", True), ("Asymmetric", False)]
 _GROUP_TIP = "How many weights share a scale. Smaller groups are more accurate, and take more room."
 _GRID_TIP = "An asymmetric grid also stores a zero point for each group"
-_LEVELS = [("Integers" if name == "int" else name.upper(), name) for name in GRIDS]
-_LEVELS_TIP = "The values that a weight may take"
+LEVELS = [("Integers" if name == "int" else name.upper(), name) for name in GRIDS]
+LEVELS_TIP = "The values that a weight may take"
 _ROUNDINGS = [("Float", None), *((name, name) for name in ROUNDINGS)]
 _END_BITS = [("Float", None), *((f"{bits} bits", bits) for bits in (8, 6, 5, 4))]
 _HEAD_TIP = "Every token reads the whole head, so a narrower one decodes faster. Tied embeddings go with it"
@@ -94,7 +94,7 @@ class RecipeForm(widgets.Box):
             "symmetric": field(widgets.Dropdown, "Grid", _GRID_TIP, options=_GRIDS),
         }
         rare = {
-            "grid": field(widgets.Dropdown, "Levels", _LEVELS_TIP, options=_LEVELS),
+            "grid": field(widgets.Dropdown, "Levels", LEVELS_TIP, options=LEVELS),
             "head_bits": field(widgets.Dropdown, "Head", _HEAD_TIP, options=_END_BITS, index=0),
             "embedding_bits": field(widgets.Dropdown, "Embeddings", _EMBEDDINGS_TIP, options=_END_BITS, index=0),
             "max_tokens": field(widgets.Dropdown, "Tokens to use", "Fewer is faster", options=_TOKENS, index=0),
@@ -264,7 +264,7 @@ class _Override(widgets.Box):
             placeholder="v_proj",
         )
         self._settings = {
-            "grid": menu("Their levels", _LEVELS_TIP, list(_LEVELS)),
+            "grid": menu("Their levels", LEVELS_TIP, list(LEVELS)),
             "bits": menu("Their bits", "Bits for each of their weights", [(str(n), n) for n in _BITS]),
             "group_size": menu("Their group size", _GROUP_TIP, _GROUPS),
             "symmetric": menu("Their grid", _GRID_TIP, _GRIDS),

@@ -1,7 +1,6 @@
 """The list of a study's variants, under the quantize step: rename, remove, or add a saved one."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 import ipywidgets as widgets
 
@@ -44,8 +43,7 @@ class Shelf(InnerPanel):
             raise SettingError("No checkpoint is named.", "Type the folder that a variant was saved to.")
 
         def work(progress: OnProgress) -> None:
-            source = str(Path(folder).expanduser())
-            self._study.add(load(source, device=self._study.summary.device))
+            self._study.add(load(folder, device=self._study.summary.device))
 
         self._show_python(f"study.add({call('qw.load', folder)})")
         self._run(f"Loading {folder}", work, stoppable=False)

@@ -63,7 +63,7 @@ class SpeedPanel(StudyPanel):
         return {name: control.value for name, control in controls.items()}
 
     def _show_call(self) -> None:
-        names = [] if self._picker.chosen == list(self._study.variants) else self._picker.or_original
+        names = self._picker.to_write(self._study)
         self._show_python(f"speeds = {call('study.speed', *names, **self._settings())}", "speeds.plot()")
 
     def _start(self) -> None:

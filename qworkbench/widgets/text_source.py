@@ -74,7 +74,7 @@ class TextSource:
             return [self._pasted.value]
         if choice == _UPLOAD and self._upload.value:
             upload = self._upload.value[0]
-            return TextFile(upload["name"], bytes(upload["content"]), self._column.value.strip() or None)
+            return TextFile(upload["name"], upload["content"], self._column.value.strip() or None)
         if choice == _UPLOAD and self._upload.status:
             raise TextError(self._upload.status)
         raise TextError("No text is given yet.", f"Fill in “{choice}”, or choose another text.")

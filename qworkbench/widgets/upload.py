@@ -13,7 +13,7 @@ from qworkbench.text.sources import UPLOAD_BYTES
 
 
 class Upload(anywidget.AnyWidget):
-    """`value` is as FileUpload's, with one file at most. While that is empty, `status` may say why."""
+    """`value` holds one file at most, as its "name" and "content". While that is empty, `status` may say why."""
 
     _esm = (files("qworkbench.widgets") / "upload.js").read_text(encoding="utf-8")
     description = traitlets.Unicode().tag(sync=True)
@@ -42,5 +42,5 @@ class Upload(anywidget.AnyWidget):
         elif len(self._received) < self._size:
             self.status = f"{self._name} is on its way: {len(self._received) / self._size:.0%}."
         else:
-            self.value, self._received = ({"name": self._name, "content": bytes(self._received)},), bytearray()
             self.status = ""
+            self.value, self._received = ({"name": self._name, "content": bytes(self._received)},), bytearray()

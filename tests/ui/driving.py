@@ -28,6 +28,14 @@ def control(panel, label):
     return found[0]
 
 
+def upload(panel, label, name, data, size=None):
+    """Send a file in pieces, as the browser does."""
+    button = control(panel, label)
+    button._handle_custom_msg({"name": name, "size": size or len(data)}, [])
+    for start in range(0, len(data), 500):
+        button._handle_custom_msg({"start": start}, [memoryview(data[start : start + 500])])
+
+
 def settle():
     assert WORKER.wait(PATIENCE), "The worker never finished."
 

@@ -1,11 +1,9 @@
-from datetime import UTC, datetime
-
 import pytest
 
 from qworkbench import widgets as panels
 from qworkbench.compat.lightcompress.config import read_recipe_alone
 from tests.test_lightcompress import SHIPPED
-from tests.ui.driving import HOSTILE, click, control, fill, python, source, words
+from tests.ui.driving import HOSTILE, click, fill, python, source, upload, words
 
 MIXED = """
 quant:
@@ -43,7 +41,12 @@ def test_the_form_holds_all_of_each_config(study, opened, tmp_path):
 )
 def test_an_upload_is_read_or_leaves_the_form_alone(text, message, study, opened):
     panel = opened(panels.QuantizePanel, study)
-    upload = {"name": "c.yml", "type": "", "size": len(text), "last_modified": datetime.now(UTC)}
-    control(panel, "Upload").value = [upload | {"content": memoryview(text.encode())}]
+    upload(panel, "Upload", "c.yml", text.encode())
     assert message in words(panel) and "<img" not in source(panel)
     assert panel._form.read().method == ("smoothquant" if text == MIXED else "corrected")
+
+
+def test_an_upload_that_is_too_large_says_so(study, opened):
+    panel = opened(panels.QuantizePanel, study)
+    upload(panel, "Upload", "weights.yml", b"", 10**8)
+    assert "the limit is 4 MB" in words(panel)

@@ -105,3 +105,14 @@ def test_mistakes_name_a_remedy(quantized):
         quantized.activations(1).plot(layer="nowhere")
     with pytest.raises(SettingError, match="Plan has no plot"):
         plot(quantized.plan())
+    with pytest.raises(SettingError, match="matches 2 layers"):
+        errors.plot(layer="down_proj")
+    with pytest.raises(qw.QWorkbenchError, match="Did you mean 'w4'"):
+        errors["w44"]
+    assert errors.get("w44") is None
+
+
+def test_a_plot_takes_a_layer_by_any_name_that_a_study_takes(quantized):
+    for result in (quantized.layer_errors(), quantized.activations(1)):
+        short, full = (result.plot(layer=name) for name in ("1.mlp.down_proj", "model.layers.1.mlp.down_proj"))
+        assert short.layout.shapes and short.to_json() == full.to_json()

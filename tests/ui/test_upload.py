@@ -4,16 +4,9 @@ import pytest
 
 from qworkbench import widgets as panels
 from tests.test_readers import as_parquet, as_table
-from tests.ui.driving import click, control, fill, python, words
+from tests.ui.driving import click, fill, python, upload, words
 
 ROWS = [{"title": "Not these words", "review": f"Review number {number} says little."} for number in range(40)]
-
-
-def upload(panel, name, data, size=None):
-    button = control(panel, "Choose a file")
-    button._handle_custom_msg({"name": name, "size": size or len(data)}, [])
-    for start in range(0, len(data), 500):
-        button._handle_custom_msg({"start": start}, [memoryview(data[start : start + 500])])
 
 
 @pytest.mark.parametrize(
@@ -22,7 +15,7 @@ def upload(panel, name, data, size=None):
 def test_a_table_is_uploaded_and_its_column_named(study, opened, kind, go):
     panel = opened(kind, study)
     fill(panel, {"Text": "Upload a file"})
-    upload(panel, "mine.parquet", as_parquet(ROWS))
+    upload(panel, "Choose a file", "mine.parquet", as_parquet(ROWS))
     click(panel, go)
     assert "has the columns title, review" in words(panel)
     fill(panel, {"Column": "review"})
@@ -42,8 +35,8 @@ def test_a_path_with_a_column_is_the_python_that_is_shown(study, opened, tmp_pat
 def test_a_file_that_is_too_large_or_incomplete_is_never_used(study, opened):
     panel, before = opened(panels.CalibratePanel, study), study.calibration
     fill(panel, {"Text": "Upload a file"})
-    upload(panel, "earlier.txt", b"Some words")
+    upload(panel, "Choose a file", "earlier.txt", b"Some words")
     for data, size, message in [(b"", 10**9, "has 1.0 GB, and the limit is 100 MB"), (b"Some", 8, "on its way: 50%")]:
-        upload(panel, "mine.txt", data, size)
+        upload(panel, "Choose a file", "mine.txt", data, size)
         click(panel, "Use this text")
         assert message in words(panel) and study.calibration is before

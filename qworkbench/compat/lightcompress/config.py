@@ -198,7 +198,7 @@ def _source(section: Section, name: str | None, folder: str, flag: str | None, o
         return flag
     if not is_placeholder(path) and not (download and corpus):
         place = expanded(path) / folder
-        return _custom(place / "samples.json", name) if (place / "samples.json").is_file() else str(place)
+        return _custom(place / "samples.json", name) if (place / "samples.json").is_file() else str(place.absolute())
     if not corpus:
         lacks.append(f"{section.path} has neither a real path nor a name among {', '.join(_CORPORA)}. Give {option}.")
     elif not download:

@@ -17,6 +17,7 @@ from qworkbench.runtime.decoder import cache_argument
 from qworkbench.study import Study
 from qworkbench.text.chats import has_template, templated_ids
 from qworkbench.text.sources import documents, open_corpus
+from qworkbench.text.tokens import chat_ids
 from qworkbench.variant import Variant
 
 Row = dict[str, Any]
@@ -25,7 +26,8 @@ Row = dict[str, Any]
 def check_text(study: Study, measure: Measure) -> None:
     """A text that cannot be read should stop us before the work, and not after it."""
     if measure.kind in ("ppl", "token_acc"):
-        open_corpus(measure.source, for_calibration=False, most=1000)
+        if (corpus := open_corpus(measure.source, for_calibration=False, most=1000)).chats:
+            chat_ids(study._original, corpus, 1)
     else:
         _documents(study, measure)
 

@@ -131,7 +131,7 @@ def _patterns(
     chosen = [structure.blocks[index] for index in blocks if index < depth]
     if name is None:
         return [block.path for block in chosen]
-    return [layer.name for block in chosen for layer in block.layers if matches(name, layer.name)]
+    return [layer.name for block in chosen for layer in block.all_layers if matches(name, layer.name)]
 
 
 def _fitted(recipe: Recipe, reading: Reading, structure: Structure) -> Recipe:
@@ -139,6 +139,8 @@ def _fitted(recipe: Recipe, reading: Reading, structure: Structure) -> Recipe:
     overrides = {p: own for p, own in recipe.overrides.items() if any(matches(p, layer.name) for layer in kept)}
     recipe, changes = replace(recipe, overrides=overrides), dict[Layer, dict[str, Any]]()
     places = {layer: place for block in structure.blocks for place, layer in enumerate(block.layers)}
+    if reading.float_columns and any(layer not in places for layer in kept):
+        reading.special.refuse("owq", "n_outs has no counts for experts. Turn owq off, or ignore the experts.")
     if reading.float_columns and len(reading.float_columns) != (wanted := max(places.values()) + 1):
         names = ", ".join(layer.projection for layer in structure.blocks[0].layers)
         reading.special.refuse("n_outs", f"Give {wanted} counts, for {names}.")

@@ -16,7 +16,6 @@ from qworkbench.compat.lightcompress.samples import calibrate
 from qworkbench.errors import CheckpointError, SettingError, warn
 from qworkbench.files import write_bytes
 from qworkbench.formats.folder import check_destination
-from qworkbench.models.shell import batches
 from qworkbench.models.source import Source
 from qworkbench.pipeline.findings import findings_bytes
 from qworkbench.progress import OnProgress
@@ -54,7 +53,7 @@ class Run:
         started, calibration = time.perf_counter(), None
         if config.samples:
             calibration = calibrate(study, config.samples)
-            config = read_config(self._path, self._flags, study._structure, count_batches(study))
+            config = read_config(self._path, self._flags, study._structure, study._batches)
         variant = study.quantize(config.recipe, name="fake_quant", progress=report)
         seconds, recipe = time.perf_counter() - started, variant.recipe or config.recipe
 
@@ -103,10 +102,6 @@ class Run:
             if (format := SWITCHES[switch][1]) not in (None, "dense"):
                 own = [each for each in self.study.plan(recipe, format=format).conflicts if each not in plan.conflicts]
                 yield from (f"{switch}: {conflict}" for conflict in [*_unheld(recipe, str(format))] or own)
-
-
-def count_batches(study: Study) -> int | None:
-    return len(batches(study.calibration.windows, study.model.device)) if study.calibration else None
 
 
 def check_complete(config: Config) -> None:

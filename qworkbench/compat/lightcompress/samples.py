@@ -10,9 +10,10 @@ from qworkbench.errors import TextError, warn
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.results.calibration import Calibration
 from qworkbench.study import Study
+from qworkbench.text.calibration import make_calibration
 from qworkbench.text.chats import has_template, templated_ids
 from qworkbench.text.sources import documents, open_corpus
-from qworkbench.text.tokens import CHARACTERS_PER_TOKEN, encode
+from qworkbench.text.tokens import CHARACTERS_PER_TOKEN, encode, window_at
 
 # Samples are drawn from the start of a corpus: this much of it, or more if many are wanted.
 POOL_CHARACTERS = 20_000_000
@@ -87,9 +88,7 @@ def _windows_of_joined_text(draw: _Draw) -> Iterator[list[int]]:
         yield from (draw.window(ids) for _ in range(draw.count if len(ids) > draw.length else 1))
         return
     for _ in range(draw.count):
-        start = draw.generator.randint(0, len(text) - stretch)
-        # The first token is dropped, since the cut may have fallen inside a word.
-        yield encode(draw.loaded, text[start : start + stretch])[1 : draw.length + 1]
+        yield window_at(draw.loaded, text, draw.generator.randint(0, len(text) - stretch), draw.length)
 
 
 PREPROCS: dict[str, Callable[[_Draw], Iterable[list[int]]]] = {
@@ -133,8 +132,8 @@ def calibrate(study: Study, samples: Samples) -> Calibration:
             windows += _windows_of_joined_text(replace(draw, count=missing))
         elif way is _starts_of_documents:
             notices.append(f"There is only enough in {name} for {len(windows)} of {samples.count} samples.")
-    warn(notices)
-    with study._lock:
-        plain = study.calibrate(windows)
-        study._calibration = replace(plain, text=name, notices=(*notices, *plain.notices))
-        return study._calibration
+    plain = make_calibration(windows, loaded, study._structure.widest_input, len(windows), None)
+    calibration = replace(plain, text=name, notices=(*notices, *plain.notices))
+    study._adopt(calibration)
+    warn(calibration.notices)
+    return calibration

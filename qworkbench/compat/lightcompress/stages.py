@@ -63,7 +63,7 @@ def weights_only(study: Study, variant: Variant, recipe: Recipe) -> Variant:
 def _block_by_block(study: Study, model: Any) -> Iterator[Layer]:
     """Every layer. A streamed block goes back to disk as soon as its layers have been replaced."""
     for block in study._structure.blocks:
-        yield from (layer for layer in (*block.layers, *block.expert_layers) if not layer.steers)
+        yield from (layer for layer in block.all_layers if not layer.steers)
         if (seat := seat_of(module := model.get_submodule(block.path))) and seat.streamed:
             bring(module, torch.device("cpu"), seat.stored)
         send_to_seat(module)

@@ -8,6 +8,7 @@ from qworkbench.results.microscope import GroupRounding
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import field, row, styled
+from qworkbench.widgets.recipe_form import LEVELS, LEVELS_TIP
 from qworkbench.widgets.views.view import Board, Call, View
 
 
@@ -24,8 +25,7 @@ class PlaygroundPanel(View):
         changed = self._redraw
         self._row = field(widgets.BoundedIntText, "Row", "Which of the layer's outputs", changed)
         self._group = field(widgets.BoundedIntText, "Group", "Which group of that row", changed)
-        kinds = [("Integers" if name == "int" else name.upper(), name) for name in GRIDS]
-        self._grid = field(widgets.Dropdown, "Levels", "The values that a weight may take", changed, options=kinds)
+        self._grid = field(widgets.Dropdown, "Levels", LEVELS_TIP, changed, options=LEVELS)
         self._symmetric = field(
             widgets.Checkbox, "Symmetric", "Otherwise the grid has a zero point", changed, value=True
         )
