@@ -80,8 +80,8 @@ def open_source(
             f"{size(expected.free_bytes)} free.",
             _SMALLER if expected.streamed else "Let it be streamed, or choose another device.",
         )
-    tokenizer = source.tokenizer() if tokenizer is None else tokenizer
     try:
+        tokenizer = source.tokenizer() if tokenizer is None else tokenizer
         with explaining_memory_errors(_SMALLER):
             model = mapped_model(source, skeleton) if arrangement.seats else source.float_model()
     except ModelError as error:

@@ -30,8 +30,6 @@ def as_messages(prompt: str | Sequence[Message]) -> list[Message]:
         )
     if not any(message["content"].strip() for message in messages):
         raise TextError("The prompt is empty.", "Write something for the model to answer.")
-    if any(re.search("[\ud800-\udfff]", message["content"]) for message in messages):
-        raise TextError("The prompt has broken characters, or is not UTF-8.", "Give it in UTF-8.")
     return [dict(message) for message in messages]
 
 
@@ -45,7 +43,7 @@ def templated_ids(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message
             "Check their roles and their order.",
         ) from error
     # The template writes any BOS token itself. Left to it, the tokenizer would add a second.
-    return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+    return _ids(tokenizer, text, add_special_tokens=False)
 
 
 def opening_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -70,4 +68,10 @@ def prompt_ids(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message]) 
     text = ""
     for message in messages:
         text += ("\n" if text and message["role"] != "assistant" else "") + message["content"]
-    return tokenizer(text, verbose=False).input_ids
+    return _ids(tokenizer, text, add_special_tokens=True)
+
+
+def _ids(tokenizer: PreTrainedTokenizerBase, text: str, *, add_special_tokens: bool) -> list[int]:
+    if re.search("[\ud800-\udfff]", text):  # how Python keeps bytes that it could not decode
+        raise TextError("A message has broken characters, or is not UTF-8.", "Give it in UTF-8.")
+    return tokenizer(text, add_special_tokens=add_special_tokens, verbose=False).input_ids

@@ -68,8 +68,8 @@ def _find_header(sample: list[str], name: str, column: str | None) -> tuple[Dial
                 continue
             if not all(_is_name(each) or _is_wanted(each, column) for each in names):
                 continue
-            # A cell such as "text" that comes again further down its column is a value, and no name.
-            again = {a.strip() for row in below if row != header for a, b in zip(header, row, strict=False) if a == b}
+            # A cell such as "text" that comes again in its column is a value, and no name.
+            again = {a.strip() for row in rows if row != header for a, b in zip(header, row, strict=False) if a == b}
             known = any(_is_wanted(each, column) and each not in again for each in names)
             if not known and any(len(_filled(row)) == len(header) for row in rows[:index]):
                 continue
