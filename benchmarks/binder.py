@@ -72,7 +72,7 @@ def lesson(path: Path, environment: Path, folder: Path) -> Iterator[str]:
 
 
 def demo(environment: Path, folder: Path) -> Iterator[str]:
-    """Open it, look at what the build made, quantize anew, and compare. Each row has the peak so far."""
+    """Open it, look at what the build made, quantize anew, compare, and save. Each row has the peak so far."""
     (folder / "workbench.ipynb").write_bytes((ROOT / "binder/demo.ipynb").read_bytes())
     if not (folder / "demo-study").exists():
         (folder / "demo-study").symlink_to(ROOT / "binder/demo-study")
@@ -113,6 +113,18 @@ def demo(environment: Path, folder: Path) -> Iterator[str]:
         screen.field("Message").fill("And at night?")
         screen.field("Message").press("Enter")
         yield from reached("a chat", ".qw-pages:has(.qw-panes .qw-pane:nth-child(3)) button:text('Send'):enabled")
+        screen.click("Diagnose", "Sensitivity")
+        screen.find(".hm image").first.wait_for()
+        screen.click("Measure this layer")
+        screen.find(".qw-busy").first.wait_for()
+        yield from reached("a layer's sensitivity", "button:text('Measure this layer'):enabled")
+        screen.click("Speed", "Time them")
+        screen.find(".qw-busy").first.wait_for()
+        yield from reached("its speed", "button:text('Time them'):enabled")
+        screen.click("Save")
+        screen.field("Overwrite").check()
+        screen.click("Save checkpoint")
+        yield from reached("a checkpoint", ".qw-good:has-text('Saved and checked')")
 
 
 def main() -> None:

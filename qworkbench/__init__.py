@@ -4,6 +4,7 @@ The names in `__all__` are the public interface. So is what the manual describes
 Every other module is internal.
 """
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -33,10 +34,21 @@ _LAZY = {"Study": "study", "load": "variant", "Workbench": "widgets"}
 
 def __getattr__(name: str) -> Any:
     if name == "widgets":
-        return import_module("qworkbench.widgets")
+        return _imported("widgets")
     if name in _LAZY:
-        return getattr(import_module(f"qworkbench.{_LAZY[name]}"), name)
+        return getattr(_imported(_LAZY[name]), name)
     raise AttributeError(f"module 'qworkbench' has no attribute {name!r}")
+
+
+def _imported(name: str) -> Any:
+    """torch and transformers make a million objects that stay. Searching them for garbage meanwhile takes seconds."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return import_module(f"qworkbench.{name}")
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def __dir__() -> list[str]:

@@ -9,7 +9,7 @@ import torch
 
 import qworkbench as qw
 from qworkbench.formats import assembling, shards
-from qworkbench.models import arranging, devices
+from qworkbench.models import arranging, devices, mapped
 from qworkbench.models.mapped import is_mapped, mapped_tensors
 from qworkbench.models.shell import Call, Shell
 from qworkbench.pipeline import memory
@@ -238,3 +238,14 @@ def test_one_file_may_be_larger_than_all_memory(tmp_path):
     tensor = mapped_tensors(tmp_path / "w.safetensors")["w"]
     (tmp_path / "w.safetensors").unlink()
     assert tensor.shape == (count,) and tensor[-1] == 0
+
+
+@pytest.mark.parametrize("at_once", [7, 100])
+def test_a_view_of_a_file_is_copied_whole_and_any_other_tensor_is_kept(at_once, monkeypatch):
+    monkeypatch.setattr(mapped, "READ_AT_ONCE", at_once)
+    tensor = torch.arange(60.0).view(5, 12)
+    (view,) = mapped.spilled([tensor])
+    for given, expected in ((view, tensor), (view.T, tensor.T)):
+        copy = mapped.in_memory(given)
+        assert torch.equal(copy, expected) and not is_mapped(copy)
+    assert mapped.in_memory(tensor) is tensor

@@ -15,7 +15,7 @@ from qworkbench.formats.format import Format, PackedFormat
 from qworkbench.formats.shards import by_layer, read_shard, write_shards
 from qworkbench.models.experts import Split, file_name, is_expert, joined
 from qworkbench.models.loaded import LoadedModel, moved_copy, shared_copy
-from qworkbench.models.mapped import release_pages
+from qworkbench.models.mapped import in_parts, release_pages
 from qworkbench.models.structure import Layer
 from qworkbench.quant.grid import QuantizedWeight
 from qworkbench.runtime.ends import HalfHead, restore_ends, swap
@@ -102,6 +102,12 @@ def expect(same: bool, what: str) -> None:
         )
 
 
+def _same_floats(ours: Tensor, theirs: Tensor) -> bool:
+    return ours.shape == theirs.shape and all(
+        torch.allclose(one, other, rtol=0, atol=0, equal_nan=True) for one, other in in_parts(ours, theirs)
+    )
+
+
 def _holder(bias: nn.Parameter | None) -> nn.Module:
     holder = nn.Module()
     holder.register_parameter("bias", bias)
@@ -116,7 +122,7 @@ def _check_tensors(
     for path in paths:
         tensors = read_shard(path)
         for name in floats.keys() & tensors.keys():
-            expect(torch.allclose(floats[name], tensors[name], 0, 0, equal_nan=True), name)
+            expect(_same_floats(floats[name], tensors[name]), name)
         for name, parts in by_layer(tensors.items()).items():
             if name not in waiting or parts.keys() == {"bias"}:
                 continue

@@ -24,6 +24,7 @@ from qworkbench.models.finite import non_finite_error
 from qworkbench.models.loaded import LoadedModel, moved_copy
 from qworkbench.models.seats import is_streamed
 from qworkbench.results.plan import Saved
+from qworkbench.runtime.ends import hold_ends
 from qworkbench.runtime.packed_linear import bits_per_weight
 from qworkbench.text.tokens import encode
 
@@ -114,6 +115,7 @@ def _check_predictions(loaded: LoadedModel, folder: Path, exact: bool) -> None:
     if not _logits(reloaded.model, ids).isfinite().all():
         raise non_finite_error("The checkpoint", reloaded.model, ids)
     if exact:  # a wrong config shows only in the predictions
+        hold_ends(reloaded.model, model.dtype)
         expected, found = _logits(model, ids), _logits(moved_copy(reloaded.model, device, model.dtype), ids)
         expect(bool((found - expected).norm() <= 0.05 * expected.norm()), "its predictions")
 

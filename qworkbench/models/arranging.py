@@ -12,7 +12,7 @@ from qworkbench.errors import SettingError, choices, some, whole_number
 from qworkbench.models import devices
 from qworkbench.models.devices import Placement, pick_device, place
 from qworkbench.models.loaded import moved_copy, shared_copy
-from qworkbench.models.mapped import is_mapped
+from qworkbench.models.mapped import in_memory, is_mapped
 from qworkbench.models.seats import Seat, bring, send_to_seat, set_seat, spill
 from qworkbench.models.shell import block_paths
 from qworkbench.results.base import size
@@ -70,7 +70,7 @@ class Arrangement:
             waiting.update(block.parameters() if seat.streamed else ())
         for parameter in model.parameters():
             if is_mapped(parameter) and parameter not in waiting:  # an edit to a view of a file would not last
-                parameter.data = parameter.data.clone()
+                parameter.data = in_memory(parameter.data)
         if spilling and self.streamed and self.placement.device.type == "cpu":  # the ends are idle most of the time
             ends = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
             spill(torch.nn.ModuleList(ends), self.placement.dtype)

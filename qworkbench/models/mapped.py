@@ -19,6 +19,7 @@ from torch import Tensor
 from qworkbench.errors import CheckpointError
 
 ALIGNMENT = 64
+READ_AT_ONCE = 2**21  # values
 _DTYPES = {
     **{"BOOL": torch.bool, "U8": torch.uint8, "BF16": torch.bfloat16},
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -92,6 +93,25 @@ def spilled(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def is_mapped(tensor: Tensor) -> bool:
     return tensor.is_cpu and any(0 <= tensor.data_ptr() - start < len(pages) for pages, start in [*_starts.items()])
+
+
+def in_parts(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Matching stretches of tensors of one size. What was read of a file is let go of after each."""
+    for parts in zip(*(tensor.reshape(-1).split(READ_AT_ONCE) for tensor in tensors), strict=True):
+        yield parts
+        release_pages()
+
+
+def in_memory(tensor: Tensor) -> Tensor:
+    """The tensor itself, or if it is a view of a file, a copy. A large one is never in memory twice."""
+    if not is_mapped(tensor):
+        return tensor
+    if tensor.numel() <= READ_AT_ONCE:
+        return tensor.clone()
+    copy = tensor.new_empty(tensor.shape)
+    for target, source in in_parts(copy, tensor):
+        target.copy_(source)
+    return copy
 
 
 def release_pages() -> None:

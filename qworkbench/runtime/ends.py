@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from qworkbench.errors import ModelError
 from qworkbench.models.linear import bias_of, float_layer
+from qworkbench.models.mapped import in_memory
 from qworkbench.quant.grid import QuantizedWeight
 from qworkbench.runtime.packed_linear import PackedLinear
 from qworkbench.runtime.tiles import EXPANDED_AT_ONCE, plus
@@ -42,7 +43,7 @@ class HalfHead(nn.Module):
         self.out_features, self.in_features = W.shape
         self._held = W.dtype
         # As integers, or transformers would take their dtype for the model's.
-        self.register_buffer("bits", W.detach().clone().view(torch.int16))
+        self.register_buffer("bits", in_memory(W.detach()).view(torch.int16))
         self.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
 
     @property

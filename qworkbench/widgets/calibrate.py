@@ -75,8 +75,9 @@ class CalibratePanel(StudyPanel):
         self._show_settings()
         self._run("Reading the text", work, timed=False)
 
-    def _is_done(self) -> bool:
-        return self._study.calibration is not None
+    @staticmethod
+    def _has_result(study: Study) -> bool:
+        return study.calibration is not None
 
     def _refresh(self) -> None:
         calibration = self._study.calibration

@@ -165,8 +165,9 @@ class ChatPanel(StudyPanel):
         replace_children(self._turns, [])
         self._speakers = {}
 
-    def _is_done(self) -> bool:
-        return "chat" in self._study._latest
+    @staticmethod
+    def _has_result(study: Study) -> bool:
+        return "chat" in study._latest
 
     def _refresh(self) -> None:
         self._picker.refresh(self._study)

@@ -63,10 +63,9 @@ class DiagnosePanel(StudyPanel):
             self._pages.children += (view,)
         self._views[kind]._redraw()
 
-    def _is_done(self) -> bool:
-        return bool(
-            {"tokens", "sensitivity", "microscope", "allocation"} & {*self._study._latest} or self._study.arena.votes
-        )
+    @staticmethod
+    def _has_result(study: Study) -> bool:
+        return bool({"tokens", "sensitivity", "microscope", "allocation"} & {*study._latest} or study.arena.votes)
 
     def _refresh(self) -> None:
         for kind, chip in self._chips.items():

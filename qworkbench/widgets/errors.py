@@ -126,8 +126,9 @@ class ErrorsPanel(StudyPanel):
         self._opened = detail
         self._detail.draw(detail and detail.plot(), detail.layer if detail else "")
 
-    def _is_done(self) -> bool:
-        return bool(self._errors)
+    @staticmethod
+    def _has_result(study: Study) -> bool:
+        return bool(study._latest.get("layer_errors"))
 
     def _refresh(self) -> None:
         self._picker.refresh(self._study)

@@ -52,9 +52,14 @@ class Panel(Frame):
         """Draw the study's state. This follows every click, every change and the end of every task."""
         raise NotImplementedError
 
+    @staticmethod
+    def _has_result(study: Study) -> bool:
+        """Whether the study holds what this step makes. The workbench asks before the step has a panel."""
+        return False
+
     def _is_done(self) -> bool:
         """Whether the workbench ticks this step off."""
-        raise NotImplementedError
+        return self._study is not None and self._has_result(self._study)
 
     def _hear(self, change: str) -> None:
         """The study announced a change."""

@@ -100,8 +100,9 @@ class PerplexityPanel(StudyPanel):
     def _on_end(self, task: Task) -> None:
         self._drawn = None  # what is on show was only on the way to a result
 
-    def _is_done(self) -> bool:
-        return "perplexity" in self._study._latest
+    @staticmethod
+    def _has_result(study: Study) -> bool:
+        return "perplexity" in study._latest
 
     def _refresh(self) -> None:
         self._source.refresh()

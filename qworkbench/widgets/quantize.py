@@ -167,8 +167,9 @@ class QuantizePanel(StudyPanel):
             words = f"Paused after {job.blocks_done} of {job.blocks} blocks · about {left} left"
             self._status.say(markup.text(words, "doing") + markup.bar(job.blocks_done / job.blocks))
 
-    def _is_done(self) -> bool:
-        return bool(self._study.variants)
+    @staticmethod
+    def _has_result(study: Study) -> bool:
+        return bool(study.variants)
 
     def _refresh(self) -> None:
         self._form.refresh()

@@ -79,8 +79,9 @@ class SpeedPanel(StudyPanel):
         if task.progress and task.progress.partial:
             self._board.draw(task.progress.partial)
 
-    def _is_done(self) -> bool:
-        return "speed" in self._study._latest
+    @staticmethod
+    def _has_result(study: Study) -> bool:
+        return "speed" in study._latest
 
     def _refresh(self) -> None:
         self._picker.refresh(self._study)

@@ -1,4 +1,4 @@
-"""The guided path: the nine steps, one at a time, over one study."""
+"""The guided path: the nine steps, one at a time, over one study. Each is made when it is first opened."""
 
 from functools import partial
 
@@ -43,20 +43,19 @@ class Workbench(Frame):
     def __init__(self, study: Study | None = None) -> None:
         self._chooser = ModelPanel(study)
         super().__init__(None)
-        self._current = 0
+        self._panels: dict[type[Panel], Panel] = {ModelPanel: self._chooser}
+        self._current = STEPS[0]
         self._limits = describe_limits()
         self._subject = widgets.HTML()
         self._top = Anchor()
-        self._tabs = [
-            button(step._step, step._title, partial(self._turn_to, index), "step") for index, step in enumerate(STEPS)
-        ]
+        self._tabs = {step: button(step._step, step._title, partial(self._turn_to, step), "step") for step in STEPS}
         self._pages = styled(column(self._chooser), "pages")
         self._back = button("Back", "Go to the step before", lambda: self._move(-1))
         self._next = button("Next", "Go to the next step", lambda: self._move(1), "next")
         brand = widgets.HTML(markup.text("qworkbench", "brand"))
         self._fill(
             styled(row(brand, self._subject, self._top), "masthead"),
-            styled(row(*self._tabs), "steps"),
+            styled(row(*self._tabs.values()), "steps"),
             self._pages,
             styled(row(self._back, self._next), "footer"),
         )
@@ -64,50 +63,52 @@ class Workbench(Frame):
         with DRAWING:
             self._chooser._on_change = self._refresh
             self._refresh()
-            self._turn_to(STEPS.index(_first_step(study)))
+            self._turn_to(_first_step(study))
 
     def _move(self, steps: int) -> None:
-        self._turn_to(self._current + steps)
-        self._top.reveal()
+        if 0 <= (index := STEPS.index(self._current) + steps) < len(STEPS):
+            self._turn_to(STEPS[index])
+            self._top.reveal()
 
-    def _turn_to(self, index: int) -> None:
+    def _turn_to(self, step: type[Panel]) -> None:
         with DRAWING:
-            if 0 <= index < len(self._pages.children):
-                self._current = index
-                panel = self._pages.children[index]
-                panel._guarded(panel._on_shown)()
-                self._refresh()
+            if step not in self._panels:
+                panel = self._panels[step] = step(self._study)
+                panel._on_change = self._refresh
+                self._pages.children += (panel,)
+            self._current, panel = step, self._panels[step]
+            panel._guarded(panel._on_shown)()
+            self._refresh()
 
     def _refresh(self) -> None:
         if self._chooser.study is not self._study:
             self._adopt(self._chooser.study)
-        panels = self._pages.children
-        for index, tab in enumerate(self._tabs):
-            tab.disabled = index >= len(panels)
-            set_style(tab, "current", index == self._current)
-            if not tab.disabled:
-                set_style(tab, "done", panels[index]._is_done())
-                set_style(tab, "busy", panels[index]._busy)
-                show(panels[index], index == self._current)
+        for step, tab in self._tabs.items():
+            tab.disabled = self._study is None and step is not ModelPanel
+            set_style(tab, "current", step is self._current)
+            set_style(tab, "done", self._is_done(step))
+            set_style(tab, "busy", step in self._panels and self._panels[step]._busy)
+        for step, panel in self._panels.items():
+            show(panel, step is self._current)
 
-        following = self._current + 1
-        show(self._back, self._current > 0)
-        show(self._next, following < len(STEPS))
-        if following < len(STEPS):
-            self._next.description = f"Next: {STEPS[following]._step}"
-            self._next.disabled = following >= len(panels)
-            set_style(self._next, "primary", panels[self._current]._is_done())
+        following = STEPS[STEPS.index(self._current) + 1 :]
+        show(self._back, self._current is not ModelPanel)
+        show(self._next, following)
+        if following:
+            self._next.description = f"Next: {following[0]._step}"
+            self._next.disabled = self._study is None
+            set_style(self._next, "primary", self._is_done(self._current))
         self._subject.value = self._describe()
+
+    def _is_done(self, step: type[Panel]) -> bool:
+        if step in self._panels:
+            return self._panels[step]._is_done()
+        return self._study is not None and step._has_result(self._study)
 
     def _adopt(self, study: Study | None) -> None:
         """A new model gets new panels, so nothing of the last one lingers."""
-        self._study = study
-        panels = [step(study) for step in STEPS[1:]]
-        for panel in panels:
-            show(panel, False)
-        replace_children(self._pages, [self._chooser, *panels])
-        for panel in panels:
-            panel._on_change = self._refresh
+        self._study, self._panels, self._current = study, {ModelPanel: self._chooser}, ModelPanel
+        replace_children(self._pages, [self._chooser])
 
     def _describe(self) -> str:
         if self._study is None:
@@ -121,6 +122,6 @@ def _first_step(study: Study | None) -> type[Panel]:
     """A study that has results opens on them, and any other on the first thing that it lacks."""
     if study is None:
         return ModelPanel
-    if study._latest.get("layer_errors"):
+    if ErrorsPanel._has_result(study):
         return ErrorsPanel
     return CalibratePanel if study.calibration is None else QuantizePanel

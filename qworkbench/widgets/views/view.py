@@ -118,9 +118,6 @@ class View(StudyPanel):
                 self._adopt(self._latest(change))
                 self._asked = self._wanted()
 
-    def _is_done(self) -> bool:
-        return False
-
     def _refresh(self) -> None:
         if not self._in_sight():
             return
