@@ -96,7 +96,7 @@ def browser(args: argparse.Namespace) -> None:
         print(f"{what}: median {median(times):.2f} s, slowest {max(times):.2f} s", flush=True)
 
     with tempfile.TemporaryDirectory() as name, browser_page() as page:
-        add_cells(Path(name), CHURN)
+        add_cells(Path(name), CHURN.format(variants=10))
         with served(Path(name), app=False, threads=2) as address:
             screen = open_lab(page, address)
             screen.load(MODEL)

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import settings
 
 from qworkbench.cli import main
-from qworkbench.text import wikitext
+from qworkbench.text import calibration, evaluation, tokens, wikitext
+from qworkbench.text.builtin import read_builtin
 from tests.support import WIKITEXT, study_of, unavailable
 from tests.tiny import save_tiny
 
@@ -31,6 +32,24 @@ def no_wikitext(monkeypatch):
 
     monkeypatch.delenv(wikitext.VARIABLE, raising=False)
     monkeypatch.setattr(wikitext, "hf_hub_download", offline)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def builtin_text_tokenized_once():
+    """Most tests read it, and that takes longer than to quantize a tiny model."""
+    known = {}
+
+    def encode(loaded, text):
+        if text not in (read_builtin(True), read_builtin(False)):
+            return tokens.encode(loaded, text)
+        if (key := (loaded.tokenizer.backend_tokenizer.to_str(), text)) not in known:
+            known[key] = tokens.encode(loaded, text)
+        return list(known[key])
+
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (calibration, evaluation):
+            patch.setattr(module, "encode", encode)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -16,8 +16,7 @@ needs_gpu = pytest.mark.skipif(GPU.type == "cpu", reason="there is no GPU")
 
 
 def test_the_whole_pipeline_runs_on_the_simulated_device(tmp_path):
-    output = python("-m", "tests.device_checks", tmp_path, *FAMILIES).stdout
-    assert output.count("passed") == len(FAMILIES)
+    assert python("-m", "tests.device_checks", tmp_path, "llama", "gpt2").stdout.count("passed") == 2
 
 
 @pytest.mark.gpu

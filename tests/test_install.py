@@ -66,11 +66,13 @@ def test_an_installed_package_works_by_itself(origin, repository, tiny_folder, t
         assert done.returncode == 0, done.stderr[-3000:]
         return done
 
+    run("qworkbench", "lessons", "--solutions")
+    assert len([*tmp_path.glob("lessons/*.ipynb")]) == len([*tmp_path.glob("lessons/solutions/*.py")]) == 7
+    if origin == "git":  # pip builds the same wheel from it
+        return
     done = run("qworkbench", "quantize", tiny_folder, "--out", "w4", "--json")
     assert json.loads(done.stdout)["calibration_tokens"] == 32 * 128 and "built-in text" in done.stderr
     assert "application/vnd.jupyter.widget-view+json" in run("python", "-c", RUN_NOTEBOOK).stdout
-    run("qworkbench", "lessons", "--solutions")
-    assert len([*tmp_path.glob("lessons/*.ipynb")]) == len([*tmp_path.glob("lessons/solutions/*.py")]) == 7
 
 
 BARE_HOST = """

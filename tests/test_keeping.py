@@ -162,7 +162,8 @@ def test_a_study_of_version_1_that_only_names_its_original_opens_whole():
     stored = study._latest["perplexity"]
     again = study.perplexity(text=[[*range(2, 14)]])
     assert list(stored) == ["original", "w8a8", "small"] and stored["w8a8"].kl > 0
-    assert [each.kl for each in again.values()] == pytest.approx([each.kl for each in stored.values()], rel=0.02)
+    expected = [each.kl for each in stored.values()]
+    assert [each.kl for each in again.values()] == pytest.approx(expected, rel=0.02, abs=1e-6)  # float32's own noise
 
 
 def test_the_report_stands_alone_and_escapes_what_users_wrote(full, tmp_path):

@@ -110,7 +110,7 @@ def wait_for_block(process, out, block):
     deadline = time.monotonic() + 300
     while not [*out.parent.glob(f"{out.name}.work/*/block-{block}.safetensors")]:
         assert process.poll() is None and time.monotonic() < deadline
-        time.sleep(0.002)
+        time.sleep(0.02)
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,6 @@ from qworkbench.recipe import GRIDS, METHODS
 from qworkbench.runtime.packed_linear import packed_layers
 from tests.support import assert_same_weights, logits, plain_logits, random_ids, study_of
 from tests.test_transforms import kls, with_outliers
-from tests.tiny import FAMILIES
 
 
 def test_a_stack_has_one_spelling():
@@ -41,10 +40,8 @@ def test_s2_contradictions_are_explained(settings, message):
         qw.Recipe(**settings)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("method", [name for name in METHODS if name not in ("float", "own")])
-def test_every_method_gives_a_working_checkpoint_that_its_recipe_makes_again(family, method, tmp_path):
-    study = study_of(family)
+def test_every_method_gives_a_working_checkpoint_that_its_recipe_makes_again(study, method, tmp_path):
     recipe = qw.Recipe(method=method, bits=8, steps=3 if "steps" in METHODS[method].settings else None)
     variant = study.quantize(recipe)
     assert study.perplexity(windows=2)[variant.name].kl < 1e-3

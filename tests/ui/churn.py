@@ -52,12 +52,12 @@ def footprint():
     }
 
 
-def before_and_after(workbench, path):
+def before_and_after(workbench, path, variants):
     """To a file, since Jupyter drops what a cell prints amid so many messages."""
     try:
         churn(workbench, selections=10, variants=2)  # fills the caches, which are bounded
         found = {"before": footprint()}
-        churn(workbench, selections=50, variants=10)
+        churn(workbench, selections=5 * variants, variants=variants)
         found["after"] = footprint()
     except Exception:
         found = {"error": traceback.format_exc()}

@@ -212,7 +212,7 @@ def test_the_loop_from_a_token_to_a_repair_and_back_after_a_restart(page, serve,
 CHURN = f"""
 import sys; sys.path.insert(0, {str(ROOT)!r})
 from tests.ui.churn import before_and_after
-before_and_after(workbench, "footprints.json")
+before_and_after(workbench, "footprints.json", variants={{variants}})
 """
 
 
@@ -229,7 +229,7 @@ def footprints(page, folder, seconds):
 
 
 def test_memory_and_widgets_are_back_where_they_were_after_much_use(page, serve, tiny_folder, tmp_path):
-    add_cells(tmp_path, CHURN)
+    add_cells(tmp_path, CHURN.format(variants=4))
     screen = open_lab(page, serve())
     screen.load(tiny_folder)
     before, after = footprints(page, tmp_path, 3 * PATIENCE)

@@ -1,5 +1,6 @@
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import pytest
@@ -15,6 +16,7 @@ from qworkbench.widgets.worker import Task
 from tests.tiny import tiny_model, tiny_tokenizer
 from tests.ui.driving import (
     HOSTILE,
+    PATIENCE,
     click,
     click_cell,
     control,
@@ -126,6 +128,21 @@ def test_changes_made_in_a_cell_show_in_every_step(study, opened):
         click(workbench, step)
         assert 'role="alert"' not in source(workbench)
         assert "renamed" not in words(workbench).split("The same in Python")[0]
+
+
+def test_a_step_is_ticked_before_it_is_opened_and_opens_while_the_study_is_at_work(quantized, opened):
+    workbench = opened(qw.Workbench, quantized)
+    assert "qw-done" not in control(workbench, "Chat")._dom_classes
+    quantized.chat("Hello", max_new_tokens=2)
+    assert "qw-done" in control(workbench, "Chat")._dom_classes and panels.ChatPanel not in workbench._panels
+
+    def open_every_step():
+        for step in workbench._tabs:
+            click(workbench, step._step, wait=False)
+
+    with ThreadPoolExecutor() as pool, quantized._lock:
+        pool.submit(open_every_step).result(PATIENCE)
+    assert len(workbench._panels) == 9
 
 
 def test_a_removed_variant_is_freed_and_a_closed_workbench_leaves_nothing(study):
