@@ -195,6 +195,15 @@ def _too_deep(name: object) -> TextError:
     return TextError(f"{name} is nested more than {CONFIG_DEPTH} deep, which is the limit.", "Check the file.")
 
 
+def _odd_space_remedy(text: str) -> str:
+    """Text copied from a web page may hold spaces that look plain, but that YAML takes for letters."""
+    found = re.search(r"(?m)(^ *-?|:)[^\S\x00-\x7f]", text)
+    if not found:
+        return ""
+    line = text.count("\n", 0, found.end()) + 1
+    return f"Line {line} has a special space (U+{ord(found[0][-1]):04X}): type a plain one in its place. "
+
+
 def read_yaml(path: Path, keys: Iterable[str] = ()) -> Any:
     """Plain data only. A few nested aliases can stand for billions of values, so each counts as all that it repeats."""
     import yaml
@@ -235,8 +244,7 @@ def read_yaml(path: Path, keys: Iterable[str] = ()) -> Any:
         return respelt(yaml.load(text, Loader), keys, str(path))
     except yaml.MarkedYAMLError as error:
         place = f" (line {error.problem_mark.line + 1})" if error.problem_mark else ""
-        raise TextError(
-            f"{path} is not valid YAML: {error.problem}{place}.", "Indent with spaces, and close every quote."
-        ) from error
+        remedy = _odd_space_remedy(text) + "Indent with spaces, and close every quote."
+        raise TextError(f"{path} is not valid YAML: {error.problem}{place}.", remedy) from error
     except (yaml.YAMLError, RecursionError, ValueError, LookupError, AttributeError) as error:  # `!!bool 7` and such
         raise TextError(f"{path} cannot be read as YAML: {first_line(error)}.", "Check the file.") from error

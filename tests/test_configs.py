@@ -64,6 +64,8 @@ def doubling(first, step, times):
         ("a.yaml", "a: &a [*a]", "inside its own anchor"),
         ("a.yaml", "a: *b", "undefined alias"),
         ("a.yaml", "a: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("a.yaml", "a: 1\nbits:\u00a04\nb: 2", r"Line 2 has a special space \(U\+00A0\)"),
+        ("a.yaml", "a:\n  b: 1\n  \u2003c\n  d: 2", r"Line 3 has a special space \(U\+2003\)"),
         ("a.yaml", "a: !!bool 7", "cannot be read"),
         ("a.yaml", "bits: 4\nBits: 8", "'bits' twice"),
         ("a.yaml", " " * (CONFIG_BYTES + 1), "limit of 4 MB"),
@@ -74,7 +76,7 @@ def doubling(first, step, times):
         ("a.json", '{\n"bits": 4,\n}', "line 3"),
         ("a.json", '{"bits": ', "cut short"),
     ],
-    ids=range(17),
+    ids=range(19),
 )
 def test_what_is_wrong_or_beyond_a_limit_is_refused(read, name, text, message):
     with pytest.raises(TextError, match=message):

@@ -172,6 +172,15 @@ def test_chats_in_every_convention(record):
         assert read("a.csv", as_table([list(record), cells], ";")).chats == (CHAT,)
 
 
+@pytest.mark.parametrize("question", [None, "", " "])
+def test_an_answer_with_no_question_is_kept_and_named(question):
+    whole, half = {"instruction": "Greet me", "output": "Hello"}, {"instruction": question, "output": "Hello"}
+    corpus = read("a.jsonl", as_lines([whole, half, half]))
+    assert corpus.chats[1:] == (CHAT[2:], CHAT[2:])
+    assert ["answers with no question" in notice for notice in corpus.notices] == [True]
+    assert not read("a.jsonl", as_lines([whole, whole])).notices
+
+
 def test_a_column_is_named_after_a_hash(tmp_path):
     rows = [{"text": "not this one", "My Review": text} for text in TEXTS]
     (tmp_path / "a#1.parquet").write_bytes(as_parquet(rows))

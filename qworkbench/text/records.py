@@ -231,7 +231,11 @@ def _item(value: Any, name: str, notify: Callable[[str], None]) -> Item | None:
     if all(map(_is_id, value := value if _is_id(value[0]) else list(map(_listed, value)))):
         return list(value)
     messages = [message for message in map(_message, value) if message]
-    return [each | {"content": whole(each["content"])} for each in messages] if len(messages) == len(value) else None
+    if len(messages) != len(value):
+        return None
+    if {each["role"].lower() for each in messages} - {"system"} == {"assistant"}:
+        notify(f"{name} has answers with no question, which were read as chats in which only the assistant speaks.")
+    return [each | {"content": whole(each["content"])} for each in messages]
 
 
 def _without_padding(ids: Any, mask: Any, name: str) -> Any:

@@ -37,9 +37,14 @@ def model_name(name: str, colour: int) -> str:
     return f'<span class="qw-name {colour_class(colour)}">{escape(name)}</span>'
 
 
+def _sentence(words: str) -> str:
+    """Messages are written for terminals too, so they put a command or a key in backticks."""
+    return re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(words))
+
+
 def notices(messages: Iterable[str], tone: str = "warning") -> str:
     unique = dict.fromkeys(messages)
-    return "".join(f'<div class="qw-message qw-{tone}">{escape(message)}</div>' for message in unique)
+    return "".join(f'<div class="qw-message qw-{tone}">{_sentence(message)}</div>' for message in unique)
 
 
 def error(problem: BaseException) -> str:
@@ -51,7 +56,7 @@ def error(problem: BaseException) -> str:
         remedy = "qworkbench did not expect this. If it happens again, report it with the traceback."
         trace = escape("".join(traceback.format_exception(problem)))
         details = f"<details><summary>Traceback</summary><pre>{trace}</pre></details>"
-    body = f"<strong>{escape(cause)}</strong><div>{escape(remedy)}</div>{details}"
+    body = f"<strong>{_sentence(cause)}</strong><div>{_sentence(remedy)}</div>{details}"
     return f'<div class="qw-message qw-error" role="alert">{body}</div>'
 
 

@@ -2,6 +2,8 @@ import pytest
 
 from qworkbench import widgets as panels
 from qworkbench.compat.lightcompress.config import read_recipe_alone
+from qworkbench.errors import TextError
+from qworkbench.widgets import markup
 from tests.test_lightcompress import SHIPPED
 from tests.ui.driving import HOSTILE, click, fill, python, source, upload, words
 
@@ -50,3 +52,10 @@ def test_an_upload_that_is_too_large_says_so(study, opened):
     panel = opened(panels.QuantizePanel, study)
     upload(panel, "Upload", "weights.yml", b"", 10**8)
     assert "the limit is 4 MB" in words(panel)
+
+
+def test_words_in_backticks_are_shown_as_code():
+    message = "Use `run <config>`, and not a lone `."
+    expected = "Use <code>run &lt;config&gt;</code>, and not a lone `."
+    assert expected in markup.notices([message])
+    assert markup.error(TextError(message, message)).count(expected) == 2
