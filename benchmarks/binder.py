@@ -27,7 +27,6 @@ from tests.ui.conftest import browser_page, served
 from tests.ui.test_browser import Screen, press_shift_enter
 
 MOST_BYTES, MOST_LESSON_SECONDS, MOST_FIRST_PLOT_SECONDS = 1.5e9, 300, 15
-MOST_BYTES_WITH_A_COPY = 1.6e9  # Speed and Save load a variant again, beside all that the demo holds
 LESSONS = {path.name[:2].lstrip("0"): path for path in sorted((ROOT / "notebooks").glob("[0-9]*.ipynb"))}
 LAST_CELL = """
 import json, time
@@ -48,9 +47,9 @@ def peak_bytes(status: str) -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
 
 
-def row(name: str, peak: int, cpu_seconds: float, seconds: float, most: float = MOST_BYTES) -> Iterator[str]:
+def row(name: str, peak: int, cpu_seconds: float, seconds: float) -> Iterator[str]:
     print(f"| {name} | {peak / 1e6:,.0f} | {cpu_seconds:.0f} | {seconds:.0f} |", flush=True)
-    if peak > most:
+    if peak > MOST_BYTES:
         yield f"{name} took {peak / 1e6:,.0f} MB."
 
 
@@ -87,12 +86,12 @@ def demo(environment: Path, folder: Path) -> Iterator[str]:
             each for each in psutil.Process().children(recursive=True) if "ipykernel_launcher" in each.cmdline()
         )
 
-        def reached(name: str, selector: str, most: float = MOST_BYTES) -> Iterator[str]:
+        def reached(name: str, selector: str) -> Iterator[str]:
             nonlocal began, cpu_seconds
             screen.find(selector).first.wait_for()
             seconds, used = time.monotonic() - began, sum(kernel.cpu_times()[:2])
             peak = peak_bytes(Path(f"/proc/{kernel.pid}/status").read_text())
-            yield from row(f"demo: {name}", peak, used - cpu_seconds, seconds, most)
+            yield from row(f"demo: {name}", peak, used - cpu_seconds, seconds)
             if not cpu_seconds and seconds > MOST_FIRST_PLOT_SECONDS:
                 yield f"The first plot came after {seconds:.0f} s."
             page.screenshot(path=folder / f"demo {name}.png")
@@ -121,11 +120,11 @@ def demo(environment: Path, folder: Path) -> Iterator[str]:
         yield from reached("a layer's sensitivity", "button:text('Measure this layer'):enabled")
         screen.click("Speed", "Time them")
         screen.find(".qw-busy").first.wait_for()
-        yield from reached("its speed", "button:text('Time them'):enabled", MOST_BYTES_WITH_A_COPY)
+        yield from reached("its speed", "button:text('Time them'):enabled")
         screen.click("Save")
         screen.field("Overwrite").check()
         screen.click("Save checkpoint")
-        yield from reached("a checkpoint", ".qw-good:has-text('Saved and checked')", MOST_BYTES_WITH_A_COPY)
+        yield from reached("a checkpoint", ".qw-good:has-text('Saved and checked')")
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ from qworkbench.formats.gguf import GGUF_FILE
 from qworkbench.formats.provenance import Provenance
 from qworkbench.formats.reading import read_checkpoint
 from qworkbench.formats.writing import write_checkpoint
+from qworkbench.models.devices import release_memory
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.progress import OnProgress, reporting
 from qworkbench.recipe import Recipe
@@ -128,9 +129,11 @@ class Variant(Shown):
             try:
                 with TemporaryDirectory() as folder:
                     path = write_checkpoint(loaded, self._provenance, Path(folder) / "timed", None, False).path
+                    release_memory()  # the copy that the save checked
                     seconds = read_checkpoint(path, model.device, model.dtype, loaded.trusted)[0].load_seconds
             except QWorkbenchError as error:
                 return [f"{self.name} has no load time. {error.cause}"]
+            release_memory()
             self._loaded = replace(loaded, load_seconds=seconds)
         return []
 

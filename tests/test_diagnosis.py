@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import qworkbench as qw
+from qworkbench.measure import swapping
 from qworkbench.models.bases import Bases
 from qworkbench.models.linear import weight_of
 from qworkbench.models.loaded import shared_copy
@@ -146,6 +147,17 @@ def test_trials_match_whole_passes_and_run_no_block_before_their_own(study):
     )
     assert result.only[LAYER] == pytest.approx(float(kl(study.model, alone, ids).mean()), rel=1e-3)
     assert result.all_but[LAYER] == pytest.approx(float(kl(study.model, without, ids).mean()), rel=1e-3)
+
+
+def test_short_of_memory_the_originals_predictions_are_made_again_and_the_kl_is_the_same(study, monkeypatch):
+    model, structure, windows = study.quantize(RTN).model, study._structure, [range(5, 40), range(50, 70)]
+    trials, found = [{}, {LAYER: study.model.get_submodule(LAYER)}], []
+    for free, kept in ((10**9, 2), (10**5, 0)):
+        monkeypatch.setattr(swapping, "free_memory", lambda device, free=free: free)
+        judge = swapping.Judge(study.model, windows, slice(None))
+        assert len(judge._kept) == kept
+        found.append(list(swapping.run_trials("rtn", model, structure, judge, trials)))
+    assert found[0] == found[1] and min(found[0]) > 0
 
 
 def test_a_stopped_measurement_keeps_what_it_has(study):

@@ -1,7 +1,9 @@
 """What is measured and reported. No test here depends on how long anything takes."""
 
 import csv
+import gc
 import json
+import weakref
 from itertools import count
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import qworkbench as qw
 from qworkbench.compat.all_in_one import COLUMNS
 from qworkbench.compat.low_bit import FLOATS, GRIDS
 from qworkbench.errors import CheckpointError
+from qworkbench.formats import reading
 from qworkbench.measure import speed
 from qworkbench.measure.memory import most_added_by, tensor_bytes
 from tests.support import study_of
@@ -52,6 +55,27 @@ def test_every_variant_gets_every_workload_a_load_time_and_its_own_memory(tiny_f
     assert speeds[packed.name][0].peak_bytes >= tensor_bytes(packed.model)
     timed = [event.done for event in events if event.task == "Timing"]
     assert timed == sorted(timed) and timed[-1] == events[-1].total == 24
+
+
+def test_timing_loads_holds_one_copy_at_a_time(study, monkeypatch):
+    copies, alive, read = [], [], reading.read_packed
+
+    def watched(*arguments):
+        alive.append(sum(copy() is not None for copy in copies))
+        loaded = read(*arguments)
+        vars(loaded.model)["cycle"] = loaded.model  # as a model with held ends has, so only the collector frees it
+        copies.append(weakref.ref(loaded.model))
+        return loaded
+
+    for bits in (3, 4):
+        study.quantize(qw.Recipe(method="rtn", bits=bits))
+    monkeypatch.setattr(reading, "read_packed", watched)
+    gc.disable()
+    try:
+        study.speed(pairs="4-2", **QUICK)
+    finally:
+        gc.enable()
+    assert alive == [0, 0, 0, 0]
 
 
 def test_a_variant_that_cannot_be_saved_is_timed_without_its_load(study, monkeypatch):

@@ -107,16 +107,17 @@ def _check_predictions(loaded: LoadedModel, folder: Path, exact: bool) -> None:
     on_disk = sum(path.stat().st_size for path in folder.iterdir())
     streamed = is_streamed(model)
     device = model.device if streamed or 2 * on_disk < free_memory(model.device) else torch.device("cpu")
-    reloaded, _ = read_checkpoint(folder, device, loaded.stored_dtype, loaded.trusted, streamed or None)
-    tokens = encode(loaded, PROBE_TEXT)
-    expect(encode(reloaded, PROBE_TEXT) == tokens, "its tokenizer")
+    checkpoint, _ = read_checkpoint(folder, device, loaded.stored_dtype, loaded.trusted, streamed or None)
+    reloaded, tokens = checkpoint.model, encode(loaded, PROBE_TEXT)
+    expect(encode(checkpoint, PROBE_TEXT) == tokens, "its tokenizer")
+    del checkpoint  # a tokenizer takes tens of megabytes, which the forward passes can use
 
     ids = torch.tensor([tokens[: loaded.window_length(16)]])
-    if not _logits(reloaded.model, ids).isfinite().all():
-        raise non_finite_error("The checkpoint", reloaded.model, ids)
+    if not _logits(reloaded, ids).isfinite().all():
+        raise non_finite_error("The checkpoint", reloaded, ids)
     if exact:  # a wrong config shows only in the predictions
-        hold_ends(reloaded.model, model.dtype)
-        expected, found = _logits(model, ids), _logits(moved_copy(reloaded.model, device, model.dtype), ids)
+        hold_ends(reloaded, model.dtype)
+        expected, found = _logits(model, ids), _logits(moved_copy(reloaded, device, model.dtype), ids)
         expect(bool((found - expected).norm() <= 0.05 * expected.norm()), "its predictions")
 
 

@@ -12,26 +12,38 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from qworkbench.measure.perplexity import log_probabilities
+from qworkbench.models.devices import free_memory
 from qworkbench.models.finite import non_finite_error
+from qworkbench.models.loaded import vocabulary_of
 from qworkbench.models.shell import Shell
 from qworkbench.models.structure import Structure
 
 Trial = Mapping[str, nn.Module]  # by layer name, what stands in for each. They lie in one block
+MOST_OF_FREE_MEMORY = 0.05
 
 
 class Judge:
-    """The original's predictions at `places` in each of some windows."""
+    """The original's predictions at `places` in each of some windows.
+
+    They take a whole vocabulary for each token. Where memory is short, the head makes them again for each trial.
+    """
 
     @torch.no_grad()
     def __init__(self, original: PreTrainedModel, windows: Sequence[Sequence[int]], places: slice) -> None:
         self.original, self._places = original, places
         self.windows = [torch.tensor([window]) for window in windows]
-        shell = Shell(original)
-        self._expected = [list(log_probabilities(shell, shell.final_stream(ids)[0, places])) for ids in self.windows]
+        self._shell = Shell(original)
+        self._streams = [self._shell.final_stream(ids)[0, places] for ids in self.windows]
+        needed = sum(map(len, self._streams)) * vocabulary_of(original) * torch.float32.itemsize
+        fits = needed <= MOST_OF_FREE_MEMORY * free_memory(original.device)
+        self._kept = [list(each) for each in self._predictions()] if fits else []
+
+    def _predictions(self) -> list[Iterator[Tensor]]:
+        return [log_probabilities(self._shell, stream) for stream in self._streams]
 
     def kl(self, shell: Shell, final_streams: Sequence[Tensor]) -> float:
         total, tokens = 0.0, 0
-        for stream, expected in zip(final_streams, self._expected, strict=True):
+        for stream, expected in zip(final_streams, self._kept or self._predictions(), strict=True):
             for log_q, log_p in zip(log_probabilities(shell, stream[0, self._places]), expected, strict=True):
                 if log_q.isnan().any():
                     return float("nan")

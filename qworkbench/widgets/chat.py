@@ -37,6 +37,7 @@ class ChatPanel(StudyPanel):
         "Every model gets the same message, settings and seed. "
         "The first token where a variant leaves the original is marked."
     )
+    _converses = True
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)

@@ -12,13 +12,14 @@ from typing import Any
 import ipywidgets as widgets
 
 from qworkbench.errors import Cancelled, QWorkbenchWarning, SettingError
+from qworkbench.progress import OnProgress
 from qworkbench.recipe import Recipe
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import descendants, show, styled
 from qworkbench.widgets.frame import DRAWING, Frame
 from qworkbench.widgets.picker import VariantPicker
-from qworkbench.widgets.sizing import fit_defaults
+from qworkbench.widgets.sizing import fit_defaults, make_room
 from qworkbench.widgets.status import Status
 from qworkbench.widgets.worker import WORKER, Task, Work
 
@@ -33,6 +34,7 @@ class Panel(Frame):
     _title: str
     _lead: str
     _follows_views = False  # a slider announces many results a second, and most panels show none of them
+    _converses = False  # whether its work goes on from what the models have cached
 
     def __init__(self, study: Study | None) -> None:
         if study is not None and not isinstance(study, Study):
@@ -128,7 +130,11 @@ class Panel(Frame):
                     self._status.follow(task, stoppable=stoppable, timed=timed)
                     self._on_progress(task)
 
-        task = Task(label, work, update, self._guarded(self._end))
+        def with_room(progress: OnProgress) -> Iterator[None] | None:
+            make_room(None if self._converses else self._study)
+            return work(progress)
+
+        task = Task(label, with_room, update, self._guarded(self._end))
         if not self._tasks:
             self._status.follow(task, stoppable=stoppable, timed=timed)
         self._tasks.append(task)

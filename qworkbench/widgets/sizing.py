@@ -10,6 +10,7 @@ import torch
 from qworkbench.models.devices import release_memory
 from qworkbench.models.limits import Limits, container_limits
 from qworkbench.results.base import size
+from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import descendants
 
@@ -43,9 +44,15 @@ def fit_defaults(panel: widgets.Widget, step: str) -> None:
                 control.value = value
 
 
-def make_room() -> None:
-    """Where memory is short, a task should not start on top of what the last one left behind."""
+def make_room(study: Study | None) -> None:
+    """Where memory is short, a task should not start on top of what the last one left behind.
+
+    The study's models let go of their caches too, so their next turn in a chat reads the conversation again.
+    """
     if is_short_of_memory():
+        if study is not None:
+            for loaded in (study._original, *(variant._loaded for variant in study.variants.values())):
+                loaded.kept.clear()
         release_memory()
 
 

@@ -17,7 +17,6 @@ from typing import cast
 
 from qworkbench.errors import Cancelled, SettingError
 from qworkbench.progress import OnProgress, Progress
-from qworkbench.widgets.sizing import make_room
 
 Work = Callable[[OnProgress], Iterator[None] | None]
 
@@ -84,7 +83,6 @@ class Task:
     def _walk(self, work: Work) -> Iterator[None]:
         self.started = True
         self._on_update(self)
-        make_room()
         yield from work(self._report) or ()
 
     def _report(self, event: Progress) -> None:

@@ -15,7 +15,7 @@ from qworkbench.widgets.diagnose import VIEWS
 from qworkbench.widgets.workbench import STEPS
 from qworkbench.widgets.worker import BLOCKING, is_blocking
 from tests.support import study_of
-from tests.ui.driving import click, control, figures, python, settle, words
+from tests.ui.driving import click, control, figures, fill, python, settle, words
 
 
 @pytest.fixture
@@ -86,6 +86,20 @@ def test_a_small_container_traces_short_windows_and_measures_on_the_same(contain
     click(panel, "Measure this layer")
     result = study._latest["sensitivity"]
     assert (result.protocol.seq_len, len(result.only)) == (48, 1)
+
+
+@pytest.mark.parametrize("small", [False, True])
+def test_a_small_container_keeps_a_chats_caches_only_until_other_work_starts(container, opened, study, small):
+    container({"memory.max": 2**31 if small else "max"})
+    models = study._original, study.quantize(qw.Recipe(method="rtn"))._loaded
+    chat, decoders = opened(qw.widgets.ChatPanel, study), []
+    for message in ("Hello", "And then?"):
+        fill(chat, {"Message": message, "Longest reply": 3})
+        click(chat, "Send")
+        decoders.append([loaded.kept[0].decoder for loaded in models])
+    assert decoders[0] == decoders[1]
+    click(opened(qw.widgets.PerplexityPanel, study), "Quick run")
+    assert [len(loaded.kept) for loaded in models] == [0 if small else 1] * 2
 
 
 def test_in_the_blocking_mode_a_click_does_its_own_work(study, opened, monkeypatch):
