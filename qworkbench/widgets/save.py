@@ -97,10 +97,10 @@ class SavePanel(StudyPanel):
 
     def _refresh(self) -> None:
         variants = self._study.variants
-        chosen = self._offered_for if self._variant.value not in variants else None
+        has_choice, last = self._variant.value in variants, self._offered_for
         offer(self._variant, [(name, name) for name in variants])
-        if chosen is not None and chosen in variants.values():  # it was renamed, and is still the one to save
-            self._variant.value = chosen.name
+        if variants and not has_choice:  # the last one, if it was only renamed, or else the newest
+            self._variant.value = last.name if last is not None and last in variants.values() else [*variants][-1]
         variant = variants.get(self._variant.value)
         show(self._form, variant)
         show(self._python, variant or self._kept)

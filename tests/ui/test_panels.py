@@ -448,7 +448,9 @@ def test_a_saved_variant_can_be_added_again(quantized, opened, tmp_path):
 
 def test_the_variant_to_save_stays_chosen_through_a_rename_and_says_what_it_is(quantized, opened):
     quantized.quantize(qw.Recipe(method="quarot+float"), name="rotated")
+    quantized.quantize(qw.Recipe(method="rtn"), name="newest")
     panel = opened(panels.SavePanel, quantized)
+    assert control(panel, "Variant").value == "newest"
     fill(panel, {"Variant": "rotated"})
     quantized.rename("rotated", "turned")
     assert control(panel, "Variant").value == "turned" and "Transformed only" in words(panel)
