@@ -9,7 +9,8 @@ from qworkbench.errors import SettingError
 from qworkbench.formats import GGUF, GPTQ
 from qworkbench.formats.format import Format
 from qworkbench.formats.gguf.blocks import FOR_INTEGERS, TYPES
-from qworkbench.formats.runtimes import JOINED, RUNTIMES, VLLM_GPTQ_BITS, Target
+from qworkbench.formats.runtimes import RUNTIMES, Target
+from qworkbench.formats.vllm import JOINED, VLLM_GPTQ_BITS
 from qworkbench.models.structure import Layer, Structure
 from qworkbench.pipeline.resolve import kept_layers, settings_of
 from qworkbench.recipe import GRIDS, Recipe, covered, matches
