@@ -11,6 +11,8 @@ endif
 
 # The other tools that `make interop` checks against. To use one that you have, name it: make interop LLAMA_CPP=...
 export LLAMA_CPP ?= build/interop/llama/bin
+export OLLAMA ?= build/interop/ollama/bin/ollama
+export VLLM_PYTHON ?= build/interop/vllm/bin/python
 export GPTQMODEL_PYTHON ?= build/interop/gptqmodel/bin/python
 export LLMCOMPRESSOR_PYTHON ?= build/interop/llmcompressor/bin/python
 
@@ -27,14 +29,26 @@ quick: lint
 	$(PYTEST) -m "not slow"
 
 # The first line checks stock transformers, and the second the other tools.
-interop: install $(LLAMA_CPP) $(GPTQMODEL_PYTHON) $(LLMCOMPRESSOR_PYTHON)
+interop: install $(LLAMA_CPP) $(OLLAMA) $(VLLM_PYTHON) $(GPTQMODEL_PYTHON) $(LLMCOMPRESSOR_PYTHON)
 	$(PYTEST) tests/test_formats.py tests/test_layouts.py tests/test_gguf.py -k transformers
 	$(BIN)/pytest tests/interop/check_*.py
 
 build/interop/llama/bin:
 	micromamba create --yes --prefix $(abspath build/interop/llama) --override-channels --channel conda-forge 'llama.cpp=9222=cpu*'
 
+build/interop/ollama/bin/ollama:
+	micromamba create --yes --prefix $(abspath build/interop/ollama) --override-channels --channel conda-forge 'ollama=0.24.0=cpu*'
+
 # Each has an environment of its own, since their requirements clash. A failed installation is not left behind.
+# Only vLLM's loaders are run, on a CPU, so it goes without its own torch and the packages of its GPU kernels.
+VLLM_WITHOUT := torch|PyNv|flashinfer|tilelang|nvidia|nvtx|fastsafe|instant|quack|tokenspeed|humming|apache-tvm
+build/interop/vllm/bin/python:
+	$(PYTHON) -m venv build/interop/vllm
+	$@ -m pip install torch==2.13.0 && $@ -m pip install --no-deps vllm==0.35.0 \
+		&& $@ -c 'from importlib.metadata import requires; print(*requires("vllm"), sep="\n")' \
+		| grep -vE 'extra ==|^($(VLLM_WITHOUT))' > build/interop/vllm/requirements.txt \
+		&& $@ -m pip install torch==2.13.0 --requirement build/interop/vllm/requirements.txt || (rm $@; false)
+
 # GPTQModel asks for a later torch than it needs, so its requirements go in by name.
 build/interop/gptqmodel/bin/python:
 	$(PYTHON) -m venv build/interop/gptqmodel
