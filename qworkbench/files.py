@@ -23,13 +23,10 @@ CONFIG_DEPTH = 32
 YAML_VALUES = 100_000
 
 # UTF-32's little-endian mark starts with UTF-16's, so it has to be tried first.
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-]
+_MARKS = {(codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32", (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16"}
+# What text was saved in before Unicode. With DOS's and the old Mac's too, short texts get taken for those.
+CODE_PAGES = [*(f"cp{page}" for page in (*range(1250, 1259), 874, 932, 949)), "gb18030", "big5", "euc-jp", "koi8-r"]
+CLOSE_SECOND = 0.8  # an encoding that is this likely, beside the likeliest, leaves the choice open
 
 
 def expanded(path: str | PathLike[str]) -> Path:
@@ -95,31 +92,45 @@ def decode(data: bytes, name: str) -> tuple[str, tuple[str, ...]]:
 
 
 def decoded(stream: IO[bytes], name: str, notify: Callable[[str], None]) -> Iterator[str]:
-    """`decode`, a piece at a time. Without a mark, the first byte that is not ASCII settles the encoding."""
-    data = stream.read(CHUNK)
-    marked = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
-    decoder, settled = codecs.getincrementaldecoder(marked or "utf-8")(), marked is not None
-    line_ends, line = io.IncrementalNewlineDecoder(None, translate=True), 1
+    """`decode`, a piece at a time. The first piece that is not ASCII settles the encoding."""
+    decoder, line_ends, line = None, io.IncrementalNewlineDecoder(None, translate=True), 1
     while True:
+        data = stream.read(CHUNK)
+        if decoder is None and not data.isascii():
+            data += stream.read(CHUNK)
+            decoder = codecs.getincrementaldecoder(_encoding(data, name, notify))()
         try:
-            text = line_ends.decode(decoder.decode(data, final=not data), final=not data)
+            text = line_ends.decode(decoder.decode(data, not data) if decoder else data.decode(), not data)
         except UnicodeDecodeError as error:
-            before = error.object[: error.start]
-            if settled or not before.isascii():
-                line += before.count(b"\n")
-                raise TextError(
-                    f"{name} is not text in one encoding: it breaks off, or changes, at line {line}.",
-                    "Save it as UTF-8.",
-                ) from error
-            notify(f"{name} is not UTF-8, so it was read as Windows-1252. Save it as UTF-8 if that is wrong.")
-            data, decoder, settled = error.object, codecs.getincrementaldecoder("windows-1252")(), True
-            continue
+            line += error.object.count(b"\n", 0, error.start)
+            cause = f"{name} is not text in one encoding: it breaks off, or changes, at line {line}."
+            raise TextError(cause, "Save it as UTF-8.") from error
         if "\0" in text:
             raise TextError(f"{name} is not text, or is UTF-16 with no byte-order mark.", "Save it as UTF-8.")
         yield text
         if not data:
             return
-        settled, line, data = settled or not text.isascii(), line + text.count("\n"), stream.read(CHUNK)
+        line += text.count("\n")
+
+
+def _encoding(data: bytes, name: str, notify: Callable[[str], None]) -> str:
+    if marked := next((encoding for marks, encoding in _MARKS.items() if data.startswith(marks)), None):
+        return marked
+    # Text that starts as UTF-8 is UTF-8, but a few letters of Chinese or Korean may pass for it by chance.
+    if not re.match(r"[\0-\x7f]*+[^\0-\x7f\ufeff]{0,3}[\udc80-\udcff]", data.decode(errors="surrogateescape")):
+        return "utf-8-sig"
+    import chardet
+
+    sample = b"\n".join(line for line in data.splitlines() if not line.isascii())
+    best, *others = chardet.detect_all(sample, ignore_threshold=True, include_encodings=CODE_PAGES)
+    likely = [
+        str(each["encoding"]) for each in (best, *others) if each["confidence"] >= CLOSE_SECOND * best["confidence"]
+    ]
+    if not best["encoding"] or len({sample.decode(each, "replace") for each in likely}) > 1:
+        reason = f"it may as well be {' as '.join(likely[:2])}" if best["encoding"] else "no other encoding fits it"
+        raise TextError(f"{name} is not UTF-8, and {reason}.", "Save it as UTF-8.")
+    notify(f"{name} is not UTF-8, and was read as {best['encoding']}. Save it as UTF-8 if that is wrong.")
+    return best["encoding"]
 
 
 def json_decoder(name: str) -> json.JSONDecoder:

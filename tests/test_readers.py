@@ -8,6 +8,7 @@ import io
 import itertools
 import json
 import lzma
+import sys
 from unittest import mock
 
 import datasets
@@ -20,7 +21,7 @@ from pyarrow import parquet
 
 from qworkbench import files
 from qworkbench.errors import TextError
-from qworkbench.text import readers, records, sources
+from qworkbench.text import readers, records, sources, tables
 from qworkbench.text.sources import TextFile, documents, open_corpus
 
 TEXTS = ["The café opened, at last; it was late.", 'She said "good" coffee\nand “left”.', "=1+1, or so\tthey say"]
@@ -86,6 +87,51 @@ def test_every_format_in_every_encoding_and_compression(name, saved):
     for suffix, pack in PACKED.items():
         corpus = read(name + suffix, pack(SAVED[saved](FILES[name])))
         assert corpus.text == CLEAN and bool(corpus.notices) == (saved == "windows-1252")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("windows-1251", "Привет, мир"),
+        ("koi8-r", "Привет, мир"),
+        ("gbk", "你好，世界"),  # noqa: RUF001
+        ("gbk", "通过这本书我们学到了很多东西。"),  # its first letter is valid UTF-8
+        ("big5", "昨天晚上我們在城裡散步了很久。"),
+        ("euc-kr", "안녕하세요, 세계"),
+        ("shift_jis", "こんにちは、世界"),
+        ("windows-1250", "Včera večer jsme se dlouho procházeli městem."),
+        ("windows-1252", "It costs £5."),
+        ("windows-1252", "café"),
+    ],
+)
+def test_text_in_an_older_encoding_is_read_as_it_was_written(encoding, text):
+    assert read("a.txt", text.encode(encoding)).text == text
+    assert read("a.csv", as_table([["id", "text"], [1, text]], ";").encode(encoding)).text == text
+    late = "Plain English comes first.\n" * 20_000 + text
+    assert read("a.txt", late.encode(encoding)).text == late
+
+
+def test_utf8_needs_no_detector(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "chardet", None)
+    (tmp_path / "config.json").write_text('{"name": "Привет"}', encoding="utf-8")
+    assert files.read_json(tmp_path / "config.json") == {"name": "Привет"}
+
+
+@pytest.mark.parametrize("columns", [["id", "text"], ["text", "id"], ["id", "text", "score"]], ids="-".join)
+def test_stray_quotes_in_a_tsv_do_not_join_its_rows(columns, monkeypatch):
+    texts = ["Plain", '"Hello, he began', "and went on", 'and ended."', "Last"]
+    rows = [columns, *([text if column == "text" else "1" for column in columns] for text in texts)]
+    table = "".join("\t".join(row) + "\n" for row in rows)
+    assert read("a.tsv", table).text == "\n\n".join(texts)
+    monkeypatch.setattr(tables, "SAMPLE_CHARACTERS", table.index("Plain") + 1)
+    with pytest.raises(TextError, match=r"quote on line 3 .* may join several lines"):
+        read("a.tsv", table)
+
+
+def test_a_quoted_tsv_keeps_its_cells_of_several_lines():
+    for texts in (["def f():\n\treturn 1", "Plain"], ["One\nTwo\tthree", 'A 5" disk']):
+        assert read("a.tsv", as_table([["id", "text"], *enumerate(texts)], "\t")).text == "\n\n".join(texts)
+    assert read("a.tsv", 'text\n"Hello" he said\nBye\n').text == '"Hello" he said\n\nBye'
 
 
 @pytest.mark.parametrize("separator", ",;\t|")
@@ -237,7 +283,27 @@ def test_a_folder_with_splits_never_calibrates_on_the_test_split(tmp_path):
         (tmp_path / f"{name}-00000-of-00001.jsonl").write_text(json.dumps({"text": name}))
     assert [open_corpus(tmp_path, part).text for part in (True, False)] == ["train", "test"]
     (tmp_path / "notes.txt").write_text("Mine")
-    assert "notes.txt is of no split, so train and test are both read" in open_corpus(tmp_path, True).notices[0]
+    assert [open_corpus(tmp_path, part).text for part in (True, False)] == ["Mine\n\ntrain", "test"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "are_splits"),
+    [
+        ("train.jsonl", "eval.jsonl", True),
+        ("alpaca_training.jsonl", "holdout.jsonl", True),
+        ("ptb.train.txt", "ptb.test.txt", True),
+        ("train/a.txt", "test/b.txt", True),
+        ("validation-00000-9f3a.jsonl", "test-00000-c07b.jsonl", True),
+        ("dev-guide.md", "test-plan.md", False),
+        ("a-train-timetable.txt", "blood-test.txt", False),
+    ],
+)
+def test_splits_are_told_from_documents_whose_names_hold_the_same_words(tmp_path, first, second, are_splits):
+    for name, text in {first: "First", second: "Second"}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(json.dumps(text) if name.endswith(".jsonl") else text)
+    expected = ["First", "Second"] if are_splits else ["First\n\nSecond"] * 2
+    assert [open_corpus(tmp_path, part).text for part in (True, False)] == expected
 
 
 def test_a_value_that_looks_like_a_columns_name_is_no_header():
@@ -306,6 +372,8 @@ def test_an_endless_stream_is_read_only_as_far_as_needed(study):
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.txt", "One\ncafé\n".encode() + "café".encode("windows-1252") + b"!", "changes, at line 3"),
         ("a.txt", "One".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
+        ("a.txt", "Perché è così".encode("windows-1252"), "may as well be Windows-1251 as Windows-1252"),
+        ("a.txt", "Привет, мир".encode()[:-1], "breaks off"),
         ("a.pkl", b"\x80\x04N.", "not read"),
     ],
     ids=itertools.count(),

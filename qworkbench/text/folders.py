@@ -10,8 +10,9 @@ from qworkbench.files import CONFIG_BYTES, is_bare_name, read_json
 from qworkbench.text.readers import PLAIN, SUFFIXES, format_of
 
 MOST_FILES = 1_000_000
-_VALIDATION = ("validation", "valid", "val", "dev")
-_SPLIT = re.compile(rf"(?<![a-z])(train|test|{'|'.join(_VALIDATION)})(?![a-z])")
+_TRAIN, _TEST = ("train", "training"), ("test", "testing", "heldout", "holdout")
+_VALIDATION = ("validation", "valid", "val", "dev", "eval", "evaluation")
+_SPLIT = re.compile(rf"(?<![a-z])({'|'.join(_TRAIN + _TEST + _VALIDATION)})(?![a-z])")
 _ABOUT_THE_DATA = re.compile(r"(readme|license|dataset_infos?)\..*")
 
 
@@ -23,7 +24,7 @@ def split_in(name: object) -> str | None:
 
 def choose_split(splits: Collection[str], for_calibration: bool, name: str) -> str:
     """Calibration never takes a test split, nor a measure a training one, unless there is no other."""
-    for wanted in ("train", *_VALIDATION) if for_calibration else ("test", *_VALIDATION):
+    for wanted in (_TRAIN if for_calibration else _TEST) + _VALIDATION:
         if found := [split for split in splits if split_in(split) == wanted]:
             return min(found, key=len)
     if len(splits) == 1:
@@ -50,14 +51,15 @@ def files_in(folder: Path, for_calibration: bool, notify: Callable[[str], None])
         paths = data or paths
     if not paths:
         raise TextError(f"{folder} has no files of text.", "Give a folder of .txt, .md, JSON, CSV or parquet files.")
-    splits = {path: split_in(path.relative_to(folder)) or "" for path in paths}
-    if all(splits.values()) and len(named := sorted(set(splits.values()))) > 1:
-        split = choose_split(named, for_calibration, folder.name)
-        return [path for path in paths if splits[path] == split], split
-    if {"train", "test"} <= {*splits.values()}:
-        strays = some([path.name for path in paths if not splits[path]])
-        notify(f"In {folder.name}, {strays} is of no split, so train and test are both read. Give one by itself.")
-    return paths, None
+    splits = {path: split_in(path.relative_to(folder)) for path in paths}
+    named = {str(path.relative_to(folder)).lower() for path in paths if splits[path]}
+    # The names of splits differ in little else, which sets train.txt and test.txt apart from test-plan.md.
+    alike = len({re.sub(r"(?<=@)[\d./\\].*|\d.*|\.\w+$", "", _SPLIT.sub("@", name)) for name in named}) == 1
+    trains = any(splits[path] in _TRAIN and format_of(path.name) not in PLAIN for path in paths)
+    if len(found := {split for split in splits.values() if split}) < 2 or not (alike or trains):
+        return paths, None
+    split = choose_split(sorted(found), for_calibration, folder.name)
+    return [path for path in paths if splits[path] == split or (for_calibration and not splits[path])], split
 
 
 def saved_as(path: Path) -> str:
