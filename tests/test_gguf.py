@@ -186,7 +186,8 @@ def rewritten(file, path, keys=None, tensors=None):
     writer = gguf.GGUFWriter(path, (keys or {}).get("general.architecture", "llama"))
     for key, value in (metadata | (keys or {})).items():
         if key != "general.architecture" and value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
     own = {name: (entry.read().numpy(), gguf.GGMLQuantizationType(entry.type)) for name, entry in entries.items()}
     for name, tensor in (own | (tensors or {})).items():
         if tensor is not None:

@@ -9,13 +9,15 @@ import pytest
 import torch
 
 import qworkbench as qw
-from qworkbench.formats.gguf import vocabulary
-from tests.interop.tools import SIZES, execute, found
+from qworkbench.formats.gguf import header, vocabulary
+from qworkbench.formats.gguf.fitting import SENTENCES
+from qworkbench.formats.gguf.generation import FILL_IN_KEYS, STOPS_BY_NAME
+from tests.interop.tools import SIZES, SMOL, execute, found
 from tests.support import WIKITEXT, study_of
-from tests.test_gguf import LLAMA3, TEXT, sentencepiece
-from tests.tiny import tiny_model, tiny_tokenizer
+from tests.test_gguf import LLAMA3, TEXT, rewritten, sentencepiece
+from tests.test_gguf_settings import CHAT, SAMPLED, keys_of, llama_tokenizer, saved_with, with_tokens
+from tests.tiny import TEMPLATE, tiny_model, tiny_tokenizer
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 THREADS = os.environ.get("OMP_NUM_THREADS", "2")
 
 
@@ -37,8 +39,15 @@ def smol(tmp_path_factory):
     return variant, variant.save(tmp_path_factory.mktemp("smol") / "out").path / "model.gguf"
 
 
-def their_ids(file, text):
-    return json.loads(llama("llama-tokenize", file, "-f", text, "--ids", "--no-escape", "--log-disable").stdout)
+def their_ids(file, text, *options):
+    return json.loads(
+        llama("llama-tokenize", file, "-f", text, "--ids", "--no-escape", "--log-disable", *options).stdout
+    )
+
+
+def cut(file, text, *options):
+    (sample := file.with_name("sample.txt")).write_bytes(text.encode())
+    return their_ids(file, sample, *options)
 
 
 @torch.no_grad()
@@ -114,6 +123,70 @@ def test_it_cuts_text_by_each_rule_as_we_do(rule, text, tmp_path):
         .save(tmp_path / "out")
         .path
     )
-    sample = TEXT + text.read_text(encoding="utf-8")
-    (tmp_path / "sample.txt").write_text(sample, encoding="utf-8")
-    assert their_ids(folder / "model.gguf", tmp_path / "sample.txt") == tokenizer.encode(sample)
+    sample = TEXT + "".join(SENTENCES) + text.read_text(encoding="utf-8")
+    assert cut(folder / "model.gguf", sample) == tokenizer.encode(sample)
+
+
+@pytest.mark.parametrize("name", [*vocabulary.RULES, *vocabulary.CASED_RULES, *vocabulary.ALIASES])
+def test_we_read_each_name_of_a_rule_as_it_does(name, smol, tmp_path):
+    """With a real vocabulary and one more word, which no merges lead to."""
+    tokens = header.read_header(smol[1])[0]["tokenizer.ggml.tokens"]
+    keys = {"tokenizer.ggml.pre": name, "tokenizer.ggml.add_bos_token": None}
+    keys |= {"tokenizer.ggml.tokens": [*tokens[:16], "Ġzzzebra", *tokens[17:]]}
+    keys["tokenizer.ggml.token_type"] = [vocabulary.CONTROL] * 16 + [vocabulary.NORMAL] * (len(tokens) - 16)
+    file = rewritten(smol[1], tmp_path / "x.gguf", keys)
+    cased = vocabulary.ALIASES.get(name, name) in vocabulary.CASED_RULES  # it follows those only in ASCII
+    sample = "A zzzebra. JavaScript's 'S " + "".join(s for s in SENTENCES if s.isascii() or not cased)
+    assert cut(file, sample) == vocabulary.tokenizer_from(header.read_header(file)[0]).encode(sample)
+    file.unlink()
+
+
+@pytest.mark.parametrize("legacy", [True, False])
+@pytest.mark.parametrize(
+    "template", [TEMPLATE, TEMPLATE.removeprefix("{{ bos_token }}"), "<s> " + TEMPLATE], ids=range(3)
+)
+def test_it_cuts_sentencepiece_chats_as_the_source_does_unless_a_notice_says_not(legacy, template, tmp_path):
+    tokenizer = llama_tokenizer(template, legacy=legacy)
+    saved = saved_with(tmp_path, tokenizer)
+    text = tokenizer.apply_chat_template(CHAT, chat_template=keys_of(saved)["tokenizer.chat_template"], tokenize=False)
+    alike = cut(saved.path / "model.gguf", text, "--no-bos") == tokenizer.apply_chat_template(CHAT)["input_ids"]
+    assert alike == (not any("cuts chats" in notice for notice in saved.notices)) and (alike or legacy)
+    lead = " " * any("begin a plain prompt with a space" in notice for notice in saved.notices)
+    assert cut(saved.path / "model.gguf", lead + "the city") == tokenizer.encode("the city")
+
+
+def started(file):
+    """Its log. It writes for a while, since it may exit before the last lines are out."""
+    return llama("llama-completion", file, "-p", "a", "-n", 100, "--ignore-eos", "-no-cnv", "-t", 1, "-v").stderr
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [*STOPS_BY_NAME, "<a>", "<b>", "<c>", "<d>", "<e>"],
+        [*(names[-1] for names in FILL_IN_KEYS.values()), "<a>", "<b>"],
+    ],
+    ids=["spare keys", "filling in"],
+)
+def test_it_stops_at_every_stop_token(names, tmp_path):
+    stops = [*range(400, 400 + len(names))]
+    log = started(saved_with(tmp_path, with_tokens(*names), eos_token_id=stops).path / "model.gguf")
+    assert {int(stop) for stop in re.findall(r"EOG token += (\d+)", log)} == {1, *stops}
+
+
+def test_it_stops_at_a_real_vocabularys_other_tokens(smol, tmp_path):
+    model = tiny_model(vocab_size=len(smol[0].tokenizer))
+    model.generation_config.eos_token_id = [0, 3, 4, 5]
+    saved = (
+        qw.Study(model, tokenizer=smol[0].tokenizer)
+        .quantize(qw.Recipe(method="rtn", grid="q8_0"))
+        .save(tmp_path / "out")
+    )
+    assert {*re.findall(r"EOG token += (\d+)", started(saved.path / "model.gguf"))} == {*"02345"}
+
+
+def test_it_samples_as_the_model_says(tmp_path):
+    log = started(saved_with(tmp_path, **SAMPLED).path / "model.gguf")
+    settings = ("temp = 0.500", "top_k = 7", "top_p = 0.750", "min_p = 0.125", "repeat_penalty = 1.250")
+    assert all(setting in log for setting in (*settings, "repeat_last_n = 128"))
+    assert re.search(r"sampler chain: .*penalties.*temp.*top-k.*top-p.*min-p", log)

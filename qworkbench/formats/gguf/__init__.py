@@ -4,8 +4,8 @@ import torch
 
 from qworkbench.errors import some
 from qworkbench.formats.cargo import Cargo
-from qworkbench.formats.format import Format, own_usage, unscattered
-from qworkbench.formats.gguf.architectures import architecture_conflicts, lost_on_transformers
+from qworkbench.formats.format import Format, unscattered
+from qworkbench.formats.gguf.architectures import architecture_conflicts
 from qworkbench.formats.gguf.blocks import TYPES, block_bytes, block_grid
 from qworkbench.formats.gguf.vocabulary import tokenizer_conflicts
 from qworkbench.models.structure import Layer
@@ -20,6 +20,7 @@ class Gguf(Format):
     kind = "packed"
     bits = (4, 5, 8)
     grids = ("int", *TYPES)
+    readers = ("gguf",)
 
     def conflicts(self, cargo: Cargo) -> list[str]:
         conflicts = [*super().conflicts(cargo), *unscattered(self.name, cargo), *architecture_conflicts(cargo.config)]
@@ -43,17 +44,6 @@ class Gguf(Format):
         if grid is None:
             return scheme.stored_bits(layer.outputs, layer.inputs, 16) // 8
         return block_bytes(grid, layer.outputs, layer.inputs)
-
-    def usage(self, folder: str, cargo: Cargo | None = None) -> str:
-        command = f"# In llama.cpp: llama-cli -m {f'{folder}/{GGUF_FILE}'!r}\n"
-        if cargo is not None and lost_on_transformers(cargo.config):
-            return command + own_usage(folder)
-        return command + (
-            "# Or expanded to floats, after: pip install transformers gguf\n"
-            "from transformers import AutoModelForCausalLM, AutoTokenizer\n\n"
-            f"model = AutoModelForCausalLM.from_pretrained({folder!r}, gguf_file={GGUF_FILE!r})\n"
-            f"tokenizer = AutoTokenizer.from_pretrained({folder!r}, gguf_file={GGUF_FILE!r})"
-        )
 
 
 GGUF = Gguf()

@@ -68,19 +68,6 @@ def architecture_conflicts(config: PreTrainedConfig) -> list[str]:
     return [f"gguf is not written for a model with {' and '.join(odd)}. Use another format."] if odd else []
 
 
-def lost_on_transformers(config: PreTrainedConfig) -> list[str]:
-    """transformers reads GGUF too, but takes its own defaults for these."""
-    family, rope = config.model_type, getattr(config, "rope_parameters", None) or {}
-    lost = {
-        "rope scaling": rope.get("rope_type", "default") != "default",
-        "biases": family == "llama" and (config.attention_bias or config.mlp_bias),
-        "head size": family == "qwen3" and config.head_dim != 128,
-        "context length": family == "gpt2" and config.n_positions != 1024,
-        "MLP width": family == "gpt2" and config.n_inner not in (None, 4 * config.hidden_size),
-    }
-    return [words for words, differs in lost.items() if differs]
-
-
 def tensor_name(name: str) -> str:
     """From one such as "model.layers.3.mlp.up_proj.weight" to "blk.3.ffn_up.weight"."""
     module, _, part = name.rpartition(".")

@@ -1,6 +1,5 @@
 """Find a GGUF file and open it. Its blocks become packed layers, on the same kernels as any others."""
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,13 +10,14 @@ from typing import Any
 import torch
 from huggingface_hub import list_repo_files
 from torch import Tensor
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from qworkbench.errors import CheckpointError, QWorkbenchError, first_line, some, warn
 from qworkbench.files import expanded
 from qworkbench.formats.assembling import Overflow, assembled, packable_layers, packed_module, placed
 from qworkbench.formats.gguf import blocks
 from qworkbench.formats.gguf.architectures import KEYS, ROPE_FACTORS, config_from, row_order, tensor_name
+from qworkbench.formats.gguf.generation import generation_from
 from qworkbench.formats.gguf.header import Entry, read_header
 from qworkbench.formats.gguf.vocabulary import tokenizer_from
 from qworkbench.formats.shards import needed_file
@@ -26,7 +26,6 @@ from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.source import Source, in_library
 from qworkbench.quant.grid import QuantizedWeight
 
-GENERATION_KEY = "qworkbench.generation_config"
 _GRIDS = {number: grid for grid, (number, _) in blocks.TYPES.items()}
 _DTYPES = {number: dtype for dtype, (number, _) in blocks.FLOAT_TYPES.items()}
 
@@ -72,7 +71,7 @@ def read_gguf(source: Source, name: str, wishes: Wishes) -> LoadedModel:
         tokenizer = tokenizer_from(metadata)
         if len(metadata["tokenizer.ggml.tokens"]) > model.config.vocab_size:
             raise ValueError("it has more tokens than embeddings")
-        model.generation_config = _generation(metadata)
+        model.generation_config = generation_from(metadata)
     except (QWorkbenchError, MemoryError):
         raise
     except Exception as error:  # the values come from the file, and tokenizers raises plain Exceptions
@@ -148,10 +147,3 @@ def _model(
 
 def _expanded(tensor: QuantizedWeight | Tensor) -> Tensor:
     return tensor.dequantize() if isinstance(tensor, QuantizedWeight) else tensor
-
-
-def _generation(metadata: Mapping[str, Any]) -> GenerationConfig:
-    if GENERATION_KEY in metadata:
-        return GenerationConfig.from_dict(json.loads(metadata[GENERATION_KEY]))
-    bos, *stops = (metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("bos", "eos", "eot", "eom"))
-    return GenerationConfig(bos_token_id=bos, eos_token_id=[stop for stop in stops if stop is not None] or None)

@@ -8,28 +8,61 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from qworkbench.errors import warn
+from qworkbench.errors import CheckpointError
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
-SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator", "mask": "mask"}  # sic
 SPACE = "▁"  # SentencePiece's
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-RULES = {"gpt-2": None, "smollm": None, "qwen2": _WORDS % r"\p{N}", "llama-bpe": _WORDS % r"\p{N}{1,3}"}
-ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "smaug-bpe": "llama-bpe", "deepseek-r1-qwen": "qwen2"}
+TEMPLATE_KEY = "tokenizer.chat_template"
+# The whole of a tokenizer.json, for a tokenizer that the other keys do not describe. llama.cpp does not read it.
+WHOLE_KEY = "tokenizer.huggingface.json"
+
+_ENDINGS, _SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_WORDS = _ENDINGS + r"|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
+_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED, _SIGNS = f"{_LEAD}(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)", r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
+# A rule cuts text into words, inside which tokens merge. Each of its patterns cuts what the one before has left.
+RULES = {
+    "gpt-2": (_GPT2,),
+    "smollm": (r"\p{N}", _GPT2),
+    "qwen2": (_WORDS % r"\p{N}",),
+    "llama-bpe": (_WORDS % r"\p{N}{1,3}",),
+    "falcon": (r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}"),
+    "deepseek-coder": (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}"),
+}
+# These are read and not written, since llama.cpp follows them only as far as ASCII's capitals.
+CASED_RULES = {
+    "tekken": (rf"{_CASED}|\p{{N}}|{_SIGNS}|{_SPACES}",),
+    "gpt-4o": (rf"{_CASED}{_ENDINGS}?|\p{{N}}{{1,3}}|{_SIGNS}|{_SPACES}",),
+}
+_LIKE_LLAMA3 = ("llama3", "llama-v3", "falcon3", "falcon-h1", "midm-2.0", "lfm2")
+ALIASES = {
+    **dict.fromkeys(("phi-2", "mpt", "olmo", "jais", "gigachat", "mellum", "a.x-4.0", "trillion"), "gpt-2"),
+    **dict.fromkeys(("starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"), "smollm"),
+    **dict.fromkeys(("deepseek-r1-qwen", "stablelm2", "megrez", "hunyuan"), "qwen2"),
+    **dict.fromkeys((*_LIKE_LLAMA3, "dbrx", "smaug-bpe", "chatglm-bpe"), "llama-bpe"),
+    "llama4": "gpt-4o",
+}
+# Under these names, a word that is a token is taken whole, even if no merges lead to it; and BOS is the default.
+WHOLE_WORDS = ("llama-bpe", *_LIKE_LLAMA3, "tekken")
 # The rules are told apart by where they cut this.
-PROBE = "It'S 12345 o'clock,  7 isn't 3.14!\n\n\tCamelCase(x_1) +=  été 你好/\r\n  end  "
+PROBE = (
+    "It'S 12345 o'clock,  7 isn't 3.14!\n\n\tCamelCase(x_1) +=  été 你好/\r\n"
+    "ПриветМир नमस्ते 한국어 مرحبا ｆｕｌｌ² 🙂  end  "
+)
 
 
 def tokenizer_conflicts(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> list[str]:
     if _rule(tokenizer) is None:
-        known = "the tokenizers of GPT-2, SmolLM, Qwen2, Llama 2 and Llama 3"
+        known = "the tokenizers of GPT-2, SmolLM, Qwen2, Falcon, DeepSeek Coder, Llama 2 and Llama 3"
         return [f"gguf is written for {known}, and this one cuts text in another way. Use another format."]
     if len(tokenizer) > getattr(config, "vocab_size", len(tokenizer)):
         return ["The tokenizer has more tokens than the model has embeddings, which gguf refuses. Use another format."]
     return []
 
 
-def describe_tokenizer(tokenizer: PreTrainedTokenizerBase, rows: int, stops: list[int]) -> dict[str, Any]:
+def describe_tokenizer(tokenizer: PreTrainedTokenizerBase, rows: int) -> dict[str, Any]:
     """`rows` are those of the embeddings. Each has to have a token, so the spare ones get a placeholder."""
     rule, added = _rule(tokenizer), tokenizer.added_tokens_decoder
     by_id = {index: token for token, index in tokenizer.get_vocab().items()}
@@ -50,31 +83,45 @@ def describe_tokenizer(tokenizer: PreTrainedTokenizerBase, rows: int, stops: lis
         keys |= {"model": "llama", "pre": "default", "scores": [scores.get(token, -1e9) for token in tokens]}
         keys["add_space_prefix"] = tokenizer.tokenize("a")[0].startswith(SPACE)
     else:
+        model = tokenizer.backend_tokenizer.model
+        words = (token for index, token in by_id.items() if index not in added)
+        if rule == "llama-bpe" and not model.ignore_merges and any(len(model.tokenize(word)) > 1 for word in words):
+            rule = "dbrx"  # the same cuts, but no word is taken whole
         keys |= {"model": "gpt2", "pre": rule, "merges": [" ".join(pair) for pair in merges]}
 
     ids = {theirs: getattr(tokenizer, f"{ours}_token_id") for ours, theirs in SPECIAL.items()}
-    ids["eos"] = next(iter(stops), None) if ids["eos"] is None else ids["eos"]
-    ids |= zip(("eot", "eom"), (stop for stop in stops if stop != ids["eos"]), strict=False)
     keys |= {f"{name}_token_id": index for name, index in ids.items() if index is not None}
     framed, bare = (tokenizer.encode("a", add_special_tokens=special) for special in (True, False))
     keys |= {"add_bos_token": framed[0] != bare[0], "add_eos_token": framed[-1] != bare[-1]}
-    template = tokenizer.chat_template
-    template = template.get("default") if isinstance(template, Mapping) else template
-    described = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    return described | ({"tokenizer.chat_template": template} if template else {})
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _template_keys(tokenizer.chat_template)
 
 
 def tokenizer_from(metadata: Mapping[str, Any]) -> PreTrainedTokenizerBase:
     keys = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    special = {
+        f"{ours}_token": keys["tokens"][keys[key]]
+        for ours, theirs in SPECIAL.items()
+        if (key := f"{theirs}_token_id") in keys
+    }
+    backend = Tokenizer.from_str(metadata[WHOLE_KEY]) if WHOLE_KEY in metadata else backend_from(metadata)
+    if max(backend.get_vocab().values()) >= len(keys["tokens"]):
+        raise ValueError("its tokenizer has more tokens than it lists")
+    named = {name: metadata[f"{TEMPLATE_KEY}.{name}"] for name in metadata.get(f"{TEMPLATE_KEY}s", ())}
+    default = metadata.get(TEMPLATE_KEY)
+    template = ({"default": default} if default else {}) | named if named else default
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **special)
+
+
+def backend_from(metadata: Mapping[str, Any]) -> Tokenizer:
+    """The tokenizer that llama.cpp's keys describe."""
+    keys = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     tokens, pieces = keys["tokens"], keys["model"] == "llama"
     types = keys.get("token_type") or [NORMAL] * len(tokens)
     vocabulary = {token: index for index, token in enumerate(tokens) if token != f"[PAD{index}]"}
-    special = {
-        f"{ours}_token": tokens[keys[key]] for ours, theirs in SPECIAL.items() if (key := f"{theirs}_token_id") in keys
-    }
     if keys["model"] not in ("gpt2", "llama"):
         raise ValueError(f"its tokenizer is of the kind {keys['model']!r}, which is not read")
-    backend = _pieces(vocabulary, keys, special.get("unk_token")) if pieces else _byte_level(vocabulary, keys)
+    unknown = tokens[keys["unknown_token_id"]] if "unknown_token_id" in keys else None
+    backend = _pieces(vocabulary, keys, unknown) if pieces else _byte_level(vocabulary, keys)
     backend.add_tokens(
         [
             AddedToken(token, special=kind != USER_DEFINED, normalized=False)
@@ -82,15 +129,19 @@ def tokenizer_from(metadata: Mapping[str, Any]) -> PreTrainedTokenizerBase:
             if kind in (UNKNOWN, CONTROL, USER_DEFINED) and token in vocabulary
         ]
     )
-    adds_bos = keys.get("add_bos_token", pieces or ALIASES.get(keys.get("pre", ""), keys.get("pre")) == "llama-bpe")
+    adds_bos = keys.get("add_bos_token", pieces or keys.get("pre") in WHOLE_WORDS)
     before, after = ([end] if adds else [] for end, adds in (("bos", adds_bos), ("eos", keys.get("add_eos_token"))))
-    if before or after:
-        marks = [
-            {"id": end, "ids": [keys[f"{end}_token_id"]], "tokens": [special[f"{end}_token"]]} for end in before + after
-        ]
+    if ids := {end: keys[f"{end}_token_id"] for end in before + after}:
+        marks = [{"id": end, "ids": [index], "tokens": [tokens[index]]} for end, index in ids.items()]
         backend.post_processor = processors.TemplateProcessing(single=[*before, "$A", *after], special_tokens=marks)
-    template = metadata.get("tokenizer.chat_template")
-    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **special)
+    return backend
+
+
+def _template_keys(templates: Any) -> dict[str, Any]:
+    named = dict(templates) if isinstance(templates, Mapping) else {"default": templates}
+    keys = {TEMPLATE_KEY: default} if (default := named.pop("default", None)) else {}
+    keys |= {f"{TEMPLATE_KEY}.{name}": template for name, template in named.items()}
+    return keys | ({f"{TEMPLATE_KEY}s": [*named]} if named else {})
 
 
 def _rule(tokenizer: PreTrainedTokenizerBase) -> str | None:
@@ -98,32 +149,38 @@ def _rule(tokenizer: PreTrainedTokenizerBase) -> str | None:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None or not isinstance(backend.model, models.BPE):
         return None
+    normalized = backend.normalizer.normalize_str(PROBE) if backend.normalizer else PROBE
     if backend.model.byte_fallback:
-        return "pieces"
-    if backend.pre_tokenizer is None or (backend.normalizer and backend.normalizer.normalize_str(PROBE) != PROBE):
+        return "pieces" if normalized.replace(SPACE, " ").removeprefix(" ") == PROBE else None
+    if backend.pre_tokenizer is None or normalized != PROBE:
         return None
     cuts = backend.pre_tokenizer.pre_tokenize_str(PROBE)
     return next((name for name in RULES if _splitter(name).pre_tokenize_str(PROBE) == cuts), None)
 
 
 def _splitter(rule: str) -> Any:
-    pattern = RULES[rule]
-    first: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] if rule == "smollm" else []
-    first += [pre_tokenizers.Split(Regex(pattern), "isolated")] if pattern else []
-    return pre_tokenizers.Sequence([*first, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)])
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in (RULES | CASED_RULES)[rule]]
+    return pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
 
 
 def _byte_level(vocabulary: dict[str, int], keys: Mapping[str, Any]) -> Tokenizer:
-    named = keys.get("pre", "default")
-    if (rule := ALIASES.get(named, named)) not in RULES:
-        warn([f"The splitting rule {named!r} is not known here, so GPT-2's is used. Some text may be cut wrongly."])
-        rule = "gpt-2"
+    named = keys.get("pre") or "default"
+    if named == "default":
+        raise CheckpointError(
+            "The GGUF file does not say by which rule its tokenizer splits text, and a guess would give wrong tokens.",
+            "Load the model's original instead, or name the rule with `gguf-new-metadata --pre-tokenizer`.",
+        )
+    if (rule := ALIASES.get(named, named)) not in RULES | CASED_RULES:
+        raise CheckpointError(
+            f"The GGUF file's tokenizer splits text by the rule {named!r}, which is not known here.",
+            "Load the model's original instead, from its safetensors files.",
+        )
     merges = [tuple(merge.split(" ")) for merge in keys["merges"]]
     if not all(len(pair) == 2 and {*pair, "".join(pair)} <= vocabulary.keys() for pair in merges):
         raise ValueError("one of its merges is not among its tokens")
-    backend = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=rule == "llama-bpe"))
+    backend = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=named in WHOLE_WORDS))
     backend.pre_tokenizer, backend.decoder = _splitter(rule), decoders.ByteLevel()
-    if rule == "qwen2":
+    if named in ("qwen2", "deepseek-r1-qwen"):  # Qwen's own tokenizer does so, though llama.cpp does not
         backend.normalizer = normalizers.NFC()
     return backend
 

@@ -1,6 +1,7 @@
 """Write a GGUF file one tensor at a time, and read each back."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,12 @@ from transformers import PreTrainedModel
 from qworkbench.formats.cargo import stored_layers
 from qworkbench.formats.gguf import GGUF_FILE, blocks
 from qworkbench.formats.gguf.architectures import ROPE_FACTORS, describe, rope_factors, row_order, tensor_name
+from qworkbench.formats.gguf.fitting import fitted_tokenizer
+from qworkbench.formats.gguf.generation import SAMPLING, describe_generation
 from qworkbench.formats.gguf.header import read_header
-from qworkbench.formats.gguf.reading import GENERATION_KEY, read_tensor
-from qworkbench.formats.gguf.vocabulary import describe_tokenizer
+from qworkbench.formats.gguf.modelfile import write_modelfile
+from qworkbench.formats.gguf.reading import read_tensor
+from qworkbench.formats.gguf.source import describe_source
 from qworkbench.formats.tensors import expect, float_part, float_tensors, same_weights
 from qworkbench.models.linear import is_conv1d, weight_of
 from qworkbench.models.loaded import LoadedModel, shared_copy
@@ -38,7 +42,6 @@ from qworkbench.runtime.packed_linear import PackedLinear, packed_layers
 from qworkbench.runtime.tiles import EXPANDED_AT_ONCE
 
 END_GRID = "q8_0"
-SAMPLING_KEYS = {"temperature": ("temp", "float32"), "top_p": ("top_p", "float32"), "top_k": ("top_k", "int32")}
 
 
 def float_ends(model: PreTrainedModel, recipe: Recipe | None) -> list[str]:
@@ -75,10 +78,20 @@ def with_packed_ends(loaded: LoadedModel, recipe: Recipe | None) -> LoadedModel:
     return replace(loaded, model=model)
 
 
-def write_gguf(loaded: LoadedModel, folder: Path) -> None:
+def write_gguf(loaded: LoadedModel, folder: Path) -> list[str]:
+    """Write the file and Ollama's Modelfile. Returns a notice for each thing of the model's that they cannot carry."""
+    keys, notices = fitted_tokenizer(loaded.tokenizer, loaded.vocabulary)
+    generation, left_out = describe_generation(loaded, keys)
+    keys |= generation | describe_source(loaded)
+    write_gguf_weights(loaded, folder / GGUF_FILE, keys)
+    return [*notices, *left_out, *write_modelfile(loaded, keys, folder)]
+
+
+def write_gguf_weights(loaded: LoadedModel, path: Path, keys: Mapping[str, Any] | None = None) -> None:
+    """The file, with the model's shape and tensors, and whatever other `keys` are given."""
     from gguf import GGMLQuantizationType, GGUFWriter
 
-    config, path, tensors = loaded.model.config, folder / GGUF_FILE, _tensors(loaded)
+    config, tensors = loaded.model.config, _tensors(loaded)
     writer, weights_by_type = GGUFWriter(path, config.model_type), Counter[int]()
     shape: tuple[int, ...]
     for name, tensor in tensors.items():
@@ -89,7 +102,8 @@ def write_gguf(loaded: LoadedModel, folder: Path) -> None:
             (number, as_a_file), size, shape = blocks.FLOAT_TYPES[tensor.dtype], tensor.nbytes, tuple(tensor.shape)
         writer.add_tensor_info(name, shape, np.dtype(np.float32), size, GGMLQuantizationType(number))
         weights_by_type[as_a_file] += int(np.prod(shape)) if name.startswith("blk.") else 0
-    _add_metadata(writer, loaded, weights_by_type.most_common(1)[0][0])
+    general = {"name": loaded.name, "file_type": weights_by_type.most_common(1)[0][0], "quantization_version": 2}
+    _add_keys(writer, {f"general.{key}": value for key, value in general.items()} | describe(config) | dict(keys or {}))
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -127,16 +141,8 @@ def _tensors(loaded: LoadedModel) -> dict[str, PackedLinear | Tensor]:
     return tensors
 
 
-def _add_metadata(writer: Any, loaded: LoadedModel, file_type: int) -> None:
-    model, generation = loaded.model, loaded.model.generation_config
-    stops = generation.eos_token_id
-    stops = [] if stops is None else [stops] if isinstance(stops, int) else list(stops)
-    keys = {"general.name": loaded.name, "general.file_type": file_type, "general.quantization_version": 2}
-    keys |= describe(model.config) | describe_tokenizer(loaded.tokenizer, loaded.vocabulary, stops)
-    keys[GENERATION_KEY] = generation.to_json_string()
+def _add_keys(writer: Any, keys: Mapping[str, Any]) -> None:
     adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
     for key, value in keys.items():
-        adders.get(type(value), writer.add_array)(key, value)
-    for setting, (key, kind) in SAMPLING_KEYS.items():
-        if generation.do_sample and (value := getattr(generation, setting)) is not None:
-            getattr(writer, f"add_{kind}")(f"general.sampling.{key}", value)
+        signed = key.startswith(SAMPLING) and type(value) is int
+        (writer.add_int32 if signed else adders.get(type(value), writer.add_array))(key, value)
