@@ -15,9 +15,9 @@ FORMATS = {format.name: format for format in (COMPRESSED_TENSORS, GPTQ, AWQ, GGU
 
 
 def find_format(name: str) -> Format:
-    if not isinstance(name, str) or name not in FORMATS:
+    if not isinstance(name, str) or name.lower() not in FORMATS:
         raise SettingError(f"There is no format {name!r}.", choices(name, FORMATS))
-    return FORMATS[name]
+    return FORMATS[name.lower()]
 
 
 def default_format(cargo: Cargo) -> Format:

@@ -30,7 +30,7 @@ class Awq(PackedFormat):
     summary = "AutoAWQ's GEMM layout: 4-bit integers, alike in every layer"
     bits = (BITS,)
     grids = ("int",)
-    install = " gptqmodel"
+    readers = ("gptqmodel",)
     joins_layers = True
     markers = ("qweight",)
 
@@ -60,7 +60,7 @@ class Awq(PackedFormat):
             "group_size": next(iter(cargo.layers.values())).group_size or -1,
             "zero_point": True,  # they are always stored; a symmetric grid's are all 8
             "version": "gemm",
-            "modules_to_not_convert": list(cargo.floats),
+            "modules_to_not_convert": [*cargo.floats, *cargo.carried],
             # GPTQModel passes over that list, and would leave those layers without their weights.
             **({"dynamic": rules} if (rules := float_rules(cargo)) else {}),
         }

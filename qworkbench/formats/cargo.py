@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
@@ -12,7 +13,7 @@ from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure import Layer
 from qworkbench.quant.activations import Rounding
 from qworkbench.recipe import Scheme
-from qworkbench.runtime.ends import HalfHead, Lookup, name_of
+from qworkbench.runtime.ends import HalfHead, Lookup, is_tied, name_of
 from qworkbench.runtime.packed_linear import PackedLinear, packed_layers
 from qworkbench.runtime.simulation import PREFIX, prepare_attention, prepare_input, route_attention
 
@@ -25,6 +26,7 @@ class Cargo:
 
     roundings: by layer name, how its input is rounded.
     extras: in words, whatever else happens as the model runs, such as the rounding of its KV cache.
+    tied: whether the head is the embeddings. carried: the layers of the source that the model has no use for.
     """
 
     config: PreTrainedConfig
@@ -33,6 +35,10 @@ class Cargo:
     floats: Sequence[str] = ()
     roundings: Mapping[str, Rounding] = field(default_factory=dict)
     extras: Sequence[str] = ()
+    architecture: type[PreTrainedModel] = PreTrainedModel
+    dtype: torch.dtype = torch.float32
+    tied: bool = False
+    carried: Sequence[str] = ()
 
     @property
     def simulations(self) -> list[str]:
@@ -57,6 +63,14 @@ def cargo_of(loaded: LoadedModel) -> Cargo:
         float_layers(model),
         {name: each.rounding for name, each in inputs.items() if each.rounding},
         [words for words, present in extras.items() if present],
+        type(model),
+        loaded.stored_dtype,
+        is_tied(model),
+        [
+            name.removesuffix(".weight")
+            for name, W in loaded.unused.items()
+            if name.endswith(".weight") and W.dim() == 2
+        ],
     )
 
 

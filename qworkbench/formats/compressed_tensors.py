@@ -6,6 +6,7 @@ sign and a size, where our codes count up from the lowest level.
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import regex  # type: ignore[import-untyped]  # unlike `re`, it can give up on an endless pattern
@@ -24,24 +25,6 @@ from qworkbench.quant.levels import TABLES
 from qworkbench.quant.packing import pack, unpack, words_for
 from qworkbench.recipe import Scheme
 
-# The families whose packed checkpoints the tests load with stock transformers. Some others fail there.
-READ_BY_TRANSFORMERS = (
-    "llama",
-    "mistral",
-    "mixtral",
-    "qwen2",
-    "qwen3",
-    "qwen3_moe",
-    "gemma2",
-    "phi3",
-    "gpt_neox",
-    "opt",
-)
-PACKED_EMBEDDINGS = "transformers stops with an error at packed embeddings, which a tied head has too."
-MISREAD_EXPERTS = (
-    "transformers reads packed experts rightly only for Mixtral and Qwen3-MoE, with all of them packed, on one "
-    "symmetric integer grid for the whole model, and no rounded activations. Else it fails, or gives wrong weights."
-)
 BLOCK_SETTINGS = {
     "nvfp4": {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn", "zp_dtype": "torch.float8_e4m3fn"},
     "mxfp4": {"scale_dtype": "torch.uint8", "zp_dtype": "torch.uint8"},
@@ -49,21 +32,11 @@ BLOCK_SETTINGS = {
 PATTERN_SECONDS = 1.0
 
 
-def misreads_experts(cargo: Cargo) -> bool:
-    """transformers expands all of a block's experts together, with the settings of whichever group it finds first."""
-    if not any(is_expert(layer.name) for layer in cargo.layers):
-        return False
-    scheme, *others = {*cargo.layers.values()}
-    plain = scheme.grid == "int" and scheme.symmetric and not others and not cargo.roundings
-    whole = not any(map(is_expert, cargo.floats)) and not any(layer.end for layer in cargo.layers)
-    return not (plain and whole and cargo.config.model_type in READ_BY_TRANSFORMERS)
-
-
 class CompressedTensors(PackedFormat):
     name = "compressed-tensors"
     summary = "Integers of any widths, FP8, NVFP4 or MXFP4, and 8-bit activations"
     grids = ("int", "fp8", "nvfp4", "mxfp4")
-    install = " compressed-tensors"
+    readers = ("compressed-tensors",)
     markers = ("weight_packed", "weight_scale")
 
     def conflicts(self, cargo: Cargo) -> list[str]:
@@ -81,15 +54,6 @@ class CompressedTensors(PackedFormat):
             return [*cargo.extras]
         return ["activations other than symmetric int8 or fp8, with a scale for each token or layer", *cargo.extras]
 
-    def cautions(self, cargo: Cargo) -> list[str]:
-        if cargo.has_packed_embeddings:
-            return [f"{PACKED_EMBEDDINGS} qw.load reads them. For transformers, leave them in float, or use 'dense'."]
-        if misreads_experts(cargo):
-            return [f"{MISREAD_EXPERTS} qw.load reads them. For transformers, use 'dense'."]
-        if (family := cargo.config.model_type) not in READ_BY_TRANSFORMERS:
-            return [f"qw.load reads this. transformers is not known to read a packed {family}: try it, or use 'dense'."]
-        return []
-
     def layer_bytes(self, layer: Layer, scheme: Scheme, dtype: torch.dtype) -> int:
         if scheme.grid != "int":
             unit = 4 if scheme.grid == "nvfp4" else 0
@@ -101,28 +65,25 @@ class CompressedTensors(PackedFormat):
         return 4 * words + layer.outputs * groups * dtype.itemsize + 2 * torch.int64.itemsize
 
     def config(self, cargo: Cargo) -> dict[str, Any]:
-        groups: dict[str, dict[str, Any]] = {}
+        members: dict[tuple[Scheme, Rounding | None, bool], list[str]] = {}
         for layer, scheme in cargo.layers.items():
             rounding = cargo.roundings.get(layer.name)
-            weights = {
-                "type": "int" if scheme.grid == "int" else "float",
-                "num_bits": scheme.bits,
-                "symmetric": scheme.symmetric,
-                "strategy": "group" if scheme.group_size else "channel",
-                "group_size": scheme.group_size,
-                **BLOCK_SETTINGS.get(scheme.grid, {}),
-            }
-            group = {"format": _layout(scheme, rounding), "weights": weights}
-            group |= {"input_activations": declaration(rounding)} if rounding else {}
-            groups.setdefault(repr(group), {"targets": [], **group})["targets"].append(layer.name)
-        layouts = {group["format"] for group in groups.values()}
-        by_class = {"targets": ["Linear"]} if len(groups) == 1 and not any(la.end for la in cargo.layers) else {}
+            rounding = rounding and replace(rounding, peak=rounding.peak and 1.0)  # each layer's peak is a tensor
+            members.setdefault((scheme, rounding, is_expert(layer.name)), []).append(layer.name)
+        if len({key[:2] for key in members}) == 1 and not any(layer.end for layer in cargo.layers):
+            groups = [_group(["Linear"], *next(iter(members))[:2])]
+        else:
+            # transformers expands all experts by one group, and with `dequantize=True` all other layers by another:
+            # the first of each. Codes that are wider than it expects come out wrong, and narrower ones stop it.
+            widest_first = sorted(members, key=lambda key: (-key[0].bits, key[0].symmetric))
+            groups = [_group(_targets(members[key]), *key[:2]) for key in widest_first]
+        layouts = {group["format"] for group in groups}
         return {
             "quant_method": self.name,
             "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
             "quantization_status": "compressed",
-            "config_groups": {f"group_{index}": group | by_class for index, group in enumerate(groups.values())},
-            "ignore": list(cargo.floats),
+            "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+            "ignore": _with_text_only_names([*cargo.floats, *cargo.carried]),
         }
 
     def encode(self, weight: QuantizedWeight, rounding: Rounding | None = None) -> dict[str, Tensor]:
@@ -187,6 +148,29 @@ class CompressedTensors(PackedFormat):
     def rounding(self, layer: Layer, tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> Rounding | None:
         settings = _group_of(layer, config["config_groups"].values()).get("input_activations")
         return declared_rounding(settings, tensors, layer.inputs) if settings else None
+
+
+def _group(targets: list[str], scheme: Scheme, rounding: Rounding | None) -> dict[str, Any]:
+    weights = {
+        "type": "int" if scheme.grid == "int" else "float",
+        "num_bits": scheme.bits,
+        "symmetric": scheme.symmetric,
+        "strategy": "group" if scheme.group_size else "channel",
+        "group_size": scheme.group_size,
+        **BLOCK_SETTINGS.get(scheme.grid, {}),
+    }
+    inputs = {"input_activations": declaration(rounding)} if rounding else {}
+    return {"targets": targets, "format": _layout(scheme, rounding), "weights": weights, **inputs}
+
+
+def _targets(names: list[str]) -> list[str]:
+    """transformers knows a group of experts by a regular expression that mentions them."""
+    return _with_text_only_names(names) + ([f"re:{regex.escape(names[0])}$"] if is_expert(names[0]) else [])
+
+
+def _with_text_only_names(names: list[str]) -> list[str]:
+    """AutoModelForCausalLM may load only the language model of one with vision. Its layers then have shorter names."""
+    return [*names, *(name.replace("language_model.", "") for name in names if "language_model." in name)]
 
 
 def _layout(scheme: Scheme, rounding: Rounding | None) -> str:

@@ -26,7 +26,7 @@ class Format:
     kind: str
     bits: Sequence[int] = range(2, 9)
     grids: Sequence[str] | None = None  # None: all of them
-    install = ""
+    readers: Sequence[str] = ()  # the packages that transformers needs for it
     joins_layers = False  # whether it is mostly read by runtimes that make one matrix of q, k and v
 
     def conflicts(self, cargo: Cargo) -> list[str]:
@@ -45,23 +45,8 @@ class Format:
         """What it cannot say of how the model runs."""
         return cargo.simulations
 
-    def cautions(self, cargo: Cargo) -> list[str]:
-        """What it can hold of this, but its usual readers cannot."""
-        return []
-
     def layer_bytes(self, layer: Layer, scheme: Scheme, dtype: torch.dtype) -> int:
         raise NotImplementedError
-
-    def usage(self, folder: str, cargo: Cargo | None = None) -> str:
-        """Code that loads the checkpoint: without qworkbench, where that can be done."""
-        if cargo is not None and cargo.has_packed_embeddings and self.kind == "packed":
-            return own_usage(folder)
-        return (
-            f"# pip install transformers{self.install}\n"
-            "from transformers import AutoModelForCausalLM, AutoTokenizer\n\n"
-            f"model = AutoModelForCausalLM.from_pretrained({folder!r})\n"
-            f"tokenizer = AutoTokenizer.from_pretrained({folder!r})"
-        )
 
 
 class PackedFormat(Format):
@@ -91,10 +76,6 @@ class PackedFormat(Format):
     def rounding(self, layer: Layer, tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> Rounding | None:
         """How the checkpoint says that the layer's input is rounded."""
         return None
-
-
-def own_usage(folder: str) -> str:
-    return f"import qworkbench as qw\n\nmodel = qw.load({folder!r}).model"
 
 
 def unscattered(name: str, cargo: Cargo) -> list[str]:

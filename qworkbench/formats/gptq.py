@@ -32,7 +32,7 @@ class Gptq(PackedFormat):
     summary = "The GPTQ layout: integers of 2, 3, 4 or 8 bits. It holds GPT-2"
     bits = (2, 3, 4, 8)
     grids = ("int",)
-    install = " optimum gptqmodel"
+    readers = ("optimum", "gptqmodel")
     joins_layers = True
     markers = ("qweight",)
     config_file = "quantize_config.json"
@@ -118,7 +118,7 @@ class Gptq(PackedFormat):
 
 def float_rules(cargo: Cargo) -> dict[str, Any]:
     """The entries of `dynamic` that tell GPTQModel which layers are not packed."""
-    return {f"-:{_pattern(name)}": {} for name in cargo.floats if name != "lm_head"}
+    return {f"-:{_pattern(name)}": {} for name in (*cargo.floats, *cargo.carried) if name != "lm_head"}
 
 
 def half_scales(grid: Grid) -> Tensor:

@@ -19,7 +19,7 @@ from qworkbench.errors import CheckpointError, first_line
 from qworkbench.files import read_json
 from qworkbench.formats import record
 from qworkbench.formats.cargo import Cargo, simulate, simulation_of
-from qworkbench.formats.format import PackedFormat, own_usage
+from qworkbench.formats.format import PackedFormat
 from qworkbench.formats.shards import needed_file, read_shard
 from qworkbench.models.source import Source
 from qworkbench.models.structure import Layer
@@ -40,9 +40,6 @@ class Own(PackedFormat):
 
     def unheld(self, cargo: Cargo) -> list[str]:
         return []
-
-    def usage(self, folder: str, cargo: Cargo | None = None) -> str:
-        return own_usage(folder)
 
     def layer_bytes(self, layer: Layer, scheme: Scheme, dtype: torch.dtype) -> int:
         groups, kind = scheme.groups(layer.inputs), scheme.kind

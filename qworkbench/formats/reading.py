@@ -17,13 +17,14 @@ from qworkbench.formats.format import PackedFormat
 from qworkbench.formats.gguf.reading import find_gguf, read_gguf
 from qworkbench.formats.gptq import GPTQ
 from qworkbench.formats.provenance import Provenance
-from qworkbench.formats.shards import by_layer, read_shard, shard_paths
+from qworkbench.formats.shards import UNSEEN_STEM, by_layer, read_shard, shard_paths
 from qworkbench.models.arranging import Wishes, arrange
 from qworkbench.models.experts import set_aside, split_experts
 from qworkbench.models.loaded import LoadedModel
-from qworkbench.models.loading import Device, Dtype, open_source
+from qworkbench.models.loading import Device, Dtype, open_source, unread_quantization
 from qworkbench.models.model_files import HEADER_BYTES
 from qworkbench.models.source import Source
+from qworkbench.models.unused import unused_tensors
 from qworkbench.runtime.simulation import Preparation, prepare_input
 
 # What a decoder may raise, given a config or tensors of the wrong kind.
@@ -61,21 +62,23 @@ def quantization_of(source: Source) -> dict[str, Any]:
 def read_packed(source: Source, quantization: dict[str, Any], wishes: Wishes) -> LoadedModel:
     format = FORMATS.get(str(quantization.get("quant_method")))
     if not isinstance(format, PackedFormat):
-        raise CheckpointError(
-            f"{source.name} is in the format {quantization.get('quant_method')!r}, which is not read.",
-            "Give a compressed-tensors, GPTQ, AWQ, GGUF or float checkpoint.",
-        )
+        raise CheckpointError(*unread_quantization(source.name, quantization.get("quant_method")).args)
     if format is own.OWN:
         own.check_version(source, quantization)
     skeleton, tokenizer = source.skeleton(), source.tokenizer()
-    stems = [format.stem]
+    stems = [format.stem, UNSEEN_STEM]
     if format is GPTQ:  # AutoGPTQ's own names
         usual = f"gptq_model-{quantization.get('bits')}bit-{quantization.get('group_size')}g"
         stems += [quantization.get("model_file_base_name") or usual, usual]
     tensors = {key: tensor for path in shard_paths(source, stems) for key, tensor in read_shard(path).items()}
     stored, packed, roundings = source.config.dtype or torch.float32, {}, {}
     arrangement = arrange(skeleton, stored, wishes, in_files=True, packed_bytes=sum(t.nbytes for t in tensors.values()))
-    if experts := set_aside(skeleton, tensors, stored):
+    experts, marks = set_aside(skeleton, tensors, stored), tuple(f".{marker}" for marker in format.markers)
+    of_packed = {key.rpartition(".")[0] for key in tensors if key.endswith(marks)}
+    floats = {key: tensor for key, tensor in tensors.items() if key.rpartition(".")[0] not in of_packed}
+    unused = unused_tensors(skeleton, floats, source.name)
+    tensors = {key: tensor for key, tensor in tensors.items() if key not in unused}
+    if experts:
         split_experts(skeleton)
     owners, overflow = by_layer((tensors | experts).items()), Overflow(arrangement.streamed)
     del tensors, experts
@@ -94,7 +97,7 @@ def read_packed(source: Source, quantization: dict[str, Any], wishes: Wishes) ->
                 ) from error
             overflow.add(layer, packed[layer])
     floats = {f"{owner}.{name}".lstrip("."): t for owner, parts in owners.items() for name, t in parts.items()}
-    unread = {key for key in floats if key.endswith((*(f".{m}" for m in format.markers), "_scale", ".scales"))}
+    unread = {key for key in (*floats, *unused) if key.endswith((*marks, "_scale", ".scales"))}
     if unread := unread - skeleton.state_dict().keys():
         raise CheckpointError(
             f"In {source.name}, {some(sorted(unread))} belong to no packed linear layer that can be read.",
@@ -110,4 +113,5 @@ def read_packed(source: Source, quantization: dict[str, Any], wishes: Wishes) ->
         prepare_input(model.get_submodule(name), Preparation(rounding=rounding))
     if format is own.OWN and quantization.get("simulates"):
         own.read_simulation(source, model)
-    return LoadedModel(model, tokenizer, source.name, stored, source.folder, source.trust_remote_code)
+    loaded = LoadedModel(model, tokenizer, source.name, stored, source.folder, source.trust_remote_code)
+    return replace(loaded, source=source.pinned(), unused=unused)

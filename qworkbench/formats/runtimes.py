@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from qworkbench.errors import SettingError, choices
 from qworkbench.formats import AWQ, COMPRESSED_TENSORS, DENSE, GGUF, GPTQ, default_format, find_format
 from qworkbench.formats.cargo import Cargo
-from qworkbench.formats.compressed_tensors import MISREAD_EXPERTS, PACKED_EMBEDDINGS, misreads_experts
 from qworkbench.formats.format import Format
-from qworkbench.formats.gguf.architectures import lost_on_transformers
+from qworkbench.formats.trial import try_in_transformers
 from qworkbench.formats.vllm import vllm_limits
 from qworkbench.models.experts import is_expert
+from qworkbench.results.plan import Readers
 
 
 @dataclass(frozen=True)
@@ -30,25 +30,25 @@ class Runtime:
 
 
 def _limits_of_transformers(format: Format, cargo: Cargo) -> Iterator[str]:
-    if format is COMPRESSED_TENSORS and cargo.has_packed_embeddings:
-        yield f"{PACKED_EMBEDDINGS} Leave them in float."
-    if format is COMPRESSED_TENSORS and misreads_experts(cargo):
-        yield MISREAD_EXPERTS
-    if format in (GPTQ, AWQ) and any(is_expert(layer.name) for layer in cargo.layers):
-        yield f"transformers is not known to read experts in the format {format.name}. Use compressed-tensors."
-    if format is GGUF and (lost := lost_on_transformers(cargo.config)):
-        yield f"From a GGUF file, transformers does not read this model's {' or '.join(lost)}. Use another format."
+    if format.conflicts(cargo) or (verdict := try_in_transformers(format, cargo)).runs is not False:
+        return
+    remedy = "Use the format 'dense'" if format is not GGUF else "Use another format"
+    if format is not GGUF and cargo.has_packed_embeddings:
+        remedy = "Leave the embeddings, and a head that is tied to them, in float, or use the format 'dense'"
+    elif any(is_expert(layer.name) for layer in cargo.layers):
+        remedy = "It does best with all experts on one symmetric grid, or skipped. Or use the format 'dense'"
+    yield f"{verdict.reason} {remedy}."
 
 
 RUNTIMES = {
     "transformers": Runtime(
         "transformers",
-        "With the packages that are named below.",
+        "A small stand-in was saved like this, loaded there and compared.",
         (COMPRESSED_TENSORS, GPTQ, AWQ, GGUF, DENSE),
         _limits_of_transformers,
     ),
     "vllm": Runtime(
-        "vLLM", "By its own rules; not tested.", (COMPRESSED_TENSORS, GPTQ, AWQ, DENSE), vllm_limits, True
+        "vLLM", "By the rules of its own loaders.", (COMPRESSED_TENSORS, GPTQ, AWQ, DENSE), vllm_limits, True
     ),
     "llama.cpp": Runtime("llama.cpp", "With its tokenizer and chat template.", (GGUF,)),
 }
@@ -85,6 +85,14 @@ class Target:
         return format.conflicts(cargo) + (self.runtime.conflicts(format, cargo) if self.runtime else [])
 
 
-def runs_in(format: Format, cargo: Cargo) -> tuple[str, ...]:
-    """All that read this checkpoint, by the names that `runtime=` takes."""
-    return ("qworkbench", *(name for name, runtime in RUNTIMES.items() if not runtime.conflicts(format, cargo)))
+def not_checked(runtime: Runtime, format: Format, cargo: Cargo) -> str:
+    """Why a runtime that has no conflict may yet not read this checkpoint; or nothing."""
+    verdict = try_in_transformers(format, cargo) if runtime is RUNTIMES["transformers"] else None
+    return verdict.reason if verdict and verdict.runs is None else ""
+
+
+def readers_of(format: Format, cargo: Cargo) -> Readers:
+    """By the names that `runtime=` takes."""
+    names = [name for name, runtime in RUNTIMES.items() if not runtime.conflicts(format, cargo)]
+    unknown = tuple(name for name in names if not_checked(RUNTIMES[name], format, cargo))
+    return Readers(("qworkbench", *(name for name in names if name not in unknown)), unknown)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -15,15 +16,23 @@ from qworkbench.models.model_files import check_weights, read_index
 from qworkbench.models.source import Source, in_library
 
 SHARD_BYTES = 256 * 2**20
+# transformers looks only for "model", and vLLM takes any name. So weights that the one would misread go by this.
+UNSEEN_STEM = "weights"
 FETCH_AGAIN = "Copy or save the checkpoint again."
 
 
 def write_shards(
-    model: PreTrainedModel, parts: Iterable[Mapping[str, Tensor]], folder: Path, stem: str, old_names: bool
+    model: PreTrainedModel,
+    parts: Iterable[Mapping[str, Tensor]],
+    unused: Mapping[str, Tensor],
+    folder: Path,
+    stem: str,
+    old_names: bool,
 ) -> list[Path]:
     """Only one shard is in memory at a time, and each part lies whole in one shard.
 
     `model` supplies the config and any code. With `old_names`, tensors get the names that its family has on disk.
+    The `unused` ones have those already.
     """
     drafts: list[Path] = []
     for shard in _shards(parts):
@@ -31,6 +40,9 @@ def write_shards(
             type(model).save_pretrained(model, folder, state_dict=shard, save_original_format=old_names)
         drafts.append((folder / "model.safetensors").rename(folder / f"{len(drafts)}.draft"))
         shard.clear()
+    for shard in _shards({name: tensor} for name, tensor in unused.items()) if unused else ():
+        drafts.append(folder / f"{len(drafts)}.draft")
+        save_file(shard, drafts[-1], {"format": "pt"})
     if len(drafts) == 1:
         return [drafts[0].rename(folder / f"{stem}.safetensors")]
     paths = [d.rename(folder / f"{stem}-{n:05}-of-{len(drafts):05}.safetensors") for n, d in enumerate(drafts, 1)]

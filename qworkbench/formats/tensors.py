@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from qworkbench.errors import CheckpointError
 from qworkbench.formats import own
 from qworkbench.formats.cargo import Cargo, stored_layers
+from qworkbench.formats.config_file import keep_older_settings
 from qworkbench.formats.format import Format, PackedFormat
 from qworkbench.formats.shards import by_layer, read_shard, write_shards
 from qworkbench.models.experts import Split, file_name, is_expert, joined
@@ -25,8 +26,10 @@ from qworkbench.runtime.packed_linear import PackedLinear, effective_weight, pac
 COMPARED_AT_ONCE = 2**22
 
 
-def write_tensors(loaded: LoadedModel, format: Format, cargo: Cargo, folder: Path) -> None:
+def write_tensors(loaded: LoadedModel, format: Format, cargo: Cargo, folder: Path, stem: str | None = None) -> None:
+    """The weights, the config and the generation config. `stem` names the weights' files, if not as the format does."""
     model, layers, stored = float_part(loaded), stored_layers(loaded.model), loaded.stored_dtype
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = cargo.tied
     packs = isinstance(format, PackedFormat)
     if isinstance(format, PackedFormat):
         config = model.config.quantization_config = format.config(cargo)
@@ -61,9 +64,9 @@ def write_tensors(loaded: LoadedModel, format: Format, cargo: Cargo, folder: Pat
     # Packed experts are the exception.
     family = model.config.model_type if packs and any(is_expert(layer.name) for layer in layers) else ""
     renamed = ({file_name(name, family): tensor for name, tensor in part.items()} for part in parts())
-    paths = write_shards(model, renamed, folder, getattr(format, "stem", "model"), old_names=not packs)
+    paths = write_shards(model, renamed, loaded.unused, folder, stem or getattr(format, "stem", "model"), not packs)
+    keep_older_settings(model.config, loaded.source, folder)
     generation.to_json_file(folder / "generation_config.json")
-    loaded.tokenizer.save_pretrained(folder)
     _check_tensors(model, layers, format, paths, family)
 
 
@@ -102,7 +105,7 @@ def expect(same: bool, what: str) -> None:
         )
 
 
-def _same_floats(ours: Tensor, theirs: Tensor) -> bool:
+def same_floats(ours: Tensor, theirs: Tensor) -> bool:
     return ours.shape == theirs.shape and all(
         torch.allclose(one, other, rtol=0, atol=0, equal_nan=True) for one, other in in_parts(ours, theirs)
     )
@@ -122,7 +125,7 @@ def _check_tensors(
     for path in paths:
         tensors = read_shard(path)
         for name in floats.keys() & tensors.keys():
-            expect(_same_floats(floats[name], tensors[name]), name)
+            expect(same_floats(floats[name], tensors[name]), name)
         for name, parts in by_layer(tensors.items()).items():
             if name not in waiting or parts.keys() == {"bias"}:
                 continue

@@ -1,27 +1,33 @@
 """Save a variant: write it out of sight, reload it, check it against the one in memory, then show it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from qworkbench.errors import CheckpointError
+from qworkbench.errors import CheckpointError, some
 from qworkbench.formats.card import model_card
 from qworkbench.formats.cargo import Cargo, cargo_of
 from qworkbench.formats.folder import check_destination, staged
-from qworkbench.formats.format import Format
+from qworkbench.formats.format import Format, PackedFormat
 from qworkbench.formats.gguf import GGUF
 from qworkbench.formats.gguf.writing import float_ends, with_packed_ends, write_gguf
 from qworkbench.formats.own import OWN
 from qworkbench.formats.provenance import CARD_FILE, Provenance
 from qworkbench.formats.reading import read_checkpoint
-from qworkbench.formats.runtimes import Target, runs_in
-from qworkbench.formats.tensors import expect, write_tensors
+from qworkbench.formats.runtimes import RUNTIMES, Target, readers_of
+from qworkbench.formats.shards import UNSEEN_STEM
+from qworkbench.formats.source_files import copy_source_files
+from qworkbench.formats.tensors import expect, same_floats, write_tensors
+from qworkbench.formats.trial import try_in_transformers
+from qworkbench.formats.usage import usage
 from qworkbench.models.devices import explaining_memory_errors, free_memory
 from qworkbench.models.finite import non_finite_error
 from qworkbench.models.loaded import LoadedModel, moved_copy
+from qworkbench.models.mapped import check_unchanged
 from qworkbench.models.seats import is_streamed
 from qworkbench.results.plan import Saved
 from qworkbench.runtime.ends import hold_ends
@@ -52,20 +58,30 @@ def write_checkpoint(
     kind = saved_kind(provenance, format, cargo)
     notices = [*_choice_notices(format, cargo)] if format_name is None else []
     notices += format_notices(loaded, provenance, format, cargo)
+    check_unchanged((*loaded.model.parameters(), *loaded.unused.values()))
+    if _strands_unused(provenance, format):
+        loaded = replace(loaded, unused={})
+        cargo = replace(cargo, carried=())
+    in_transformers = RUNTIMES["transformers"]
+    if format in in_transformers.formats and format is not GGUF and target.runtime is None:
+        notices += _transformers_notices(format, cargo)
+    unseen = isinstance(format, PackedFormat) and format is not OWN and try_in_transformers(format, cargo).misread
 
     def summary(place: Path, name: str) -> Saved:
         total = sum(path.stat().st_size for path in place.rglob("*") if path.is_file())
         return Saved(
-            folder, format.name, kind, total, format.usage(name, cargo), tuple(notices), runs_in(format, cargo)
+            folder, format.name, kind, total, usage(name, format, cargo), tuple(notices), *readers_of(format, cargo)
         )
 
     remedy = "Nothing was saved. Remove some variants, and save again."
     with staged(destination) as stage, torch.no_grad(), explaining_memory_errors(remedy):
         if format is GGUF:
             loaded = with_packed_ends(loaded, provenance.recipe)
-            write_gguf(loaded, stage)
+            notices += write_gguf(loaded, stage)
         else:
-            write_tensors(loaded, format, cargo, stage)
+            write_tensors(loaded, format, cargo, stage, UNSEEN_STEM if unseen else None)
+        loaded.tokenizer.save_pretrained(stage)
+        notices += copy_source_files(loaded, stage)
         bits = bits_per_weight(loaded.model) if format.kind == "packed" else None
         card = model_card(destination.name, summary(stage, destination.name), provenance, bits)
         provenance.write(stage, format.name, kind, card)
@@ -77,7 +93,9 @@ def write_checkpoint(
 
 def format_notices(loaded: LoadedModel, provenance: Provenance, format: Format, cargo: Cargo) -> list[str]:
     """What there is to know of this variant in this format."""
-    notices, kind = format.cautions(cargo), saved_kind(provenance, format, cargo)
+    notices, kind = [], saved_kind(provenance, format, cargo)
+    if loaded.unused and (why := _strands_unused(provenance, format)):
+        notices.append(f"Left out of the source's tensors, since {why}: {some(sorted(loaded.unused))}.")
     if kind in _UNPACKED and not (format.kind == "packed" and cargo.layers):
         notices.append(_UNPACKED[kind])
     if format is GGUF and cargo.layers and (ends := float_ends(loaded.model, provenance.recipe)):
@@ -86,6 +104,20 @@ def format_notices(loaded: LoadedModel, provenance: Provenance, format: Format, 
             "To measure exactly what is saved, use one of GGUF's grids, such as grid='q4_0'."
         )
     return notices
+
+
+def _strands_unused(provenance: Provenance, format: Format) -> str:
+    """Why the tensors that the model does not run cannot go with it; or nothing."""
+    if provenance.recipe and "rotation" in provenance.recipe._stack:
+        return "they would not fit the rotated model"
+    return "GGUF has no place for them" if format is GGUF else ""
+
+
+def _transformers_notices(format: Format, cargo: Cargo) -> list[str]:
+    verdict = try_in_transformers(format, cargo)
+    if verdict.misread:
+        return [f"{verdict.reason} So the weights' files are named {UNSEEN_STEM}*, and it stops. qw.load reads them."]
+    return [f"{verdict.reason} qw.load reads it."] if verdict.runs is False else []
 
 
 def _choice_notices(format: Format, cargo: Cargo) -> Iterator[str]:
@@ -110,6 +142,8 @@ def _check_predictions(loaded: LoadedModel, folder: Path, exact: bool) -> None:
     checkpoint, _ = read_checkpoint(folder, device, loaded.stored_dtype, loaded.trusted, streamed or None)
     reloaded, tokens = checkpoint.model, encode(loaded, PROBE_TEXT)
     expect(encode(checkpoint, PROBE_TEXT) == tokens, "its tokenizer")
+    for name, tensor in loaded.unused.items():
+        expect(name in checkpoint.unused and same_floats(tensor, checkpoint.unused[name]), name)
     del checkpoint  # a tokenizer takes tens of megabytes, which the forward passes can use
 
     ids = torch.tensor([tokens[: loaded.window_length(16)]])

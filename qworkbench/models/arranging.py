@@ -12,7 +12,7 @@ from qworkbench.errors import SettingError, choices, some, whole_number
 from qworkbench.models import devices
 from qworkbench.models.devices import Placement, pick_device, place
 from qworkbench.models.loaded import moved_copy, shared_copy
-from qworkbench.models.mapped import in_memory, is_mapped
+from qworkbench.models.mapped import in_memory, is_mapped, release_pages
 from qworkbench.models.seats import Seat, bring, send_to_seat, set_seat, spill
 from qworkbench.models.shell import block_paths
 from qworkbench.results.base import size
@@ -60,17 +60,19 @@ class Arrangement:
         for path, seat in self.seats.items():  # as if streamed, so that none goes by way of the first device
             set_seat(model.get_submodule(path), replace(seat, streamed=True))
         model = moved_copy(model, self.placement.device, self.placement.dtype)
-        waiting = set[torch.nn.Parameter]()
+        waiting = set[torch.Tensor]()
         for path, seat in self.seats.items():
             set_seat(block := model.get_submodule(path), seat)
             if seat.streamed:
                 bring(block, torch.device("cpu"), seat.stored)  # nothing moves, unless a narrower dtype was asked for
             if spilling or not seat.streamed:
                 send_to_seat(block)
-            waiting.update(block.parameters() if seat.streamed else ())
-        for parameter in model.parameters():
-            if is_mapped(parameter) and parameter not in waiting:  # an edit to a view of a file would not last
-                parameter.data = in_memory(parameter.data)
+            waiting.update((*block.parameters(), *block.buffers()) if seat.streamed else ())
+        for tensor in (*model.parameters(), *model.buffers()):
+            # An edit to a view of a file would not last, and an edit to the file would change the model.
+            if is_mapped(tensor) and tensor not in waiting:
+                tensor.data = in_memory(tensor.data)
+                release_pages()
         if spilling and self.streamed and self.placement.device.type == "cpu":  # the ends are idle most of the time
             ends = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
             spill(torch.nn.ModuleList(ends), self.placement.dtype)

@@ -5,6 +5,7 @@ expert and projection, over the same storage, so that they can be watched, solve
 The family's own loop over its experts still runs: where it multiplies by a slice, the layer is called instead.
 """
 
+import copy
 import inspect
 import re
 from collections import Counter
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from qworkbench.models.linear import float_layer, weight_of
 
@@ -83,6 +85,18 @@ def set_aside(skeleton: nn.Module, tensors: dict[str, Tensor], dtype: torch.dtyp
             for name, stack in stacks_of(module).items():
                 tensors[f"{path}.{name}"] = torch.zeros((), dtype=dtype).expand(stack.shape)
     return taken
+
+
+def loads_experts_apart(architecture: type[PreTrainedModel], config: PreTrainedConfig) -> bool:
+    """Whether transformers looks for this family's experts one by one, as a packed checkpoint holds them."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
+
+    with torch.device("meta"):
+        skeleton = architecture(copy.deepcopy(config))
+    stacked = {type(module).__name__ for module in skeleton.modules() if stacks_of(module)}
+    patterns = (pattern for step in get_model_conversion_mapping(skeleton) for pattern in step.source_patterns)
+    return stacked <= MODULES_TO_PATCH_FOR_QUANTIZATION.keys() or any("experts.*." in each for each in patterns)
 
 
 def is_expert(name: str) -> bool:

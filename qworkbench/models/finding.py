@@ -27,9 +27,15 @@ Seen = Mapping[str, list[tuple[Tensor, Any]]]  # by module name: the input and o
 @torch.no_grad()
 def find_structure(model: PreTrainedModel) -> Structure:
     shell = Shell(model)
-    check_causal(shell)
     ids = torch.arange(PROBE_TOKENS)[None]
     stream, calls = shell.enter(ids)
+    if stream.shape[:-1] != ids.shape:
+        raise ModelError(
+            f"The blocks of {type(model).__name__} pass several residual streams to one another, and such a model "
+            "cannot be quantized yet.",
+            "Choose another model.",
+        )
+    check_causal(shell)
     blocks, unsupported, tried, by_shape = [], [], stream, {}
     for index, (path, module, call) in enumerate(zip(block_paths(model), shell.blocks, calls, strict=True)):
         shape = tuple(
@@ -47,6 +53,7 @@ def find_structure(model: PreTrainedModel) -> Structure:
             "Choose another model.",
         )
     config, width = model.config.get_text_config(), stream.shape[-1]
+    config = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
     head_size = getattr(config, "head_dim", None) or width // (getattr(config, "num_attention_heads", None) or 1)
     return Structure(tuple(blocks), tuple(unsupported), width, head_size)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from qworkbench.models.mapped import raw, release_pages
+from qworkbench.models.mapped import check_unchanged, raw, release_pages
 
 ROWS_AT_ONCE = 1024
 # Settings that change what a model computes, and not the shapes of its weights.
@@ -25,6 +25,7 @@ class Fingerprint:
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Fingerprint":
         """It is the same on any device, and whether or not the weights were widened."""
+        check_unchanged(model.parameters())
         digest = hashlib.sha256()
         for _, parameter in sorted(model.named_parameters(), key=lambda item: item[0]):
             for rows in (

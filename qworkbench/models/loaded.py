@@ -1,6 +1,7 @@
 """A model with its tokenizer, and the cheap copies that keep the original safe."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from qworkbench.errors import ModelError, SettingError, whole_number
 from qworkbench.models.bases import Bases
 from qworkbench.models.mapped import release_pages
 from qworkbench.models.seats import bring, seat_of, send_to_seat, set_seat
+from qworkbench.models.source import Source
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class LoadedModel:
     location: str | None = None  # the hub id or folder that would give this very model again
     load_seconds: float | None = None  # None: it was not read from files
     max_memory: int | None = None  # the most that the user lets this process hold on the device
+    source: Source | None = None  # whose other files go with it into a checkpoint
+    unused: Mapping[str, torch.Tensor] = field(default_factory=dict)  # its source's tensors that it does not run
     kept: list[Any] = field(default_factory=list, init=False, compare=False)  # its decoder, between turns
 
     def __getstate__(self) -> dict[str, Any]:

@@ -16,13 +16,14 @@ from qworkbench.models.devices import dtype_name, explaining_memory_errors
 from qworkbench.models.loaded import LoadedModel, shared_copy
 from qworkbench.models.mapped import release_pages
 from qworkbench.models.shell import block_paths
-from qworkbench.models.source import Source
+from qworkbench.models.source import Source, only_an_adapter
 from qworkbench.models.splitting import with_split_experts
 from qworkbench.models.unloaded import mapped_model
 from qworkbench.results.base import size
 from qworkbench.results.model import ModelSummary
 
 _SMALLER = "Choose a smaller model, or another device."
+_EXPANDING_CONFIGS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 
 
 def preview(
@@ -47,6 +48,8 @@ def open_original(
     if not isinstance(model, nn.Module):
         return open_source(Source.at(model, trust_remote_code), tokenizer, wishes)
 
+    if any(hasattr(module, "base_layer") for module in model.modules()):  # peft's wrapper of an adapted layer
+        raise only_an_adapter(f"This {type(model).__name__}")
     if not isinstance(model, PreTrainedModel) or not model.can_generate() or model.config.is_encoder_decoder:
         raise ModelError(
             f"{type(model).__name__} is not a causal language model.", "Load it with AutoModelForCausalLM."
@@ -65,6 +68,8 @@ def open_original(
         wishes = _as_it_lies(model, wishes)
     # The user has loaded this model and its tokenizer, so any code of theirs is running already.
     loaded = LoadedModel(_undispatched(model), tokenizer, name, model.dtype, folder, True, max_memory=wishes.max_memory)
+    commit = getattr(model.config, "_commit_hash", None)
+    loaded = replace(loaded, source=Source(str(folder or f"{name}@{commit}")) if folder or commit else None)
     return _placed(loaded, arrange(model, model.dtype, wishes, in_files=False), spilling=False)
 
 
@@ -83,10 +88,10 @@ def open_source(
     try:
         tokenizer = source.tokenizer() if tokenizer is None else tokenizer
         with explaining_memory_errors(_SMALLER):
-            model = mapped_model(source, skeleton) if arrangement.seats else source.float_model()
+            model, unused = mapped_model(source, skeleton, streamed=bool(arrangement.seats))
     except ModelError as error:
         if source.file("quantize_config.json"):  # AutoGPTQ's older checkpoints say so nowhere else
-            raise _quantized_already(source.name) from error
+            raise _quantized_already(source.name, "gptq") from error
         raise
     if model.dtype != (source.config.dtype or torch.float32):  # the config did not say what the files hold
         arrangement = arrange(model, model.dtype, wishes, in_files=True)
@@ -98,9 +103,11 @@ def open_source(
         source.folder,
         source.trust_remote_code,
         max_memory=wishes.max_memory,
+        source=source.pinned(),
+        unused=unused,
     )
     loaded, summary = _placed(loaded, arrangement, spilling=True)
-    return replace(loaded, location=source.location, load_seconds=time.perf_counter() - began), summary
+    return replace(loaded, location=source.pinned().location, load_seconds=time.perf_counter() - began), summary
 
 
 def _arranged(source: Source, skeleton: PreTrainedModel, wishes: Wishes) -> Arrangement:
@@ -137,15 +144,29 @@ def _undispatched(model: PreTrainedModel) -> PreTrainedModel:
 
 def _refuse_quantized(model: PreTrainedModel, name: str) -> None:
     packed = any(hasattr(module, "quantized_weight") for module in model.modules())  # a variant's own model
-    if packed or getattr(model.config, "quantization_config", None):
-        raise _quantized_already(name)
+    config = getattr(model.config, "quantization_config", None)
+    if packed or config:
+        method = config.get("quant_method") if isinstance(config, dict) else getattr(config, "quant_method", None)
+        raise _quantized_already(name, "qworkbench" if packed else getattr(method, "value", method))
 
 
-def _quantized_already(name: str) -> ModelError:
-    return ModelError(
-        f"{name} is quantized already.",
-        "Start from its float original. To measure it beside that, use study.add(qw.load(...)).",
-    )
+def _quantized_already(name: str, method: object) -> ModelError:
+    if method in (None, "compressed-tensors", "gptq", "awq", "qworkbench"):
+        return ModelError(
+            f"{name} is quantized already.",
+            "Start from its float original. To measure it beside that, use study.add(qw.load(...)).",
+        )
+    return unread_quantization(name, method)
+
+
+def unread_quantization(name: str, method: object) -> ModelError:
+    remedy = "Start from its float original."
+    if expanding := _EXPANDING_CONFIGS.get(str(method)):
+        remedy = (
+            "Expand it to floats with `AutoModelForCausalLM.from_pretrained(..., quantization_config="
+            f"transformers.{expanding}(dequantize=True))`, and give Study that model."
+        )
+    return ModelError(f"{name} is quantized already, in the format {method!r}, which is not read yet.", remedy)
 
 
 def _summary(model: PreTrainedModel, name: str, arrangement: Arrangement) -> ModelSummary:

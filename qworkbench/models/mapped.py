@@ -6,8 +6,8 @@ import mmap
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 from weakref import WeakKeyDictionary
@@ -16,7 +16,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from qworkbench.errors import CheckpointError
+from qworkbench.errors import CheckpointError, ModelError
 
 ALIGNMENT = 64
 READ_AT_ONCE = 2**21  # values
@@ -28,6 +28,7 @@ _DTYPES = {
 }
 _NO_RESERVE = 0x4000  # or Linux would refuse a file that is larger than its memory
 _starts: WeakKeyDictionary[mmap.mmap, int] = WeakKeyDictionary()  # a mapping lives as long as any view of it
+_files: WeakKeyDictionary[mmap.mmap, tuple[Path, os.stat_result]] = WeakKeyDictionary()  # as each was when mapped
 
 
 def scratch_folder() -> Path:
@@ -64,7 +65,7 @@ def mapped_tensors(path: Path) -> dict[str, Tensor]:
     """The tensors of a safetensors file. Its own reader checks the header, but keeps every page that is read."""
     with safe_open(path, "numpy") as checked, path.open("rb") as file:  # torch's would reserve the file's whole size
         length = int.from_bytes(file.read(8), "little")
-        header, whole, tensors = json.loads(file.read(length)), _mapped(file), {}
+        header, whole, tensors = json.loads(file.read(length)), _mapped(file, path), {}
         for name in checked.keys():  # noqa: SIM118 (it is no dict)
             start, end = (8 + length + offset for offset in header[name]["data_offsets"])
             if (dtype := _DTYPES.get(header[name]["dtype"])) is None:
@@ -95,6 +96,22 @@ def is_mapped(tensor: Tensor) -> bool:
     return tensor.is_cpu and any(0 <= tensor.data_ptr() - start < len(pages) for pages, start in [*_starts.items()])
 
 
+def check_unchanged(tensors: Iterable[Tensor]) -> None:
+    """A view changes with its file, if that is written over in place, as `cp` does. One that is replaced lives on."""
+    spans = {}
+    for pages, (path, then) in [*_files.items()]:
+        with suppress(OSError):
+            now = path.stat()
+            if os.path.samestat(now, then) and (now.st_mtime_ns, now.st_size) != (then.st_mtime_ns, then.st_size):
+                spans[range(_starts[pages], _starts[pages] + len(pages))] = path
+    for tensor in tensors if spans else ():
+        if changed := next((path for span, path in spans.items() if tensor.data_ptr() in span), None):
+            raise ModelError(
+                f"{changed} has been written over since the model was opened, and some weights are read from it.",
+                "Open the model again. Put new weights in another folder while a study is open.",
+            )
+
+
 def in_parts(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Matching stretches of tensors of one size. What was read of a file is let go of after each."""
     for parts in zip(*(tensor.reshape(-1).split(READ_AT_ONCE) for tensor in tensors), strict=True):
@@ -122,11 +139,13 @@ def release_pages() -> None:
 
 
 @torch.inference_mode(False)
-def _mapped(file: IO[bytes]) -> Tensor:
+def _mapped(file: IO[bytes], path: Path | None = None) -> Tensor:
     if sys.platform == "linux":  # either way it is private, so a write can never reach the file
         pages = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
     else:
         pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     whole = torch.frombuffer(pages, dtype=torch.uint8)
     _starts[pages] = whole.data_ptr()
+    if path:
+        _files[pages] = path.resolve(), os.fstat(file.fileno())
     return whole

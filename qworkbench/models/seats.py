@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from qworkbench.models.devices import narrowed
 from qworkbench.models.hooks import first_argument, moved
-from qworkbench.models.mapped import is_mapped, release_pages, spilled
+from qworkbench.models.mapped import check_unchanged, is_mapped, release_pages, spilled
 
 Slot = tuple[dict[str, Any], str, Tensor]  # a module's parameters or buffers, a name among them, and its tensor
 
@@ -67,8 +67,9 @@ def spill(module: nn.Module, dtype: torch.dtype) -> None:
 
 def bring(module: nn.Module, device: torch.device, dtype: torch.dtype) -> list[Slot]:
     """Move a module's tensors, and return those that were replaced. Buffers keep their dtype, as rope needs float32."""
-    replaced = []
-    for held, name, old in _slots(module):
+    slots, replaced = _slots(module), []
+    check_unchanged(tensor for _, _, tensor in slots)
+    for held, name, old in slots:
         new = old.to(device, dtype if isinstance(old, nn.Parameter) and old.is_floating_point() else old.dtype)
         if new is not old:
             held[name] = _like(old, new)

@@ -1,23 +1,23 @@
 """A hub id or a folder that holds a model, read through transformers, with its failures explained."""
 
+import os
 import shutil
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
-from huggingface_hub import constants, try_to_load_from_cache
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub import constants, hf_hub_url, list_repo_files, try_to_load_from_cache
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
@@ -27,18 +27,26 @@ from transformers import (
 from transformers.utils import cached_file
 from transformers.utils.logging import set_tqdm_hook
 
-from qworkbench.errors import ModelError, QWorkbenchError, first_line, some, warn
-from qworkbench.files import expanded, is_disk_full
-from qworkbench.models.hub import causes, is_offline, is_unreachable
+from qworkbench.errors import ModelError, QWorkbenchError, first_line, some
+from qworkbench.files import expanded, is_bare_name, is_disk_full
+from qworkbench.models.hub import UNREACHABLE, causes, is_unreachable, obstacle, refusal, remedy_for
 from qworkbench.models.model_files import INDEX, WEIGHTS, check_settings, check_weights, no_weights, read_index
 from qworkbench.results.base import size
 
+Place = TypeVar("Place")
 # While it builds a model, transformers changes process-wide settings, and then puts back what it found.
 _LIBRARY = threading.RLock()
+# These are asked for by name, if the hub gives no list of a repository's files.
+_USUAL_FILES = (
+    *("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "USE_POLICY.md", "README.md"),
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json", "chat_template.json"),
+)
 
 
 @dataclass(frozen=True)
 class Source:
+    """`location` is a folder's absolute path, or a hub id, which may end in "@" and a branch, tag or commit."""
+
     location: str
     trust_remote_code: bool = False
 
@@ -53,7 +61,7 @@ class Source:
             return cls(str(path.resolve()), trust_remote_code)
         if path.exists():
             raise ModelError(f"{where} is a file.", "Give the folder that holds config.json and the weights.")
-        if not isinstance(where, str) or where.startswith((".", "/", "~")) or where.count("/") > 1:
+        if not isinstance(where, str) or where.startswith((".", "/", "~")) or where.split("@")[0].count("/") > 1:
             raise ModelError(f"There is no folder {where}.", "Check the path.")
         return cls(where.strip(), trust_remote_code)
 
@@ -63,15 +71,56 @@ class Source:
 
     @property
     def name(self) -> str:
-        return self.folder.name if self.folder else self.location
-
-    @cached_property
-    def _offline(self) -> bool:
-        return self.folder is None and is_offline()
+        return self.folder.name if self.folder else self.repository
 
     @property
-    def _options(self) -> dict[str, bool]:
-        return {"trust_remote_code": self.trust_remote_code, "local_files_only": self._offline}
+    def repository(self) -> str:
+        return self.location if self.folder else self.location.partition("@")[0]
+
+    @property
+    def revision(self) -> str | None:
+        return None if self.folder else self.location.partition("@")[2] or None
+
+    def pinned(self) -> "Source":
+        """At the commit that was read, so that it means the same files when its branch has moved on."""
+        commit = None if self.folder else getattr(self.config, "_commit_hash", None)
+        return replace(self, location=f"{self.repository}@{commit}") if commit else self
+
+    @cached_property
+    def _obstacle(self) -> str | None:
+        if self.folder:
+            return None
+        with self.explaining():
+            return obstacle(hf_hub_url(self.repository, "config.json", revision=self.revision))
+
+    @property
+    def _fetching(self) -> dict[str, Any]:
+        return {"revision": self.revision, "local_files_only": bool(self._obstacle)}
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"trust_remote_code": self.trust_remote_code, **self._fetching}
+
+    def listing(self) -> tuple[list[str], bool]:
+        """The names of its files, those in its folders too; and whether they are sure to be all."""
+        if self.folder:
+            return _files_in(self.folder), self.folder.is_dir()
+        if not self._obstacle:
+            with suppress(Exception):  # a mirror may serve files and nothing else
+                names = list_repo_files(self.repository, revision=self.revision)
+                return [name for name in names if all(map(is_bare_name, name.split("/")))], True
+            with suppress(ModelError):
+                for name in _USUAL_FILES:
+                    self.file(name)
+        cached = try_to_load_from_cache(self.repository, "config.json", revision=self.revision)
+        return _files_in(Path(cached).parent) if isinstance(cached, str) else [], not self._obstacle
+
+    def holds(self, path: Path) -> bool:
+        """Whether a file is its own, and no link to elsewhere. The hub's cache links each to a folder of blobs."""
+        if self.folder is None:
+            return True
+        cached = self.folder.parent.name == "snapshots"
+        return path.resolve().is_relative_to(self.folder.parents[1] if cached else self.folder)
 
     def file(self, name: str) -> Path | None:
         """One of the model's files, downloaded if need be. None if it has no such file, or none is at hand offline."""
@@ -79,7 +128,7 @@ class Source:
             try:
                 return self._fetch(name)
             except OSError as error:
-                if is_unreachable(error):
+                if is_unreachable(error) and not refusal(error):
                     return None
                 raise
 
@@ -101,7 +150,7 @@ class Source:
     def _shards(self, index: Path) -> list[Path]:
         names, total = read_index(index, self.name)
         if not self.folder:
-            held = [try_to_load_from_cache(self.location, name) for name in names]
+            held = [try_to_load_from_cache(self.repository, name, revision=self.revision) for name in names]
             needed = total - sum(Path(path).stat().st_size for path in held if isinstance(path, str))
             if not all(held) and needed > (free := shutil.disk_usage(index).free):
                 raise _disk_full(f"{self.name} needs {size(needed)} more, and {size(free)} is free")
@@ -114,7 +163,7 @@ class Source:
 
     def _fetch(self, name: str) -> Path | None:
         try:
-            path = cached_file(self.location, name, local_files_only=self._offline)
+            path = cached_file(self.repository, name, **self._fetching)
         except OSError as error:
             if self.folder or "does not appear to have" in str(error):
                 return None
@@ -125,24 +174,37 @@ class Source:
     def config(self) -> PreTrainedConfig:
         with self.explaining():
             if (path := self._fetch("config.json")) is None:
+                if self._fetch("adapter_config.json"):
+                    raise only_an_adapter(self.name)
                 raise ModelError(f"{self.location} has no config.json.", "Give the folder that holds the model.")
             check_settings(path, self.name)
-            return AutoConfig.from_pretrained(self.location, **self._options)
+            return AutoConfig.from_pretrained(self.repository, **self._options)
 
-    def skeleton(self) -> PreTrainedModel:
-        """The model's modules and shapes, with no weights."""
+    def skeleton(self, *, text_only: bool = False) -> PreTrainedModel:
+        """The model's modules and shapes, with no weights. With `text_only`, as AutoModelForCausalLM builds it."""
         config = self.config
         if config.is_encoder_decoder:
             raise ModelError(f"{self.name} is an encoder-decoder model.", "Give a causal language model.")
+        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(config, "auto_map", None):
+            if hasattr(config, "vision_config"):
+                raise ModelError(
+                    f"{self.name} is a vision-language model of the family {config.model_type}, which is not read yet.",
+                    "Give a model for text alone, or one of Gemma 3's or Qwen3.5's with vision.",
+                )
+            raise ModelError(
+                f"{self.name} is of the family {config.model_type}, which is no causal language model.",
+                "Choose a decoder, such as Llama, Qwen2 or GPT-2.",
+            )
+        loader = getattr(transformers, loaders_of(config)[-1 if text_only else 0])
         with self.explaining(), _LIBRARY, torch.device("meta"):
-            return AutoModelForCausalLM.from_config(config, trust_remote_code=self.trust_remote_code)
+            return loader.from_config(config, trust_remote_code=self.trust_remote_code)
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         remedy = "Copy the original's tokenizer files there."
         if settings := self.file("tokenizer_config.json"):
             check_settings(settings, self.name)
         try:
-            tokenizer = AutoTokenizer.from_pretrained(self.location, **self._options)
+            tokenizer = AutoTokenizer.from_pretrained(self.repository, **self._options)
         except Exception as error:
             if "trust_remote_code" in str(error) or is_unreachable(error) or any(map(is_disk_full, causes(error))):
                 raise self._explained(error) from error
@@ -157,13 +219,7 @@ class Source:
             return None
         check_settings(path, self.name)
         with self.explaining():
-            return GenerationConfig.from_pretrained(self.location, local_files_only=self._offline)
-
-    def float_model(self) -> PreTrainedModel:
-        self.generation_config()  # transformers would pass over a damaged one, and lose the stop tokens
-        self.weight_files()
-        with self.explaining():
-            return complete_model(AutoModelForCausalLM, self.name, self.location, **self._options)
+            return GenerationConfig.from_pretrained(self.repository, **self._fetching)
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
@@ -186,17 +242,19 @@ class Source:
             return _disk_full(f"{name} could not be downloaded")
         if isinstance(cause, GatedRepoError):
             return ModelError(f"{name} is gated.", "Accept its terms on the hub, then run `hf auth login`.")
+        if isinstance(cause, RevisionNotFoundError):
+            return ModelError(
+                f"{name} has no revision {self.revision!r}.", "Give a branch, a tag or a commit of that repository."
+            )
         if isinstance(cause, RepositoryNotFoundError | HFValidationError):
             return ModelError(
                 f"{name!r} is neither a folder here nor a model on the hub.",
                 "Check the spelling. For a private model, run `hf auth login`.",
             )
-        if is_unreachable(error):
+        if problem := refusal(error) or (is_unreachable(error) and (self._obstacle or UNREACHABLE)):
             return ModelError(
-                f"The hub cannot be reached, and {name!r} is neither a folder here nor wholly in the cache.",
-                "Unset HF_HUB_OFFLINE, or give a folder."
-                if constants.HF_HUB_OFFLINE
-                else "Connect to the network, or give a folder.",
+                f"{problem}, and {name!r} is neither a folder here nor wholly in the cache.",
+                f"{remedy_for(problem)}, or give a folder.",
             )
         if "Consistency check failed" in str(error):
             return ModelError(f"The download of {name} was cut short.", "Try again.")
@@ -217,9 +275,48 @@ class Source:
 
     def _written_by(self) -> str:
         try:
-            return str(PreTrainedConfig.get_config_dict(self.location, **self._options)[0]["transformers_version"])
+            return str(PreTrainedConfig.get_config_dict(self.repository, **self._options)[0]["transformers_version"])
         except (OSError, KeyError, TypeError, ValueError):
             return "of an unknown version"
+
+
+def at_revision(where: Place, revision: str | None) -> Place | str:
+    """A hub id with its revision, as `Source.at` takes it."""
+    if revision is None:
+        return where
+    if not isinstance(where, str) or "@" in where or expanded(where).exists() or not isinstance(revision, str):
+        raise ModelError(
+            f"revision={revision!r} does not go with this model.", "Give it as a string, beside a plain hub id."
+        )
+    owner, _, rest = where.strip().partition("/")
+    repository, slash, file = rest.partition("/")
+    return f"{owner}/{repository}".rstrip("/") + f"@{revision}{slash}{file}"
+
+
+def only_an_adapter(name: str) -> ModelError:
+    return ModelError(
+        f"{name} is a LoRA adapter, or has one that is not merged, and adapters are not read yet.",
+        "Merge it with peft, as in `AutoPeftModelForCausalLM.from_pretrained(...).merge_and_unload()`, and give that.",
+    )
+
+
+def _files_in(folder: Path) -> list[str]:
+    found = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        found += [path.relative_to(folder).as_posix() for name in names if (path := Path(parent, name)).is_file()]
+    return sorted(found)
+
+
+def loaders_of(config: PreTrainedConfig) -> list[str]:
+    """The classes of transformers that load such a model. The first takes all of it; the last may leave out a tower."""
+    sees = hasattr(config, "vision_config") and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return [*(["AutoModelForImageTextToText"] if sees else []), "AutoModelForCausalLM"]
+
+
+def has_own_code(architecture: type) -> bool:
+    """Whether the class came with its model, and not with transformers."""
+    return architecture.__module__.startswith("transformers_modules.")
 
 
 def _disk_full(what: str) -> ModelError:
@@ -240,8 +337,6 @@ def complete_model(model_class: Any, name: str, location: str | None, **options:
         raise ModelError(f"{name} has no weights for {some(missing)}.", remedy)
     if mismatched := sorted(entry[0] for entry in report["mismatched_keys"]):
         raise ModelError(f"In {name}, the shape of {some(mismatched)} is not the one in its config.", remedy)
-    if unused := sorted(report["unexpected_keys"]):
-        warn([f"{name} holds weights that its config has no place for, and they are left out: {some(unused)}."])
     return model
 
 

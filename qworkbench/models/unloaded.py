@@ -11,20 +11,34 @@ from qworkbench.models.experts import set_aside, split_layers
 from qworkbench.models.mapped import mapped_tensors
 from qworkbench.models.source import Source, complete_model
 from qworkbench.models.splitting import split_in_place
+from qworkbench.models.unused import unused_tensors
 
 
-def mapped_model(source: Source, skeleton: PreTrainedModel) -> PreTrainedModel:
-    """transformers takes tensors as they are, if they have its names, shapes and dtype."""
-    tensors = {name: tensor for path in source.weight_files() for name, tensor in mapped_tensors(path).items()}
-    dtypes = Counter(tensor.dtype for tensor in tensors.values() if tensor.is_floating_point())
-    dtype = source.config.dtype or next((dtype for dtype, _ in dtypes.most_common()), torch.float32)
-    experts = set_aside(skeleton, tensors, dtype)
-    model = complete_model(type(skeleton), source.name, None, config=skeleton.config, state_dict=tensors, dtype=dtype)
-    model.generation_config = source.generation_config() or model.generation_config
+def mapped_model(
+    source: Source, skeleton: PreTrainedModel, *, streamed: bool
+) -> tuple[PreTrainedModel, dict[str, Tensor]]:
+    """The model, and the tensors that it has no use for.
+
+    transformers takes tensors as they are, if they have its names, shapes and dtype. It would copy experts, so those
+    of a `streamed` model go round it.
+    """
+    generation = source.generation_config()  # transformers would pass over a damaged one, and lose the stop tokens
+    paths = source.weight_files()
+    with source.explaining():
+        tensors = {name: tensor for path in paths for name, tensor in mapped_tensors(path).items()}
+        dtypes = Counter(tensor.dtype for tensor in tensors.values() if tensor.is_floating_point())
+        dtype = source.config.dtype or next((dtype for dtype, _ in dtypes.most_common()), torch.float32)
+        experts = set_aside(skeleton, tensors, dtype) if streamed else {}
+        unused = unused_tensors(skeleton, tensors, source.name)
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in unused}
+        options = {"config": skeleton.config, "state_dict": tensors, "dtype": dtype}
+        model = complete_model(type(skeleton), source.name, None, **options)
+    model.generation_config = generation or model.generation_config
+    model.name_or_path = model.config.name_or_path = source.repository
     if experts:
         split_in_place(model)
         fill_experts(model, experts, source.name)
-    return model
+    return model, unused
 
 
 def fill_experts(model: PreTrainedModel, tensors: dict[str, Tensor], name: str) -> None:

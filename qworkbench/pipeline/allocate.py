@@ -85,7 +85,8 @@ def spend(recipe: Recipe, loaded: LoadedModel, structure: Structure, harms: Mapp
     left = (recipe.target_bits or 0) * weights - least
     if left < 0:
         raise SettingError(
-            f"target_bits is {recipe.target_bits:g}, and the least possible is {least / weights:.3f}, with scales.",
+            f"target_bits is {recipe.target_bits:g}, and the least possible is {least / weights:.3f}, with scales"
+            f"{''.join(f' and the {end.end} at {scheme.bits} bits' for end, scheme in ends.items())}.",
             "Raise it, use larger groups, or pin fewer layers.",
         )
 

@@ -6,6 +6,7 @@ from typing import Any
 from qworkbench.errors import choices, some
 from qworkbench.formats.cargo import Contents
 from qworkbench.models.loaded import LoadedModel
+from qworkbench.models.source import loaders_of
 from qworkbench.models.structure import Layer, Structure
 from qworkbench.pipeline.quarot import can_rotate
 from qworkbench.pipeline.resolve import settings_of
@@ -35,6 +36,11 @@ def find_conflicts(recipe: Recipe, loaded: LoadedModel, structure: Structure, co
         conflicts.append(
             "'quarot' needs blocks whose layers all read the residual stream through a norm or add to it "
             "directly, and this model's do not. Leave it out."
+        )
+    if "rotation" in recipe._stack and len(loaders_of(loaded.model.config)) > 1:
+        conflicts.append(
+            "'quarot' would turn the language model away from what its vision tower writes. Leave it out, or give "
+            "Study the language model alone, as AutoModelForCausalLM loads it."
         )
     return conflicts
 

@@ -1,8 +1,8 @@
 """Fit a recipe to a model and a format, and list every conflict before any work is done."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from qworkbench.errors import SettingError
@@ -11,13 +11,13 @@ from qworkbench.formats.cargo import Cargo, Contents, float_layers
 from qworkbench.formats.gguf import GGUF
 from qworkbench.formats.gguf.blocks import TYPES
 from qworkbench.formats.own import OWN
-from qworkbench.formats.runtimes import RUNTIMES, Target, runs_in
+from qworkbench.formats.runtimes import RUNTIMES, Target, readers_of
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.seats import is_streamed
 from qworkbench.models.structure import Layer, Structure
-from qworkbench.pipeline.allocate import at_one_width, spend
+from qworkbench.pipeline.allocate import at_one_width, pins, spend
 from qworkbench.pipeline.conflicts import find_conflicts
-from qworkbench.pipeline.ends import end_conflicts, planned_ends, with_gguf_ends
+from qworkbench.pipeline.ends import end_conflicts, planned_ends, stays_tied, with_gguf_ends
 from qworkbench.pipeline.memory import Amount, find_need
 from qworkbench.pipeline.mending import nearest_fit, widths_for
 from qworkbench.pipeline.resolve import AUTO_GROUPS, kept_layers, resolved, scheme_of, settings_of
@@ -28,7 +28,7 @@ from qworkbench.recipe.options import RoundingOptions, rounding_options
 from qworkbench.recipe.recipe import WIDTHS
 from qworkbench.results.base import size
 from qworkbench.results.calibration import Calibration
-from qworkbench.results.plan import Plan
+from qworkbench.results.plan import Plan, Readers
 from qworkbench.runtime.ends import is_tied
 from qworkbench.runtime.own_text import chat_opening
 from qworkbench.text.calibration import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN
@@ -60,18 +60,18 @@ def make_plan(
     nearest = nearest_fit(recipe, structure, target, widths, lambda other: not planned(other).conflicts)
     if nearest and target.format is GGUF:
         nearest = with_gguf_ends(nearest, loaded.model)
-    return replace(plan, suggestion=nearest, runs_in=())
+    return replace(plan, suggestion=nearest, _readers=Readers)
 
 
 def _budget_plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amount, target: Target) -> Plan:
     """Which layer gets which width is not known until work is done. Spread evenly, they take the same room."""
-    plan = _plan(at_one_width(asked), loaded, structure, amount, target)
+    plan = _plan(at_one_width(asked), loaded, structure, amount, target, budget=asked)
     conflicts, widths, notices = [], asked.widths or WIDTHS, list(plan.notices)
     if not plan.conflicts:
         try:
             # What is said of the layers' widths comes from the plan above, since these are only stand-ins.
             sized = _plan(spend(asked, loaded, structure, None), loaded, structure, amount, Target(target.format))
-            plan = replace(sized, format=plan.format, runs_in=plan.runs_in)
+            plan = replace(sized, format=plan.format, _readers=plan._readers)
         except SettingError as error:
             conflicts.append(str(error))
     if plan.streamed:
@@ -83,21 +83,30 @@ def _budget_plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amoun
         "target_bits": asked.target_bits,
         "widths": widths,
         "fused_alike": bool(asked.fused_alike),
+        # What a format gives the embeddings and the head is no part of the budget.
+        "head_bits": asked.head_bits,
+        "embedding_bits": asked.embedding_bits,
     }
     recipe = replace(plan.recipe, bits=None, overrides=asked.overrides, max_tokens=asked.max_tokens, **budget)
     if not asked.fused_alike and find_format(plan.format) is not GGUF:
-        plan = replace(plan, runs_in=tuple(name for name in plan.runs_in if name != "vllm"))
         (conflicts if target.runtime and target.runtime.joins_layers else notices).append(
             "Layers that vLLM joins into one matrix may get different widths. For vLLM, set fused_alike=True."
         )
     return replace(plan, recipe=recipe, conflicts=(*conflicts, *plan.conflicts), notices=tuple(notices))
 
 
-def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amount, target: Target) -> Plan:
-    if target.format is GGUF or asked.grid in TYPES:
-        asked = with_gguf_ends(asked, loaded.model)
+def _plan(
+    asked: Recipe,
+    loaded: LoadedModel,
+    structure: Structure,
+    amount: Amount,
+    target: Target,
+    budget: Recipe | None = None,
+) -> Plan:
     if asked.target_bits:
         return _budget_plan(asked, loaded, structure, amount, target)
+    if target.format is GGUF or asked.grid in TYPES:
+        asked = with_gguf_ends(asked, loaded.model)
     kept = kept_layers(asked, structure)
     recipe = resolved(asked, kept, amount.tokens / structure.widest_input)
     contents: Contents = {layer: scheme_of(recipe, layer) for layer in kept}
@@ -117,11 +126,11 @@ def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amou
         notices.append(f"Rotating unties the head from the embeddings, which adds {extra}.")
     if asked.group_size == "auto" and recipe.group_size == "channel" and any(s.bits < 8 for s in packed.values()):
         notices.append(f"None of the group sizes {AUTO_GROUPS} fits every layer, so each channel has one scale.")
-    conflicts += (unheld := target.conflicts(format, cargo))
+    if budget:
+        cargo = _at_any_widths(cargo, budget, widths_for(format, target), structure)
+    conflicts += target.conflicts(format, cargo)
     if not target.format and format is OWN:
         notices.append("No standard format holds this variant, so it is saved in our own layout, for qw.load alone.")
-    if not unheld:
-        notices += format.cautions(cargo)
 
     dtype = loaded.stored_dtype
     weights = sum(layer.size for layer in packed)
@@ -143,8 +152,22 @@ def _plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amou
         activations=need.activations,
         conflicts=tuple(conflicts),
         notices=tuple(notices),
-        runs_in=runs_in(format, cargo),
+        _readers=cache(partial(readers_of, format, cargo)),
     )
+
+
+def _at_any_widths(cargo: Cargo, budget: Recipe, held: Sequence[int], structure: Structure) -> Cargo:
+    """A runtime has to read whatever a budget may choose. So neighbours that are free to differ are made to."""
+    widths = [bits for bits in budget.widths or WIDTHS if bits in held] or held
+    free = {layer for layer in cargo.layers if not layer.end}
+    free -= {structure.layers[name] for name in pins(budget, [*free])}
+    layers = dict(cargo.layers)
+    for index, block in enumerate(structure.blocks):
+        for stage in (stage for wave in (block.stages, *block.routed) for stage in wave):
+            for place, layer in enumerate(each for each in stage.layers if each in free):
+                turn = index + (0 if budget.fused_alike else place)
+                layers[layer] = replace(layers[layer], bits=widths[turn % len(widths)])
+    return replace(cargo, layers=layers)
 
 
 def _foreseen(recipe: Recipe, loaded: LoadedModel, kept: list[Layer], packed: Contents) -> Cargo:
@@ -161,7 +184,10 @@ def _foreseen(recipe: Recipe, loaded: LoadedModel, kept: list[Layer], packed: Co
     floats = [name for name in float_layers(loaded.model) if name not in names]
     if recipe._scatters:
         packed = {layer: replace(s, scattered=bool(s.group_size) and not layer.end) for layer, s in packed.items()}
-    return Cargo(loaded.model.config, loaded.tokenizer, packed, floats, roundings, extras)
+    model, tied = loaded.model, stays_tied(recipe, loaded.model)
+    return Cargo(
+        model.config, loaded.tokenizer, packed, floats, roundings, extras, type(model), loaded.stored_dtype, tied
+    )
 
 
 def _recipe_notices(recipe: Recipe, structure: Structure) -> Iterator[str]:

@@ -40,6 +40,7 @@ def check_keys(given: Iterable[str], known: Iterable[str], owner: str) -> None:
 
 
 def _one_of(name: str, value: Any) -> str:
+    value = value.strip().lower() if isinstance(value, str) else value  # llama.cpp writes Q4_K
     if value not in CHOICES[name]:
         raise SettingError(f"{name} cannot be {value!r}.", choices(value, CHOICES[name]))
     return value

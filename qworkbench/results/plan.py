@@ -1,12 +1,25 @@
 """What a recipe would do to a model, known before any work; and what a save did."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from qworkbench.errors import SettingError
 from qworkbench.recipe import Recipe, Scheme
 from qworkbench.results.base import Shown, Table, size
+
+
+class Readers(NamedTuple):
+    """The runtimes that read a checkpoint, and those that may, but could not be tried here."""
+
+    runs_in: tuple[str, ...] = ()
+    not_checked: tuple[str, ...] = ()
+
+    def rows(self) -> list[tuple[str, str]]:
+        return [
+            (label, ", ".join(names)) for label, names in zip(("runs in", "not checked in"), self, strict=True) if names
+        ]
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,7 +34,6 @@ class Plan(Shown):
     memory: an estimate of the bytes that the job needs besides the model itself.
     streamed, activations: whether blocks are read one at a time, and where those wait: "device", "host" or "disk".
     suggestion: where there are conflicts, the nearest recipe without them, if one was found.
-    runs_in: all that will read the checkpoint.
     """
 
     recipe: Recipe
@@ -38,7 +50,17 @@ class Plan(Shown):
     conflicts: tuple[str, ...]
     notices: tuple[str, ...]
     suggestion: Recipe | None = None
-    runs_in: tuple[str, ...] = ()
+    _readers: Callable[[], Readers] = field(default=Readers, compare=False)  # it takes a trial, so it waits until asked
+
+    @property
+    def runs_in(self) -> tuple[str, ...]:
+        """All that will read the checkpoint."""
+        return self._readers().runs_in
+
+    @property
+    def not_checked(self) -> tuple[str, ...]:
+        """The runtimes that may read it, but whose reader is not installed here."""
+        return self._readers().not_checked
 
     def check(self) -> None:
         """Raise one error that lists every conflict."""
@@ -56,7 +78,7 @@ class Plan(Shown):
             ("parameters", f"{self.share:.0%} quantized, at {self.bits_per_weight:.2f} bits each"),
             ("size", f"{size(self.bytes)} as {self.format}, from {size(self.original_bytes)}"),
             ("working memory", f"about {size(self.memory)}{streamed}{waiting}"),
-            *([("runs in", ", ".join(self.runs_in))] if self.runs_in else []),
+            *self._readers().rows(),
             *(("conflict", conflict) for conflict in self.conflicts),
         ]
         if self.suggestion:
@@ -75,12 +97,13 @@ class Saved(Shown):
     usage: str
     notices: tuple[str, ...] = ()
     runs_in: tuple[str, ...] = ()
+    not_checked: tuple[str, ...] = ()
 
     def table(self) -> Table:
         rows = [
             ("saved", str(self.path)),
             ("format", f"{self.format} ({self.kind})"),
             ("size", size(self.bytes)),
-            ("runs in", ", ".join(self.runs_in)),
+            *Readers(self.runs_in, self.not_checked).rows(),
         ]
         return Table((), rows, self.notices)

@@ -23,6 +23,7 @@ from qworkbench.models.fingerprint import Fingerprint
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.loading import open_original
 from qworkbench.models.shell import batches
+from qworkbench.models.source import at_revision
 from qworkbench.models.structure import Stage, Structure
 from qworkbench.recipe import Recipe
 from qworkbench.results.base import ORIGINAL, ByVariant, OfVariant, Shown, Table, size
@@ -52,9 +53,12 @@ class Core(Shown):
         stream: bool | None = None,
         device_map: DeviceMap = None,
         max_memory: int | str | None = None,
+        revision: str | None = None,
     ) -> None:
         wishes = Wishes(device, dtype, stream, device_map, as_bytes(max_memory))
-        self._original, self._summary = open_original(model, tokenizer, wishes, trust_remote_code)
+        self._original, self._summary = open_original(
+            at_revision(model, revision), tokenizer, wishes, trust_remote_code
+        )
         self._asked_dtype = None if dtype in (None, "auto") else self._summary.dtype
         # To tell later whether it was edited. A streamed model cannot be, and would have to be read whole.
         self._as_loaded = Fingerprint.of(self.model) if self._original.location and not self._summary.streamed else None

@@ -10,7 +10,8 @@ from qworkbench.errors import SettingError
 from qworkbench.formats import FORMATS, default_format
 from qworkbench.formats.cargo import Cargo, cargo_of
 from qworkbench.formats.format import Format
-from qworkbench.formats.runtimes import RUNTIMES
+from qworkbench.formats.runtimes import RUNTIMES, Runtime, not_checked
+from qworkbench.formats.usage import usage
 from qworkbench.formats.writing import format_notices, saved_kind
 from qworkbench.progress import OnProgress
 from qworkbench.results.base import Table, size
@@ -121,10 +122,9 @@ class SavePanel(StudyPanel):
             self._verdicts.value = markup.notices(conflicts, "error")
         else:
             # The badge has said what kind it is, and the tiles say what keeps a runtime from reading it.
-            said = format.cautions(cargo) if cargo.has_packed_embeddings else ()
             notices = [] if kind in _UNROUNDED else format_notices(variant._loaded, variant._provenance, format, cargo)
-            self._verdicts.value = _verdicts(format, cargo) + markup.notices(n for n in notices if n not in said)
-        self._usage.value = markup.code(format.usage(self._destination, cargo), "To load it elsewhere")
+            self._verdicts.value = _verdicts(format, cargo) + markup.notices(notices)
+            self._usage.value = markup.code(usage(self._destination, format, cargo), "To load it elsewhere")
         show(self._usage, not conflicts)
         self._overview.value = _overview(variants, self._study._colours)
         save = call("save", self._destination, format=name, overwrite=self._overwrite.value or None)
@@ -142,11 +142,16 @@ def _verdicts(format: Format, cargo: Cargo) -> str:
     tiles = []
     for runtime in RUNTIMES.values():
         if format in runtime.formats:
-            reasons = runtime.conflicts(format, cargo)
-            tiles.append((runtime.title, "✕ No" if reasons else "✓ Runs", " ".join(reasons) or runtime.how))
+            tiles.append((runtime.title, *_verdict(runtime, format, cargo)))
         else:
             tiles.append((runtime.title, "✕ No", f"It does not read {format.name}."))
     return markup.tiles(*tiles, ("qworkbench", "✓ Runs", "With qw.load, and on the command line."))
+
+
+def _verdict(runtime: Runtime, format: Format, cargo: Cargo) -> tuple[str, str]:
+    if reasons := runtime.conflicts(format, cargo):
+        return "✕ No", " ".join(reasons)
+    return ("? Not checked", why) if (why := not_checked(runtime, format, cargo)) else ("✓ Runs", runtime.how)
 
 
 def _overview(variants: Mapping[str, Variant], colours: Mapping[str, int]) -> str:
@@ -157,7 +162,11 @@ def _overview(variants: Mapping[str, Variant], colours: Mapping[str, int]) -> st
         held = [format for format in FORMATS.values() if not format.conflicts(cargo)]
         cells = []
         for runtime in RUNTIMES.values():
-            read = [format.name for format in held if not runtime.conflicts(format, cargo)]
+            read = [
+                format.name + (" (not checked)" if not_checked(runtime, format, cargo) else "")
+                for format in held
+                if not runtime.conflicts(format, cargo)
+            ]
             packed = [each for each in read if each != "dense" and cargo.layers]
             cells.append(
                 ", ".join(packed) or ("only as dense" if "dense" in read and cargo.layers else ", ".join(read)) or "–"
