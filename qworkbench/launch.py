@@ -18,6 +18,8 @@ from qworkbench.errors import QWorkbenchError, SettingError
 from qworkbench.files import expanded
 
 NOTEBOOK = "workbench.ipynb"
+# Voilà gives the folder's pictures to anyone, with no token. It does so inside JupyterLab too, as an extension.
+NO_FILES = "--VoilaConfiguration.file_denylist=(?s).*"
 
 
 def launch(app: bool = False, extra_args: Sequence[str] = ()) -> int:
@@ -28,7 +30,7 @@ def launch(app: bool = False, extra_args: Sequence[str] = ()) -> int:
     notebook = copy_notebook(Path.cwd())
     # -P keeps the user's own files, such as a stray random.py, from shadowing the server's modules.
     module = __name__ if app else server
-    command = [sys.executable, "-P", "-m", module, notebook.name, *_options(app), *extra_args]
+    command = [sys.executable, "-P", "-m", module, notebook.name, NO_FILES, *_options(app), *extra_args]
     # This environment's kernel must win over any other that is also named python3.
     environment = {**os.environ, "JUPYTER_PREFER_ENV_PATH": "1"}
     return _serve(command, environment)
