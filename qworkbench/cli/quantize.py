@@ -63,7 +63,7 @@ def quantize(
     chosen = replace(chosen, skip=(*chosen.skip, *(skip or [])))
 
     from qworkbench.formats import find_format
-    from qworkbench.formats.folder import check_destination
+    from qworkbench.formats.folder import check_destination, check_place, claimed
     from qworkbench.formats.runtimes import Target
     from qworkbench.models.source import Source
     from qworkbench.pipeline.journal import discard
@@ -73,8 +73,11 @@ def quantize(
 
     # Whatever would stop the save should stop us now, and not after the work.
     target = Target.named(format, runtime)
-    check_destination(out, Source.at(model).folder, overwrite)
     team, work_dir = join(context, device), Path(f"{expanded(out).resolve()}.work")
+    if team.leads:  # the claim lasts as long as the command, so it covers the work folder too
+        source = Source.at(model).folder
+        context.with_resource(claimed(check_place(out, source)))
+        check_destination(out, source, overwrite)
     placing: dict[str, Any] = {"stream": stream, "max_memory": max_memory, "device_map": device_map}
     study = Study(model, device=team.device, dtype=dtype, trust_remote_code=trust_remote_code, **placing)
 
@@ -108,6 +111,7 @@ def quantize(
                 "format": saved.format,
                 "kind": saved.kind,
                 "runs_in": saved.runs_in,
+                "not_checked": getattr(saved, "not_checked", ()),
                 "recipe": variant.recipe.to_dict() if variant.recipe else None,
                 "seconds": seconds,
                 "bits_per_weight": variant.bits_per_weight,

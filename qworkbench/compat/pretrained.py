@@ -1,10 +1,10 @@
 """Open and save models as transformers' users expect to: with its arguments, and with or without a tokenizer."""
 
+import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from huggingface_hub import snapshot_download
@@ -12,9 +12,10 @@ from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from qworkbench.compat.arguments import device_of, dtype_of, ignore, refuse_the_rest
-from qworkbench.errors import CheckpointError, ModelError, warn
+from qworkbench.errors import ModelError, warn
 from qworkbench.files import expanded
-from qworkbench.formats.provenance import PROVENANCE_FILE, Provenance, disown
+from qworkbench.formats.folder import check_place, claimed, staged
+from qworkbench.formats.provenance import PROVENANCE_FILE, Provenance
 from qworkbench.formats.reading import read_packed
 from qworkbench.models.arranging import Wishes
 from qworkbench.models.loading import open_source
@@ -97,6 +98,11 @@ def saved_variant(
 
 def save(variant: Variant, where: Where, format: str | None = None) -> None:
     """To these callers, saving means replacing, and they may have saved their tokenizer there first."""
+    with claimed(check_place(expanded(where), variant._loaded.folder)):
+        _save(variant, where, format)
+
+
+def _save(variant: Variant, where: Where, format: str | None) -> None:
     folder = expanded(where)
     there = {entry.name for entry in folder.iterdir()} if folder.is_dir() else set()
     if _is_stand_in(variant.tokenizer) and there:
@@ -108,8 +114,6 @@ def save(variant: Variant, where: Where, format: str | None = None) -> None:
         variant.save(folder, format=format, overwrite=True)
     if PROVENANCE_FILE in there:
         warn([f"The checkpoint that was in {where} has been replaced."])
-    if kept := sorted(path.name for path in folder.glob("*.kept") if path.name not in there):
-        warn([f"Your own files that were in the way are now {', '.join(kept)}."])
     if _is_stand_in(variant.tokenizer):
         for name in TOKENIZER_FILES:
             (folder / name).unlink(missing_ok=True)
@@ -117,17 +121,14 @@ def save(variant: Variant, where: Where, format: str | None = None) -> None:
 
 
 def _save_beside(variant: Variant, folder: Path, format: str | None) -> None:
-    theirs = set()
-    try:
-        with TemporaryDirectory(dir=folder, prefix=".") as stage:
-            for file in variant.save(Path(stage, folder.name or "model"), format=format).path.iterdir():
-                if not (folder / file.name).exists():
-                    file.rename(folder / file.name)
-                elif file.read_bytes() != (folder / file.name).read_bytes():
-                    theirs.add(file.name)
-        disown(folder, theirs)
-    except OSError as error:
-        raise CheckpointError(f"{folder} cannot be written: {error.strerror}.", "Choose another folder.") from error
+    """Their tokenizer takes the place of ours."""
+    with staged(real := folder.resolve(), overwrite=False) as stage:
+        inner = variant.save(stage / "whole" / real.name, format=format).path  # the card has the folder's name
+        for entry in inner.iterdir():
+            theirs = real / entry.name
+            if not theirs.exists() or theirs.read_bytes() == entry.read_bytes():
+                entry.rename(stage / entry.name)
+        shutil.rmtree(inner.parent)
 
 
 def _stand_in() -> PreTrainedTokenizerBase:

@@ -2,10 +2,14 @@
 
 import json
 import re
+from collections.abc import Iterable
 
 from qworkbench.formats.provenance import RECIPE_FILE, Provenance
 from qworkbench.results.base import size
 from qworkbench.results.plan import Saved
+
+# What starts HTML, emphasis, a link, a bare address, a formula or a block. An underscore inside a word does not.
+_MARKUP = re.compile(r"[\\`*\[\]<>&|~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[#+=-]", re.IGNORECASE)
 
 
 def model_card(name: str, saved: Saved, provenance: Provenance, bits_per_weight: float | None) -> str:
@@ -19,7 +23,8 @@ def model_card(name: str, saved: Saved, provenance: Provenance, bits_per_weight:
         "Format": f"{saved.format} ({saved.kind})",
         "Size": size(saved.bytes) + (f", {bits_per_weight:.2f} bits per quantized weight" if bits_per_weight else ""),
         "Runs in": ", ".join(saved.runs_in),
-        "Made with": ", ".join(f"{library} {version}" for library, version in provenance.made_with.items()),
+        "Not checked in": ", ".join(getattr(saved, "not_checked", ())),
+        "Made with": _plain(", ".join(f"{library} {version}" for library, version in provenance.made_with.items())),
     }
     sections = [
         "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in front.items()) + "---",
@@ -29,19 +34,23 @@ def model_card(name: str, saved: Saved, provenance: Provenance, bits_per_weight:
         *("## Loading it", f"```python\n{saved.usage}\n```"),
     ]
     if notices := [*provenance.notices, *saved.notices]:
-        sections += ["## Notices", "\n".join(f"- {notice}" for notice in dict.fromkeys(notices))]
+        sections += ["## Notices", _bullets(notices)]
     return "\n\n".join(sections) + "\n"
 
 
 def _quality(provenance: Provenance) -> str:
     if not (quality := provenance.quality):
-        return "It was not measured. To have figures here, call `study.perplexity()` before saving."
+        return (
+            "It was not measured on text that is known to be held out from its calibration. To have figures here, "
+            "call `study.perplexity()` on such text, in a study that has that calibration, before saving."
+        )
+    caveats = f"\n\n{_bullets(quality['caveats'])}" if quality.get("caveats") else ""
     error = "" if quality["kl_stderr"] is None else f" ± {quality['kl_stderr']:.4f}"
     return (
         "| Model | Perplexity | KL from the original | Top-1 agreement |\n|---|---|---|---|\n"
         f"| Original | {quality['original_perplexity']:.3f} | | |\n"
         f"| This one | {quality['perplexity']:.3f} | {quality['kl']:.4f}{error} | {quality['top1_agreement']:.1%} |\n\n"
-        f"Measured in qworkbench before saving, on {quality['protocol']}. ± is one standard error."
+        f"Measured in qworkbench before saving, on {_code(quality['protocol'])}. ± is one standard error.{caveats}"
     )
 
 
@@ -50,8 +59,18 @@ def _recipe(provenance: Provenance) -> str:
         return "It was not quantized by qworkbench, so its recipe is not known."
     text = f"```python\nqw.{provenance.recipe!r}\n```\n\n`{RECIPE_FILE}` has every setting, and `--recipe` takes it."
     if used := provenance.calibration:
-        text += f" It was calibrated on {used['tokens']:,} tokens of {_code(used['text'])} (hash {used['hash'][:8]})."
+        text += f" It was calibrated on {used['tokens']:,} tokens of {_code(used['text'])}"
+        text += f" (hash {_plain(used['hash'][:8])})."
     return text
+
+
+def _bullets(notices: Iterable[str]) -> str:
+    return "\n".join(f"- {_plain(notice)}" for notice in dict.fromkeys(notices))
+
+
+def _plain(text: str) -> str:
+    """Words that may quote a user's names or text, as Markdown that shows just those words."""
+    return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
 
 
 def _code(text: str) -> str:

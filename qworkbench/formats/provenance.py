@@ -1,8 +1,7 @@
 """Where a variant came from: enough to make it again. Saved as `recipe.json` and `qworkbench.json`."""
 
-import hashlib
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -29,7 +28,11 @@ QUALITY_FIGURES = ("perplexity", "kl", "kl_stderr", "top1_agreement")
 
 @dataclass(frozen=True)
 class Provenance:
-    """All of it is empty for a checkpoint that came from elsewhere. `quality` has its latest measured figures."""
+    """All of it is empty for a checkpoint that came from elsewhere.
+
+    `quality` has its latest figures on held-out text. `seen` is the calibration itself. It may be private, so a saved
+    study holds it, and a checkpoint never does.
+    """
 
     original: str | None = None
     recipe: Recipe | None = None
@@ -37,6 +40,7 @@ class Provenance:
     made_with: Mapping[str, str] = field(default_factory=dict)
     notices: tuple[str, ...] = ()
     quality: Mapping[str, Any] | None = None
+    seen: Calibration | None = None
 
     @classmethod
     def of_job(cls, original: str, plan: Plan, calibration: Calibration | None, notices: Sequence[str]) -> "Provenance":
@@ -49,13 +53,12 @@ class Provenance:
                 "tokens": calibration.tokens,
                 "hash": calibration.hash,
             }
-        return cls(original, plan.recipe, facts, library_versions(), tuple(notices))
+        return cls(original, plan.recipe, facts, library_versions(), tuple(notices), seen=calibration)
 
-    def measured(self, score: Score, original: Score) -> "Provenance":
+    def measured(self, score: Score, original: Score, caveats: Sequence[str]) -> "Provenance":
         quality = {name: getattr(score, name) for name in QUALITY_FIGURES}
-        return replace(
-            self, quality=quality | {"original_perplexity": original.perplexity, "protocol": str(score.protocol)}
-        )
+        quality |= {"original_perplexity": original.perplexity, "protocol": str(score.protocol)}
+        return replace(self, quality=quality | {"caveats": tuple(caveats)})
 
     def kind(self, packed: bool) -> str:
         """What a model with this history is, given whether it has packed layers."""
@@ -66,7 +69,6 @@ class Provenance:
         return "packed" if packed and not self.recipe._simulations else "simulated"
 
     def write(self, folder: Path, format: str, kind: str, card: str) -> None:
-        """Call this last, since it lists the folder's files."""
         if self.recipe:
             self.recipe.save(folder / RECIPE_FILE)
         (folder / CARD_FILE).write_text(card, encoding="utf-8")
@@ -79,7 +81,6 @@ class Provenance:
             "made_with": self.made_with,
             "notices": self.notices,
             "quality": self.quality,
-            "card_hash": card_hash(folder),
             "files": sorted([PROVENANCE_FILE, *(entry.name for entry in folder.iterdir())]),
         }
         (folder / PROVENANCE_FILE).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
@@ -106,7 +107,8 @@ class Provenance:
                     name: value if name == "kl_stderr" and value is None else float(value)
                     for name, value in figures.items()
                 }
-                quality = figures | {"protocol": str(quality["protocol"])}
+                caveats = tuple(map(str, quality.get("caveats", ())))
+                quality = figures | {"protocol": str(quality["protocol"]), "caveats": caveats}
             if used := record["calibration"]:
                 used = {**used, "text": str(used["text"]), "tokens": int(used["tokens"]), "hash": str(used["hash"])}
             facts = used, dict(record["made_with"]), tuple(map(str, record["notices"])), quality
@@ -117,18 +119,6 @@ class Provenance:
             raise CheckpointError(
                 f"{path} is damaged ({error!r}).", "Restore it, or delete it to load the weights without it."
             ) from error
-
-
-def disown(folder: Path, names: Collection[str]) -> None:
-    """Strike these off the files that a save wrote, so that a later one does not delete them."""
-    record = read_json(folder / PROVENANCE_FILE)
-    record["files"] = [name for name in record["files"] if name not in names]
-    (folder / PROVENANCE_FILE).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
-
-
-def card_hash(folder: Path) -> str | None:
-    """People edit model cards. This tells whether one is still ours to replace."""
-    return hashlib.sha256((folder / CARD_FILE).read_bytes()).hexdigest() if (folder / CARD_FILE).is_file() else None
 
 
 def library_versions() -> dict[str, str]:

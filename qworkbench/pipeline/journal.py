@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
@@ -64,8 +65,9 @@ class Journal:
 
         with self._explaining("written", "Free some space, and run it again: the finished blocks are kept."):
             self.folder.mkdir(parents=True, exist_ok=True)  # the same job elsewhere may have finished, and tidied up
-            _put(self._streams(index + 1), write_streams)
-            _put(self._block(index), lambda path: save_file(tensors, path, description))
+            with FileLock(self.folder / f"lock-{team().rank}"):  # or it may be writing the same drafts
+                _put(self._streams(index + 1), write_streams)
+                _put(self._block(index), lambda path: save_file(tensors, path, description))
             team().sum(torch.zeros(1))  # waits until no member needs the older streams
             self._streams(index).unlink(missing_ok=True)
 

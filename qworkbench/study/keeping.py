@@ -22,6 +22,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from qworkbench.errors import CheckpointError, TextError, first_line, whole_number
 from qworkbench.files import expanded, read_json, write_text
 from qworkbench.formats import record
+from qworkbench.formats.contents import STUDY_FILE
 from qworkbench.formats.delta import describe_variant, rebuild_variant
 from qworkbench.formats.folder import check_destination, staged
 from qworkbench.formats.provenance import Provenance, library_versions
@@ -35,7 +36,6 @@ from qworkbench.study.core import Core
 from qworkbench.variant import Variant
 
 STUDY_VERSION = 1
-STUDY_FILE = "study.json"
 
 
 class Keeping(Core):
@@ -46,7 +46,7 @@ class Keeping(Core):
             destination = check_destination(Path(folder), original.folder, overwrite, STUDY_FILE)
             fingerprint = Fingerprint.of(original.model)
             location = original.location if self._as_loaded in (None, fingerprint) else None  # it may have been edited
-            with staged(destination, STUDY_FILE) as stage:
+            with staged(destination, STUDY_FILE, overwrite=overwrite) as stage:
                 if location is None:
                     write_checkpoint(original, Provenance(), stage / "original", "dense", False)
                 else:
@@ -63,7 +63,6 @@ class Keeping(Core):
                     "made_with": library_versions(),
                     "original": {**about, "fingerprint": asdict(fingerprint)},
                     "variants": [{"name": name, "colour": self._colours[name]} for name in self._variants],
-                    "files": sorted([STUDY_FILE, *(path.relative_to(stage).as_posix() for path in stage.rglob("*"))]),
                 }
                 (stage / STUDY_FILE).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
         return destination

@@ -1,6 +1,7 @@
 """A study's ways to make a variant."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from typing import Any
@@ -20,8 +21,10 @@ from qworkbench.results.budget import Allocation
 from qworkbench.results.calibration import Calibration
 from qworkbench.results.perplexity import Scores
 from qworkbench.results.plan import Plan
-from qworkbench.study.core import Core, Result
+from qworkbench.study.core import Core
 from qworkbench.text.calibration import at_most
+from qworkbench.text.evaluation import Evaluation
+from qworkbench.text.overlap import OVERLAPS, overlap_notices
 from qworkbench.variant import Variant
 
 
@@ -117,13 +120,36 @@ class Making(Core):
             )
             return self._keep("allocation", result)
 
-    def _keep(self, kind: str, result: Result) -> Result:
-        """A variant remembers its latest score, for its model card."""
-        if isinstance(result, Scores) and ORIGINAL in result:
-            for name, variant in self._variants.items():
-                if name in result:
-                    variant._provenance = variant._provenance.measured(result[name], result[ORIGINAL])
-        return super()._keep(kind, result)
+    def _checked(self, text: Evaluation, variants: Iterable[Variant] = ()) -> Evaluation:
+        """With a notice for each calibration that it is not held out from: the study's, and each variant's own."""
+        seen = {each.hash: each for each in (self._calibration, *map(self._seen_by, variants)) if each}
+        notices = (notice for calibration in seen.values() for notice in overlap_notices(calibration, text))
+        return replace(text, notices=tuple(dict.fromkeys([*text.notices, *notices])))
+
+    def _keep_scores(self, scores: Scores, text: Evaluation) -> Scores:
+        """For its model card, a variant remembers its latest score on text that it is known not to have seen."""
+        caveats = [notice for notice in text.notices if OVERLAPS not in notice]
+        for name, variant in self._variants.items():
+            if name in scores and self._is_held_out(text, variant):
+                variant._provenance = variant._provenance.measured(scores[name], scores[ORIGINAL], caveats)
+        return self._keep("perplexity", scores)
+
+    def _is_held_out(self, text: Evaluation, variant: Variant) -> bool:
+        if seen := self._seen_by(variant):
+            return not overlap_notices(seen, text)
+        if not (used := variant._provenance.calibration):
+            return True
+        return text.protocol.text == "WikiText-2 test" and used["text"].startswith(
+            ("WikiText-2 train", "WikiText-2 valid")
+        )
+
+    def _seen_by(self, variant: Variant) -> Calibration | None:
+        """A checkpoint has only the hash of its calibration, which may be that of the study's."""
+        made = variant._provenance
+        if made.seen or not (made.calibration and self._calibration):
+            return made.seen
+        ours = at_most(self._calibration, made.recipe.max_tokens if made.recipe else None)
+        return ours if ours.hash == made.calibration["hash"] else None
 
     def _spent(self, recipe: Any, calibration: Any, report: OnProgress) -> Plan:
         spent = spend(recipe, self._original, self._structure, self._harms_for(recipe, calibration, report))

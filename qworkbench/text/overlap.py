@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from qworkbench.results.calibration import Calibration
 from qworkbench.text.evaluation import Evaluation
@@ -12,12 +13,11 @@ from qworkbench.text.evaluation import Evaluation
 RUN = 32
 SHORTEST_RUN = 8
 LEAST_SHARE = 0.05
+OVERLAPS = "overlaps the calibration text"
 
 
-def overlap_notices(calibration: Calibration | None, evaluation: Evaluation) -> tuple[str, ...]:
+def overlap_notices(calibration: Calibration, evaluation: Evaluation) -> tuple[str, ...]:
     """It goes by the tokens, so the same text is found under another name, or cut at other places."""
-    if calibration is None:
-        return ()
     windows, documents = _without_opening(calibration.windows), _without_opening(evaluation.documents)
     run = min(RUN, max(map(len, windows)), max(map(len, documents)))
     if run < SHORTEST_RUN:
@@ -29,7 +29,7 @@ def overlap_notices(calibration: Calibration | None, evaluation: Evaluation) -> 
         return ()
     whose = max(shares, key=shares.__getitem__)
     return (
-        f"The text that is measured, {evaluation.protocol.text}, overlaps the calibration text, {calibration.text}: "
+        f"The text that is measured, {evaluation.protocol.text}, {OVERLAPS}, {calibration.text}: "
         f"{shares[whose]:.0%} {whose} is in both. That flatters the variants, so measure on other text.",
     )
 
@@ -44,11 +44,6 @@ def _without_opening(sequences: Sequence[Sequence[int]]) -> Sequence[Sequence[in
 
 def _runs(sequences: Sequence[Sequence[int]], length: int) -> np.ndarray:
     """A hash of every run of `length` tokens."""
-    found = []
-    for ids in sequences:
-        if (count := len(ids) - length + 1) > 0:
-            tokens, hashes = np.array(ids, dtype=np.int64), np.zeros(count, dtype=np.int64)
-            for place in range(length):
-                hashes = hashes * 1_000_003 + tokens[place : place + count]
-            found.append(hashes)
-    return np.concatenate(found)
+    weights = 1_000_003 ** np.arange(length, dtype=np.uint64)
+    long_enough = (np.array(ids, dtype=np.uint64) for ids in sequences if len(ids) >= length)
+    return np.concatenate([sliding_window_view(ids, length) @ weights for ids in long_enough])

@@ -3,6 +3,7 @@
 import time
 import uuid
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -15,7 +16,7 @@ from qworkbench.compat.lightcompress.measuring import Row, check_text, measured
 from qworkbench.compat.lightcompress.samples import calibrate
 from qworkbench.errors import CheckpointError, SettingError, warn
 from qworkbench.files import write_bytes
-from qworkbench.formats.folder import check_destination
+from qworkbench.formats.folder import check_destination, claimed
 from qworkbench.models.source import Source
 from qworkbench.pipeline.findings import findings_bytes
 from qworkbench.progress import OnProgress
@@ -47,6 +48,12 @@ class Run:
         self.plan = replace(plan, conflicts=tuple(conflicts))
 
     def finish(self, report: OnProgress) -> dict[str, Any]:
+        with ExitStack() as claims:
+            for folder in self.config.saves.values():
+                claims.enter_context(claimed(check_destination(folder, self.study._original.folder, self._overwrite)))
+            return self._finish(report)
+
+    def _finish(self, report: OnProgress) -> dict[str, Any]:
         study, config = self.study, self.config
         for measure in config.measures:
             check_text(study, measure)
@@ -80,7 +87,7 @@ class Run:
                 data = cache_scales(at("fake_quant_wo_kv").model, calibration, per_head, report)
             else:
                 data = findings_bytes(stages.findings(study, variant, recipe, kind), kind)
-            write_bytes(file, data, overwrite=True, make_folder=True)  # it was checked before the work
+            write_bytes(file, data, self._overwrite, make_folder=True)
             saved.append({"path": str(file), "format": file.suffix[1:], "kind": kind, "bytes": len(data)})
 
         rows: list[Row] = []
