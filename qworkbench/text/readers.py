@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from qworkbench.errors import TextError, first_line
 from qworkbench.files import decoded, json_decoder, json_error, plain_key
-from qworkbench.text.records import KNOWN_COLUMNS, RECORD_CHARACTERS, too_long
+from qworkbench.text.records import KNOWN_COLUMNS, RECORD_CHARACTERS, from_arrow, too_long
 from qworkbench.text.tables import table_rows
 
 PLAIN = (".txt", ".md", ".text", ".markdown", ".rst", ".raw")
@@ -52,10 +52,9 @@ def file_records(stream: IO[bytes], name: str, column: str | None, notify: Calla
         if suffix in TABLES:
             yield from table_rows(pieces, name, column, notify)
         elif suffix in JSON or (suffix not in PLAIN and first.startswith('{"')):
-            values = _JsonText(pieces, name)
-            yield from values.in_array() if suffix == ".json" and values.next_mark() == "[" else values.in_lines()
-        else:
-            yield from _documents(pieces)
+            yield from _JsonText(pieces, name).values(may_be_array=suffix == ".json")
+        else:  # one document, unless it is too long to hold at once
+            yield from iter(lambda: _take(pieces, DOCUMENT_CHARACTERS), "")
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise _damaged(name, error) from error
 
@@ -79,15 +78,13 @@ def _uncompressed(stream: IO[bytes], start: bytes) -> Any:
     return stream
 
 
-def _documents(pieces: Iterator[str]) -> Iterator[str]:
-    """A text file is one document, unless it is too long to hold at once."""
+def _take(pieces: Iterator[str], characters: int) -> str:
+    """Pieces until they come to more than so many characters, or end."""
     held, length = [], 0
-    for piece in pieces:
+    while length <= characters and (piece := next(pieces, None)) is not None:
         held.append(piece)
-        if (length := length + len(piece)) >= DOCUMENT_CHARACTERS:
-            yield "".join(held)
-            held, length = [], 0
-    yield "".join(held)
+        length += len(piece)
+    return "".join(held)
 
 
 def _columnar(stream: IO[bytes], name: str, column: str | None) -> Iterator[dict[str, Any]]:
@@ -109,7 +106,7 @@ def _columnar(stream: IO[bytes], name: str, column: str | None) -> Iterator[dict
         for batch in batches:
             batch.validate(full=True)
             for start in range(0, len(batch), BATCH_ROWS):
-                yield from batch.slice(start, BATCH_ROWS).to_pylist()
+                yield from map(from_arrow, batch.slice(start, BATCH_ROWS).to_pylist())
     except (ArrowException, ValueError, OverflowError) as error:
         raise _damaged(name, error) from error
 
@@ -121,24 +118,29 @@ class _JsonText:
         self._pieces, self._name, self._decoder = pieces, name, json_decoder(name)
         self._text, self._at, self._line = "", 0, 1
 
-    def in_lines(self) -> Iterator[Any]:
-        while self.next_mark():
-            yield self._value()
+    def values(self, may_be_array: bool) -> Iterator[Any]:
+        try:
+            if may_be_array and self._next_mark() == "[":
+                yield from self._items()
+            while self._next_mark():
+                yield self._value()
+        except (RecursionError, ValueError) as error:
+            raise json_error(error, self._name, self._line) from error
 
-    def in_array(self) -> Iterator[Any]:
+    def _items(self) -> Iterator[Any]:
         self._at += 1
-        if self.next_mark() != "]":
+        if self._next_mark() != "]":
             yield self._value()
-            while self.next_mark() == ",":
+            while self._next_mark() == ",":
                 self._at += 1
                 yield self._value()
-        if self.next_mark() != "]":
-            raise self._error(json.JSONDecodeError("Expecting ',' or ']'", self._text, self._at))
+        if self._next_mark() != "]":
+            raise json.JSONDecodeError("Expecting ',' or ']'", self._text, self._at)
         self._at += 1
-        if self.next_mark():
-            raise self._error(json.JSONDecodeError("Extra data", self._text, self._at))
+        if self._next_mark():
+            raise json.JSONDecodeError("Extra data", self._text, self._at)
 
-    def next_mark(self) -> str:
+    def _next_mark(self) -> str:
         """The next character that is not a space, or "" at the end."""
         while (end := _SPACE.match(self._text, self._at).end()) == len(self._text) and self._read_more():  # type: ignore[union-attr]
             pass
@@ -146,7 +148,7 @@ class _JsonText:
         return self._text[end : end + 1]
 
     def _value(self) -> Any:
-        self.next_mark()
+        self._next_mark()
         while True:
             # Near the end of what has been read, a value or an error may only be the start of something longer.
             near_end = len(self._text) - 16
@@ -157,23 +159,13 @@ class _JsonText:
                     return value
             except json.JSONDecodeError as error:
                 if not ((error.pos >= near_end or error.msg.startswith("Unterminated")) and self._read_more()):
-                    raise self._error(error) from error
-            except (RecursionError, ValueError) as error:
-                raise self._error(error) from error
+                    raise
 
     def _read_more(self) -> bool:
         """At least as much again as is waiting, so that a long value is not parsed over and over."""
-        waiting, more, length = len(self._text) - self._at, [], 0
-        if waiting > RECORD_CHARACTERS:
+        if (waiting := len(self._text) - self._at) > RECORD_CHARACTERS:
             raise too_long(self._name)
-        for piece in self._pieces:
-            more.append(piece)
-            if (length := length + len(piece)) > min(waiting, RECORD_CHARACTERS - waiting):
-                break
-        if length:
+        if more := _take(self._pieces, min(waiting, RECORD_CHARACTERS - waiting)):
             self._line += self._text.count("\n", 0, self._at)
-            self._text, self._at = "".join([self._text[self._at :], *more]), 0
-        return length > 0
-
-    def _error(self, error: Exception) -> TextError:
-        return json_error(error, self._name, self._line)
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)

@@ -16,7 +16,7 @@ from qworkbench.text import web_corpora
 from qworkbench.text.builtin import HELD_OUT_EVERY, read_builtin
 from qworkbench.text.folders import choose_split, files_in, saved_as, split_in
 from qworkbench.text.readers import BATCH_ROWS, file_records
-from qworkbench.text.records import FORMS, Item, items, kind_of
+from qworkbench.text.records import FORMS, Item, from_arrow, items, kind_of
 from qworkbench.text.wikitext import RAW_FILES, WikiTextUnavailable, as_row, lines_of, wikitext_rows
 
 CORPORA = ("wikitext2", "c4", "pileval", "builtin")
@@ -135,7 +135,7 @@ class _Reading:
             return self._wikitext()
         except WikiTextUnavailable:
             self.notify(
-                "WikiText-2 is out of reach, so the built-in text (Python's help topics) is used, and figures will "
+                "WikiText-2 is out of reach, so the built-in text is used, and figures will "
                 "not match published ones. Connect to the network or set QWORKBENCH_WIKITEXT2 to change that."
             )
             return self._builtin()
@@ -146,7 +146,9 @@ class _Reading:
         return rows
 
     def _builtin(self) -> Iterable[Item]:
-        self.name = f"the built-in text ({'calibration' if self._for_calibration else 'held-out'} part)"
+        self.name = (
+            f"the built-in text ({'calibration part' if self._for_calibration else 'held-out part, model-written'})"
+        )
         return read_builtin(self._for_calibration).split("\n\n")
 
     def _web_corpus(self, files: tuple[web_corpora.HubFile, web_corpora.HubFile]) -> Iterator[Item]:
@@ -204,6 +206,7 @@ class _Reading:
             split = choose_split(list(source), self._for_calibration, "The data set")
             source, self.name = source[split], f"the {split} split given"
         self._copy_of = self._copy_of or str(getattr(source, "config_name", ""))
+        is_arrow = type(source).__module__.startswith(("datasets", "pyarrow"))
         if hasattr(source, "itertuples"):
             names = list(source.columns)
             source = (dict(zip(names, row, strict=True)) for row in source.itertuples(index=False, name=None))
@@ -215,7 +218,7 @@ class _Reading:
             source = [source]
         elif isinstance(source, bytes | io.IOBase) or not isinstance(source, Iterable):
             raise TextError(f"{self.name.capitalize()} is not a list or a path.", FORMS)
-        return self._records(source, self.name, None)
+        return self._records(map(from_arrow, source) if is_arrow else source, self.name, None)
 
     def _records(self, records: Iterable[Any], name: str, column: str | None) -> Iterator[Item]:
         if not plain_key(self._copy_of).startswith("wikitext"):

@@ -1,11 +1,14 @@
 """C4 and pileval. Each is a file of hundreds of megabytes on the hub, of which only the start is fetched."""
 
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
+
+from huggingface_hub import get_session, hf_hub_url, try_to_load_from_cache
+from huggingface_hub.utils import build_hf_headers
 
 from qworkbench.errors import TextError, first_line
 
@@ -31,54 +34,40 @@ PILEVAL = (
 
 
 def cached(file: HubFile) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
     path = try_to_load_from_cache(file.repository, file.path, repo_type="dataset")
     return Path(path) if isinstance(path, str) else None
 
 
 @contextmanager
 def opened(file: HubFile) -> Iterator[IO[bytes]]:
-    from huggingface_hub import get_session, hf_hub_url
-    from huggingface_hub.utils import build_hf_headers
+    path = cached(file)
+    with closing(_pieces(file)) as pieces, path.open("rb") if path else io.BufferedReader(_Download(pieces)) as stream:
+        yield stream
 
-    if path := cached(file):
-        with path.open("rb") as stream:
-            yield stream
-        return
+
+def _pieces(file: HubFile) -> Generator[bytes, None, None]:
+    url, headers = hf_hub_url(file.repository, file.path, repo_type="dataset"), build_hf_headers()
     try:
-        session, url = get_session(), hf_hub_url(file.repository, file.path, repo_type="dataset")
-        request = session.build_request("GET", url, headers=build_hf_headers(), timeout=SECONDS)
-        response = session.send(request, stream=True, follow_redirects=True)
+        with get_session().stream("GET", url, headers=headers, timeout=SECONDS, follow_redirects=True) as response:
+            if response.status_code != 200:
+                raise ConnectionError(f"status {response.status_code}")
+            yield from response.iter_bytes()
     except Exception as error:  # the hub's client passes on its HTTP library's errors as they are
-        raise _unavailable(file, first_line(error).split(". ")[0]) from error
-    try:
-        if response.status_code != 200:
-            raise _unavailable(file, f"status {response.status_code}")
-        yield io.BufferedReader(_Download(response.iter_bytes(), file))
-    finally:
-        response.close()
-
-
-def _unavailable(file: HubFile, reason: str) -> TextError:
-    return TextError(
-        f"{file.name} could not be fetched from the hub ({reason}).",
-        f"Connect to the network, or give the path of a copy of {file.path} from {file.repository}.",
-    )
+        raise TextError(
+            f"{file.name} could not be fetched from the hub ({first_line(error).split('. ')[0]}).",
+            f"Connect to the network, or give the path of a copy of {file.path} from {file.repository}.",
+        ) from error
 
 
 class _Download(io.RawIOBase):
-    def __init__(self, pieces: Iterator[bytes], file: HubFile) -> None:
-        self._pieces, self._file, self._waiting = pieces, file, b""
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces, self._waiting = pieces, b""
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        try:
-            waiting = self._waiting or next(self._pieces, b"")
-        except Exception as error:
-            raise _unavailable(self._file, first_line(error)) from error
+        waiting = self._waiting or next(self._pieces, b"")
         count = min(len(buffer), len(waiting))
         buffer[:count], self._waiting = waiting[:count], waiting[count:]
         return count
