@@ -1,4 +1,4 @@
-"""Text that is always at hand: the prose of Python's own help topics, and a few chats."""
+"""Text that is always at hand: Python's help topics and a few chats to calibrate on, and other prose to score."""
 
 import json
 from functools import cache
@@ -7,19 +7,19 @@ from pydoc_data.topics import topics
 
 from qworkbench.results.chat import Message
 
-# Neighbouring paragraphs resemble each other, so whole runs are held out and not single paragraphs.
+# The first of every four runs of paragraphs is left out. Checkpoints record this text by its hash, so it stays so.
 RUN = 40
 HELD_OUT_EVERY = 4
 
 
 @cache
 def read_builtin(for_calibration: bool) -> str:
-    """Three quarters calibrate, and the rest is held out. Topics repeat each other, so repeats go first."""
+    """Text like the calibration would flatter a variant. So a language model wrote articles and tales to score."""
+    if not for_calibration:
+        return Path(__file__).with_name("held_out.txt").read_text(encoding="utf-8").strip()
     paragraphs = (paragraph for name in sorted(topics) for paragraph in topics[name].split("\n\n"))
-    unique = dict.fromkeys(" ".join(paragraph.split()) for paragraph in paragraphs if _is_prose(paragraph))
-    return "\n\n".join(
-        paragraph for index, paragraph in enumerate(unique) if (index // RUN % HELD_OUT_EVERY > 0) == for_calibration
-    )
+    unique = dict.fromkeys(" ".join(each.split()) for each in paragraphs if _is_prose(each))  # topics repeat each other
+    return "\n\n".join(paragraph for index, paragraph in enumerate(unique) if index // RUN % HELD_OUT_EVERY)
 
 
 def sample_chats() -> list[list[Message]]:
