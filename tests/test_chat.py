@@ -1,5 +1,7 @@
 import pytest
 import torch
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 import qworkbench as qw
 from qworkbench.runtime.generation import Sampler, Sampling
@@ -92,6 +94,23 @@ def test_a_character_that_takes_several_tokens_appears_whole(study):
     assert list(map(Pieces(study.tokenizer).add, tokens)) == ["a", "", "", "雪", "b"]
     cut = Pieces(study.tokenizer)
     assert [cut.add(tokens[0]), cut.add(tokens[1]), cut.rest()] == ["a", "", "\ufffd"]
+
+
+def test_characters_in_byte_tokens_are_whole_after_a_prompt_of_them():
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁a": 256, "</s>": 257}
+    backend = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    backend.decoder = decoders.Sequence(steps)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+
+    def pieces(prompt, tokens):
+        text = Pieces(tokenizer, prompt)
+        return [*map(text.add, tokens), text.rest()]
+
+    for prompt in ([*"你好".encode()], [*"你😀".encode(), 257], [256]):
+        assert pieces(prompt, "世界".encode()) == ["", "", "世", "", "", "界", ""]
+        assert "".join(pieces(prompt, [257, 256, *"世界".encode()[:4]])) == " a世\ufffd"
+        assert "".join(pieces(prompt, [*"世".encode(), 0xFF, 256])) == "世\ufffd a"
 
 
 @pytest.mark.parametrize("temperature", [0, 1e-30, 0.01, 2])

@@ -4,36 +4,31 @@ Tokens cannot be decoded one by one: a character may take several, and some toke
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 from transformers import PreTrainedTokenizerBase
 
-LEAD = 4
+LEAD = 8  # tokens: enough for one whole character, and a few special ones after it
 
 
 class Pieces:
     """A text that grows by a token at a time. If it goes on from a prompt, that prompt's ids are `after`."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, after: Sequence[int] = (), *, special: bool = False) -> None:
-        self._tokenizer = tokenizer
-        self._special = special
-        self._ids = list(after[-LEAD:])
-        self._shown = len(self._text())
+        self._decode = partial(tokenizer.decode, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+        # With byte fallback, one stray byte spoils its whole run. So decoding always starts where a character does.
+        tails = [list(after[-count:]) for count in range(1, LEAD + 1)]
+        self._shown = next((ids for ids in tails if (text := self._decode(ids)) and "\ufffd" not in text), tails[-1])
+        self._held: list[int] = []
 
     def add(self, token: int, *, last: bool = False) -> str:
         """A character that takes several tokens goes to the one that completes it."""
-        self._ids.append(token)
-        return self.rest() if last else self._new(self._text().rstrip("\ufffd"))
+        self._held.append(token)
+        return self.rest() if last or not self._decode(self._held).endswith("\ufffd") else ""
 
     def rest(self) -> str:
         """Whatever was held back, now that no token will complete it."""
-        return self._new(self._text())
-
-    def _new(self, text: str) -> str:
-        piece = text[self._shown :]
-        self._shown += len(piece)
+        before, text = self._decode(self._shown), self._decode(self._shown + self._held)
+        piece = text[len(before) :] if text.startswith(before) else self._decode(self._held)
+        self._shown, self._held = self._held if piece else self._shown + self._held, []
         return piece
-
-    def _text(self) -> str:
-        return self._tokenizer.decode(
-            self._ids, skip_special_tokens=not self._special, clean_up_tokenization_spaces=False
-        )
