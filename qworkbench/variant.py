@@ -1,11 +1,11 @@
 """A variant: a quantized model, and the record of where it came from."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -21,12 +21,13 @@ from qworkbench.models.loaded import LoadedModel
 from qworkbench.progress import OnProgress, reporting
 from qworkbench.recipe import Recipe
 from qworkbench.results.base import Shown, Table, size
-from qworkbench.results.chat import Message, Reply
+from qworkbench.results.chat import Reply
 from qworkbench.results.plan import Saved
 from qworkbench.runtime.chat import converse
 from qworkbench.runtime.ends import half_bytes
 from qworkbench.runtime.generation import Sampling
 from qworkbench.runtime.packed_linear import bits_per_weight, packed_layers
+from qworkbench.runtime.prompting import Prompt, as_chat, template_kwargs_of
 
 
 class Variant(Shown):
@@ -89,8 +90,11 @@ class Variant(Shown):
 
     def chat(
         self,
-        prompt: str | Sequence[Message],
+        prompt: Prompt,
         *,
+        tools: Sequence[Any] | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         max_new_tokens: int = Sampling.max_new_tokens,
         temperature: float = Sampling.temperature,
         top_p: float = Sampling.top_p,
@@ -99,8 +103,9 @@ class Variant(Shown):
     ) -> Reply:
         """This model's reply alone. `Study.chat` puts it beside the original's."""
         sampling = Sampling(max_new_tokens, temperature, top_p, seed)
+        chat = as_chat(prompt, template_kwargs_of(tools, enable_thinking, chat_template_kwargs))
         with reporting(progress) as report:
-            replies = converse({self.name: self._loaded}, prompt, None, sampling, {}, report)
+            replies = converse({self.name: self._loaded}, chat, None, sampling, {}, report)
         warn(replies.notices)
         return replies[self.name]
 

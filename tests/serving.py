@@ -41,8 +41,8 @@ class Client:
 
 
 @contextmanager
-def serving(loaded, **limits):
-    server = Server(Served(loaded, "tiny", Limits(**{"requests": 32, "tokens": loaded.context} | limits)))
+def serving(loaded, access=None, **limits):
+    server = Server(Served(loaded, "tiny", Limits(**{"requests": 32, "tokens": loaded.context} | limits)), access)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

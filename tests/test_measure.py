@@ -21,7 +21,7 @@ def ids_of(study):
 @pytest.mark.parametrize("batch_size", [1, 4])
 def test_p4_the_papers_protocol_matches_a_plain_loop(study, batch_size):
     variant, ids = study.quantize(RTN), ids_of(study)
-    scores = study.perplexity(text=TEXT, seq_len=50, batch_size=batch_size)
+    scores = study.perplexity(text=TEXT, seq_len=50, batch_size=batch_size, protocol="papers")
     windows = ids[: len(ids) // 50 * 50].view(-1, 50)
     p, q = (logits(model, windows)[:, :-1].log_softmax(-1) for model in (study.model, variant.model))
     losses = -q.gather(2, windows[:, 1:, None]).mean((1, 2))
@@ -47,7 +47,7 @@ def test_a_stride_scores_each_token_once_and_keeps_the_tail(study, stride):
         )
         losses += [loss for position, loss in enumerate(each.tolist(), start + 1) if position >= scored_until]
         scored_until = start + len(window)
-    score = study.perplexity(text=TEXT, seq_len=50, stride=stride, batch_size=3)["original"]
+    score = study.perplexity(text=TEXT, seq_len=50, stride=stride, batch_size=3, protocol="papers")["original"]
     assert score.tokens == len(losses) == len(ids) - (1 if stride < 50 else -(-len(ids) // 50))
     assert score.perplexity == pytest.approx(np.exp(np.mean(losses)), rel=1e-4)
 
@@ -71,7 +71,7 @@ def test_p4_scores_from_different_protocols_are_not_compared(study):
 def test_p5_a_head_of_zeros_scores_the_vocabulary_size_and_the_run_is_labelled():
     model = tiny_model()
     model.lm_head.weight.data.zero_()
-    scores = study_of(model).perplexity(text="builtin", windows=3)
+    scores = study_of(model).perplexity(text="builtin", windows=3, protocol="papers")
     assert scores["original"].perplexity == pytest.approx(VOCABULARY, rel=1e-5)
     for label in ("built-in text", "partial run, 3 of", "128 tokens", "per token, no BOS", "381 tokens scored"):
         assert label in repr(scores)
@@ -90,11 +90,15 @@ def test_r2_sliced_logits_equal_whole_ones_with_a_capped_head(monkeypatch):
 def test_a_text_shorter_than_a_window_is_scored_whole_and_says_so(study):
     with pytest.warns(qw.QWorkbenchWarning, match="scored whole"):
         scores = study.perplexity(text=["A few words."])
-    assert scores["original"].tokens == len(study.tokenizer("A few words.").input_ids) - 1
+    assert scores["original"].tokens == len(study.tokenizer("A few words.").input_ids)  # the first follows BOS
+    assert (
+        study.perplexity(text=["A few words."], protocol="papers")["original"].tokens == scores["original"].tokens - 1
+    )
 
 
 @pytest.mark.parametrize(
-    "settings", [{"stride": 0}, {"stride": 129}, {"seq_len": 999}, {"windows": 0}, {"batch_size": 0}]
+    "settings",
+    [{"stride": 0}, {"stride": 129}, {"seq_len": 999}, {"windows": 0}, {"batch_size": 0}, {"protocol": "paper"}],
 )
 def test_bad_protocol_settings_are_refused_by_name(study, settings):
     with pytest.raises(qw.QWorkbenchError, match=next(iter(settings))):

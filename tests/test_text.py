@@ -19,8 +19,8 @@ CHAT = [{"role": "user", "content": "Hello there"}, {"role": "assistant", "conte
 def test_windows_are_spread_through_the_text(study):
     ids = study.tokenizer(read_builtin(True), add_special_tokens=False).input_ids
     calibration = study.calibrate("builtin", samples=5, seq_len=32)
-    starts = [i * (len(ids) // 32) // 5 * 32 for i in range(5)]
-    assert calibration.windows == tuple(tuple(ids[start : start + 32]) for start in starts)
+    starts = [i * (len(ids) // 31) // 5 * 31 for i in range(5)]
+    assert calibration.windows == tuple((0, *ids[start : start + 31]) for start in starts)
     assert calibration.tokens == 160 and not calibration.notices
 
 
@@ -31,7 +31,7 @@ def test_calibration_reaches_the_end_of_a_short_list(study):
 
 @pytest.mark.parametrize("adds_bos", [True, False])
 def test_c5_text_windows_start_with_bos_only_if_the_models_prompts_do(adds_bos):
-    study = qw.Study(tiny_model(), tokenizer=tiny_tokenizer(adds_bos=adds_bos))
+    study = qw.Study(tiny_model(), tokenizer=tiny_tokenizer(chat=False, adds_bos=adds_bos))
     windows = study.calibrate("builtin", samples=3, seq_len=16).windows
     assert [(len(window), window.count(0), window[0] == 0) for window in windows] == [(16, adds_bos, adds_bos)] * 3
 

@@ -38,6 +38,9 @@ def chat(
     repetition_penalty: Annotated[float, Option(help="Above 1, tokens that have appeared are less likely.")] = 1.0,
     seed: Annotated[int, Option(help="Shared by all the models.")] = 0,
     system: Annotated[str | None, Option("--conv-system-msg", help="The system message.")] = None,
+    tools: Annotated[str | None, Option(help="A JSON file with a list of tools, for the chat template.")] = None,
+    thinking: Annotated[bool | None, Option(help="The template's enable_thinking. By default, its own.")] = None,
+    chat_template_kwargs: Annotated[str | None, Option(help="Its other variables, as a JSON object.")] = None,
     no_history: Annotated[bool, Option("--no-history", help="Answer each prompt by itself.")] = False,
     style: Annotated[str, Option(help="simple, rich (Markdown) or programmatic.")] = "simple",
     multiline: Annotated[bool, Option("--multiline", help="Ctrl-D sends a prompt, and Enter does not.")] = False,
@@ -59,24 +62,29 @@ def chat(
     if gpus:  # this has to come before torch
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["ZE_AFFINITY_MASK"] = gpus
 
-    from qworkbench.cli.conversing import Chat
+    from qworkbench.cli.conversing import Talk
     from qworkbench.compat.fastchat import Conversation, load_in_8_bits
+    from qworkbench.files import CONFIG_BYTES, expanded, read_json
     from qworkbench.runtime.generation import Sampling
+    from qworkbench.runtime.prompting import as_chat, template_kwargs_of
     from qworkbench.runtime.steering import STRONGEST, Steering
-    from qworkbench.text.chats import as_messages
+    from qworkbench.text.records import from_cell
     from qworkbench.variant import load
 
     real_number("repetition_penalty", repetition_penalty, 1 / STRONGEST, STRONGEST)
     steering = None if repetition_penalty == 1 else Steering(repetition_penalty, counts_prompt=True)
     sampling = Sampling(max_new_tokens, temperature, top_p, seed, steering=steering)
     if prompt is not None:
-        as_messages(prompt)
+        as_chat(prompt)
+    schemas = None if tools is None else read_json(expanded(tools), CONFIG_BYTES)
+    variables = template_kwargs_of(schemas, thinking, from_cell(chat_template_kwargs))
     opened = load_in_8_bits if load_8bit else load
     loaded = {
         name: opened(name, device=device, dtype=dtype, trust_remote_code=trust_remote_code)._loaded
         for name in dict.fromkeys(names)
     }
-    talk = Chat(loaded, sampling, STYLES[style](multiline), Conversation(loaded, system), not no_history, debug)
+    conversation = Conversation(loaded, system)
+    talk = Talk(loaded, sampling, STYLES[style](multiline), conversation, not no_history, debug, variables)
     if prompt is None:
         talk.run()
     elif not as_json:

@@ -3,13 +3,14 @@
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from qworkbench.cli.terminal import Simple, texts_of
 from qworkbench.compat.fastchat import Conversation
 from qworkbench.errors import QWorkbenchError, SettingError, choices, warn
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.progress import OnProgress
-from qworkbench.results.chat import Replies
+from qworkbench.results.chat import Chat, Replies
 from qworkbench.runtime.chat import answer
 from qworkbench.runtime.generation import Sampling
 
@@ -18,13 +19,14 @@ WITH_A_NAME = ("!!save", "!!load")
 
 
 @dataclass
-class Chat:
+class Talk:
     models: Mapping[str, LoadedModel]
     sampling: Sampling
     terminal: Simple
     conversation: Conversation
     remembers: bool = True
     debug: bool = False
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     _asked: int = field(default=0, init=False)
 
     def run(self) -> None:
@@ -57,7 +59,7 @@ class Chat:
         """Each prompt has the next seed, so that asking again gives another sample."""
         if not self.remembers:
             self.conversation.reset()
-        asked = {name: self.conversation.messages(name, prompt) for name in self.models}
+        asked = {name: Chat(self.conversation.messages(name, prompt), self.template_kwargs) for name in self.models}
         sampling = replace(self.sampling, seed=(self.sampling.seed + self._asked) % 2**63)
         self._asked += 1
         replies = answer(self.models, asked, sampling, {}, report)

@@ -19,6 +19,9 @@ def perplexity(
     seq_len: Annotated[int | None, Option(help="The window. By default 2048, or the model's context.")] = None,
     stride: Annotated[int | None, Option(help="Slide the window by this much, and keep the tail.")] = None,
     windows: Annotated[int | None, Option(help="Score only this many, spread through the text.")] = None,
+    protocol: Annotated[
+        str, Option(help="model starts each window with BOS if the model's prompts have it. papers never does.")
+    ] = "model",
     batch_size: Annotated[int, Option(help="Windows in each forward pass.")] = 1,
     device: Device = None,
     dtype: Dtype = None,
@@ -40,7 +43,7 @@ def perplexity(
     }
     reference = loaded.get(ORIGINAL, loaded[name])
     reference.check_comparable(loaded[name])
-    evaluation = make_evaluation(text, reference, seq_len, stride, windows)
+    evaluation = make_evaluation(text, reference, seq_len, stride, windows, protocol)
     warn(evaluation.notices)
     with reporting(None, delay=0) as bar:
         scores = score({label: each.model for label, each in loaded.items()}, evaluation, batch_size, {}, bar)
@@ -48,13 +51,13 @@ def perplexity(
     if not as_json:
         print(replace(scores, notices=()))
         return
-    own, protocol = scores[name], scores.protocol
+    own, used = scores[name], scores.protocol
     record: dict[str, Any] = {
         "model": model,
         "perplexity": own.perplexity,
         "perplexity_stderr": own.perplexity_stderr,
         "tokens": own.tokens,
-        "protocol": {**asdict(protocol), "partial": protocol.partial, "description": str(protocol)},
+        "protocol": {**asdict(used), "partial": used.partial, "description": str(used)},
         "notices": scores.notices,
     }
     if against is not None:

@@ -1,6 +1,7 @@
 """`qworkbench serve`: one model over HTTP, in LightLLM's shapes and OpenAI's."""
 
 import ipaddress
+import re
 import socket
 import sys
 from contextlib import suppress
@@ -15,6 +16,7 @@ from qworkbench.cli.options import Device, Dtype, Json, Trust, print_json
 from qworkbench.errors import NumericalError, SettingError, warn
 
 USUAL_TOKENS = 16384
+KEY_VARIABLE = "QWORKBENCH_API_KEY"
 SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 _QUANTIZE_FIRST = "Make the checkpoint with `qworkbench quantize`, and serve that."
 LIGHTLLM = {
@@ -34,6 +36,7 @@ def serve(
     model_dir: Annotated[str | None, Option(hidden=True)] = None,
     host: Annotated[str, Option(help="The address to listen on. The default serves only this machine.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    api_key: Annotated[str | None, Option(envvar=KEY_VARIABLE, help="Answer only those who send this key.")] = None,
     model_name: Annotated[str | None, Option(help="What clients see. By default, the id or the folder's name.")] = None,
     max_requests: Annotated[int, Option(min=1, help="Running and waiting. Any more are told it is busy.")] = 32,
     max_tokens: Annotated[
@@ -47,11 +50,17 @@ def serve(
     """Answer LightLLM's and OpenAI's HTTP requests, until Ctrl-C."""
     if not (where := model or model_dir) or (model and model_dir):
         raise SettingError("The server needs one model.", "Write `qworkbench serve MODEL`.")
+    if api_key is not None and not re.fullmatch("[!-~]+", api_key):
+        raise SettingError(
+            "The API key is empty, or has characters that a header cannot carry.",
+            f"In --api-key or {KEY_VARIABLE}, use ASCII letters, digits and punctuation, with no spaces.",
+        )
     if missing := [name for name in ("fastapi", "uvicorn") if find_spec(name) is None]:
         raise SettingError(f"Serving needs {' and '.join(missing)}.", "Run `pip install fastapi uvicorn`.")
 
     # A port that is taken should stop us before the model is loaded. Clients that come early wait to be accepted.
     with _listen(host, port) as listener:
+        from qworkbench.compat.server.access import Access
         from qworkbench.compat.server.app import Server
         from qworkbench.compat.server.served import Limits, Served
         from qworkbench.variant import load
@@ -65,8 +74,9 @@ def serve(
         _warm_up(loaded)
 
         address, port = listener.getsockname()[:2]
-        if not ipaddress.ip_address(address).is_loopback:
-            warn(["There is no password: anyone who can reach this address can use the model."])
+        access = Access(ipaddress.ip_address(address).is_loopback, host, api_key)
+        if not access.loopback and api_key is None:
+            warn([f"Anyone who can reach this address can use the model. To ask for a key, set {KEY_VARIABLE}."])
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         print(
             f"Serving {served.name} at {url}. Ctrl-C stops it.\nLimits: {limits.requests} requests at once, "
@@ -77,7 +87,7 @@ def serve(
             print_json({"url": url, "model": served.name, "limits": asdict(limits)})
             sys.stdout.flush()
         with suppress(KeyboardInterrupt):
-            Server(served).run([listener])
+            Server(served, access).run([listener])
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -4,6 +4,7 @@ Only the classes in KNOWN are ever built from a file. Their names and fields are
 raise `study.keeping.STUDY_VERSION` and migrate the old.
 """
 
+import json
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
@@ -44,6 +45,8 @@ class Writer:
         self._seen: dict[int, tuple[str, object]] = {}  # one rotation may serve every layer
 
     def write(self, value: Any) -> Any:
+        if isinstance(value, chat.Content):
+            return {"content": json.dumps(value.given, default=str)}
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if isinstance(value, np.generic):
@@ -78,6 +81,8 @@ def read(record: Any, tensors: Mapping[str, Tensor]) -> Any:
     ((kind, content),) = record.items()
     if kind in ("tensor", "array"):
         return tensors[content] if kind == "tensor" else tensors[content].numpy()
+    if kind == "content":
+        return chat.Content(json.loads(content))
     if kind == "recipe":
         return Recipe(**{key: value for key, value in content.items() if key != "version"})
     items = {key: read(item, tensors) for key, item in content.items()}

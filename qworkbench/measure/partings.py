@@ -8,6 +8,7 @@ from qworkbench.results.arena import Partings
 from qworkbench.results.base import ORIGINAL
 from qworkbench.runtime.chat import converse
 from qworkbench.runtime.generation import Sampling, begin_reply
+from qworkbench.runtime.prompting import as_chat
 
 
 def find_partings(
@@ -19,7 +20,7 @@ def find_partings(
     report: OnProgress,
 ) -> Partings:
     for prompt in prompts:  # one that is too long should stop us now
-        begin_reply(models[ORIGINAL], [{"role": "user", "content": prompt}])
+        begin_reply(models[ORIGINAL], as_chat(prompt))
     places: dict[str, list[int | None]] = {name: [] for name in models if name != ORIGINAL}
     said = dict.fromkeys(notices)
     for done, prompt in enumerate(prompts):

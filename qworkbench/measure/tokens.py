@@ -19,9 +19,10 @@ from qworkbench.progress import OnProgress, Progress
 from qworkbench.results.base import ORIGINAL
 from qworkbench.results.chat import Replies, Reply
 from qworkbench.results.tokens import Blame, Guess, TokenDamage
-from qworkbench.text.chats import as_messages, has_template, prompt_ids, templated_ids
+from qworkbench.runtime.prompting import as_chat, prompt_ids
+from qworkbench.text.chats import bos_ids, has_template, templated_ids
 from qworkbench.text.pieces import Pieces
-from qworkbench.text.tokens import check_ids
+from qworkbench.text.tokens import check_ids, encode
 
 GUESSES = 5
 LONGEST = 2048  # each token brings ten guesses to the page
@@ -35,11 +36,12 @@ def read_text(text: Any, loaded: LoadedModel) -> tuple[list[int], int]:
     elif isinstance(text, Reply):
         ids, first = [*text.prompt_ids, *text.token_ids], len(text.prompt_ids)
     elif isinstance(text, str):
-        ids, first = loaded.tokenizer(text, verbose=False).input_ids, 1
+        bos, ids = bos_ids(loaded.tokenizer), encode(loaded, text)
+        ids, first = ids if ids[: len(bos)] == bos else [*bos, *ids], max(1, len(bos))
     elif has_template(loaded.tokenizer):
-        ids, first = templated_ids(loaded.tokenizer, as_messages(text), to_answer=False), 1
+        ids, first = templated_ids(loaded.tokenizer, as_chat(text), to_answer=False), 1
     else:
-        ids, first = prompt_ids(loaded.tokenizer, as_messages(text)), 1
+        ids, first = prompt_ids(loaded.tokenizer, as_chat(text)), 1
     if len(ids) <= first:
         raise TextError("There is no token to predict.", "Give a text of two tokens or more.")
     if len(ids) > (most := loaded.window_length(LONGEST)):

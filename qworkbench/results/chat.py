@@ -1,12 +1,44 @@
-"""What each model answered."""
+"""A chat, and what each model answered."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from itertools import zip_longest
+from typing import Any, Self
 
 from qworkbench.results.base import ORIGINAL, ByVariant, Table
 
-Message = Mapping[str, str]
+Message = Mapping[str, Any]
+
+
+class Content(str):
+    """The text of a message that was `given` something else: parts, a tool's result as data, or nothing."""
+
+    given: Any
+
+    def __new__(cls, given: Any) -> Self:
+        if is_parts(given):
+            text = "\n".join(str(part["text"]) for part in given if "text" in part)
+        else:
+            text = given or "" if isinstance(given, str | None) else json.dumps(given, ensure_ascii=False, default=str)
+        content = super().__new__(cls, text)
+        content.given = given
+        return content
+
+
+def is_parts(content: Any) -> bool:
+    """As in [{"type": "text", "text": "Hello"}]."""
+    return isinstance(content, list) and all(isinstance(p, Mapping) and p.keys() & {"type", "text"} for p in content)
+
+
+class Chat(list[Message]):
+    """Messages, with the rest of what a chat template reads, such as `tools`. `row` says where in a data set it is."""
+
+    def __init__(
+        self, messages: Iterable[Message], template_kwargs: Mapping[str, Any] | None = None, row: str = ""
+    ) -> None:
+        super().__init__(messages)
+        self.template_kwargs, self.row = dict(template_kwargs or {}), row
 
 
 @dataclass(frozen=True)
@@ -18,6 +50,7 @@ class Reply:
     finish: "stop" at a stop token, "length" at the limit, or None while it is still being written.
     tokens_per_second: this model's own decoding rate, without the prompt or the other models' turns.
     path: what decoded it: "fused" on a CPU, "graph" on CUDA, or "stock". `path_note` says more, or why.
+    template_kwargs: what the template was given beside the messages, such as `tools`.
     """
 
     messages: tuple[Message, ...]
@@ -29,6 +62,7 @@ class Reply:
     tokens_per_second: float | None = None
     path: str | None = None
     path_note: str = ""
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def text(self) -> str:

@@ -9,11 +9,16 @@ from qworkbench.errors import SettingError
 from qworkbench.results.base import ORIGINAL, ByVariant, Plotted, Records, Table
 
 Z_95 = 1.96
+# The first starts each window with BOS if the model's own prompts have it. The second never adds it.
+PROTOCOLS = ("model", "papers")
 
 
 @dataclass(frozen=True)
 class Protocol:
-    """How a text was cut and scored. Numbers are comparable only under equal protocols."""
+    """How a text was cut and scored. Numbers are comparable only under equal protocols.
+
+    bos: whether each window starts with BOS. Without it, this is the papers' protocol.
+    """
 
     text: str
     text_hash: str
@@ -21,6 +26,7 @@ class Protocol:
     stride: int | None
     windows: int
     total_windows: int
+    bos: bool = False
 
     @property
     def partial(self) -> bool:
@@ -31,7 +37,7 @@ class Protocol:
         cut = "disjoint" if self.stride is None else f"stride {self.stride}"
         return (
             f"{self.text} (hash {self.text_hash[:8]}): {share} windows of {self.seq_len} tokens, {cut}; "
-            "per token, no BOS added"
+            f"per token, {'BOS first in each window' if self.bos else 'no BOS added'}"
         )
 
 

@@ -1,6 +1,6 @@
 """Several models answer one prompt together, taking turns of a few tokens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from qworkbench.errors import SettingError
 from qworkbench.models.devices import explaining_memory_errors
@@ -8,26 +8,26 @@ from qworkbench.models.finite import non_finite_error
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.progress import OnProgress, Progress
 from qworkbench.results.base import ORIGINAL
-from qworkbench.results.chat import Message, Replies, Reply
+from qworkbench.results.chat import Chat, Replies, Reply
 from qworkbench.runtime.generation import BadLogits, Sampling, begin_reply, stream_reply
-from qworkbench.text.chats import as_messages
+from qworkbench.runtime.prompting import Prompt, as_chat, unread_by
 
 
 def converse(
     models: Mapping[str, LoadedModel],
-    prompt: str | Sequence[Message],
+    prompt: Prompt,
     after: Replies | None,
     sampling: Sampling,
     colours: Mapping[str, int],
     report: OnProgress,
 ) -> Replies:
-    messages = as_messages(prompt)
-    return answer(models, {name: [*_history(after, name), *messages] for name in models}, sampling, colours, report)
+    chat = prompt if isinstance(prompt, Chat) else as_chat(prompt)
+    return answer(models, {name: _following(after, name, chat) for name in models}, sampling, colours, report)
 
 
 def answer(
     models: Mapping[str, LoadedModel],
-    conversations: Mapping[str, Sequence[Message]],
+    conversations: Mapping[str, Chat],
     sampling: Sampling,
     colours: Mapping[str, int],
     report: OnProgress,
@@ -35,9 +35,15 @@ def answer(
     """Each model's reply to its own conversation."""
     replies = {name: begin_reply(loaded, conversations[name]) for name, loaded in models.items()}
     streams = {name: stream_reply(models[name], reply, sampling) for name, reply in replies.items()}
+    unread = [
+        f"{models[name].name} has no chat template that reads {variable}, so that changes nothing."
+        for name, chat in conversations.items()
+        for variable in unread_by(models[name].tokenizer, chat.template_kwargs)
+    ]
 
     def so_far() -> Replies:
-        return Replies(dict(replies), {name: colours.get(name, 0) for name in models}, _notices(replies, sampling))
+        notices = (*_notices(replies, sampling), *dict.fromkeys(unread))
+        return Replies(dict(replies), {name: colours.get(name, 0) for name in models}, notices)
 
     while writing := [name for name, reply in replies.items() if reply.finish is None]:
         for name in writing:
@@ -52,13 +58,14 @@ def answer(
     return so_far()
 
 
-def _history(after: Replies | None, name: str) -> Sequence[Message]:
-    """A model's own side of the conversation. One that joins late takes up the original's."""
+def _following(after: Replies | None, name: str, chat: Chat) -> Chat:
+    """A model's own side of the conversation, tools and all. One that joins late takes up the original's."""
     if after is None:
-        return ()
+        return chat
     if not isinstance(after, Replies):
         raise SettingError(f"after cannot be {after!r}.", "Give what the last study.chat() returned.")
-    return after[name if name in after else ORIGINAL].conversation
+    last = after[name if name in after else ORIGINAL]
+    return Chat([*last.conversation, *chat], {**last.template_kwargs, **chat.template_kwargs})
 
 
 def _notices(replies: Mapping[str, Reply], sampling: Sampling) -> tuple[str, ...]:

@@ -12,10 +12,11 @@ from transformers import LogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from qworkbench.errors import SettingError, real_number, whole_number
 from qworkbench.models.loaded import LoadedModel
-from qworkbench.results.chat import Message, Reply
+from qworkbench.results.chat import Chat, Reply
 from qworkbench.runtime.choosing import borrowed_decoder
+from qworkbench.runtime.prompting import prompt_ids
 from qworkbench.runtime.steering import Steering
-from qworkbench.text.chats import has_template, prompt_ids
+from qworkbench.text.chats import has_template
 from qworkbench.text.pieces import Pieces
 
 # A decoder writes only this many at a time, so that several models can take turns on one thread.
@@ -76,14 +77,15 @@ class Sampler(LogitsProcessor):
         return logits - waits.clamp(min=1e-30).log().to(logits.device)
 
 
-def begin_reply(loaded: LoadedModel, messages: Sequence[Message]) -> Reply:
-    ids = prompt_ids(loaded.tokenizer, messages)
+def begin_reply(loaded: LoadedModel, chat: Chat) -> Reply:
+    ids = prompt_ids(loaded.tokenizer, chat)
     if loaded.context and len(ids) >= loaded.context:
         raise SettingError(
             f"The conversation is {len(ids)} tokens long, and {loaded.name} reads at most {loaded.context}.",
             "Shorten it, or start a new one.",
         )
-    return Reply(tuple(messages), "chat" if has_template(loaded.tokenizer) else "completion", tuple(ids))
+    mode = "chat" if has_template(loaded.tokenizer) else "completion"
+    return Reply(tuple(chat), mode, tuple(ids), template_kwargs=chat.template_kwargs)
 
 
 def stream_reply(loaded: LoadedModel, reply: Reply, sampling: Sampling) -> Iterator[Reply]:
@@ -94,7 +96,8 @@ def stream_reply(loaded: LoadedModel, reply: Reply, sampling: Sampling) -> Itera
         limit = min(limit, loaded.context - start)
     stops = stop_ids(loaded)
     sampler = Sampler(sampling, start, stops)
-    text = Pieces(loaded.tokenizer, reply.prompt_ids if reply.mode == "completion" else ())
+    calls = bool(reply.template_kwargs.get("tools"))  # many models mark a call with special tokens
+    text = Pieces(loaded.tokenizer, reply.prompt_ids if reply.mode == "completion" else (), special=calls)
     tokens: list[int] = []
     timed_tokens, seconds = 0, 0.0
 

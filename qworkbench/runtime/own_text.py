@@ -6,15 +6,16 @@ chats: given only the opening of a user's turn, it makes up the question as well
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessor, LogitsProcessorList
+from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedTokenizerBase
 
 from qworkbench.errors import NumericalError, TextError
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.runtime.decoder import without_defaults
-from qworkbench.text.chats import has_template, opening_ids
+from qworkbench.text.chats import has_template, templated_ids
 from qworkbench.text.tokens import spread
 
 LENGTH = 256
@@ -60,6 +61,13 @@ def chat_opening(loaded: LoadedModel) -> list[int]:
     except TextError:
         return []
     return opening if 2 * len(opening) <= loaded.window_length(LENGTH) else []
+
+
+def opening_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """What the template writes before the user's first word."""
+    one, other = (templated_ids(tokenizer, [{"role": "user", "content": word}], to_answer=False) for word in "A9")
+    shared = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
+    return shared or one[:1]
 
 
 def _scraps(windows: Sequence[Sequence[int]], count: int, size: int) -> list[Sequence[int]]:

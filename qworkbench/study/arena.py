@@ -5,7 +5,7 @@ import math
 import random
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations, count
 from os import PathLike
@@ -18,9 +18,9 @@ from qworkbench.measure.ratings import rate
 from qworkbench.progress import OnProgress, reporting
 from qworkbench.results.arena import CHOICES, Match, Ratings, Vote
 from qworkbench.results.base import ORIGINAL
-from qworkbench.results.chat import Message
 from qworkbench.runtime.chat import converse
 from qworkbench.runtime.generation import Sampling
+from qworkbench.runtime.prompting import Prompt, as_chat, template_kwargs_of
 from qworkbench.variant import Variant
 
 if TYPE_CHECKING:
@@ -67,8 +67,11 @@ class Arena:
 
     def ask(
         self,
-        prompt: str | Sequence[Message],
+        prompt: Prompt,
         *models: Variant | str,
+        tools: Sequence[Any] | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         max_new_tokens: int = Sampling.max_new_tokens,
         temperature: float = Sampling.temperature,
         top_p: float = Sampling.top_p,
@@ -77,6 +80,7 @@ class Arena:
     ) -> Match:
         """Answers from two of `models`, by default the original and all variants: a pair that has met least."""
         study, sampling = self._study, Sampling(max_new_tokens, temperature, top_p, seed)
+        chat = as_chat(prompt, template_kwargs_of(tools, enable_thinking, chat_template_kwargs))
         with study._lock, reporting(progress) as report:
             entrants = study._with_original(models)
             if models and ORIGINAL not in models:
@@ -93,7 +97,7 @@ class Arena:
             def tell(event: Any) -> None:
                 report(replace(event, partial=hidden(event.partial)))
 
-            replies = converse({a: entrants[a], b: entrants[b]}, prompt, None, sampling, {}, tell)
+            replies = converse({a: entrants[a], b: entrants[b]}, chat, None, sampling, {}, tell)
             self._box.waiting = waiting = Vote(hidden(replies), a, b, "", 0)
         study._announce("arena")
         warn(replies.notices)

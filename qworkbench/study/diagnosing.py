@@ -146,9 +146,10 @@ class Diagnosing(Measuring):
         """
         units = sensitivity.units_of(measure, self._structure)
         sample = make_evaluation(text, self._original, self._original.window_length(256, seq_len), None, windows)
-        warn(sample.notices)
         with self._lock, reporting(progress) as report, explaining_memory_errors("Lower seq_len."):
             name, selected = self._variant_name(variant), self.selection.variant
+            sample = self._checked(sample, [self._variants[name]])
+            warn(sample.notices)
             if (last := self._latest.get("sensitivity")) is not None:
                 self._sensitivities[self._variants[last.variant]] = last
             model, result = self._variants[name]._loaded, self._sensitivities.get(self._variants[name])

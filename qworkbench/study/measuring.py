@@ -1,6 +1,6 @@
 """A study's ways to measure its variants beside the original."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from typing import Any
@@ -17,15 +17,15 @@ from qworkbench.results.arena import Partings
 from qworkbench.results.base import ORIGINAL
 from qworkbench.results.budget import Frontier, Point
 from qworkbench.results.calibration import Activations
-from qworkbench.results.chat import Message, Replies
+from qworkbench.results.chat import Replies
 from qworkbench.results.layers import LayerDetail, LayerErrors
 from qworkbench.results.perplexity import Scores
 from qworkbench.results.speed import DEFAULT_PAIR, Speeds, workloads
 from qworkbench.runtime.chat import converse
 from qworkbench.runtime.generation import Sampling
+from qworkbench.runtime.prompting import Prompt, as_chat, template_kwargs_of
 from qworkbench.study.making import Making
-from qworkbench.text.evaluation import Evaluation, make_evaluation
-from qworkbench.text.overlap import overlap_notices
+from qworkbench.text.evaluation import make_evaluation
 from qworkbench.text.prompts import read_prompts
 from qworkbench.variant import Variant
 
@@ -48,8 +48,10 @@ class Measuring(Making):
     ) -> LayerErrors:
         """Every layer's local and accumulated error, on a few windows of held-out text."""
         with self._lock, reporting(progress) as report:
-            models = {name: variant._loaded for name, variant in self._at_least_one(variants).items()}
-            meter = ErrorMeter(self.model, models, self._structure, self._checked(self._sample(text)), self._colours)
+            chosen = self._at_least_one(variants)
+            models = {name: variant._loaded for name, variant in chosen.items()}
+            sample = self._checked(self._sample(text), chosen.values())
+            meter = ErrorMeter(self.model, models, self._structure, sample, self._colours)
             errors = meter.advance_to(len(self._structure.blocks), report)
             warn(errors.notices)
             return self._keep("layer_errors", errors)
@@ -69,20 +71,29 @@ class Measuring(Making):
         stride: int | None = None,
         windows: int | None = None,
         batch_size: int = 1,
+        protocol: str = "model",
         progress: OnProgress | None = None,
     ) -> Scores:
-        """Perplexity, KL from the original and top-1 agreement. `windows` makes it a partial run."""
-        evaluation = self._checked(make_evaluation(text, self._original, seq_len, stride, windows))
-        warn(evaluation.notices)
+        """Perplexity, KL from the original and top-1 agreement. `windows` makes it a partial run.
+
+        protocol: "model" starts each window with BOS if the model's own prompts have it. "papers" never adds it.
+        """
+        evaluation = make_evaluation(text, self._original, seq_len, stride, windows, protocol)
         with self._lock, reporting(progress) as report:
-            models = {ORIGINAL: self.model} | {name: v.model for name, v in self._chosen(variants).items()}
-            return self._keep("perplexity", score(models, evaluation, batch_size, self._colours, report))
+            chosen = self._chosen(variants)
+            evaluation = self._checked(evaluation, chosen.values())
+            warn(evaluation.notices)
+            models = {ORIGINAL: self.model} | {name: variant.model for name, variant in chosen.items()}
+            return self._keep_scores(score(models, evaluation, batch_size, self._colours, report), evaluation)
 
     def chat(
         self,
-        prompt: str | Sequence[Message],
+        prompt: Prompt,
         *variants: Variant | str,
         after: Replies | None = None,
+        tools: Sequence[Any] | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         max_new_tokens: int = Sampling.max_new_tokens,
         temperature: float = Sampling.temperature,
         top_p: float = Sampling.top_p,
@@ -91,9 +102,10 @@ class Measuring(Making):
     ) -> Replies:
         """A reply from the original and each variant. With `after`, each goes on from its own last reply."""
         sampling = Sampling(max_new_tokens, temperature, top_p, seed)
+        chat = as_chat(prompt, template_kwargs_of(tools, enable_thinking, chat_template_kwargs))
         with self._lock, reporting(progress) as report:
             models = self._with_original(variants)
-            replies = converse(models, prompt, after, sampling, self._colours, report)
+            replies = converse(models, chat, after, sampling, self._colours, report)
             warn(replies.notices)
             return self._keep("chat", replies)
 
@@ -144,14 +156,12 @@ class Measuring(Making):
             raise SettingError("There is no variant to measure.", "Make one with study.quantize().")
         return chosen
 
-    def _checked(self, text: Evaluation) -> Evaluation:
-        """With a notice, if it is not held out from the calibration."""
-        return replace(text, notices=text.notices + overlap_notices(self._calibration, text))
-
     def _points(self, names: Sequence[str], report: OnProgress) -> Frontier:
         """The frontier so far, with these variants on it too."""
         length = self._original.window_length(512)
-        text = self._checked(make_evaluation(None, self._original, length, None, FRONTIER_WINDOWS))
+        text = self._checked(
+            make_evaluation(None, self._original, length, None, FRONTIER_WINDOWS), self._variants.values()
+        )
         old: Frontier | None = self._latest.get("frontier")
         points = {ORIGINAL: Point(self._original.stored_bytes, 0.0, None)}
         points |= old.entries if old is not None and old.protocol == text.protocol else {}

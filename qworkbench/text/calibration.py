@@ -8,12 +8,13 @@ from qworkbench.errors import TextError, whole_number
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.results.calibration import Calibration
 from qworkbench.text.builtin import sample_chats
-from qworkbench.text.chats import has_template, templated_ids
+from qworkbench.text.chats import bos_ids, has_template, templated_ids
 from qworkbench.text.sources import open_corpus
 from qworkbench.text.tokens import CHARACTERS_PER_TOKEN, chat_ids, check_ids, encode, fingerprint, spread, window_at
 
 DEFAULT_SAMPLES = 32
 DEFAULT_SEQ_LEN = 512
+DEFAULT_CHAT_LEN = 2048  # tools or a system prompt may fill 512 tokens before the user has said a word
 SHORTEST_CUT = 128
 SAMPLES_PER_CHAT = 8
 # Tokenizing takes some hundred bytes for each character, so a longer text is sampled first.
@@ -31,7 +32,7 @@ def make_calibration(
     name, notices = corpus.name, list(corpus.notices)
     windows: Sequence[Sequence[int]] = corpus.ids
     if not corpus.ids:
-        length = loaded.window_length(DEFAULT_SEQ_LEN, seq_len)
+        length = loaded.window_length(DEFAULT_CHAT_LEN if corpus.chats else DEFAULT_SEQ_LEN, seq_len)
         if corpus.chats:
             whole = chat_ids(loaded, corpus, samples)
             windows = [ids[:length] for ids in whole if ids]
@@ -40,9 +41,7 @@ def make_calibration(
             if len(corpus.chats) > samples:
                 notices.append(f"{samples} of the {len(corpus.chats)} chats are used. Raise samples for more.")
         else:
-            # A model that starts every prompt with BOS has its largest activations there, so it must see one.
-            bos = loaded.tokenizer.bos_token_id
-            lead = [bos] if loaded.tokenizer("a").input_ids[0] == bos else []
+            lead = bos_ids(loaded.tokenizer)[: length - 1]
             wanted = samples // SAMPLES_PER_CHAT if source is None and has_template(loaded.tokenizer) else 0
             chats = _some_chats(loaded, wanted, length)
             if wanted and not chats:

@@ -1,16 +1,16 @@
-"""Cut a text into the windows that are scored, by one of two protocols.
+"""Cut a text into the windows that are scored: disjoint ones with the tail dropped, as in the GPTQ and AWQ papers.
 
-The papers' (GPTQ, AWQ): disjoint windows, with the tail dropped.
-With a stride: the window moves by the stride and scores only tokens not yet scored, and the tail is kept.
+With a stride, the window moves by the stride and scores only tokens not yet scored, and the tail is kept.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from qworkbench.errors import TextError, whole_number
+from qworkbench.errors import SettingError, TextError, choices, whole_number
 from qworkbench.models.loaded import LoadedModel
-from qworkbench.results.perplexity import Protocol
+from qworkbench.results.perplexity import PROTOCOLS, Protocol
+from qworkbench.text.chats import bos_ids
 from qworkbench.text.sources import open_corpus
 from qworkbench.text.tokens import CHARACTERS_PER_TOKEN, chat_ids, check_ids, encode, fingerprint
 
@@ -35,41 +35,43 @@ class Evaluation:
 
 
 def make_evaluation(
-    source: Any, loaded: LoadedModel, seq_len: int | None, stride: int | None, count: int | None
+    text: Any, loaded: LoadedModel, seq_len: int | None, stride: int | None, count: int | None, protocol: str = "model"
 ) -> Evaluation:
+    if protocol not in PROTOCOLS:
+        raise SettingError(f"There is no protocol {protocol!r}.", choices(protocol, PROTOCOLS))
     length = loaded.window_length(PAPERS_SEQ_LEN, seq_len)
     stride = None if stride is None else whole_number("stride", stride, 1, length)
     count = None if count is None else whole_number("windows", count, 1)
-    corpus = open_corpus(source, False, max(READ_CHARACTERS, (count or 0) * length * CHARACTERS_PER_TOKEN))
-    notices = corpus.notices
+    corpus = open_corpus(text, False, max(READ_CHARACTERS, (count or 0) * length * CHARACTERS_PER_TOKEN))
+    notices, bos = corpus.notices, bos_ids(loaded.tokenizer)[: length - 1] if protocol == "model" else []
 
-    if corpus.text:
-        documents: Sequence[list[int]] = [encode(loaded, corpus.text)]
-        if stride is None and 1 < len(documents[0]) < length:
-            notices += (f"{corpus.name} is shorter than a window of {length} tokens, so it is scored whole.",)
-            length = len(documents[0])
-    else:
-        documents = corpus.ids or chat_ids(loaded, corpus)
-    # Chats and given ids are scored each by itself, to its end.
-    step, keep_tail = stride or length, stride is not None or not corpus.text
-    spans = [(ids, *span) for ids in documents for span in _spans(len(ids), length, step, keep_tail)]
+    documents = [encode(loaded, corpus.text)] if corpus.text else corpus.ids or chat_ids(loaded, corpus)
+    # Chats and given ids start as they do. If that is with BOS, so do their later windows.
+    unopened = bos if corpus.text else []
+    bodies = [(bos, ids[len(bos) :]) if ids[: len(bos)] == bos else (unopened, ids) for ids in documents]
+    if corpus.text and stride is None and 1 < (whole := sum(map(len, bodies[0]))) < length:
+        notices += (f"{corpus.name} is shorter than a window of {length} tokens, so it is scored whole.",)
+        length = whole
+    keep_tail = stride is not None or not corpus.text  # chats and given ids are scored each by itself, to its end
+    spans = [(*body, *span) for body in bodies for span in _spans(*map(len, body), length, stride, keep_tail)]
     if not spans:
         raise TextError(f"There is too little in {corpus.name} to score.", "Give two tokens or more.")
 
     chosen = spans if count is None else spans[:: max(1, len(spans) // count)][:count]
-    windows = [Window(ids[start : start + length], first) for ids, start, first in chosen]
+    windows = [Window([*lead, *ids[start : start + length - len(lead)]], first) for lead, ids, start, first in chosen]
     check_ids(loaded, [window.ids for window in windows], corpus.name)
-    protocol = Protocol(corpus.name, fingerprint(documents), length, stride, len(windows), len(spans))
-    return Evaluation(windows, protocol, notices, documents)
+    has_bos = any(lead for lead, _ in bodies)
+    used = Protocol(corpus.name, fingerprint(documents), length, stride, len(windows), len(spans), has_bos)
+    return Evaluation(windows, used, notices, documents)
 
 
-def _spans(tokens: int, length: int, step: int, keep_tail: bool) -> list[tuple[int, int]]:
-    """Where each window starts, and the place in it of the first token to score."""
-    spans, scored_until = [], 0
-    for start in range(0, tokens, step):
-        end = min(start + length, tokens)
-        first = max(1, scored_until - start)
-        if (keep_tail or end - start == length) and start + first < end:
+def _spans(lead: int, tokens: int, length: int, stride: int | None, keep_tail: bool) -> list[tuple[int, int]]:
+    """Where each window's text starts, and the place in the window, after any BOS, of the first token to score."""
+    spans, scored_until, room = [], 0, length - lead
+    for start in range(0, tokens, min(stride or room, room)):
+        end = min(start + room, tokens)
+        first = max(1, lead + scored_until - start)
+        if (keep_tail or end - start == room) and first < lead + end - start:
             spans.append((start, first))
         scored_until = end
     return spans

@@ -50,6 +50,13 @@ class PerplexityPanel(StudyPanel):
             changed,
             options=[("No overlap", 1), ("Half a window", 2), ("A quarter", 4)],
         )
+        self._protocol = field(
+            widgets.Dropdown,
+            "Protocol",
+            "The model's starts each window with BOS if its own prompts have it. The papers' never adds BOS.",
+            changed,
+            options=[("The model's", "model"), ("The papers'", "papers")],
+        )
         self._windows = field(
             widgets.BoundedIntText,
             "Quick windows",
@@ -66,7 +73,7 @@ class PerplexityPanel(StudyPanel):
         self._report = widgets.HTML()
         self._show_call(True)
         self._lay_out(
-            row(self._source.menu, self._length, self._overlap, self._windows, self._quick, self._full),
+            row(self._source.menu, self._length, self._overlap, self._protocol, self._windows, self._quick, self._full),
             self._source.details,
             self._picker,
             self._status,
@@ -77,7 +84,8 @@ class PerplexityPanel(StudyPanel):
     def _settings(self, quick: bool) -> dict[str, Any]:
         length, parts = self._length.value, self._overlap.value
         stride = None if parts == 1 else length // parts
-        return {"seq_len": length, "stride": stride, "windows": self._windows.value if quick else None}
+        named = {} if self._protocol.value == "model" else {"protocol": self._protocol.value}
+        return {"seq_len": length, "stride": stride, "windows": self._windows.value if quick else None, **named}
 
     def _show_call(self, quick: bool) -> None:
         names = self._picker.to_write(self._study)

@@ -40,7 +40,7 @@ def measured(study: Study, measure: Measure, variants: Mapping[str, Variant], re
         warn([f"eval.seq_len is cut to the {length} tokens that the model reads."])
     if measure.kind in ("ppl", "token_acc"):
         options = {"text": measure.source, "seq_len": length, "batch_size": measure.batch_size}
-        scores = study.perplexity(*dict.fromkeys(names.values()), **options, progress=report)
+        scores = study.perplexity(*dict.fromkeys(names.values()), **options, protocol="papers", progress=report)
         for position, name in names.items():
             figures = {key: getattr(scores[name], key) for key in ("perplexity", "kl", "top1_agreement", "tokens")}
             yield {"position": position, "type": measure.kind, **figures, "protocol": str(scores.protocol)}

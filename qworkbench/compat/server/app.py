@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,9 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from qworkbench.compat.server.access import Access
 from qworkbench.compat.server.fields import Fields
 from qworkbench.compat.server.lightllm import Generate
 from qworkbench.compat.server.line import Line, Refusal, Ticket
@@ -24,14 +27,16 @@ LONGEST_CAUSE = 400  # a cause may quote a field, and a field may be as long as 
 # A client that is still sending may never see our refusal, so a body is read and dropped up to this many limits.
 DRAINED_LIMITS = 32
 HUNG_UP = 499
+# Whatever watches over a server asks these, and has no key.
+HEALTH, READINESS = ("/health", "/healthz"), ("/liveness", "/readiness")
 
 Dialect = Callable[[Served, Fields], Exchange]
 log = logging.getLogger("uvicorn.error")
 
 
 class Server(uvicorn.Server):
-    def __init__(self, served: Served) -> None:
-        self.served, self.line = served, Line(served)
+    def __init__(self, served: Served, access: Access | None = None) -> None:
+        self.served, self.line, self._access = served, Line(served), access or Access()
         self._watchers: set[asyncio.Task[None]] = set()
         # No access log: it would go to standard output. A client that does not read cannot delay a stop for long.
         super().__init__(uvicorn.Config(self._app(), log_level="warning", timeout_graceful_shutdown=3))
@@ -43,6 +48,7 @@ class Server(uvicorn.Server):
     def _app(self) -> FastAPI:
         handlers: Any = dict.fromkeys([404, 405], _no_route)
         app = FastAPI(openapi_url=None, exception_handlers=handlers)
+        app.add_middleware(self._guarded)
         dialects: dict[str, Dialect] = {
             "/generate": Generate,
             "/generate_stream": partial(Generate, streams=True),
@@ -54,8 +60,8 @@ class Server(uvicorn.Server):
             app.add_route(path, partial(self._answer, dialect), ["POST"])
         card = {"id": self.served.name, "object": "model", "created": int(time.time()), "owned_by": "qworkbench"}
         facts: dict[str, Any] = {
-            **{path: {"message": "Ok"} for path in ("/health", "/healthz")},
-            **{path: {"status": "ok"} for path in ("/liveness", "/readiness")},
+            **{path: {"message": "Ok"} for path in HEALTH},
+            **{path: {"status": "ok"} for path in READINESS},
             "/get_model_name": {"model_name": self.served.name},
             "/v1/models": {"object": "list", "data": [card]},
         }
@@ -63,11 +69,25 @@ class Server(uvicorn.Server):
             app.add_route(path, partial(_say, fact), ["GET"])
         return app
 
+    def _guarded(self, app: ASGIApp) -> ASGIApp:
+        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope["type"] == "http":
+                request = Request(scope, receive)
+                try:
+                    self._access.check(request.headers, needs_key=scope["path"] not in HEALTH + READINESS)
+                except Refusal as refusal:
+                    with suppress(Refusal):  # a client that is still sending would not see why
+                        await _read_body(request, self.served.limits)
+                    return await _refuse(request, refusal.status, str(refusal))(scope, receive, send)
+            return await app(scope, receive, send)
+
+        return guarded
+
     async def _answer(self, dialect: Dialect, request: Request) -> Response:
         try:
             body = await _read_body(request, self.served.limits)
-            self.line.check_room()
-            exchange, headers = await asyncio.to_thread(self._read, dialect, body)
+            async with self.line.reading(len(body)):
+                exchange, headers = await asyncio.to_thread(self._read, dialect, body)
             ticket = self.line.join(exchange.completions)
             self._watchers.add(watcher := asyncio.create_task(self._watch(request, ticket)))
             watcher.add_done_callback(self._watchers.discard)
@@ -161,9 +181,9 @@ def _explained(error: Exception) -> tuple[int, str]:
 
 
 def _refuse(request: Request, status: int, message: str) -> Response:
-    dialect = ChatCompletion if request.url.path.startswith("/v1/") else Generate
+    dialect = ChatCompletion if request.scope["path"].startswith("/v1/") else Generate
     status, record = dialect.error(status, message)
-    return JSONResponse(record, status, {"Retry-After": "1"} if status == 503 else None)
+    return JSONResponse(record, status, {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status))
 
 
 async def _say(fact: dict[str, Any], request: Request) -> Response:

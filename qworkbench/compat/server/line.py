@@ -2,12 +2,14 @@
 
 import asyncio
 import threading
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import asynccontextmanager, closing, nullcontext
 
 from qworkbench.compat.server.served import Served
 from qworkbench.runtime.completion import Completion, Token, complete
+
+LONG_BODY = 2**14  # bytes. A shorter one is tokenized in a few milliseconds
 
 
 class Refusal(Exception):
@@ -39,16 +41,31 @@ class Line:
         self._served = served
         self._thread = ThreadPoolExecutor(1, "model")
         self._work: dict[Ticket, asyncio.Future[None]] = {}
+        self._being_read = 0
+        self._long_bodies = asyncio.Lock()
         self._closed = False
 
     def __len__(self) -> int:
-        return len(self._work)
+        return self._being_read + len(self._work)
 
     def check_room(self) -> None:
         if self._closed:
             raise Refusal(503, "The server is stopping.")
         if len(self) >= self._served.limits.requests:
             raise Refusal(503, f"The server is busy: it has {len(self)} requests, which is its limit. Try again soon.")
+
+    @asynccontextmanager
+    async def reading(self, size: int) -> AsyncIterator[None]:
+        """A request holds its place while it is tokenized. Long ones take turns, and short ones pass them."""
+        self.check_room()
+        self._being_read += 1
+        try:
+            async with self._long_bodies if size > LONG_BODY else nullcontext():
+                if self._closed:
+                    raise Refusal(503, "The server is stopping.")
+                yield
+        finally:
+            self._being_read -= 1
 
     def join(self, completions: Sequence[Completion]) -> Ticket:
         self.check_room()

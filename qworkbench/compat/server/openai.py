@@ -10,16 +10,17 @@ from typing import Any
 from qworkbench.compat.server.fields import Fields
 from qworkbench.compat.server.served import MOST_ANSWERS, Exchange, Served, repeated, seed_of, top_k_of
 from qworkbench.errors import SettingError, real_number
-from qworkbench.results.chat import Message
+from qworkbench.results.chat import Chat
 from qworkbench.runtime.completion import Completion, Token
 from qworkbench.runtime.generation import Sampling
+from qworkbench.runtime.prompting import as_chat, prompt_ids, template_kwargs_of, unread_by
 from qworkbench.runtime.steering import STRONGEST, Steering
-from qworkbench.text.chats import as_messages, has_template, prompt_ids
+from qworkbench.text.chats import has_template, with_parsed_arguments
 
 MOST_RIVALS = 20
 # What we cannot do, each with the values that ask for nothing.
 REFUSED: dict[str, Sequence[Any]] = {
-    **dict.fromkeys(["tools", "functions", "audio", "web_search_options", "suffix"], ()),
+    **dict.fromkeys(["functions", "audio", "web_search_options", "suffix"], ()),
     **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
     "response_format": [{"type": "text"}],
     "modalities": [["text"]],
@@ -100,14 +101,17 @@ class ChatCompletion(_OpenAI):
     prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
     def __init__(self, served: Served, body: Fields) -> None:
+        tokenizer, messages = served.loaded.tokenizer, _chat(served, body)
         super().__init__(served, body)
-        tokenizer, messages = served.loaded.tokenizer, _messages(body)
+        served.check_length("".join(message["content"] for message in messages))
         ids = prompt_ids(tokenizer, messages)
         key = "max_completion_tokens" if "max_completion_tokens" in body.unread else "max_tokens"
         length = served.new_tokens(key, body.whole(key, None, 1), ids, usual=served.limits.tokens)
         self._odds = body.switch("logprobs")
         rivals = body.whole("top_logprobs", 0, 0, MOST_RIVALS) if self._odds else 0
-        self._order(body, [ids], [length], messages=messages if has_template(tokenizer) else (), rivals=rivals)
+        calls = bool(messages.template_kwargs.get("tools"))  # many models mark a call with special tokens
+        said = messages if has_template(tokenizer) else ()
+        self._order(body, [ids], [length], messages=said, rivals=rivals, shows_special_tokens=calls)
 
     def _choice(self, index: int, tokens: Sequence[Token], first: int) -> dict[str, Any]:
         def entry(token: int, logprob: float) -> dict[str, Any]:
@@ -129,6 +133,7 @@ class TextCompletion(_OpenAI):
 
     def __init__(self, served: Served, body: Fields) -> None:
         super().__init__(served, body)
+        body.refuse({"tools": ()})
         given = body.take("prompt")
         several = isinstance(given, list) and given and isinstance(given[0], str | list)
         # One too many is enough to be refused.
@@ -158,25 +163,24 @@ def _event(record: dict[str, Any]) -> str:
     return f"data: {json.dumps(record)}\n\n"
 
 
-def _messages(body: Fields) -> list[Message]:
-    def text_of(content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise SettingError("A message has a part that is not text.", "Send only text.")
-        return "\n".join(part["text"] for part in content)
-
-    given = body.take("messages")
+def _chat(served: Served, body: Fields) -> Chat:
+    given, tools, choice = body.take("messages"), body.take("tools") or None, body.take("tool_choice")
     if not isinstance(given, list):
         raise SettingError("The request has no list of messages.", 'Give [{"role": "user", "content": "..."}].')
-    messages = []
+    if choice and choice not in REFUSED["tool_choice"]:
+        raise SettingError("This server cannot honour tool_choice.", 'Give "auto" or "none".')
+    unshown = ["function_call", *unread_by(served.loaded.tokenizer, {"tool_calls": True})]
     for record in given:
-        message = Fields(record, "A message")
-        message.refuse({"tool_calls": (), "function_call": ()})
-        role, content = message.take("role"), text_of(message.take("content"))
-        messages.append({"role": "system" if role == "developer" else role, "content": content})
-        body.ignore(f"a message's {key}" for key in message.unread)
-    return as_messages(messages)
+        Fields(record, "A message").refuse(dict.fromkeys(unshown, ()))
+    variables = template_kwargs_of(
+        None if choice == "none" else tools, body.take("enable_thinking"), body.take("chat_template_kwargs")
+    )
+    if effort := body.take("reasoning_effort"):
+        variables["reasoning_effort"] = effort
+    if "tools" in (unread := unread_by(served.loaded.tokenizer, variables)):
+        raise SettingError(f"{served.name} has no chat template that reads tools.", "Leave them out.")
+    body.ignore(unread)
+    return as_chat([*map(with_parsed_arguments, given)], variables)
 
 
 def _bias(served: Served, given: Any) -> dict[int, float]:

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from qworkbench.compat.server.fields import Fields
@@ -32,6 +33,18 @@ class Served:
     name: str
     limits: Limits
 
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.loaded.tokenizer.get_vocab()))
+
+    def check_length(self, text: str) -> None:
+        """Tokenizing a megabyte takes a second, so what cannot fit even in the longest tokens is spared it."""
+        if len(text) > self.limits.tokens and len(text) > self.limits.tokens * self._longest_token:
+            raise SettingError(
+                f"The prompt has {len(text):,} characters, and the limit is {self.limits.tokens:,} tokens.",
+                "Shorten it.",
+            )
+
     def token_ids(self, key: str, given: Any) -> list[int]:
         if not isinstance(given, list):
             raise SettingError(f"{key} cannot be {given!r}.", "Give a list of token ids.")
@@ -45,6 +58,7 @@ class Served:
             raise SettingError(f"{key} is empty.", "Give something for the model to go on from.")
         if isinstance(given, list):
             return self.token_ids(key, given)
+        self.check_length(given)
         return self.loaded.tokenizer(given, add_special_tokens=special, verbose=False).input_ids
 
     def new_tokens(self, key: str, asked: int | None, prompt: Sequence[int], usual: int = USUAL_NEW_TOKENS) -> int:
