@@ -9,9 +9,11 @@ import torch
 
 import qworkbench as qw
 from qworkbench.formats import delta
+from qworkbench.models.source import Source
 from qworkbench.results.export import write_csv
 from qworkbench.results.report import TITLES
 from qworkbench.runtime.ends import is_tied
+from tests.releases import vision_model
 from tests.support import ROOT, logits, study_of, use_every_measure
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 from tests.ui.driving import HOSTILE
@@ -95,6 +97,15 @@ def test_the_original_may_move_but_not_change(tmp_path):
     for other, difference in [(nudged, "its weights"), (tiny_model(rms_norm_eps=0.1), "rms_norm_eps")]:
         with pytest.raises(qw.QWorkbenchError, match=f"differs in {difference}"):
             qw.Study.open(tmp_path / "study", model=other)
+
+
+def test_a_study_of_a_language_model_without_its_vision_tower_opens(tmp_path):
+    vision_model("qwen3_5").save_pretrained(tmp_path / "model")
+    tiny_tokenizer().save_pretrained(tmp_path / "model")
+    study = qw.Study(Source(str(tmp_path / "model"), text_only=True))
+    variant = study.quantize(RTN)
+    again = qw.Study.open(study.save(tmp_path / "study"))
+    assert torch.equal(logits(again.variants[variant.name].model), logits(variant.model))
 
 
 @pytest.mark.parametrize("edited", [False, True])

@@ -27,12 +27,12 @@ def test_e1_e2_e3_an_export_stands_alone_in_a_new_process(tmp_path):
     (source / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, 77], "temperature": 0.6}))
     variant = qw.Study(source, device="cpu").quantize(RTN)
     expected = variant.chat("Hello", max_new_tokens=6).token_ids
-    variant.save(tmp_path / "first")
+    usage = variant.save(tmp_path / "first").usage
     shutil.rmtree(source)
     moved = (tmp_path / "first").rename(tmp_path / "moved")
     assert not any(str(tmp_path) in path.read_text() for path in moved.glob("*.json"))
 
-    script = FORMATS["compressed-tensors"].usage(str(moved))
+    script = usage.replace(str(tmp_path / "first"), str(moved))
     script += f"""
 import json, qworkbench as qw
 ours = qw.load({str(moved)!r}, device="cpu")

@@ -90,6 +90,9 @@ def quantize(
     chosen = tailored(chosen, find_format(study.plan(chosen, format=format, runtime=runtime).format), target)
     plan = study.plan(chosen, format=format, runtime=runtime)
     plan.check()
+    if chosen.target_bits and plan.format == "gguf":  # only a plan with every width has the ends that GGUF adds
+        chosen = study.allocate(chosen).recipe
+        plan = study.plan(chosen, format=format, runtime=runtime)
     chosen = replace(chosen, head_bits=plan.recipe.head_bits, embedding_bits=plan.recipe.embedding_bits)
     with reporting(None, delay=0) as bar:
         variant = study.quantize(chosen, work_dir=work_dir, progress=bar)
@@ -111,7 +114,7 @@ def quantize(
                 "format": saved.format,
                 "kind": saved.kind,
                 "runs_in": saved.runs_in,
-                "not_checked": getattr(saved, "not_checked", ()),
+                "not_checked": saved.not_checked,
                 "recipe": variant.recipe.to_dict() if variant.recipe else None,
                 "seconds": seconds,
                 "bits_per_weight": variant.bits_per_weight,

@@ -7,9 +7,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import transformers
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, models
-from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from qworkbench.compat.arguments import device_of, dtype_of, ignore, refuse_the_rest
 from qworkbench.errors import ModelError, warn
@@ -19,13 +20,24 @@ from qworkbench.formats.provenance import PROVENANCE_FILE, Provenance
 from qworkbench.formats.reading import read_packed
 from qworkbench.models.arranging import Wishes
 from qworkbench.models.loading import open_source
-from qworkbench.models.source import Source, complete_model
+from qworkbench.models.source import Source, complete_model, loaders_of
 from qworkbench.study import Study
 from qworkbench.variant import Variant
 
 Where = str | PathLike[str]
 HUB_ARGUMENTS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
-MODEL_FILES = ["*.json", "*.safetensors", "*.model", "*.txt", "*.jinja", "*.tiktoken", "*.py"]
+MODEL_FILES = [
+    "*.json",
+    "*.safetensors",
+    "*.model",
+    "*.txt",
+    "*.jinja",
+    "*.tiktoken",
+    "*.py",
+    "*.md",
+    "LICENSE*",
+    "NOTICE*",
+]
 TOKENIZER_FILES = (
     *("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
@@ -49,7 +61,9 @@ def source_of(where: Where, given: dict[str, Any]) -> Source:
     inner = given.pop("subfolder", None)
     if not source.folder and (hub or inner):
         with source.explaining():
-            folder = snapshot_download(source.location, allow_patterns=MODEL_FILES, **hub)
+            folder = snapshot_download(
+                source.repository, allow_patterns=MODEL_FILES, **{"revision": source.revision, **hub}
+            )
         source = Pretrained.at(folder, source.trust_remote_code)
     return Pretrained.at(Path(source.location, inner), source.trust_remote_code) if inner else source
 
@@ -61,10 +75,16 @@ def float_study(source: Source, given: dict[str, Any], device: str | None = None
     if not given or getattr(source.config, "quantization_config", None):  # the study refuses that
         return Study(source.location, trust_remote_code=source.trust_remote_code, **options)
     source.weight_files()
+    loader = getattr(transformers, loaders_of(source.config)[0])
     with source.explaining():
         try:
             model = complete_model(
-                AutoModelForCausalLM, source.name, source.location, trust_remote_code=source.trust_remote_code, **given
+                loader,
+                source.name,
+                source.repository,
+                revision=source.revision,
+                trust_remote_code=source.trust_remote_code,
+                **given,
             )
         except TypeError as error:
             refuse_the_rest({name: None for name in given if repr(name) in str(error)}, "transformers")

@@ -23,7 +23,7 @@ def model_card(name: str, saved: Saved, provenance: Provenance, bits_per_weight:
         "Format": f"{saved.format} ({saved.kind})",
         "Size": size(saved.bytes) + (f", {bits_per_weight:.2f} bits per quantized weight" if bits_per_weight else ""),
         "Runs in": ", ".join(saved.runs_in),
-        "Not checked in": ", ".join(getattr(saved, "not_checked", ())),
+        "Not checked in": ", ".join(saved.not_checked),
         "Made with": _plain(", ".join(f"{library} {version}" for library, version in provenance.made_with.items())),
     }
     sections = [

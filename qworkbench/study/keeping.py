@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from datetime import date
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -29,7 +30,7 @@ from qworkbench.formats.provenance import Provenance, library_versions
 from qworkbench.formats.writing import write_checkpoint
 from qworkbench.models.devices import explaining_memory_errors
 from qworkbench.models.fingerprint import Fingerprint
-from qworkbench.models.source import in_library
+from qworkbench.models.source import Source, in_library, loaders_of
 from qworkbench.results.base import Table
 from qworkbench.results.report import TITLES, report_page
 from qworkbench.study.core import Core
@@ -96,15 +97,15 @@ class Keeping(Core):
                 raise CheckpointError(f"The original was in {location}, which is gone.", "Say where it is with model=.")
         where = (location or path / "original") if model is None else model
         tokenizer: str | PathLike[str] | PreTrainedTokenizerBase = path / ("tokenizer" if location else "original")
-        study = cls(
-            where,
-            tokenizer=tokenizer,
-            device=device,
-            dtype=dtype or asked,
-            trust_remote_code=trust_remote_code,
-            stream=stream,
-        )
-        if difference := fingerprint.difference(study._as_loaded or Fingerprint.of(study.model)):
+        placing: dict[str, Any] = {"device": device, "dtype": dtype or asked, "stream": stream}
+        opened = partial(cls, tokenizer=tokenizer, trust_remote_code=trust_remote_code, **placing)
+        study = opened(where)
+        difference = fingerprint.difference(study._as_loaded or Fingerprint.of(study.model))
+        if difference and isinstance(where, str | PathLike) and len(loaders_of(study.model.config)) > 1:
+            del study  # the study may be of the language model alone, without the vision tower
+            study = opened(replace(Source.at(where, trust_remote_code), text_only=True))  # type: ignore[arg-type]
+            difference = difference if fingerprint.difference(study._as_loaded or Fingerprint.of(study.model)) else None
+        if difference:
             raise CheckpointError(
                 f"{study.summary.name} is not this study's original, {name}: it differs in {difference}.",
                 "Give that model with model=, and no other dtype.",
