@@ -116,6 +116,8 @@ def decoded(stream: IO[bytes], name: str, notify: Callable[[str], None]) -> Iter
 def _encoding(data: bytes, name: str, notify: Callable[[str], None]) -> str:
     if marked := next((encoding for marks, encoding in _MARKS.items() if data.startswith(marks)), None):
         return marked
+    if b"\0" in data:
+        return "latin-1"  # which takes any bytes, so that they are refused for being no text
     # Text that starts as UTF-8 is UTF-8, but a few letters of Chinese or Korean may pass for it by chance.
     if not re.match(r"[\0-\x7f]*+[^\0-\x7f\ufeff]{0,3}[\udc80-\udcff]", data.decode(errors="surrogateescape")):
         return "utf-8-sig"

@@ -295,6 +295,7 @@ def test_a_folder_with_splits_never_calibrates_on_the_test_split(tmp_path):
         ("train/a.txt", "test/b.txt", True),
         ("validation-00000-9f3a.jsonl", "test-00000-c07b.jsonl", True),
         ("dev-guide.md", "test-plan.md", False),
+        ("README.md", "test-plan.md", False),
         ("a-train-timetable.txt", "blood-test.txt", False),
     ],
 )

@@ -13,6 +13,7 @@ MOST_FILES = 1_000_000
 _TRAIN, _TEST = ("train", "training"), ("test", "testing", "heldout", "holdout")
 _VALIDATION = ("validation", "valid", "val", "dev", "eval", "evaluation")
 _SPLIT = re.compile(rf"(?<![a-z])({'|'.join(_TRAIN + _TEST + _VALIDATION)})(?![a-z])")
+_NUMBERING = re.compile(r"(?<=\*)[./].*|[-_]?\d.*|\.\w+$")  # and suffixes, and the files in a split's own folder
 _ABOUT_THE_DATA = re.compile(r"(readme|license|dataset_infos?)\..*")
 
 
@@ -46,20 +47,18 @@ def files_in(folder: Path, for_calibration: bool, notify: Callable[[str], None])
     paths = [path for path in every if format_of(path.name) in SUFFIXES]
     if others := [path.name for path in every if format_of(path.name) not in SUFFIXES]:
         notify(f"These files in {folder.name} are of no kind that is read, and were left out: {some(others)}.")
-    data = [path for path in paths if not _ABOUT_THE_DATA.fullmatch(path.name.lower())]
-    if any(format_of(path.name) not in PLAIN for path in data) or all(split_in(path.name) for path in data):
-        paths = data or paths
     if not paths:
         raise TextError(f"{folder} has no files of text.", "Give a folder of .txt, .md, JSON, CSV or parquet files.")
-    splits = {path: split_in(path.relative_to(folder)) for path in paths}
-    named = {str(path.relative_to(folder)).lower() for path in paths if splits[path]}
+    data = [path for path in paths if not _ABOUT_THE_DATA.fullmatch(path.name.lower())]
+    has_records = any(format_of(path.name) not in PLAIN for path in data)
+    splits = {path: split for path in data if (split := split_in(path.relative_to(folder)))}
     # The names of splits differ in little else, which sets train.txt and test.txt apart from test-plan.md.
-    alike = len({re.sub(r"(?<=@)[\d./\\].*|\d.*|\.\w+$", "", _SPLIT.sub("@", name)) for name in named}) == 1
-    trains = any(splits[path] in _TRAIN and format_of(path.name) not in PLAIN for path in paths)
-    if len(found := {split for split in splits.values() if split}) < 2 or not (alike or trains):
-        return paths, None
-    split = choose_split(sorted(found), for_calibration, folder.name)
-    return [path for path in paths if splits[path] == split or (for_calibration and not splits[path])], split
+    shapes = {_NUMBERING.sub("", _SPLIT.sub("*", path.relative_to(folder).as_posix().lower())) for path in splits}
+    named = sorted(set(splits.values()))
+    if len(named) < 2 or not (len(shapes) == 1 or (has_records and set(named) & set(_TRAIN))):
+        return data if has_records else paths, None
+    split = choose_split(named, for_calibration, folder.name)
+    return [path for path in data if splits.get(path) == split or (for_calibration and path not in splits)], split
 
 
 def saved_as(path: Path) -> str:
