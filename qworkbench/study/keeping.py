@@ -6,7 +6,7 @@ arrays beside it, and so is each variant, with only what sets it apart from the 
 
 import json
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from datetime import date
@@ -98,12 +98,14 @@ class Keeping(Core):
         where = (location or path / "original") if model is None else model
         tokenizer: str | PathLike[str] | PreTrainedTokenizerBase = path / ("tokenizer" if location else "original")
         placing: dict[str, Any] = {"device": device, "dtype": dtype or asked, "stream": stream}
-        opened = partial(cls, tokenizer=tokenizer, trust_remote_code=trust_remote_code, **placing)
+        opened: Callable[[Any], Self] = partial(
+            cls, tokenizer=tokenizer, trust_remote_code=trust_remote_code, **placing
+        )
         study = opened(where)
         difference = fingerprint.difference(study._as_loaded or Fingerprint.of(study.model))
         if difference and isinstance(where, str | PathLike) and len(loaders_of(study.model.config)) > 1:
             del study  # the study may be of the language model alone, without the vision tower
-            study = opened(replace(Source.at(where, trust_remote_code), text_only=True))  # type: ignore[arg-type]
+            study = opened(replace(Source.at(where, trust_remote_code), text_only=True))
             difference = difference if fingerprint.difference(study._as_loaded or Fingerprint.of(study.model)) else None
         if difference:
             raise CheckpointError(

@@ -51,7 +51,7 @@ def files_in(folder: Path, for_calibration: bool, notify: Callable[[str], None])
         raise TextError(f"{folder} has no files of text.", "Give a folder of .txt, .md, JSON, CSV or parquet files.")
     data = [path for path in paths if not _ABOUT_THE_DATA.fullmatch(path.name.lower())]
     has_records = any(format_of(path.name) not in PLAIN for path in data)
-    splits = {path: split for path in data if (split := split_in(path.relative_to(folder)))}
+    splits = {path: word for path in data if (word := split_in(path.relative_to(folder)))}
     # The names of splits differ in little else, which sets train.txt and test.txt apart from test-plan.md.
     shapes = {_NUMBERING.sub("", _SPLIT.sub("*", path.relative_to(folder).as_posix().lower())) for path in splits}
     named = sorted(set(splits.values()))

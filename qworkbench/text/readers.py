@@ -106,7 +106,7 @@ def _columnar(stream: IO[bytes], name: str, column: str | None) -> Iterator[dict
         for batch in batches:
             batch.validate(full=True)
             for start in range(0, len(batch), BATCH_ROWS):
-                yield from map(from_arrow, batch.slice(start, BATCH_ROWS).to_pylist())
+                yield from (from_arrow(row, batch.schema) for row in batch.slice(start, BATCH_ROWS).to_pylist())
     except (ArrowException, ValueError, OverflowError) as error:
         raise _damaged(name, error) from error
 

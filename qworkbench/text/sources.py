@@ -208,10 +208,11 @@ class _Reading:
         self._copy_of = self._copy_of or str(getattr(source, "config_name", ""))
         is_arrow = type(source).__module__.startswith(("datasets", "pyarrow"))
         if hasattr(source, "itertuples"):
-            names = list(source.columns)
+            names, is_arrow = list(source.columns), any("pyarrow" in str(kind) for kind in source.dtypes)
             source = (dict(zip(names, row, strict=True)) for row in source.itertuples(index=False, name=None))
         elif hasattr(source, "to_batches"):
-            source = (row for batch in source.to_batches(BATCH_ROWS) for row in batch.to_pylist())
+            batches, is_arrow = source.to_batches(BATCH_ROWS), False  # only here is the schema at hand
+            source = (from_arrow(row, batch.schema) for batch in batches for row in batch.to_pylist())
         elif hasattr(source, "to_pylist"):
             source = source.to_pylist()
         elif isinstance(source, Mapping) or getattr(source, "ndim", None) == 0:
