@@ -61,6 +61,11 @@ def test_a_system_prompt_has_a_column_too():
     assert said(table) == [[("system", "Be brief"), ("user", "Why?"), ("assistant", "Because")]]
 
 
+def test_pandas_own_missing_value_is_an_empty_cell():
+    frame = pandas.DataFrame({"system": [None], "text": [None], "question": ["Why?"], "answer": ["So"]}, dtype="string")
+    assert said(frame) == [[("user", "Why?"), ("assistant", "So")]]
+
+
 def test_questions_under_an_unknown_name_are_not_dropped():
     with pytest.raises(TextError, match="has the columns Frage, Antwort"):
         said(as_csv("Frage,Antwort", [("Warum?", "Weil die Luft es streut")] * 2))

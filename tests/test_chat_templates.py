@@ -90,11 +90,16 @@ def held_in(container, records, folder):
             csv.writer(file).writerows([COLUMNS, *rows])
     elif container == "parquet":
         parquet.write_table(pyarrow.table(columns), path)
+    elif container == "saved by datasets":  # which keeps fields that differ between rows as JSON
+        given = held_in("jsonl", records, folder)
+        datasets.Dataset.from_json(str(given), cache_dir=str(folder / "cache")).save_to_disk(path)
     else:
         return {
             "list": lambda: records,
             "columns": lambda: columns,
             "pandas": lambda: pandas.DataFrame(records),
+            "pandas from json": lambda: pandas.read_json(held_in("json", records, folder)),
+            "pandas with arrow's types": lambda: pyarrow.table(columns).to_pandas(types_mapper=pandas.ArrowDtype),
             "arrow": lambda: pyarrow.table(columns),
             "pandas from arrow": lambda: pyarrow.table(columns).to_pandas(),
             "datasets": lambda: datasets.Dataset(pyarrow.table(columns)),
@@ -102,10 +107,11 @@ def held_in(container, records, folder):
     return path
 
 
-IN_JSON = ["list", "columns", "json", "jsonl", "csv", "pandas"]
+IN_JSON = ["list", "columns", "json", "jsonl", "csv", "pandas", "pandas from json"]
+IN_ARROW = ["parquet", "arrow", "pandas from arrow", "pandas with arrow's types", "datasets", "saved by datasets"]
 
 
-@pytest.mark.parametrize("container", [*IN_JSON, "parquet", "arrow", "pandas from arrow", "datasets"])
+@pytest.mark.parametrize("container", IN_JSON + IN_ARROW)
 def test_tools_calls_and_switches_reach_the_template_from_any_container(rich, container, tmp_path):
     text, expected = held_in(container, RECORDS, tmp_path), tuple(stock(rich, record) for record in RECORDS)
     assert rich.calibrate(text).windows == expected

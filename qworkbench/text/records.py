@@ -5,7 +5,7 @@ import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import chain, islice, product
 from typing import Any
 
@@ -103,18 +103,25 @@ def template_kwargs_in(record: Any) -> dict[str, Any]:
     if not (isinstance(cited := found.get("documents"), list) and all(isinstance(each, Mapping) for each in cited)):
         found.pop("documents", None)  # some other column of that name
     found |= more if isinstance(more := found.pop("chat_template_kwargs", None), Mapping) else {}
-    return {key: value for key, value in found.items() if value == [] or not _is_empty(value)}
+    found = {key: value for key, value in found.items() if value == [] or not _is_empty(value)}
+    return found | {key: bool(found[key]) for key in ["enable_thinking"] if found.get(key) in (0, 1)}  # pandas has 0.0
 
 
-def plain(value: Any, *, nulls: bool = True, is_row: bool = False) -> Any:
-    """Lists and dicts. Arrow, which pandas holds in arrays, gives each struct all the others' fields, as `nulls`."""
+def plain(value: Any) -> Any:
+    """A copy in lists and dicts. An array is how pandas holds what it had from Arrow."""
     if isinstance(value, Mapping):
-        return {key: plain(item, nulls=nulls) for key, item in value.items() if nulls or is_row or item is not None}
-    nulls, value = nulls and not hasattr(value, "tolist"), _listed(value)
-    return [plain(item, nulls=nulls) for item in value] if isinstance(value, list) else value
+        return {key: plain(item) for key, item in value.items()}
+    return [*map(plain, value)] if isinstance(value, list | tuple) else from_arrow(value, is_row=False)
 
 
-from_arrow = partial(plain, nulls=False, is_row=True)
+def from_arrow(value: Any, kind: Any = None, is_row: bool = True) -> Any:
+    """Arrow gives each struct all the others' fields, as nulls, or else holds it as JSON. Its `kind` says which."""
+    if isinstance(value := _listed(value), Mapping):
+        kinds = {field.name: field.type for field in kind} if isinstance(kind, Iterable) else {}
+        return {k: from_arrow(item, kinds.get(k), False) for k, item in value.items() if is_row or item is not None}
+    if isinstance(value, list) and value and not _is_id(value[0]):
+        return [from_arrow(item, getattr(kind, "value_type", None), False) for item in value]
+    return json.loads(value) if getattr(kind, "extension_name", "") == "arrow.json" and value else value
 
 
 def _without_empty(records: Iterable[Any], name: str) -> Iterator[tuple[int, Any]]:
@@ -182,10 +189,10 @@ def _payload(record: Any, column: str | None, name: str) -> Any:
         )
     if len(spellings) > len(keys) and column not in record:
         raise TextError(f"{name} has both {' and '.join(map(repr, spellings))}.", "Name the one to read after a #.")
-    fields = {_key(key): value for key, value in record.items()}
+    fields = {_key(key): _listed(value) for key, value in record.items()}
     if len(keys) == 2:
         return _with_system(_exchange(fields, *keys), fields)
-    value = _listed(record[column] if column in record else fields[keys[0]])
+    value = _listed(record[column]) if column in record else fields[keys[0]]
     if keys[0] in LISTS and isinstance(value := from_cell(value), str) and value.lstrip().startswith("["):
         raise TextError(
             f"In {name}, {spellings[0]} holds a list that is not JSON: {value[:60]}.", "Save the table as JSON Lines."
@@ -207,7 +214,7 @@ def _exchange(fields: Mapping[str, Any], question: str, answer: str) -> list[Any
     sides = [from_cell(fields[question]), from_cell(fields[answer])]
     if all(isinstance(side, list) and side and as_message(side[0]) for side in sides):
         return [*sides[0], *sides[1]]
-    asked = [_as_text(_listed(fields.get(key))) for key in dict.fromkeys([question, "input", "context"])]
+    asked = [_as_text(fields.get(key)) for key in dict.fromkeys([question, "input", "context"])]
     parts: list[Any] = [part for part in asked if not _is_empty(part)]
     history = plain(from_cell(fields.get("history")))
     turns = [pair for pair in history if isinstance(pair, list)] if isinstance(history, list) else []
@@ -240,7 +247,7 @@ def as_message(turn: Any) -> dict[str, Any] | None:
     if isinstance(rest.get("tool_calls"), str) and (calls := from_cell(rest.pop("tool_calls"))):
         rest["tool_calls"] = calls
     is_text = has_content or "tool_calls" in rest if content is None else isinstance(content, str | int | float)
-    if is_parts(content):
+    if isinstance(content, list) and is_parts(content):
         is_text = not any(re.search("image|audio|video|file", str(part.get("type"))) for part in content)
     if not isinstance(role, str) or not (is_text or role == "tool"):
         return None
@@ -280,7 +287,8 @@ def _without_padding(ids: Any, mask: Any, name: str) -> Any:
 
 
 def _listed(value: Any) -> Any:
-    """Plain lists for tensors, arrays and tuples."""
+    """Plain lists for tensors, arrays and tuples, and None for pandas' NA."""
+    value = None if type(value).__name__ == "NAType" else value
     return value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, tuple) else value
 
 
@@ -289,7 +297,7 @@ def _is_id(item: Any) -> bool:
 
 
 def _is_empty(value: Any) -> bool:
-    """pandas has NaN for an empty cell."""
+    """pandas has NaN or NA for an empty cell."""
     if isinstance(value, str):
         return not value or value.isspace()
-    return value is None or (isinstance(value, list) and not value) or (isinstance(value, float) and value != value)
+    return (value := _listed(value)) is None or value == [] or (isinstance(value, float) and value != value)
