@@ -1,5 +1,6 @@
 """A variant: a quantized model, and the record of where it came from."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
@@ -18,6 +19,7 @@ from qworkbench.formats.reading import read_checkpoint
 from qworkbench.formats.writing import write_checkpoint
 from qworkbench.models.devices import release_memory
 from qworkbench.models.loaded import LoadedModel
+from qworkbench.models.source import at_revision
 from qworkbench.progress import OnProgress, reporting
 from qworkbench.recipe import Recipe
 from qworkbench.results.base import Shown, Table, size
@@ -160,12 +162,17 @@ def load(
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     trust_remote_code: bool = False,
+    revision: str | None = None,
 ) -> Variant:
-    """Open a checkpoint as a variant, from a folder, a GGUF file or the hub. Packed layers stay packed."""
-    loaded, provenance = read_checkpoint(checkpoint, device, dtype, trust_remote_code)
+    """Open a checkpoint as a variant, from a folder, a GGUF file or the hub. Packed layers stay packed.
+
+    revision: a branch, tag or commit of a hub id.
+    """
+    loaded, provenance = read_checkpoint(at_revision(checkpoint, revision), device, dtype, trust_remote_code)
     if provenance.recipe and provenance.recipe._transforms:
         loaded = replace(loaded, bases=None)
-    path = Path(checkpoint).resolve()
+    is_pinned = "@" in str(checkpoint) and not expanded(checkpoint).exists()
+    path = Path(re.sub("@[^/]*", "", str(checkpoint)) if is_pinned else checkpoint).resolve()
     if path.name == GGUF_FILE:  # every file of ours is called that
         path = path.parent
     return Variant(path.name.removesuffix(".gguf"), loaded, provenance)

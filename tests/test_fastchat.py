@@ -2,6 +2,7 @@ import io
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 import qworkbench as qw
 from qworkbench.cli.terminal import END_OF_MESSAGE
 from qworkbench.compat.fastchat import Conversation
+from qworkbench.formats.reading import read_checkpoint
 from qworkbench.runtime.generation import Sampler
 from tests.support import ROOT
 from tests.tiny import save_tiny
@@ -137,3 +139,11 @@ def test_abbreviations_8_bits_and_the_repetition_penalty(run, tiny_folder):
 )
 def test_a_flag_that_cannot_be_honoured_is_an_error(run, tiny_folder, flags, message):
     assert message in run("chat", tiny_folder, *flags, status=2).err
+
+
+def test_a_revision_is_asked_for_and_is_no_part_of_the_name(run, tiny_folder, monkeypatch):
+    read = mock.Mock(side_effect=lambda _, *rest: read_checkpoint(tiny_folder, *rest))
+    monkeypatch.setattr("qworkbench.variant.read_checkpoint", read)
+    run("chat", "own/tiny", "--revision", "v1", "--prompt", "Hi", "--max-new-tokens", 1)
+    assert qw.load("own/tiny", revision="v2").name == qw.load("own/tiny@v3").name == "tiny"
+    assert [call.args[0] for call in read.call_args_list] == ["own/tiny@v1", "own/tiny@v2", "own/tiny@v3"]

@@ -14,7 +14,6 @@ from qworkbench.progress import reporting
 _KERNEL_SETTINGS = ("exllama-max-seq-len", "exllama-gpu-split", "xft-max-seq-len", "xft-dtype")
 _SWITCHES = ("mouse", "gptq-act-order", "enable-exllama", "exllama-cache-8bit", "enable-xft")
 FASTCHAT = {
-    "--revision": Foreign(remedy="Fetch it with `hf download --revision`, and give its folder.", harmless=["main"]),
     "--num-gpus": Foreign(remedy="A chat runs on one device.", harmless=["1"]),
     "--cpu-offloading": Foreign(remedy="Give --device cpu, or a smaller checkpoint.", takes_value=False),
     "--conv-template": Foreign(remedy="Leave it out: each model is prompted through its tokenizer's own template."),
@@ -31,6 +30,7 @@ FASTCHAT = {
 def chat(
     models: Annotated[list[str] | None, Argument(help="Hub ids or folders, quantized or not.")] = None,
     model_path: Annotated[list[str] | None, Option(help="Another way to name a model. May be repeated.")] = None,
+    revision: Annotated[str, Option(help="A branch, tag or commit of each hub id.")] = "main",
     prompt: Annotated[str | None, Option(help="Answer this and stop. Without it, hold a conversation.")] = None,
     max_new_tokens: Annotated[int, Option(help="The longest reply.")] = 512,
     temperature: Annotated[float, Option(help="0 always takes the most likely token.")] = 0.0,
@@ -65,6 +65,7 @@ def chat(
     from qworkbench.cli.conversing import Talk
     from qworkbench.compat.fastchat import Conversation, load_in_8_bits
     from qworkbench.files import CONFIG_BYTES, expanded, read_json
+    from qworkbench.models.source import at_revision
     from qworkbench.runtime.generation import Sampling
     from qworkbench.runtime.prompting import as_chat, template_kwargs_of
     from qworkbench.runtime.steering import STRONGEST, Steering
@@ -79,9 +80,10 @@ def chat(
     schemas = None if tools is None else read_json(expanded(tools), CONFIG_BYTES)
     variables = template_kwargs_of(schemas, thinking, from_cell(chat_template_kwargs))
     opened = load_in_8_bits if load_8bit else load
+    places = {name: str(at_revision(name, None if revision == "main" else revision)) for name in names}
     loaded = {
-        name: opened(name, device=device, dtype=dtype, trust_remote_code=trust_remote_code)._loaded
-        for name in dict.fromkeys(names)
+        name: opened(place, device=device, dtype=dtype, trust_remote_code=trust_remote_code)._loaded
+        for name, place in places.items()
     }
     conversation = Conversation(loaded, system)
     talk = Talk(loaded, sampling, STYLES[style](multiline), conversation, not no_history, debug, variables)
