@@ -70,7 +70,7 @@ def test_a_layer_that_is_damaged_on_purpose_is_named_first(family, method, damag
 def test_each_token_has_its_kl_and_both_models_guesses(study):
     variant, text = study.quantize(RTN), f"{TEXT} 雪"
     damage = study.tokens(text)
-    assert "".join(damage.pieces) == text and damage.kl[0] == 0
+    assert "".join(damage.pieces) == f"<s>{text}" and damage.kl[0] == 0
     assert damage.kl[1:] == pytest.approx(kl(study.model, variant.model, [damage.ids])[0, :-1].numpy(), abs=1e-5)
     for model, guesses in ((study.model, damage.expected), (variant.model, damage.found)):
         odds, tokens = logits(model, torch.tensor([damage.ids]))[0, 3].softmax(-1).topk(5)
@@ -261,7 +261,7 @@ def test_the_selection_stands_in_for_arguments_and_follows_its_variant(study):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda study: study.tokens("a"), "no token to predict"),
+        (lambda study: study.tokens(""), "no token to predict"),
         (lambda study: study.tokens("word " * 200), "at most 128"),
         (lambda study: study.tokens(7), "neither a string"),
         (lambda study: study.tokens(TEXT, "original"), "no error to trace"),

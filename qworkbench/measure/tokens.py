@@ -29,7 +29,7 @@ LONGEST = 2048  # each token brings ten guesses to the page
 
 
 def read_text(text: Any, loaded: LoadedModel) -> tuple[list[int], int]:
-    """Its tokens, and the first that is scored: a chat answer's own first, or else the text's second."""
+    """Its tokens, and the first that is scored: a chat answer's own first, or else the text's second, BOS counted."""
     text = text[ORIGINAL] if isinstance(text, Replies) else text
     if isinstance(text, TokenDamage):
         ids, first = list(text.ids), text.first

@@ -3,7 +3,7 @@
 With a stride, the window moves by the stride and scores only tokens not yet scored, and the tail is kept.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,7 +53,7 @@ def make_evaluation(
         notices += (f"{corpus.name} is shorter than a window of {length} tokens, so it is scored whole.",)
         length = whole
     keep_tail = stride is not None or not corpus.text  # chats and given ids are scored each by itself, to its end
-    spans = [(*body, *span) for body in bodies for span in _spans(*map(len, body), length, stride, keep_tail)]
+    spans = [(*body, *span) for body in bodies for span in _spans(body, length, stride, keep_tail)]
     if not spans:
         raise TextError(f"There is too little in {corpus.name} to score.", "Give two tokens or more.")
 
@@ -65,8 +65,9 @@ def make_evaluation(
     return Evaluation(windows, used, notices, documents)
 
 
-def _spans(lead: int, tokens: int, length: int, stride: int | None, keep_tail: bool) -> list[tuple[int, int]]:
+def _spans(body: Sequence[Sized], length: int, stride: int | None, keep_tail: bool) -> list[tuple[int, int]]:
     """Where each window's text starts, and the place in the window, after any BOS, of the first token to score."""
+    lead, tokens = map(len, body)
     spans, scored_until, room = [], 0, length - lead
     for start in range(0, tokens, min(stride or room, room)):
         end = min(start + room, tokens)
