@@ -1,6 +1,7 @@
 """Choose the windows of tokens that a method learns from."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -75,11 +76,9 @@ def at_most(calibration: Calibration, tokens: int | None) -> Calibration:
 
 def _some_chats(loaded: LoadedModel, count: int, length: int) -> list[list[int]]:
     """A chat model that is calibrated on prose alone is tuned for the wrong text, so the default has chats in it."""
-    try:
-        chats = [templated_ids(loaded.tokenizer, chat, to_answer=False) for chat in sample_chats()[:count]]
-    except TextError:
-        return []
-    return [ids[:length] for ids in chats if ids]
+    with suppress(TextError):
+        return [templated_ids(loaded.tokenizer, chat, to_answer=False)[:length] for chat in sample_chats()[:count]]
+    return []
 
 
 def _text_windows(loaded: LoadedModel, text: str, samples: int, length: int) -> Sequence[Sequence[int]]:

@@ -262,14 +262,11 @@ def _item(value: Any, name: str, notify: Callable[[str], None]) -> Item | None:
         notify(f"{name} has broken characters (lone surrogates), which were replaced.")
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
-    if isinstance(value, str):
-        return whole(value)
     if not isinstance(value, list):
-        return None
+        return whole(value) if isinstance(value, str) else None
     if all(map(_is_id, value := value if _is_id(value[0]) else list(map(_listed, value)))):
         return list(value)
-    messages = [message for message in map(as_message, value) if message]
-    if len(messages) != len(value):
+    if len(messages := [message for message in map(as_message, value) if message]) < len(value):
         return None
     if {each["role"].lower() for each in messages} - {"system"} == {"assistant"}:
         notify(f"{name} has answers with no question, which were read as chats in which only the assistant speaks.")

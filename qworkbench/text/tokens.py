@@ -33,8 +33,7 @@ def chat_ids(loaded: LoadedModel, corpus: Corpus, most: int | None = None) -> li
 
 def check_ids(loaded: LoadedModel, windows: Sequence[Sequence[int]], name: str) -> None:
     for number, window in enumerate(windows, 1):
-        if min(window) < 0 or max(window) >= loaded.vocabulary:
-            bad = min(window) if min(window) < 0 else max(window)
+        if not 0 <= (bad := min(window) if min(window) < 0 else max(window)) < loaded.vocabulary:
             raise TextError(
                 f"Sample {number} of {name} holds the id {bad}, and the model has ids 0 to {loaded.vocabulary - 1}.",
                 "Use this model's own tokenizer.",
