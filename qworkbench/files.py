@@ -222,15 +222,11 @@ def read_yaml(path: Path, keys: Iterable[str] = ()) -> Any:
     import yaml
 
     class Loader(yaml.SafeLoader):
-        depth = values = characters = 0
+        values = characters = 0
 
         def compose_node(self, parent: Any, index: Any) -> Any:
             is_alias, values, characters = self.check_event(yaml.AliasEvent), self.values, self.characters
-            if self.depth > CONFIG_DEPTH:
-                raise _too_deep(path)
-            self.depth += 1
             node: Any = super().compose_node(parent, index)
-            self.depth -= 1
             if is_alias and node not in sizes:
                 raise TextError(f"{path} has an alias inside its own anchor.", "Write the value out.")
             more = sizes[node] if is_alias else (1, len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
@@ -259,5 +255,7 @@ def read_yaml(path: Path, keys: Iterable[str] = ()) -> Any:
         place = f" (line {error.problem_mark.line + 1})" if error.problem_mark else ""
         remedy = _odd_space_remedy(text) + "Indent with spaces, and close every quote."
         raise TextError(f"{path} is not valid YAML: {error.problem}{place}.", remedy) from error
-    except (yaml.YAMLError, RecursionError, ValueError, LookupError, AttributeError) as error:  # `!!bool 7` and such
+    except RecursionError as error:
+        raise _too_deep(path) from error
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # `!!bool 7` and such
         raise TextError(f"{path} cannot be read as YAML: {first_line(error)}.", "Check the file.") from error

@@ -36,8 +36,6 @@ def overlap_notices(calibration: Calibration, evaluation: Evaluation) -> tuple[s
 
 def _without_opening(sequences: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
     """Chats may all start with one long system prompt, which is no overlap."""
-    if len(sequences) == 1:
-        return sequences
     shared = sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, zip(*sequences, strict=False)))
     return [ids[shared:] for ids in sequences] if shared < min(map(len, sequences)) else sequences
 

@@ -7,12 +7,12 @@ import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import PurePath
 from typing import IO, Any
 
 from qworkbench.errors import TextError, first_line
-from qworkbench.files import decoded, json_decoder, json_error, plain_key
+from qworkbench.files import CHUNK, decoded, json_decoder, json_error, plain_key
 from qworkbench.text.records import KNOWN_COLUMNS, RECORD_CHARACTERS, from_arrow, too_long
 from qworkbench.text.tables import table_rows
 
@@ -47,14 +47,14 @@ def file_records(stream: IO[bytes], name: str, column: str | None, notify: Calla
             yield from _columnar(stream, name, column)
             return
         pieces = decoded(_uncompressed(stream, start), name, notify)
-        first = next(pieces)
-        pieces = chain([first], pieces)
+        first = next(pieces, "")
+        pieces = filter(None, chain([first], pieces))
         if suffix in TABLES:
             yield from table_rows(pieces, name, column, notify)
         elif suffix in JSON or (suffix not in PLAIN and first.startswith('{"')):
             yield from _JsonText(pieces, name).values(may_be_array=suffix == ".json")
         else:  # one document, unless it is too long to hold at once
-            yield from iter(lambda: _take(pieces, DOCUMENT_CHARACTERS), "")
+            yield from iter(lambda: "".join(islice(pieces, 1 + DOCUMENT_CHARACTERS // CHUNK)), "")
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise _damaged(name, error) from error
 
@@ -76,15 +76,6 @@ def _uncompressed(stream: IO[bytes], start: bytes) -> Any:
 
         return pyarrow.CompressedInputStream(stream, "zstd")
     return stream
-
-
-def _take(pieces: Iterator[str], characters: int) -> str:
-    """Pieces until they come to more than so many characters, or end."""
-    held, length = [], 0
-    while length <= characters and (piece := next(pieces, None)) is not None:
-        held.append(piece)
-        length += len(piece)
-    return "".join(held)
 
 
 def _columnar(stream: IO[bytes], name: str, column: str | None) -> Iterator[dict[str, Any]]:
@@ -165,7 +156,7 @@ class _JsonText:
         """At least as much again as is waiting, so that a long value is not parsed over and over."""
         if (waiting := len(self._text) - self._at) > RECORD_CHARACTERS:
             raise too_long(self._name)
-        if more := _take(self._pieces, min(waiting, RECORD_CHARACTERS - waiting)):
+        if more := "".join(islice(self._pieces, 1 + min(waiting, RECORD_CHARACTERS - waiting) // CHUNK)):
             self._line += self._text.count("\n", 0, self._at)
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)

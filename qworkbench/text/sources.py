@@ -17,7 +17,7 @@ from qworkbench.text.builtin import HELD_OUT_EVERY, read_builtin
 from qworkbench.text.folders import choose_split, files_in, saved_as, split_in
 from qworkbench.text.readers import BATCH_ROWS, file_records
 from qworkbench.text.records import FORMS, Item, from_arrow, items, kind_of
-from qworkbench.text.wikitext import RAW_FILES, WikiTextUnavailable, as_row, lines_of, wikitext_rows
+from qworkbench.text.wikitext import RAW_FILES, WikiTextUnavailable, as_row, wikitext_rows
 
 CORPORA = ("wikitext2", "c4", "pileval", "builtin")
 UPLOAD_BYTES = 100 * MEGABYTE
@@ -198,7 +198,7 @@ class _Reading:
             return self._records(records, name, column)
         if self._for_calibration and name == RAW_FILES["test"]:
             self.notify("This is WikiText-2's test split: calibrating on it flatters every score measured on it.")
-        return (as_row(line) for text in records for line in lines_of(text))
+        return (as_row(line) for text in records for line in io.StringIO(text))
 
     def _object(self, source: Any) -> Iterator[Item]:
         """`datasets`, pandas and pyarrow are known by what their objects can do, so that none has to be imported."""

@@ -1,7 +1,7 @@
 """WikiText-2 (Merity et al., 2016; CC BY-SA), raw, joined as the GPTQ and AWQ papers join it."""
 
+import io
 import os
-import re
 from pathlib import Path
 
 from qworkbench.errors import TextError, first_line
@@ -22,10 +22,6 @@ def as_row(line: str) -> str:
     return line if line.strip() else ""
 
 
-def lines_of(raw: str) -> list[str]:
-    return re.findall(r"[^\n]*\n|[^\n]+", raw)
-
-
 def wikitext_rows(for_calibration: bool, folder: Path | None = None) -> tuple[str, list[str]]:
     """A split's name and rows: from the folder given, or that in the environment variable, or the hub."""
     splits = ("train", "validation") if for_calibration else ("test",)
@@ -39,7 +35,7 @@ def wikitext_rows(for_calibration: bool, folder: Path | None = None) -> tuple[st
 def _from_folder(folder: Path, splits: tuple[str, ...], remedy: str) -> tuple[str, list[str]]:
     for split in splits:
         if (path := folder / RAW_FILES[split]).is_file():
-            return split, list(map(as_row, lines_of(decode(read_bytes(path), str(path))[0])))
+            return split, list(map(as_row, io.StringIO(decode(read_bytes(path), str(path))[0])))
     raise TextError(f"{folder} has no {' or '.join(RAW_FILES[split] for split in splits)}.", remedy)
 
 
