@@ -14,7 +14,7 @@ RTN = qw.Recipe(method="rtn", bits=3)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_l3_a_streamed_reply_is_what_one_call_of_generate_gives(family):
+def test_a_streamed_reply_is_what_one_call_of_generate_gives(family):
     study = study_of(family)
     variant = study.quantize(RTN)
     replies = study.chat("Why is the sky blue?", max_new_tokens=21)
@@ -41,7 +41,7 @@ def test_each_token_goes_through_the_model_once(study):
     assert lengths == [len(reply.prompt_ids)] + [1] * 10
 
 
-def test_p1_a_chat_model_gets_its_template_and_a_base_model_is_called_completion(study):
+def test_a_chat_model_gets_its_template_and_a_base_model_is_called_completion(study):
     replies = study.chat("Hello", max_new_tokens=2)
     expected = study.tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], add_generation_prompt=True)
     assert list(replies["original"].prompt_ids) == expected["input_ids"]
@@ -53,7 +53,7 @@ def test_p1_a_chat_model_gets_its_template_and_a_base_model_is_called_completion
     assert replies["original"].mode == "completion" and "no chat template" in replies.notices[0]
 
 
-def test_p1_the_original_against_itself_gives_the_same_sampled_reply(tiny_folder):
+def test_the_original_against_itself_gives_the_same_sampled_reply(tiny_folder):
     study = qw.Study(tiny_folder)
     study.add(qw.load(tiny_folder), name="twin")
     first, again, other = (study.chat("Hi", temperature=1.0, max_new_tokens=20, seed=seed) for seed in (1, 1, 2))
@@ -114,7 +114,7 @@ def test_characters_in_byte_tokens_are_whole_after_a_prompt_of_them():
 
 
 @pytest.mark.parametrize("temperature", [0, 1e-30, 0.01, 2])
-def test_p2_float16_with_large_logits_samples_at_any_temperature(temperature):
+def test_float16_with_large_logits_samples_at_any_temperature(temperature):
     model = tiny_model()
     model.lm_head.weight.data *= 3000
     study = study_of(model, dtype="float16")

@@ -61,7 +61,7 @@ def test_the_names_are_imported_only_when_they_are_used():
 
 
 @pytest.mark.parametrize("family", ["opt", "gpt2"])
-def test_e1_e2_autogptqs_quick_start_leaves_a_folder_that_stands_alone(family):
+def test_autogptqs_quick_start_leaves_a_folder_that_stands_alone(family):
     sizes = {"ffn_dim": 128, "word_embed_proj_dim": 64, "pad_token_id": 1} if family == "opt" else {}
     source = str(save_tiny(Path("source"), family, **sizes, max_position_embeddings=512))
     tokenizer = AutoTokenizer.from_pretrained(source, use_fast=True)

@@ -41,7 +41,7 @@ def read_gptq_by_hand(tensors, bits, version):
 
 
 @pytest.mark.parametrize("bits", range(2, 9))
-def test_e7_compressed_tensors_own_unpacker_reads_every_code_and_zero_point(bits):
+def test_compressed_tensors_own_unpacker_reads_every_code_and_zero_point(bits):
     from compressed_tensors.compressors import unpack_from_int32
 
     weight = every_code_and_zero(bits)
@@ -54,7 +54,7 @@ def test_e7_compressed_tensors_own_unpacker_reads_every_code_and_zero_point(bits
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 @pytest.mark.parametrize("symmetric", [True, False])
-def test_e7_the_gptq_layout_holds_every_code_and_zero_point(bits, symmetric):
+def test_the_gptq_layout_holds_every_code_and_zero_point(bits, symmetric):
     weight = every_code_and_zero(bits, symmetric)
     tensors = FORMATS["gptq"].encode(weight)
     assert torch.equal(read_gptq_by_hand(tensors, bits, "gptq" if symmetric else "gptq_v2"), weight.dequantize())
@@ -81,7 +81,7 @@ def test_stock_transformers_reads_what_was_measured(recipe, tmp_path):
 @pytest.mark.parametrize("act_order", [True, False])
 @pytest.mark.parametrize("group_size", [32, "channel"])
 @pytest.mark.parametrize("symmetric", [True, False])
-def test_e8_order_groups_and_symmetry_survive_a_reload(act_order, group_size, symmetric, tmp_path):
+def test_order_groups_and_symmetry_survive_a_reload(act_order, group_size, symmetric, tmp_path):
     model = tiny_model()
     model.model.layers[0].input_layernorm.weight.data *= torch.linspace(0.1, 5, 64)
     recipe = qw.Recipe(method="gptq", act_order=act_order, group_size=group_size, symmetric=symmetric)
@@ -95,7 +95,7 @@ def test_e8_order_groups_and_symmetry_survive_a_reload(act_order, group_size, sy
 
 
 @pytest.mark.parametrize("symmetric", [True, False])
-def test_m4_gpt2_is_saved_with_groups_along_its_inputs(symmetric, tmp_path):
+def test_gpt2_is_saved_with_groups_along_its_inputs(symmetric, tmp_path):
     study = study_of("gpt2")
     recipe = qw.Recipe(
         method="rtn", bits=8, group_size=32, symmetric=symmetric, skip="h.0.mlp", overrides={"c_fc": {"bits": 3}}
@@ -119,7 +119,7 @@ def test_m4_gpt2_is_saved_with_groups_along_its_inputs(symmetric, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_e4_config_scales_and_floats_agree_on_the_sources_dtype(dtype, tmp_path):
+def test_config_scales_and_floats_agree_on_the_sources_dtype(dtype, tmp_path):
     folder = study_of(tiny_model("qwen2").to(dtype)).quantize().save(tmp_path / "out").path
     assert {t.dtype for t in load_file(folder / "model.safetensors").values() if t.is_floating_point()} == {dtype}
     ids, mask = random_ids(2, 6), torch.tensor([[1] * 6, [0, 0, 0, 1, 1, 1]])
@@ -132,7 +132,7 @@ def test_e4_config_scales_and_floats_agree_on_the_sources_dtype(dtype, tmp_path)
 
 @pytest.mark.parametrize("format", [name for name in FORMATS if name != "gguf"])
 @pytest.mark.parametrize("symmetric", [True, False])
-def test_e5_e6_each_output_says_what_it_is_and_is_the_size_that_was_planned(study, format, symmetric, tmp_path):
+def test_each_output_says_what_it_is_and_is_the_size_that_was_planned(study, format, symmetric, tmp_path):
     bits = 4 if format == "awq" else 3
     recipe = qw.Recipe(bits=bits, group_size=32, symmetric=symmetric, skip="k_proj")
     plan, variant = study.plan(recipe, format=format), study.quantize(recipe)
@@ -147,7 +147,7 @@ def test_e5_e6_each_output_says_what_it_is_and_is_the_size_that_was_planned(stud
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_n2_zero_and_tiny_weights_survive_a_reload(format, tmp_path):
+def test_zero_and_tiny_weights_survive_a_reload(format, tmp_path):
     model = tiny_model().bfloat16()
     W = model.model.layers[0].mlp.up_proj.weight.data
     W[0], W[1, :32], W[2] = 0, 0, W[2] * 1e-8
@@ -188,7 +188,7 @@ def edit(path, old, new):
         ),
     ],
 )
-def test_l1_a_damaged_checkpoint_is_refused_by_name(study, tmp_path, damage, message):
+def test_a_damaged_checkpoint_is_refused_by_name(study, tmp_path, damage, message):
     folder = study.quantize(qw.Recipe(method="rtn")).save(tmp_path / "out").path
     shutil.copy(folder / "model.safetensors", tmp_path / "x")
     damage(folder)

@@ -108,7 +108,7 @@ def test_hqq_beats_whole_zero_points_on_its_own_loss():
 
 @pytest.mark.parametrize("by_weights_too", [False, True])
 @pytest.mark.parametrize("misleading", [False, True])
-def test_n5_awq_helps_and_is_never_worse_than_no_scaling(by_weights_too, misleading):
+def test_awq_helps_and_is_never_worse_than_no_scaling(by_weights_too, misleading):
     W, X, H = problem()
     sizes = X.abs().mean(0) ** (-40 if misleading else 1)
     t = awq.search_scales([(W, INT3)], H, sizes, by_weights_too, lambda values: values, FLOAT)
@@ -138,7 +138,7 @@ def test_smoothquant_at_one_half_makes_both_sides_equally_hard():
 
 
 @pytest.mark.parametrize("width", [1, 9, 64, 96, 120, 576, 896, 92])
-def test_m8_rotations_of_any_width_are_orthogonal(width):
+def test_rotations_of_any_width_are_orthogonal(width):
     generator, identity = torch.Generator().manual_seed(0), torch.eye(width)
     rotation = random_rotation(width, generator)
     for basis in (rotation, keeping_the_mean(rotation, width)):

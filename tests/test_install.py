@@ -87,7 +87,7 @@ sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "tests/test_chat.py", "tes
 """
 
 
-def test_l3_the_engine_works_on_the_oldest_transformers_and_without_the_widget_libraries(tmp_path):
+def test_the_engine_works_on_the_oldest_transformers_and_without_the_widget_libraries(tmp_path):
     dependencies = tomllib.loads(Path(ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     oldest = next(line for line in dependencies if line.startswith("transformers")).split(">=")[1].split(",")[0]
     pip_install("install", "--no-compile", "--target", tmp_path, f"transformers=={oldest}.0")

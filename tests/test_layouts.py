@@ -26,7 +26,7 @@ def gap(found, expected):
     return float((found - expected).norm() / expected.norm())
 
 
-def test_e7_the_awq_layout_holds_every_code_and_zero_point():
+def test_the_awq_layout_holds_every_code_and_zero_point():
     weight = every_code_and_zero(4)
     tensors = FORMATS["awq"].encode(weight)
     shifts = 4 * torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])
@@ -181,7 +181,7 @@ def as_autogptq_leaves_it(folder):
     return tensors
 
 
-def test_e8_scattered_groups_are_read_run_kept_and_saved_again(study, tmp_path, recwarn):
+def test_scattered_groups_are_read_run_kept_and_saved_again(study, tmp_path, recwarn):
     folder = study.quantize(RTN).save(tmp_path / "theirs", format="gptq").path
     tensors, name = as_autogptq_leaves_it(folder), "model.layers.1.mlp.down_proj"
     variant = study.add(qw.load(folder, device="cpu"))
@@ -197,7 +197,7 @@ def test_e8_scattered_groups_are_read_run_kept_and_saved_again(study, tmp_path, 
         variant.save(tmp_path / "no", format="compressed-tensors")
 
 
-def test_e7_gptqmodels_first_version_borrows_between_zero_points():
+def test_gptqmodels_first_version_borrows_between_zero_points():
     weight = every_code_and_zero(4)
     tensors = FORMATS["gptq"].encode(weight)
     tensors["qzeros"] -= 0x11111111

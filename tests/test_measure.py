@@ -19,7 +19,7 @@ def ids_of(study):
 
 
 @pytest.mark.parametrize("batch_size", [1, 4])
-def test_p4_the_papers_protocol_matches_a_plain_loop(study, batch_size):
+def test_the_papers_protocol_matches_a_plain_loop(study, batch_size):
     variant, ids = study.quantize(RTN), ids_of(study)
     scores = study.perplexity(text=TEXT, seq_len=50, batch_size=batch_size, protocol="papers")
     windows = ids[: len(ids) // 50 * 50].view(-1, 50)
@@ -62,13 +62,13 @@ def test_the_interval_is_that_of_a_paired_t_test(study):
     assert study.perplexity(text=TEXT, windows=1).difference(name).interval is None
 
 
-def test_p4_scores_from_different_protocols_are_not_compared(study):
+def test_scores_from_different_protocols_are_not_compared(study):
     short, long = (study.perplexity(text=TEXT, seq_len=n)["original"] for n in (32, 64))
     with pytest.raises(qw.QWorkbenchError, match=r"cannot be compared.*32 tokens.*64 tokens"):
         short.minus(long)
 
 
-def test_p5_a_head_of_zeros_scores_the_vocabulary_size_and_the_run_is_labelled():
+def test_a_head_of_zeros_scores_the_vocabulary_size_and_the_run_is_labelled():
     model = tiny_model()
     model.lm_head.weight.data.zero_()
     scores = study_of(model).perplexity(text="builtin", windows=3, protocol="papers")
@@ -77,7 +77,7 @@ def test_p5_a_head_of_zeros_scores_the_vocabulary_size_and_the_run_is_labelled()
         assert label in repr(scores)
 
 
-def test_r2_sliced_logits_equal_whole_ones_with_a_capped_head(monkeypatch):
+def test_sliced_logits_equal_whole_ones_with_a_capped_head(monkeypatch):
     study, ids = study_of("gemma2", head_dim=16, final_logit_softcapping=1.0), random_ids(1, 60)
     monkeypatch.setattr(perplexity, "LOGITS_PER_SLICE", 7 * VOCABULARY)
     sizes = []
@@ -114,7 +114,7 @@ def test_progress_carries_the_scores_so_far(study):
 
 
 @pytest.mark.parametrize("original_too", [False, True])
-def test_n6_a_nan_names_the_layer_and_says_whether_the_original_has_it(original_too):
+def test_a_nan_names_the_layer_and_says_whether_the_original_has_it(original_too):
     study = study_of(tiny_model())
     variant = study.quantize(RTN)
     norm = variant.model.model.layers[1].input_layernorm

@@ -107,7 +107,7 @@ def test_casting_a_variant_changes_neither_its_scales_nor_the_original(study):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_p3_cached_decoding_matches_the_uncached_forward(bits):
+def test_cached_decoding_matches_the_uncached_forward(bits):
     model = study_of("qwen2").quantize(qw.Recipe(bits=bits)).model
     output = model.generate(
         random_ids(1, 5), min_new_tokens=8, max_new_tokens=8, output_logits=True, return_dict_in_generate=True

@@ -31,12 +31,12 @@ def test_few_tokens_are_trusted_less_unless_the_recipe_says_otherwise(study):
     assert plan.recipe.ridge == 0.4 and "fewer than the 128 inputs" in plan.notices[0]
 
 
-def test_s3_a_group_size_that_does_not_divide_is_refused_at_once():
+def test_a_group_size_that_does_not_divide_is_refused_at_once():
     with pytest.raises(qw.QWorkbenchError, match=r"Groups of 64 do not divide the 96 inputs.*These fit: 16, 32"):
         study_of(hidden_size=96).start(qw.Recipe(group_size=64))
 
 
-def test_s1_all_conflicts_come_in_one_error_with_a_recipe_that_works():
+def test_all_conflicts_come_in_one_error_with_a_recipe_that_works():
     study = study_of(hidden_size=96, num_key_value_heads=4)
     plan = study.plan(qw.Recipe(bits=5, group_size=64, skip=["downproj"]), format="gptq")
     assert len(plan.conflicts) == 3
@@ -45,7 +45,7 @@ def test_s1_all_conflicts_come_in_one_error_with_a_recipe_that_works():
     assert not study.plan(plan.suggestion, format="gptq").conflicts
 
 
-def test_s4_a_fused_set_that_is_not_uniform_is_named(study):
+def test_a_fused_set_that_is_not_uniform_is_named(study):
     (notice,) = study.plan(qw.Recipe(skip=["k_proj"])).notices
     assert "self_attn.q_proj, self_attn.k_proj, self_attn.v_proj" in notice and "vLLM" in notice
 
@@ -78,7 +78,7 @@ def test_gpt2_is_planned_for_the_layout_that_holds_it():
     assert "our own layout" in study.plan(qw.Recipe(bits=5)).notices[0]
 
 
-def test_r1_too_little_memory_fails_early_with_advice(study, monkeypatch):
+def test_too_little_memory_fails_early_with_advice(study, monkeypatch):
     small = study.plan().memory
     study.calibrate("builtin", samples=64)
     monkeypatch.setattr(memory, "room", lambda *args: small // 4)

@@ -68,7 +68,7 @@ def test_rounding_to_nearest_is_within_half_a_step(bits, group_size, symmetric, 
 
 @pytest.mark.parametrize("scheme", SCHEMES[:3])
 @pytest.mark.parametrize("act_order", [True, False])
-def test_n4_gptq_matches_the_papers_algorithm_code_for_code(scheme, act_order):
+def test_gptq_matches_the_papers_algorithm_code_for_code(scheme, act_order):
     W, _, H = problem()
     grid = min_max_grid(W, scheme, FLOAT)
     ours = gptq(W, factor(H, 0.01, act_order), grid)
@@ -77,14 +77,14 @@ def test_n4_gptq_matches_the_papers_algorithm_code_for_code(scheme, act_order):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_n4_uncorrelated_inputs_leave_nothing_to_make_up_for(scheme):
+def test_uncorrelated_inputs_leave_nothing_to_make_up_for(scheme):
     W = problem()[0]
     grid = min_max_grid(W, scheme, FLOAT)
     assert torch.equal(gptq(W, factor(torch.eye(160), 0.01), grid).codes, grid.round(W).codes)
 
 
 @pytest.mark.parametrize("silent", [slice(10, 40), slice(None)])
-def test_n3_columns_that_calibration_never_used_are_rounded_to_nearest(silent):
+def test_columns_that_calibration_never_used_are_rounded_to_nearest(silent):
     W, X, _ = problem()
     X[:, silent] = 0
     grid = min_max_grid(W, SCHEMES[0], FLOAT)
@@ -92,7 +92,7 @@ def test_n3_columns_that_calibration_never_used_are_rounded_to_nearest(silent):
     assert torch.equal(weight.codes[:, silent], grid.round(W).codes[:, silent])
 
 
-def test_n1_damping_is_raised_only_as_far_as_needed():
+def test_damping_is_raised_only_as_far_as_needed():
     _, X, H = problem()
     assert factor(H, 0).damping == 0
     assert factor(X[:3].T @ X[:3], 0).damping == 0.01
@@ -101,7 +101,7 @@ def test_n1_damping_is_raised_only_as_far_as_needed():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("scheme", SCHEMES[:2])
-def test_n2_zero_and_tiny_weights_stay_finite(scheme, dtype):
+def test_zero_and_tiny_weights_stay_finite(scheme, dtype):
     W, _, H = problem()
     W[0], W[1, :32], W[2] = 0, 0, W[2] * 1e-9
     for weight in (min_max_grid(W, scheme, dtype).round(W), corrected.solve(W, H, factor(H, 0.1), scheme, dtype)):

@@ -72,7 +72,7 @@ def test_the_walks_shortcuts_give_what_whole_forward_passes_do(family, name, bef
     assert (found.codes == expected.codes).float().mean() > 0.97
 
 
-def test_c2_statistics_do_not_depend_on_how_ragged_windows_are_batched(study, monkeypatch):
+def test_statistics_do_not_depend_on_how_ragged_windows_are_batched(study, monkeypatch):
     study.calibrate([random_ids(1, length, seed)[0].tolist() for seed, length in enumerate([40, 9, 40, 9, 40, 23])])
     solve, hessians = walk.Solver.solve, []
 
@@ -89,7 +89,7 @@ def test_c2_statistics_do_not_depend_on_how_ragged_windows_are_batched(study, mo
 
 
 @pytest.mark.parametrize("pad_is_eos", [False, True])
-def test_c3_no_pad_token_is_needed_and_none_is_added(study, pad_is_eos, tmp_path):
+def test_no_pad_token_is_needed_and_none_is_added(study, pad_is_eos, tmp_path):
     study.tokenizer.pad_token = study.tokenizer.eos_token if pad_is_eos else None
     size = len(study.tokenizer)
     study.calibrate([[5, 6, 7, 1], [8, 1, 9]])
@@ -107,7 +107,7 @@ def test_skipped_layers_stay_as_they_were(study):
     assert variant.model.get_parameter(name).data_ptr() == study.model.get_parameter(name).data_ptr()
 
 
-def test_n1_a_singular_hessian_gets_more_damping_and_a_notice(study):
+def test_a_singular_hessian_gets_more_damping_and_a_notice(study):
     study.calibrate([[7] * 32])
     with pytest.warns(qw.QWorkbenchWarning, match="damping was raised from 0 to 0.01"):
         variant = study.quantize(qw.Recipe(method="gptq", damping=0))
@@ -116,7 +116,7 @@ def test_n1_a_singular_hessian_gets_more_damping_and_a_notice(study):
 
 
 @pytest.mark.parametrize("method", ["gptq", "corrected"])
-def test_n3_a_layer_with_no_input_at_all_is_rounded_to_nearest_and_named(method):
+def test_a_layer_with_no_input_at_all_is_rounded_to_nearest_and_named(method):
     model = tiny_model()
     model.model.layers[0].input_layernorm.weight.data.zero_()
     variant = study_of(model).quantize(qw.Recipe(method=method))
@@ -134,7 +134,7 @@ def test_n3_a_layer_with_no_input_at_all_is_rounded_to_nearest_and_named(method)
         ("mlp.up_proj", "rtn", r"weights of model\.layers\.1\.mlp\.up_proj"),
     ],
 )
-def test_n1_an_infinity_fails_the_job_and_names_the_layer(damaged, method, message):
+def test_an_infinity_fails_the_job_and_names_the_layer(damaged, method, message):
     model = tiny_model()
     model.model.layers[1].get_submodule(damaged).weight.data.view(-1)[3] = torch.inf
     study = study_of(model)
@@ -160,7 +160,7 @@ def test_stepping_gives_the_same_variant_as_running_whatever_happens_between_ste
 
 
 @pytest.mark.parametrize("how", ["interrupt", "callback", "cancel"])
-def test_r3_a_job_stopped_inside_a_block_leaves_the_study_usable(study, how):
+def test_a_job_stopped_inside_a_block_leaves_the_study_usable(study, how):
     expected, before = study.quantize(), logits(study.model)
     job = study.start()
 
@@ -186,7 +186,7 @@ def test_a_paused_job_can_be_cancelled(study):
         job.run()
 
 
-def test_r1_live_memory_does_not_grow_with_depth():
+def test_live_memory_does_not_grow_with_depth():
     def float_bytes():
         gc.collect()
         tensors = [t for t in gc.get_objects() if type(t) is torch.Tensor and t.dim() == 3 and not t.is_meta]
@@ -204,7 +204,7 @@ def test_r1_live_memory_does_not_grow_with_depth():
     assert 0 < peak(8) <= 1.05 * peak(2)
 
 
-def test_r2_the_head_never_sees_the_calibration_text(study):
+def test_the_head_never_sees_the_calibration_text(study):
     study.plan()
     calls = []
     study.model.lm_head.register_forward_hook(lambda *args: calls.append(1))

@@ -29,7 +29,7 @@ from qworkbench.recipe.recipe import amended
         ({"overrides": {"mlp": {"bits": 9}}}, "bits cannot be 9"),
     ],
 )
-def test_s2_bad_settings_fail_by_name(settings, message):
+def test_bad_settings_fail_by_name(settings, message):
     with pytest.raises(QWorkbenchError, match=message):
         Recipe(**settings)
 

@@ -48,7 +48,7 @@ def solved(monkeypatch):
     ],
     ids=str,
 )
-def test_r3_a_job_goes_on_with_identical_codes(family, settings, tmp_path, solved):
+def test_a_job_goes_on_with_identical_codes(family, settings, tmp_path, solved):
     study, recipe = study_of(family_model(family).bfloat16()), qw.Recipe(**settings)
     expected = study.quantize(recipe)
     stopped_after_one_block(study, recipe, tmp_path)
@@ -63,7 +63,7 @@ def test_r3_a_job_goes_on_with_identical_codes(family, settings, tmp_path, solve
 
 
 @pytest.mark.parametrize("change", ["model", "config", "recipe", "text"])
-def test_r3_nothing_is_reused_after_a_change(change, tmp_path, solved):
+def test_nothing_is_reused_after_a_change(change, tmp_path, solved):
     stopped_after_one_block(study_of(), qw.Recipe(), tmp_path)
     model = family_model("llama", **{"rms_norm_eps": 1e-4} if change == "config" else {})
     if change == "model":  # one bit, in a block that is still to come
@@ -77,7 +77,7 @@ def test_r3_nothing_is_reused_after_a_change(change, tmp_path, solved):
     assert len(solved) == 14
 
 
-def test_r3_overrides_in_another_order_are_another_recipe(study, tmp_path):
+def test_overrides_in_another_order_are_another_recipe(study, tmp_path):
     overrides = {"mlp": {"bits": 8}, "down_proj": {"bits": 2}}
     study.quantize(qw.Recipe(method="rtn", overrides=overrides), work_dir=tmp_path)
     other = study.quantize(qw.Recipe(method="rtn", overrides=dict(reversed(overrides.items()))), work_dir=tmp_path)

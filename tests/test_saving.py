@@ -21,7 +21,7 @@ def snapshot(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
-def test_e1_e2_e3_an_export_stands_alone_in_a_new_process(tmp_path):
+def test_an_export_stands_alone_in_a_new_process(tmp_path):
     source = save_tiny(tmp_path / "source")
     # Sampling settings without do_sample: many published models have this, and save_pretrained refuses it.
     (source / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, 77], "temperature": 0.6}))
@@ -44,7 +44,7 @@ print(json.dumps([ours.chat("Hello", max_new_tokens=6).token_ids, configs, token
     assert json.loads(output) == [list(expected), [[[1, 77], 0.6]] * 2, TEMPLATE, 5]
 
 
-def test_s5_the_saved_recipe_makes_the_same_integers_again(study, tmp_path):
+def test_the_saved_recipe_makes_the_same_integers_again(study, tmp_path):
     variant = study.quantize(qw.Recipe(bits=3, overrides={"mlp": {"group_size": "auto"}}))
     folder = variant.save(tmp_path / "out").path
     settings, record = (json.loads((folder / name).read_text()) for name in ("recipe.json", "qworkbench.json"))
@@ -136,7 +136,7 @@ def test_a_checkpoint_that_reloads_wrongly_is_not_called_saved(study, tmp_path, 
     assert not list(tmp_path.iterdir())
 
 
-def test_n6_an_overflow_in_the_export_dtype_is_caught_and_named(tmp_path):
+def test_an_overflow_in_the_export_dtype_is_caught_and_named(tmp_path):
     model = tiny_model()
     model.model.layers[1].mlp.up_proj.weight.data *= 1e5
     variant = study_of(model.half()).quantize(RTN)

@@ -233,7 +233,7 @@ def test_stopping_the_server_tells_those_who_wait(variant, monkeypatch):
         assert events(stream.read().decode())[-1]["message"] == "The server is stopping."
 
 
-def test_n6_a_nan_fails_its_request_and_no_other():
+def test_a_nan_fails_its_request_and_no_other():
     study = study_of("llama")
     with serving(study._original) as client:
         good, ids = client.ids(inputs="Hi"), client.ids()

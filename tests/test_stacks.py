@@ -35,7 +35,7 @@ def test_a_stack_has_one_spelling():
         ({"static_activations": True}, "activations is not"),
     ],
 )
-def test_s2_contradictions_are_explained(settings, message):
+def test_contradictions_are_explained(settings, message):
     with pytest.raises(qw.QWorkbenchError, match=message):
         qw.Recipe(**settings)
 
@@ -109,7 +109,7 @@ def test_a_cache_that_cannot_be_rounded_is_refused(study, monkeypatch):
 
 
 @pytest.mark.parametrize("settings", [{"activations": "fp8"}, {"kv_cache": "int8"}, {"online_rotations": True}])
-def test_e5_what_is_simulated_says_so_and_is_not_saved_without_it(study, settings, tmp_path):
+def test_what_is_simulated_says_so_and_is_not_saved_without_it(study, settings, tmp_path):
     recipe = qw.Recipe(method="quarot", **settings)
     variant = study.quantize(recipe)
     assert variant.kind == "simulated" and variant.notices[0].startswith("Simulated")

@@ -113,7 +113,7 @@ def test_every_measure_works_on_a_mixture_of_experts():
     assert set(study._results()) == set(TITLES)
 
 
-def test_r1_activations_go_to_disk_when_they_do_not_fit_and_nothing_changes(study, monkeypatch):
+def test_activations_go_to_disk_when_they_do_not_fit_and_nothing_changes(study, monkeypatch):
     study.calibrate("builtin", samples=64, seq_len=64)
     roomy, expected = study.plan(), study.quantize()
     monkeypatch.setattr(memory, "room", lambda *args: roomy.memory - 1)

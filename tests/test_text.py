@@ -30,7 +30,7 @@ def test_calibration_reaches_the_end_of_a_short_list(study):
 
 
 @pytest.mark.parametrize("adds_bos", [True, False])
-def test_c5_text_windows_start_with_bos_only_if_the_models_prompts_do(adds_bos):
+def test_text_windows_start_with_bos_only_if_the_models_prompts_do(adds_bos):
     study = qw.Study(tiny_model(), tokenizer=tiny_tokenizer(chat=False, adds_bos=adds_bos))
     windows = study.calibrate("builtin", samples=3, seq_len=16).windows
     assert [(len(window), window.count(0), window[0] == 0) for window in windows] == [(16, adds_bos, adds_bos)] * 3
@@ -48,7 +48,7 @@ def test_the_built_in_parts_share_no_paragraph():
     assert len(calibrating) > len(held_out) > 100 and not calibrating & held_out
 
 
-def test_c1_too_few_tokens_are_warned_of_with_both_numbers(study):
+def test_too_few_tokens_are_warned_of_with_both_numbers(study):
     with pytest.warns(qw.QWorkbenchWarning) as caught:
         calibration = study.calibrate(["One short sentence."])
     assert any(f"{calibration.tokens} tokens, fewer than the 128 inputs" in str(w.message) for w in caught)
@@ -86,7 +86,7 @@ def test_token_ids_are_used_as_given_in_every_form(study, tmp_path):
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_c2_padding_never_reaches_calibration(study, side):
+def test_padding_never_reaches_calibration(study, side):
     tokenizer = tiny_tokenizer()
     tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, side
     texts = ["A short one.", "This one is a good deal longer than the first."]
@@ -95,7 +95,7 @@ def test_c2_padding_never_reaches_calibration(study, side):
 
 
 @pytest.mark.parametrize("adds_bos", [True, False])
-def test_c5_chats_go_through_the_template_with_one_bos(adds_bos):
+def test_chats_go_through_the_template_with_one_bos(adds_bos):
     study = qw.Study(tiny_model(), tokenizer=tiny_tokenizer(adds_bos=adds_bos))
     (window,) = study.calibrate([CHAT]).windows
     assert study.tokenizer.decode(window) == "<s>user: Hello there</s>assistant: Good day</s>"
@@ -111,7 +111,7 @@ def test_roles_are_read_in_any_letter_case_and_unknown_ones_are_refused(study):
         study.calibrate([[{"role": "human", "content": "Hello"}]])
 
 
-def test_c5_a_tokenizer_without_bos_gets_none():
+def test_a_tokenizer_without_bos_gets_none():
     study = qw.Study(tiny_model(), tokenizer=tiny_tokenizer(chat=False))
     assert 0 not in study.chat("Hello", max_new_tokens=1)["original"].prompt_ids
     with pytest.raises(qw.QWorkbenchError, match="no chat template"):
@@ -139,7 +139,7 @@ def test_c5_a_tokenizer_without_bos_gets_none():
     ],
     ids=range(15),
 )
-def test_c1_bad_text_is_explained_and_the_old_calibration_stays(study, text, message):
+def test_bad_text_is_explained_and_the_old_calibration_stays(study, text, message):
     before = study.calibration
     with pytest.raises(qw.QWorkbenchError, match=message):
         study.calibrate(text)

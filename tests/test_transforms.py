@@ -34,7 +34,7 @@ FOLDS = {family: 3 if family in ("gpt2", "gpt_neox") else 4 for family in ALL}
 
 
 @pytest.mark.parametrize("family", ALL)
-def test_m5_m6_every_fold_that_is_exact_is_found_and_keeps_the_logits(family, monkeypatch):
+def test_every_fold_that_is_exact_is_found_and_keeps_the_logits(family, monkeypatch):
     study = study_of(family, **ALL[family])
     uneven = lambda layers, H, sizes, both, share, dtype: share(torch.linspace(0.3, 3, len(H)))  # noqa: E731
     monkeypatch.setattr("qworkbench.pipeline.transforms.search_scales", uneven)
@@ -59,7 +59,7 @@ def test_rotating_keeps_the_logits_and_layer_errors_undo_it(family, online):
 
 
 @pytest.mark.parametrize("width", [96, 120, 184])
-def test_m7_m8_a_tied_model_of_any_width_is_rotated_saved_and_reloaded(width, tmp_path):
+def test_a_tied_model_of_any_width_is_rotated_saved_and_reloaded(width, tmp_path):
     study = study_of(hidden_size=width, tie_word_embeddings=True)
     recipe = qw.Recipe(method="quarot+float")
     plan, variant = study.plan(recipe), study.quantize(recipe)
@@ -87,7 +87,7 @@ def test_a_transformed_and_packed_half_precision_model_reloads_as_it_was_measure
     assert torch.equal(logits(study.model), before)
 
 
-def test_m5_a_fold_into_a_1_plus_w_norm_stays_exact_in_bfloat16():
+def test_a_fold_into_a_1_plus_w_norm_stays_exact_in_bfloat16():
     model = with_outliers("gemma2", **ALL["gemma2"])
     study = study_of(moved_copy(model, torch.device("cpu"), torch.bfloat16))
     errors = study.layer_errors(study.quantize(qw.Recipe(method="smoothquant+float")))["smoothquant+float"]
