@@ -1,5 +1,8 @@
 """A tiny model of each family that people release today, with the parts that set it apart."""
 
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
+
 from tests.tiny import tiny_model
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256}
@@ -52,3 +55,19 @@ NOT_QUANTIZED_YET = {
 
 def release_model(family, **config):
     return tiny_model(family, **SIZES | (RELEASES | NOT_QUANTIZED_YET)[family] | config)
+
+
+def vision_model(family):
+    """Gemma 3 or Qwen3.5, with a vision tower."""
+    text = release_model(f"{family}_text").config.to_dict()
+    tower = {"hidden_size": 32, "intermediate_size": 64, "patch_size": 4}
+    settings = {"tie_word_embeddings": text["tie_word_embeddings"]}
+    if family == "gemma3":
+        tower |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
+        settings |= {"mm_tokens_per_image": 4}
+    else:
+        tower |= {"depth": 1, "num_heads": 2, "out_hidden_size": 128, "num_position_embeddings": 16}
+    config = AutoConfig.for_model(family, text_config=text, vision_config=tower, **settings)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return AutoModelForImageTextToText.from_config(config).eval()

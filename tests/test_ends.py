@@ -45,7 +45,7 @@ def test_quantized_ends_are_planned_measured_saved_and_loaded(tied, settings, pa
     assert again.chat("Hi", max_new_tokens=9).token_ids == variant.chat("Hi", max_new_tokens=9).token_ids
 
     portable = packed == {"lm_head"}
-    assert ("qw.load" in saved.usage) == any("packed embeddings" in n for n in saved.notices) == (not portable)
+    assert ("qw.load" in saved.usage) == any("transformers stops" in n for n in saved.notices) == (not portable)
     folder = saved.path if portable else again.save(tmp_path / "dense", format="dense").path
     theirs = logits(AutoModelForCausalLM.from_pretrained(folder, dtype="float32"))
     assert (theirs - logits(variant.model)).norm() < 0.02 * theirs.norm()

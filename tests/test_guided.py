@@ -13,9 +13,8 @@ from qworkbench.quant import guided
 from qworkbench.quant.grid import min_max_grid
 from qworkbench.quant.guided import solve_in_parts
 from qworkbench.recipe import Scheme
-from qworkbench.runtime.own_text import write_windows
+from qworkbench.runtime.own_text import opening_ids, write_windows
 from qworkbench.runtime.packed_linear import packed_layers
-from qworkbench.text.chats import opening_ids
 from tests.support import assert_same_weights, logits, random_ids, study_of
 from tests.test_transforms import kls
 from tests.tiny import FAMILIES, tiny_model

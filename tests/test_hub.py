@@ -19,8 +19,9 @@ from qworkbench.text import calibration, web_corpora, wikitext
 from qworkbench.text.builtin import read_builtin
 from qworkbench.text.sources import documents
 from tests.hub import mock_hub, point_at
+from tests.support import logits
 from tests.test_readers import PACKED, as_lines
-from tests.tiny import tiny_model
+from tests.tiny import save_tiny, tiny_model
 
 
 @pytest.fixture
@@ -47,7 +48,7 @@ def disconnect(monkeypatch, tmp_path):
 
 def refusal(name):
     with pytest.raises(qw.QWorkbenchError) as caught:
-        Source.at(name).float_model()
+        Source.at(name).weight_files()
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
@@ -82,6 +83,33 @@ def test_a_typo_and_a_gated_model(hub):
     assert "nor a model on the hub. Check the spelling" in refusal("own/tinny")
     hub.gated.add("own/tiny")
     assert "own/tiny is gated" in refusal("own/tiny")
+
+
+@pytest.mark.parametrize(
+    ("status", "cause"), [(403, "refuses access"), (429, "too many requests"), (503, "out of service")]
+)
+def test_a_refusal_is_named_and_a_cached_model_loads_without_waiting(hub, status, cause, monkeypatch):
+    expected = logits(qw.Study("own/tiny").model)
+    hub.status, waits = status, []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    assert f"{cause}" in (message := refusal("own/other")) and f"({status})" in message and "reached" not in message
+    assert torch.equal(logits(qw.Study("own/tiny").model), expected) and not waits
+
+
+def test_a_model_is_pinned_to_a_revision_and_a_study_to_the_commit_that_it_read(hub, tmp_path):
+    older = {path.name: path.read_bytes() for path in save_tiny(tmp_path / "older", seed=1).iterdir()}
+    hub.revisions["own/tiny", "v1"] = older | {"LICENSE": b"the older terms"}
+    pinned, expected = qw.Study("own/tiny", revision="v1"), logits(tiny_model(seed=1))
+    for model in (pinned.model, qw.Study("own/tiny@v1").model, qw.load("own/tiny", revision="v1").model):
+        assert torch.equal(logits(model), expected)
+    assert not torch.equal(logits(qw.Study("own/tiny").model), expected) and pinned.summary.name == "own/tiny"
+    assert "no revision 'v2'" in refusal("own/tiny@v2")
+
+    saved = pinned.quantize(qw.Recipe(method="rtn")).save(tmp_path / "out")
+    assert (saved.path / "LICENSE").read_text() == "the older terms"
+    pinned.save(tmp_path / "study")
+    hub.revisions["own/tiny", "v1"] = hub.repositories["own/tiny"]
+    assert torch.equal(logits(qw.Study.open(tmp_path / "study").model), expected)
 
 
 def test_a_disk_that_fills_up(hub, monkeypatch):

@@ -54,7 +54,8 @@ def test_stock_transformers_reads_floats_and_rounded_activations(study, settings
     variant = study.quantize(qw.Recipe(method="rtn", **settings))
     saved = variant.save(tmp_path / "out")
     assert json.loads((saved.path / "config.json").read_text())["quantization_config"]["format"] == layout
-    assert saved.kind == "packed" and not saved.notices
+    # Its reader expands 4-bit floats to bfloat16, and so stops at a float32 model unless it is given that dtype.
+    assert saved.kind == "packed" and bool(saved.notices) == ("transformers" not in saved.runs_in) == ("fp4" in layout)
     dtype = torch.bfloat16 if "fp4" in layout else torch.float32
     stock = AutoModelForCausalLM.from_pretrained(saved.path, dtype=dtype)
     assert gap(logits(stock), plain_logits(variant.model)) < tolerance

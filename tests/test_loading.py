@@ -46,7 +46,7 @@ def test_the_users_own_model_is_left_as_it_was():
     assert not study.model.training and study.model.lm_head.weight is study.model.transformer.wte.weight
 
 
-def test_l1_a_missing_weight_stops_the_load_by_name(folder):
+def test_a_missing_weight_stops_the_load_by_name(folder):
     tensors = load_file(folder / "model.safetensors")
     del tensors["model.layers.1.input_layernorm.weight"]
     save_file(tensors, folder / "model.safetensors")
@@ -54,7 +54,7 @@ def test_l1_a_missing_weight_stops_the_load_by_name(folder):
         qw.Study(folder)
 
 
-def test_l1_a_meta_weight_stops_the_load_by_name():
+def test_a_meta_weight_stops_the_load_by_name():
     model = tiny_model()
     model.model.norm.to("meta")
     with pytest.raises(qw.QWorkbenchError, match=r"model\.norm\.weight.*meta"):
@@ -64,7 +64,7 @@ def test_l1_a_meta_weight_stops_the_load_by_name():
 @pytest.mark.parametrize(
     "change", [{"model_type": "llama9"}, {"rope_parameters": {"rope_type": "llama9", "rope_theta": 1e4}}]
 )
-def test_l2_a_model_from_the_future_names_both_versions(folder, change):
+def test_a_model_from_the_future_names_both_versions(folder, change):
     edit_config(folder, transformers_version="9.1.0", **change)
     with pytest.raises(qw.QWorkbenchError, match=rf"llama9.*9\.1\.0.*{transformers.__version__}.*upgrade"):
         qw.Study(folder)
@@ -91,7 +91,7 @@ def test_a_damaged_folder_is_explained(folder, damage, message):
 
 def test_weights_that_the_config_leaves_out_are_named(folder):
     edit_config(folder, num_hidden_layers=1)
-    with pytest.warns(qw.QWorkbenchWarning, match=r"left out: model\.layers\.1"):
+    with pytest.raises(qw.QWorkbenchError, match=r"no place for: model\.layers\.1"):
         qw.Study(folder)
 
 
@@ -142,7 +142,7 @@ assert type(qw.load(out, trust_remote_code=True).model).__name__ == "OwnModel"
 """
 
 
-def test_e2_a_models_own_code_runs_only_on_consent_and_travels_with_the_export(folder, tmp_path):
+def test_a_models_own_code_runs_only_on_consent_and_travels_with_the_export(folder, tmp_path):
     (folder / "own.py").write_text(CUSTOM_CODE)
     edit_config(
         folder, model_type="own", auto_map={"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}

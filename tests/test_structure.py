@@ -5,7 +5,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import qworkbench as qw
-from qworkbench.formats.compressed_tensors import READ_BY_TRANSFORMERS
 from qworkbench.models.finding import find_structure
 from qworkbench.models.hooks import input_of, moved
 from qworkbench.models.shell import Shell
@@ -13,6 +12,7 @@ from qworkbench.pipeline.replay import Replay
 from qworkbench.pipeline.store import Store
 from qworkbench.runtime.packed_linear import packed_layers
 from tests.support import logits, plain_logits, random_ids, study_of
+from tests.test_trial import gap_in_transformers
 from tests.tiny import FAMILIES, tiny_model, tiny_tokenizer
 
 OTHERS = {
@@ -44,7 +44,7 @@ def test_stages_and_stream_writers_are_found_by_watching():
 
 @pytest.mark.parametrize("family", ALL)
 @torch.no_grad()
-def test_m1_m2_replaying_the_blocks_equals_the_forward_pass_and_leaves_no_trace(family):
+def test_replaying_the_blocks_equals_the_forward_pass_and_leaves_no_trace(family):
     model, ids = tiny_model(family, **ALL[family]), random_ids(length=40)
     shell = Shell(model)
     stream, calls = shell.enter(ids)
@@ -84,18 +84,18 @@ def test_other_families_go_through_the_same_path(family, tmp_path):
     )
 
 
-def test_only_families_that_transformers_was_seen_to_read_are_saved_without_a_caveat(tmp_path):
-    assert set(READ_BY_TRANSFORMERS) == {*ALL, "mixtral", "qwen3_moe"} - {"gpt2"}  # test_experts loads those two
+def test_a_family_with_a_linear_layer_of_its_own_is_quantized_and_read_by_transformers(tmp_path):
     # Falcon's layers are a subclass of Linear that spells the same product differently.
     # It also adds to its branches' outputs in place.
     study = study_of("falcon")
     variant = study.quantize(qw.Recipe(bits=8))
     assert max(study.layer_errors()[variant.name].local.values()) < 0.02
     assert len(packed_layers(variant.model)) == 8
-    assert "not known to read a packed falcon" in variant.save(tmp_path / "out").notices[0]
+    saved = variant.save(tmp_path / "out")
+    assert ("transformers" in saved.runs_in) == (gap_in_transformers(variant, saved.path) is not None)
 
 
-def test_m3_a_linear_layer_that_does_more_than_multiply_is_refused_by_name():
+def test_a_linear_layer_that_does_more_than_multiply_is_refused_by_name():
     class Doubling(torch.nn.Linear):
         def forward(self, x):
             return 2 * super().forward(x)
@@ -112,6 +112,6 @@ def test_a_model_that_reads_ahead_is_refused():
             use()
 
 
-def test_l4_nested_arguments_move_to_the_device():
+def test_nested_arguments_move_to_the_device():
     nested = moved({"rope": [(torch.ones(1), torch.ones(1))], "flag": None}, torch.device("meta"))
     assert all(table.is_meta for table in nested["rope"][0]) and nested["flag"] is None

@@ -12,6 +12,15 @@ from qworkbench.quant.activations import Rounding
 from qworkbench.quant.grid import QuantizedWeight
 from qworkbench.recipe import Scheme
 
+# vLLM makes one matrix of each of these sets, under this name.
+JOINED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "w13": ("w1", "w3"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+}
 USE_OURS = "use the format 'qworkbench'"
 
 
@@ -60,6 +69,10 @@ class PackedFormat(Format):
     def conflicts(self, cargo: Cargo) -> list[str]:
         empty = [] if cargo.layers or self.grids is None else ["There are no packed layers. Use the format 'dense'."]
         return [*super().conflicts(cargo), *empty]
+
+    def stacks_float_experts(self, cargo: Cargo) -> bool:
+        """Whether they stay in the model's 3-D parameters, rather than as the family's own files have them."""
+        return False
 
     def config(self, cargo: Cargo) -> dict[str, Any]:
         """The `quantization_config`."""

@@ -18,7 +18,7 @@ _WEIGHTS = re.compile(
 # Files that say how the source's weights are stored or were made, which is no longer so.
 _REPLACED = re.compile(
     r"(config|generation_config|quantize_config|quant_config|adapter_config|recipe|qworkbench|simulation)\.json"
-    r"|recipe\.yaml|Modelfile"
+    r"|recipe\.yaml|Modelfile|.*\.kept"
 )
 _TOKENIZER = re.compile(
     r"(special_tokens_map|added_tokens|tekken|tokenizer\w*)\.json|vocab\.\w+|merges\.txt|.*\.(model|tiktoken)(\.v\d+)?"

@@ -69,14 +69,16 @@ class StandIn:
             if scheme and (layer := modules.get(name)):
                 weight = self._round(layer, scheme)
                 packed.set_submodule(name, PackedLinear(weight, bias_of(layer), is_conv1d(layer)))
-                set_weight(layer, weight.dequantize())
+                set_weight(layer, weight.dequantize().to(self.dtype))
                 for model in (packed, rounded) if rounding else ():
                     prepare_input(model.get_submodule(name), Preparation(rounding=rounding))
         ends = {"embeddings": rounded.get_input_embeddings(), "head": rounded.get_output_embeddings()}
         weights = {end: self._round(ends[end], scheme) for end, scheme in self.ends.items()}
         pack_ends(packed, weights.get("embeddings"), weights.get("embeddings" if self._tied else "head"))
         for end, weight in weights.items():
-            ends[end].weight.data = weight.dequantize()  # the same Parameter, so a tied head follows
+            ends[end].weight.data = (
+                weight.dequantize().to(self.dtype).float()
+            )  # the same Parameter, so a tied head follows
         return packed, rounded
 
     @property
@@ -88,7 +90,7 @@ class StandIn:
         with torch.device("meta"):
             if self.architecture(copy.deepcopy(self.config)).num_parameters() > MOST_PARAMETERS:
                 raise ValueError("it cannot be made small")
-        model = self.architecture._from_config(copy.deepcopy(self.config), dtype=torch.float32).eval()
+        model = self.architecture._from_config(copy.deepcopy(self.config), dtype=self.dtype).eval().float()
         spread = self.config.get_text_config().hidden_size ** -0.5
         for parameter in model.requires_grad_(False).parameters():
             noise = torch.randn_like(parameter)
@@ -154,7 +156,7 @@ def _shrunk(config: PreTrainedConfig, unit: int, depth: int) -> dict[str, Any]:
     """Widths go down to a multiple of `unit`. Heads get fewer but no narrower, since rope's settings depend on that."""
     settings, text = config.to_dict(), config.get_text_config()
     parts = {
-        name: _shrunk(part, unit, depth if part is text else 1)
+        name: _shrunk(part, unit, depth) if part is text else _shrunk(part, 16, 1)
         for name in config.sub_configs
         if isinstance(part := getattr(config, name, None), PreTrainedConfig)
     }

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 
 from qworkbench.errors import first_line
 from qworkbench.formats.cargo import Cargo, cargo_of
+from qworkbench.formats.compressed_tensors import COMPRESSED_TENSORS
 from qworkbench.formats.format import Format, PackedFormat
 from qworkbench.formats.gguf import GGUF, GGUF_FILE
 from qworkbench.formats.gguf.writing import write_gguf_weights
@@ -91,6 +92,11 @@ def _trial(stand_in: StandIn, format: Format, cargo: Cargo) -> Verdict:
         options: dict[str, Any] = {"trust_remote_code": has_own_code(cargo.architecture)}
         options |= {"gguf_file": GGUF_FILE} if format is GGUF else {}
         verdicts = [_load(loader, folder, options, inputs, expected, most) for loader in loaders_of(cargo.config)]
+        if format is COMPRESSED_TENSORS and not any(verdict.runs for verdict in verdicts):  # what people try next
+            options["config"] = transformers.AutoConfig.from_pretrained(folder, **options)
+            options["config"].quantization_config["dequantize"] = True
+            expanded = _load(loaders_of(cargo.config)[0], folder, options, inputs, expected, most)
+            verdicts += [expanded] if expanded.misread else []
     # One wrong way to load it is one too many, and one right way is enough.
     return min(verdicts, key=lambda verdict: (not verdict.misread, not verdict.runs))
 

@@ -16,7 +16,7 @@ from qworkbench.formats.format import Format, PackedFormat
 from qworkbench.formats.gguf import GGUF
 from qworkbench.formats.gguf.writing import float_ends, with_packed_ends, write_gguf
 from qworkbench.formats.own import OWN
-from qworkbench.formats.provenance import CARD_FILE, Provenance
+from qworkbench.formats.provenance import Provenance
 from qworkbench.formats.reading import read_checkpoint
 from qworkbench.formats.runtimes import RUNTIMES, Target, readers_of
 from qworkbench.formats.shards import UNSEEN_STEM
@@ -74,7 +74,11 @@ def write_checkpoint(
         )
 
     remedy = "Nothing was saved. Remove some variants, and save again."
-    with staged(destination) as stage, torch.no_grad(), explaining_memory_errors(remedy):
+    with (
+        staged(destination, overwrite=overwrite, notify=notices.extend) as stage,
+        torch.no_grad(),
+        explaining_memory_errors(remedy),
+    ):
         if format is GGUF:
             loaded = with_packed_ends(loaded, provenance.recipe)
             notices += write_gguf(loaded, stage)
@@ -86,8 +90,6 @@ def write_checkpoint(
         card = model_card(destination.name, summary(stage, destination.name), provenance, bits)
         provenance.write(stage, format.name, kind, card)
         _check_predictions(loaded, stage, exact=format.kind == "packed")
-    if (destination / f"{CARD_FILE}.kept").exists():
-        notices.append(f"{CARD_FILE} is a new model card. The one that you had written is {CARD_FILE}.kept.")
     return summary(destination, str(folder))
 
 

@@ -23,6 +23,7 @@ from qworkbench.models.linear import float_layer, weight_of
 STACKS = ("gate_up_proj", "up_proj", "down_proj")
 # How Mixtral's files name an expert's layers.
 FILE_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+NESTED_ROUTERS = ("granitemoe", "granitemoeshared", "granitemoehybrid")  # whose files have `router.layer.weight`
 _BY_EXPERT = re.compile(r"(?P<stack>\D*)(?P<block>\d+)\..*experts\.(?P<expert>\d+)\.(?P<layer>\w+)\.(?P<part>\w+)")
 
 
@@ -103,8 +104,15 @@ def is_expert(name: str) -> bool:
     return bool(_BY_EXPERT.fullmatch(f"{name}.weight"))
 
 
+def experts_path(name: str) -> str | None:
+    """The module that holds all of a block's experts, if this is a layer of one."""
+    return name.rsplit(".", 2)[0] if is_expert(name) else None
+
+
 def file_name(name: str, family: str) -> str:
     """What other readers call a module or a tensor, in a checkpoint that is stored expert by expert."""
+    if family in NESTED_ROUTERS:
+        return re.sub(r"\.router(?=\.weight$|$)", ".router.layer", name)
     if family != "mixtral":
         return name
     names = {"mlp": "block_sparse_moe", **(FILE_NAMES if is_expert(name) or _BY_EXPERT.fullmatch(name) else {})}

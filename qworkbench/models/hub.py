@@ -25,11 +25,14 @@ def obstacle(url: str) -> str | None:
     """
     try:
         headers, session = build_hf_headers(), huggingface_hub.get_session()
-        status = session.head(url, headers=headers, timeout=PROBE_SECONDS, follow_redirects=False).status_code
+        answer = session.head(url, headers=headers, timeout=PROBE_SECONDS, follow_redirects=False)
     except Exception as error:  # a hub that is only slow to answer is left to the client
         offline = type(error).__name__ in ("ConnectError", "ConnectTimeout", "ProxyError")
         return UNREACHABLE if offline or isinstance(error, OfflineModeIsEnabled) else None
-    return _in_words(status) if status == 429 or status >= 500 else None
+    status = (
+        200 if answer.headers.get("X-Error-Code") == "GatedRepo" else answer.status_code
+    )  # the client explains that
+    return _in_words(status) if status in (403, 429) or status >= 500 else None
 
 
 def hf_hub_download(repository: str, name: str, repo_type: str) -> str:

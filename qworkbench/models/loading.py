@@ -16,7 +16,7 @@ from qworkbench.models.devices import dtype_name, explaining_memory_errors
 from qworkbench.models.loaded import LoadedModel, shared_copy
 from qworkbench.models.mapped import release_pages
 from qworkbench.models.shell import block_paths
-from qworkbench.models.source import Source, only_an_adapter
+from qworkbench.models.source import Source, only_an_adapter, source_of
 from qworkbench.models.splitting import with_split_experts
 from qworkbench.models.unloaded import mapped_model
 from qworkbench.results.base import size
@@ -36,7 +36,7 @@ def preview(
 
 
 def open_original(
-    model: str | PathLike[str] | PreTrainedModel,
+    model: str | PathLike[str] | Source | PreTrainedModel,
     tokenizer: str | PathLike[str] | PreTrainedTokenizerBase | None,
     wishes: Wishes,
     trust_remote_code: bool,
@@ -46,7 +46,8 @@ def open_original(
     if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise ModelError(f"A {type(tokenizer).__name__} is not a tokenizer.", "Load one with AutoTokenizer.")
     if not isinstance(model, nn.Module):
-        return open_source(Source.at(model, trust_remote_code), tokenizer, wishes)
+        source = model if isinstance(model, Source) else Source.at(model, trust_remote_code)
+        return open_source(source, tokenizer, wishes)
 
     if any(hasattr(module, "base_layer") for module in model.modules()):  # peft's wrapper of an adapted layer
         raise only_an_adapter(f"This {type(model).__name__}")
@@ -68,8 +69,7 @@ def open_original(
         wishes = _as_it_lies(model, wishes)
     # The user has loaded this model and its tokenizer, so any code of theirs is running already.
     loaded = LoadedModel(_undispatched(model), tokenizer, name, model.dtype, folder, True, max_memory=wishes.max_memory)
-    commit = getattr(model.config, "_commit_hash", None)
-    loaded = replace(loaded, source=Source(str(folder or f"{name}@{commit}")) if folder or commit else None)
+    loaded = replace(loaded, source=source_of(model))
     return _placed(loaded, arrange(model, model.dtype, wishes, in_files=False), spilling=False)
 
 

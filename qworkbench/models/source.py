@@ -49,6 +49,7 @@ class Source:
 
     location: str
     trust_remote_code: bool = False
+    text_only: bool = False  # whether to leave out a vision tower, where AutoModelForCausalLM does
 
     @classmethod
     def at(cls, where: str | PathLike[str], trust_remote_code: bool = False) -> "Source":
@@ -83,8 +84,13 @@ class Source:
 
     def pinned(self) -> "Source":
         """At the commit that was read, so that it means the same files when its branch has moved on."""
-        commit = None if self.folder else getattr(self.config, "_commit_hash", None)
-        return replace(self, location=f"{self.repository}@{commit}") if commit else self
+        snapshot = self._snapshot()
+        return replace(self, location=f"{self.repository}@{snapshot.name}") if snapshot else self
+
+    def _snapshot(self) -> Path | None:
+        """Its folder in the hub's cache, which is named after the commit."""
+        cached = None if self.folder else try_to_load_from_cache(self.repository, "config.json", revision=self.revision)
+        return Path(cached).parent if isinstance(cached, str) else None
 
     @cached_property
     def _obstacle(self) -> str | None:
@@ -112,8 +118,7 @@ class Source:
             with suppress(ModelError):
                 for name in _USUAL_FILES:
                     self.file(name)
-        cached = try_to_load_from_cache(self.repository, "config.json", revision=self.revision)
-        return _files_in(Path(cached).parent) if isinstance(cached, str) else [], not self._obstacle
+        return _files_in(snapshot) if (snapshot := self._snapshot()) else [], not self._obstacle
 
     def holds(self, path: Path) -> bool:
         """Whether a file is its own, and no link to elsewhere. The hub's cache links each to a folder of blobs."""
@@ -180,8 +185,8 @@ class Source:
             check_settings(path, self.name)
             return AutoConfig.from_pretrained(self.repository, **self._options)
 
-    def skeleton(self, *, text_only: bool = False) -> PreTrainedModel:
-        """The model's modules and shapes, with no weights. With `text_only`, as AutoModelForCausalLM builds it."""
+    def skeleton(self) -> PreTrainedModel:
+        """The model's modules and shapes, with no weights."""
         config = self.config
         if config.is_encoder_decoder:
             raise ModelError(f"{self.name} is an encoder-decoder model.", "Give a causal language model.")
@@ -195,7 +200,7 @@ class Source:
                 f"{self.name} is of the family {config.model_type}, which is no causal language model.",
                 "Choose a decoder, such as Llama, Qwen2 or GPT-2.",
             )
-        loader = getattr(transformers, loaders_of(config)[-1 if text_only else 0])
+        loader = getattr(transformers, loaders_of(config)[-1 if self.text_only else 0])
         with self.explaining(), _LIBRARY, torch.device("meta"):
             return loader.from_config(config, trust_remote_code=self.trust_remote_code)
 
@@ -278,6 +283,14 @@ class Source:
             return str(PreTrainedConfig.get_config_dict(self.repository, **self._options)[0]["transformers_version"])
         except (OSError, KeyError, TypeError, ValueError):
             return "of an unknown version"
+
+
+def source_of(model: PreTrainedModel) -> Source | None:
+    """The folder, or the cached repository, that a model was loaded from."""
+    with suppress(ModelError, HFValidationError):
+        source = Source.at(model.name_or_path)
+        return source.pinned() if source.folder or source._snapshot() else None
+    return None
 
 
 def at_revision(where: Place, revision: str | None) -> Place | str:

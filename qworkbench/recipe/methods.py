@@ -100,7 +100,7 @@ _CLASHES = [
 def parse_stack(method: object) -> dict[str, str]:
     """The method for each role that is filled, in the order in which they run."""
     named: dict[str, str] = {}
-    for name in [part.strip() for part in method.split("+")] if isinstance(method, str) else [str(method)]:
+    for name in [part.strip().lower() for part in method.split("+")] if isinstance(method, str) else [str(method)]:
         if name not in METHODS:
             raise SettingError(f"There is no method {name!r}.", choices(name, METHODS))
         if (role := METHODS[name].role) in named:
