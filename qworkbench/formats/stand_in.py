@@ -6,7 +6,7 @@ It has each kind of block that the model has, and each way in which a layer of t
 import copy
 import math
 import re
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, TypeVar
@@ -57,7 +57,7 @@ class StandIn:
         return cls(cargo.architecture, config, layers, ends, cargo.dtype)
 
     @property
-    def key(self) -> Hashable:
+    def key(self) -> tuple[object, ...]:
         """The same for any two that build the same model."""
         return self.architecture, self.config.to_json_string(), repr(self.layers), repr(self.ends), self.dtype
 
@@ -121,7 +121,7 @@ def _layout(cargo: Cargo) -> tuple[int, dict[str, Storage]]:
     blocks, types = [*map(_with_few_experts, blocks)], getattr(text, "layer_types", None) or [None] * len(blocks)
     kinds = [(kind, frozenset(block)) for kind, block in zip(types, blocks, strict=True)]
     waiting = {kind: [*_varied(b for k, b in zip(kinds, blocks, strict=True) if k == kind)] for kind in set(kinds)}
-    layers, depth = {}, 0
+    layers, depth = dict[str, Storage](), 0
     while any(waiting.values()) or depth < min(2, len(blocks)):
         chosen = waiting[kinds[depth]].pop(0) if waiting[kinds[depth]] else blocks[depth]
         layers |= {f"{stack}.{depth}.{name}": storage for name, storage in chosen.items()}
