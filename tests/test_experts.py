@@ -40,7 +40,7 @@ def test_split_experts_compute_and_save_as_the_stock_ones_do(family, tmp_path):
     assert_same_weights(qw.Study.open(study.save(tmp_path / "study")).variants[variant.name], variant)
 
 
-def test_m3_no_group_of_an_expert_has_more_values_than_its_bits_allow_and_the_share_is_shown():
+def test_no_group_of_an_expert_has_more_values_than_its_bits_allow_and_the_share_is_shown():
     study = study_of(family_model("mixtral"))
     variant = study.quantize(qw.Recipe(bits=2, group_size=32))
     experts = [layer for name, layer in packed_layers(variant.model).items() if ".experts." in name]
@@ -50,7 +50,7 @@ def test_m3_no_group_of_an_expert_has_more_values_than_its_bits_allow_and_the_sh
     assert study.plan().share == pytest.approx(share) and f"{share:.0%}" in repr(variant)
 
 
-def test_c4_starved_experts_are_rounded_to_nearest_and_named():
+def test_starved_experts_are_rounded_to_nearest_and_named():
     study = qw.Study(family_model("mixtral", num_local_experts=16, num_experts_per_tok=1), tokenizer=tiny_tokenizer())
     study.calibrate([[*range(2, 10)]])
     with pytest.warns(qw.QWorkbenchWarning, match="too few tokens"):
@@ -80,7 +80,7 @@ def test_some_experts_can_be_skipped_or_given_more_bits(tmp_path):
     assert torch.equal(logits(qw.load(variant.save(tmp_path / "out").path).model), logits(variant.model))
 
 
-def test_m3_experts_that_are_used_in_an_unknown_way_are_refused_by_name():
+def test_experts_that_are_used_in_an_unknown_way_are_refused_by_name():
     class Summed(torch.nn.Module):
         def __init__(self, experts):
             super().__init__()
@@ -101,16 +101,19 @@ def test_m3_experts_that_are_used_in_an_unknown_way_are_refused_by_name():
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
 def test_stock_transformers_reads_packed_experts_or_the_save_says_that_it_does_not(family, tmp_path):
     study = study_of(family_model(family))
-    for settings in ({}, {"skip": "experts"}):
+    for settings in ({}, {"skip": "experts"}, {"overrides": {"self_attn": {"bits": 8}}}):
         variant = study.quantize(qw.Recipe(method="rtn", group_size=32, **settings))
         saved = variant.save(tmp_path / "out", overwrite=True)
         assert "transformers" in saved.runs_in and not saved.notices
         torch.testing.assert_close(
             logits(AutoModelForCausalLM.from_pretrained(saved.path)), plain_logits(variant.model)
         )
-    for settings in ({"overrides": {"self_attn": {"bits": 8}}}, {"symmetric": False}, {"skip": "experts.1"}):
-        plan = study.plan(qw.Recipe(**settings))
-        assert "transformers" not in plan.runs_in and any("wrong weights" in notice for notice in plan.notices)
+    for settings in ({"symmetric": False}, {"skip": "experts.1"}):
+        recipe = qw.Recipe(method="rtn", **settings)
+        saved = study.quantize(recipe).save(tmp_path / "out", overwrite=True)
+        assert "transformers" not in study.plan(recipe).runs_in + saved.runs_in
+        with pytest.raises((RuntimeError, OSError)):
+            AutoModelForCausalLM.from_pretrained(saved.path)
 
 
 def test_the_experts_of_another_stack_of_blocks_are_not_taken_for_the_models(tmp_path):

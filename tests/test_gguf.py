@@ -42,7 +42,7 @@ def file(tmp_path_factory):
 
 
 @pytest.mark.parametrize("grid", blocks.TYPES)
-def test_e7_the_gguf_package_reads_the_solvers_own_weights(grid):
+def test_the_gguf_package_reads_the_solvers_own_weights(grid):
     W = awkward_weights()
     weight = search_grid(W, torch.ones(512), Scheme.of_grid(grid), torch.bfloat16).round(W)
     data, ours = blocks.encode(weight), weight.dequantize()
@@ -161,7 +161,7 @@ def sentencepiece():
 
 
 @pytest.mark.parametrize("rule", [*vocabulary.RULES, "pieces"])
-def test_e3_the_tokenizer_its_template_and_its_stops_are_in_the_file(rule, tmp_path):
+def test_the_tokenizer_its_template_and_its_stops_are_in_the_file(rule, tmp_path):
     tokenizer = sentencepiece() if rule == "pieces" else tiny_tokenizer(adds_bos=rule == "llama-bpe")
     if rule != "pieces":
         tokenizer.backend_tokenizer.pre_tokenizer = vocabulary._splitter(rule)
@@ -237,7 +237,7 @@ def test_blocks_that_have_no_grid_here_are_expanded_aloud(file, tmp_path):
         ({}, {"blk.7.extra": (np.ones(4, np.float32), None)}, r"no place for blk\.7\.extra"),
     ],
 )
-def test_l1_a_file_that_does_not_add_up_is_refused_by_name(file, keys, tensors, message, tmp_path):
+def test_a_file_that_does_not_add_up_is_refused_by_name(file, keys, tensors, message, tmp_path):
     with pytest.raises(qw.QWorkbenchError, match=message):
         qw.load(rewritten(file, tmp_path / "x.gguf", keys, tensors))
 
@@ -277,6 +277,6 @@ def test_a_file_is_found_in_a_folder_and_on_the_hub(file, tmp_path, monkeypatch)
         qw.load(tmp_path / "c.gguf")
     with mock_hub(monkeypatch, tmp_path / "cache") as hub:
         hub.repositories["someone/tiny"] = {"tiny-Q4_0.gguf": file.read_bytes()}
-        monkeypatch.setattr(reading, "list_repo_files", lambda repo: list(hub.repositories[repo]))
+        monkeypatch.setattr(reading, "list_repo_files", lambda repo, revision: list(hub.repositories[repo]))
         for name in ("someone/tiny", "someone/tiny/tiny-Q4_0.gguf"):
             assert_same_weights(qw.load(name), qw.load(file.parent))

@@ -7,6 +7,7 @@ import yaml
 
 import qworkbench as qw
 from tests.support import study_of
+from tests.tiny import VOCABULARY
 
 AWKWARD = [
     {"bits": 3, "symmetric": False, "group_size": 16, "activations": "int4", "kv_cache": "int8"},
@@ -29,14 +30,14 @@ def shared():
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)
-def test_s1_every_target_offers_a_recipe_that_fits(shared, target):
+def test_every_target_offers_a_recipe_that_fits(shared, target):
     for settings in AWKWARD:
         plan = shared.plan(qw.Recipe(**settings), **target)
         assert not plan.conflicts or plan.suggestion, (settings, plan.conflicts)
         assert not shared.plan(plan.suggestion or plan.recipe, **target).conflicts
 
 
-def test_s1_a_runtimes_conflicts_come_in_one_error(shared):
+def test_a_runtimes_conflicts_come_in_one_error(shared):
     recipe = qw.Recipe(symmetric=False, group_size=16, activations="int8", damping=0.3)
     plan = shared.plan(recipe, format="gptq", runtime="vllm")
     with pytest.raises(
@@ -55,11 +56,11 @@ def test_s1_a_runtimes_conflicts_come_in_one_error(shared):
         ({"symmetric": False}, "llama.cpp", {"grid": "q4_1", "embedding_bits": 8, "head_bits": 8}),
     ],
 )
-def test_s4_the_recipe_that_is_offered_changes_no_more_than_it_must(shared, settings, runtime, nearest):
+def test_the_recipe_that_is_offered_changes_no_more_than_it_must(shared, settings, runtime, nearest):
     assert shared.plan(qw.Recipe(**settings), runtime=runtime).suggestion == qw.Recipe(**nearest)
 
 
-def test_s3_k_grids_stay_where_the_width_allows():
+def test_k_grids_stay_where_the_width_allows():
     study = study_of(intermediate_size=256)
     plan = study.plan(qw.Recipe(grid="q4_k"))
     assert "multiples of 256" in plan.conflicts[0]
@@ -86,7 +87,8 @@ def test_what_gguf_is_not_written_for_is_a_conflict():
     [
         ({}, ("transformers", "vllm")),
         ({"skip": "k_proj"}, ("transformers",)),
-        ({"embedding_bits": 8}, ()),
+        ({"embedding_bits": 8}, ("vllm",)),
+        ({"embedding_bits": 6}, ()),
         ({"grid": "q4_0"}, ("transformers", "llama.cpp")),
         ({"bits": 8, "activations": "int8+asymmetric"}, ()),
         ({"bits": 8, "activations": "int8+centred"}, ()),
@@ -114,7 +116,7 @@ def test_what_was_saved_under_a_tilde_is_named_in_full(study, tmp_path, monkeypa
     assert saved.path == tmp_path / "out" and "~" not in saved.usage
 
 
-def test_s5_the_model_card_has_the_recipe_and_the_measured_quality(study, tmp_path):
+def test_the_model_card_has_the_recipe_and_the_measured_quality(study, tmp_path):
     variant = study.quantize(qw.Recipe(bits=3))
     assert "not measured" in (variant.save(tmp_path / "out").path / "README.md").read_text()
     score = study.perplexity(windows=3)[variant.name]
@@ -130,7 +132,10 @@ def test_s5_the_model_card_has_the_recipe_and_the_measured_quality(study, tmp_pa
 def test_the_command_line_spends_a_budget_within_the_target(run, tiny_folder, target, runtime):
     flags = ["--method", "rtn", "--target-bits", 7, "--samples", 2, "--card-windows", 0, "--json"]
     report = json.loads(run("quantize", tiny_folder, "--out", "out", target, *flags).out)
-    assert runtime in report["runs_in"] and 6.5 < report["bits_per_weight"] <= 7
+    # GGUF's embeddings and head, at 8.5 bits, are no part of the budget.
+    blocks, ends = 2 * 64 * (64 + 32 + 32 + 64 + 3 * 128), 2 * 64 * VOCABULARY * (runtime == "llama.cpp")
+    spent = (report["bits_per_weight"] * (blocks + ends) - 8.5 * ends) / blocks
+    assert runtime in report["runs_in"] and 6.5 < round(spent, 6) <= 7
 
 
 def test_the_command_line_chooses_ggufs_own_grid_and_measures_for_the_card(run, tiny_folder, tmp_path):
@@ -141,7 +146,7 @@ def test_the_command_line_chooses_ggufs_own_grid_and_measures_for_the_card(run, 
 
 
 def test_the_save_panel_says_where_each_variant_runs(study):
-    study.quantize(qw.Recipe(method="rtn", embedding_bits=8, bits=3))
+    study.quantize(qw.Recipe(method="rtn", embedding_bits=6, bits=3))
     panel = qw.widgets.SavePanel(study)
     assert "only as dense" in panel._overview.value and panel._verdicts.value.count("✕ No") == 3
     study.quantize(qw.Recipe(method="rtn"), name="plain")

@@ -60,7 +60,7 @@ class Awq(PackedFormat):
             "group_size": next(iter(cargo.layers.values())).group_size or -1,
             "zero_point": True,  # they are always stored; a symmetric grid's are all 8
             "version": "gemm",
-            "modules_to_not_convert": [*cargo.floats, *cargo.carried],
+            "modules_to_not_convert": cargo.unpacked,
             # GPTQModel passes over that list, and would leave those layers without their weights.
             **({"dynamic": rules} if (rules := float_rules(cargo)) else {}),
         }

@@ -8,9 +8,10 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from qworkbench.models.experts import experts_path, file_name
 from qworkbench.models.linear import is_linear
 from qworkbench.models.loaded import LoadedModel
-from qworkbench.models.structure import Layer
+from qworkbench.models.structure import STEERING, Layer
 from qworkbench.quant.activations import Rounding
 from qworkbench.recipe import Scheme
 from qworkbench.runtime.ends import HalfHead, Lookup, is_tied, name_of
@@ -27,6 +28,7 @@ class Cargo:
     roundings: by layer name, how its input is rounded.
     extras: in words, whatever else happens as the model runs, such as the rounding of its KV cache.
     tied: whether the head is the embeddings. carried: the layers of the source that the model has no use for.
+    routers: those that are not linear layers here. They are in float, and other readers make linear layers of them.
     """
 
     config: PreTrainedConfig
@@ -39,10 +41,24 @@ class Cargo:
     dtype: torch.dtype = torch.float32
     tied: bool = False
     carried: Sequence[str] = ()
+    routers: Sequence[str] = ()
 
     @property
     def simulations(self) -> list[str]:
         return [*(["rounded activations"] if self.roundings else []), *self.extras]
+
+    @property
+    def unpacked(self) -> list[str]:
+        """All that a reader has to be told to leave in float, by each name under which one may look for it."""
+        names = [*self.floats, *self.routers, *self.carried]
+        packed = {experts_path(layer.name) for layer in self.layers}
+        names += [path for name in self.floats if (path := experts_path(name)) and path not in packed]
+        return self.with_file_names(names)
+
+    def with_file_names(self, names: Sequence[str]) -> list[str]:
+        """transformers goes by the model's names, and vLLM by those in the files. It calls a `mamba` a `mixer`."""
+        theirs = (file_name(name, self.config.model_type).replace(".mamba.", ".mixer.") for name in names)
+        return [*dict.fromkeys([*names, *theirs])]
 
     @property
     def has_packed_embeddings(self) -> bool:
@@ -71,7 +87,12 @@ def cargo_of(loaded: LoadedModel) -> Cargo:
             for name, W in loaded.unused.items()
             if name.endswith(".weight") and W.dim() == 2
         ],
+        [name for name, m in model.named_modules() if name.rpartition(".")[2] in STEERING and _is_bare_matrix(m)],
     )
+
+
+def _is_bare_matrix(module: nn.Module) -> bool:
+    return not is_linear(module) and any(n == "weight" and p.dim() == 2 for n, p in module.named_parameters())
 
 
 def float_layers(model: PreTrainedModel) -> list[str]:

@@ -5,7 +5,7 @@ sign and a size, where our codes count up from the lowest level.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from qworkbench.errors import some
 from qworkbench.formats.cargo import Cargo
 from qworkbench.formats.declared import can_declare, declaration, declared_rounding, input_tensors
 from qworkbench.formats.format import PackedFormat, unscattered
-from qworkbench.models.experts import is_expert
+from qworkbench.models.experts import experts_path, is_expert
 from qworkbench.models.structure import Layer
 from qworkbench.quant.activations import Rounding
 from qworkbench.quant.grid import Grid, QuantizedWeight
@@ -29,6 +29,7 @@ BLOCK_SETTINGS = {
     "nvfp4": {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn", "zp_dtype": "torch.float8_e4m3fn"},
     "mxfp4": {"scale_dtype": "torch.uint8", "zp_dtype": "torch.uint8"},
 }
+FP8 = Scheme(8, None, True, "fp8")
 PATTERN_SECONDS = 1.0
 
 
@@ -64,6 +65,9 @@ class CompressedTensors(PackedFormat):
             words += groups * words_for(layer.outputs, scheme.bits)
         return 4 * words + layer.outputs * groups * dtype.itemsize + 2 * torch.int64.itemsize
 
+    def stacks_float_experts(self, cargo: Cargo) -> bool:
+        return any(is_expert(layer.name) for layer in cargo.layers)  # beside packed ones, transformers needs that
+
     def config(self, cargo: Cargo) -> dict[str, Any]:
         members: dict[tuple[Scheme, Rounding | None, bool], list[str]] = {}
         for layer, scheme in cargo.layers.items():
@@ -73,17 +77,25 @@ class CompressedTensors(PackedFormat):
         if len({key[:2] for key in members}) == 1 and not any(layer.end for layer in cargo.layers):
             groups = [_group(["Linear"], *next(iter(members))[:2])]
         else:
-            # transformers expands all experts by one group, and with `dequantize=True` all other layers by another:
-            # the first of each. Codes that are wider than it expects come out wrong, and narrower ones stop it.
+            # transformers expands all experts by the first of their groups. Codes that are wider than it expects come
+            # out wrong, and narrower ones stop it.
             widest_first = sorted(members, key=lambda key: (-key[0].bits, key[0].symmetric))
-            groups = [_group(_targets(members[key]), *key[:2]) for key in widest_first]
+            groups = [_group(_targets(members[key], cargo), *key[:2]) for key in widest_first]
         layouts = {group["format"] for group in groups}
+        named = {f"group_{index}": group for index, group in enumerate(groups)}
+        # Two groups that match no layer steer transformers. With `dequantize=True` it would expand every layer at the
+        # first group's width, and at this one it stops.
+        if len({scheme.bits for scheme, _, expert in members if not expert}) > 1:
+            named = {"dequantize_guard": _group([], FP8, None)} | named
+        # It lets float experts through, one by one, only if it takes their group for FP8.
+        if any(map(is_expert, cargo.floats)) and not self.stacks_float_experts(cargo):
+            named |= {"no_packed_experts": _group(["re:no experts are packed$"], FP8, None)}
         return {
             "quant_method": self.name,
             "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
             "quantization_status": "compressed",
-            "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-            "ignore": _with_text_only_names([*cargo.floats, *cargo.carried]),
+            "config_groups": named,
+            "ignore": _with_text_only_names(cargo.unpacked) + _whole_blocks(cargo.floats, cargo),
         }
 
     def encode(self, weight: QuantizedWeight, rounding: Rounding | None = None) -> dict[str, Tensor]:
@@ -163,9 +175,19 @@ def _group(targets: list[str], scheme: Scheme, rounding: Rounding | None) -> dic
     return {"targets": targets, "format": _layout(scheme, rounding), "weights": weights, **inputs}
 
 
-def _targets(names: list[str]) -> list[str]:
-    """transformers knows a group of experts by a regular expression that mentions them."""
-    return _with_text_only_names(names) + ([f"re:{regex.escape(names[0])}$"] if is_expert(names[0]) else [])
+def _targets(names: list[str], cargo: Cargo) -> list[str]:
+    targets = _with_text_only_names(cargo.with_file_names(names)) + _whole_blocks(names, cargo)
+    if any(layer.end == "embeddings" and layer.name in names for layer in cargo.layers):
+        targets.append("Embedding")  # in vLLM, a Llama's have no name
+    # transformers knows a group of experts by a regular expression that mentions them.
+    return targets + ([f"re:{regex.escape(names[0])}$"] if is_expert(names[0]) else [])
+
+
+def _whole_blocks(names: Sequence[str], cargo: Cargo) -> list[str]:
+    """A pattern for each block whose experts are all among `names`. vLLM has its own names for an expert's layers."""
+    others = {*cargo.floats, *(layer.name for layer in cargo.layers)} - {*names}
+    paths = sorted(filter(None, {*map(experts_path, names)} - {*map(experts_path, others)}))
+    return [rf"re:{regex.escape(path)}\.\d+\." for path in cargo.with_file_names(paths)]
 
 
 def _with_text_only_names(names: list[str]) -> list[str]:

@@ -16,15 +16,13 @@ from torch import Tensor
 
 from qworkbench.errors import some
 from qworkbench.formats.cargo import Cargo
-from qworkbench.formats.format import PackedFormat
+from qworkbench.formats.format import JOINED, PackedFormat
+from qworkbench.models.experts import experts_path
 from qworkbench.models.structure import Layer
 from qworkbench.quant.activations import Rounding
 from qworkbench.quant.grid import Grid, QuantizedWeight
 from qworkbench.quant.packing import pack, unpack, words_for
 from qworkbench.recipe import Scheme
-
-# vLLM looks a layer's rule up by the name of the matrix that it is joined into.
-JOINED_NAMES = {"q_proj": "qkv_proj", "gate_proj": "gate_up_proj"}
 
 
 class Gptq(PackedFormat):
@@ -68,7 +66,10 @@ class Gptq(PackedFormat):
         contents = {layer: replace(scheme, scattered=False) for layer, scheme in cargo.layers.items()}
         usual = Counter(contents.values()).most_common(1)[0][0]
         dynamic = float_rules(cargo)
-        dynamic |= {f"+:{_pattern(layer.name)}": _settings(s) for layer, s in contents.items() if s != usual}
+        for layer, scheme in contents.items():
+            # vLLM looks up all of a block's experts at once, by the module that holds them.
+            names = [*filter(None, (layer.name, experts_path(layer.name)))] if scheme != usual else []
+            dynamic |= {f"+:{_pattern(name)}": _settings(scheme) for name in cargo.with_file_names(names)}
         return {
             "quant_method": self.name,
             "checkpoint_format": "gptq" if usual.symmetric else "gptq_v2",
@@ -118,7 +119,7 @@ class Gptq(PackedFormat):
 
 def float_rules(cargo: Cargo) -> dict[str, Any]:
     """The entries of `dynamic` that tell GPTQModel which layers are not packed."""
-    return {f"-:{_pattern(name)}": {} for name in (*cargo.floats, *cargo.carried) if name != "lm_head"}
+    return {f"-:{_pattern(name)}": {} for name in cargo.unpacked if name != "lm_head"}
 
 
 def half_scales(grid: Grid) -> Tensor:
@@ -147,7 +148,9 @@ def _settings(scheme: Scheme) -> dict[str, Any]:
 
 def _pattern(name: str) -> str:
     parent, dot, own = name.rpartition(".")
-    ending = f"({own}|{JOINED_NAMES[own]})" if own in JOINED_NAMES else re.escape(own)
+    # vLLM looks a layer's rule up by the name of the matrix that it is joined into.
+    joined = [whole for whole, parts in JOINED.items() if own == parts[0]]
+    ending = f"({'|'.join([own, *joined])})" if joined else re.escape(own)
     return f"^{re.escape(parent + dot)}{ending}$"
 
 

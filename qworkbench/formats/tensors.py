@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
 
 from qworkbench.errors import CheckpointError
 from qworkbench.formats import own
@@ -14,7 +15,7 @@ from qworkbench.formats.cargo import Cargo, stored_layers
 from qworkbench.formats.config_file import keep_older_settings
 from qworkbench.formats.format import Format, PackedFormat
 from qworkbench.formats.shards import by_layer, read_shard, write_shards
-from qworkbench.models.experts import Split, file_name, is_expert, joined
+from qworkbench.models.experts import Split, file_name, joined
 from qworkbench.models.loaded import LoadedModel, moved_copy, shared_copy
 from qworkbench.models.mapped import in_parts, release_pages
 from qworkbench.models.structure import Layer
@@ -31,6 +32,7 @@ def write_tensors(loaded: LoadedModel, format: Format, cargo: Cargo, folder: Pat
     model, layers, stored = float_part(loaded), stored_layers(loaded.model), loaded.stored_dtype
     model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = cargo.tied
     packs = isinstance(format, PackedFormat)
+    unstacks = isinstance(format, PackedFormat) and not format.stacks_float_experts(cargo)
     if isinstance(format, PackedFormat):
         config = model.config.quantization_config = format.config(cargo)
         if format.config_file:
@@ -47,7 +49,8 @@ def write_tensors(loaded: LoadedModel, format: Format, cargo: Cargo, folder: Pat
         }
         inside = tuple(f"{path}{index}." for path, module in stacked.items() for index in range(module.count))
         for path, experts in stacked.items():
-            yield {path + name: W for name, W in joined(experts, lambda layer: effective_weight(layer).to(stored))}
+            stacks = {path + name: W for name, W in joined(experts, lambda layer: effective_weight(layer).to(stored))}
+            yield _as_on_disk(model, stacks) if unstacks else stacks
         yield from ({name: tensor} for name, tensor in float_tensors(model).items() if not name.startswith(inside))
         for layer, module in layers.items():
             if layer.name.startswith(inside):
@@ -61,13 +64,19 @@ def write_tensors(loaded: LoadedModel, format: Format, cargo: Cargo, folder: Pat
     # Saving refuses a generation config with idle sampling settings, though many published models have one.
     generation, model.generation_config = model.generation_config, type(model.generation_config)()
     # A packed config names layers as the model does, so their tensors must not go back to older names.
-    # Packed experts are the exception.
-    family = model.config.model_type if packs and any(is_expert(layer.name) for layer in layers) else ""
+    # Experts and their routers are the exception.
+    family = model.config.model_type if packs else ""
     renamed = ({file_name(name, family): tensor for name, tensor in part.items()} for part in parts())
     paths = write_shards(model, renamed, loaded.unused, folder, stem or getattr(format, "stem", "model"), not packs)
     keep_older_settings(model.config, loaded.source, folder)
     generation.to_json_file(folder / "generation_config.json")
     _check_tensors(model, layers, format, paths, family)
+
+
+def _as_on_disk(model: PreTrainedModel, stacks: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Float experts as the family's own files have them, which for most is one by one, and as vLLM needs them."""
+    model._weight_conversions = None  # type: ignore[assignment]  # the family's, and not those of this one source
+    return {name: W.contiguous() for name, W in revert_weight_conversion(model, stacks).items()}
 
 
 def float_part(loaded: LoadedModel) -> PreTrainedModel:

@@ -1,40 +1,62 @@
-"""What vLLM refuses, of the formats that it reads."""
+"""What vLLM 0.35 refuses or misreads, of the formats that it reads. tests/interop holds this against its loaders."""
 
 from collections.abc import Iterator
 
 from qworkbench.errors import some
-from qworkbench.formats import DENSE, GPTQ
+from qworkbench.formats import AWQ, COMPRESSED_TENSORS, DENSE, GPTQ
 from qworkbench.formats.cargo import Cargo
-from qworkbench.formats.format import Format
-from qworkbench.models.experts import is_expert
+from qworkbench.formats.format import JOINED, Format
+from qworkbench.models.experts import experts_path
 from qworkbench.quant.activations import Rounding
 from qworkbench.recipe import Scheme
 
-# vLLM makes one matrix of each of these sets.
-JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-VLLM_GROUPS = (32, 64, 128)
 VLLM_GPTQ_BITS = (4, 8)
+MARLIN_GROUPS = (32, 64, 128)
+# Each family has a class of its own there, and only some of those make room for packed embeddings or a packed head,
+# or find float experts in 3-D tensors, as they are stored beside packed ones.
+TAKE_PACKED_EMBEDDINGS = (
+    *("llama", "llama4_text", "mistral", "ministral3", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "phi3"),
+    *("smollm3", "granite", "olmo2", "olmo3", "gpt_neox", "deepseek_v3", "nemotron_h"),
+)
+TAKE_STACKED_EXPERTS = ("qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "llama4_text")
+REFUSE_A_PACKED_HEAD = ("qwen3_next", "mamba2", "opt", "gpt_oss", "gemma2")
 
 
 def vllm_limits(format: Format, cargo: Cargo) -> Iterator[str]:
     if format is DENSE:
         return
-    schemes = {layer.name: scheme for layer, scheme in cargo.layers.items()}
     for names in unlike_sets(cargo):
         yield f"vLLM joins {some(names)} into one matrix, so they have to be stored alike. Give them one setting."
-    experts = [name for name in (*schemes, *cargo.floats) if is_expert(name)]
-    if len({schemes.get(name) for name in experts}) > 1:
-        yield "vLLM runs all experts with one kernel, so they have to be stored alike. Give them one setting."
-    if cargo.has_packed_embeddings:
-        yield "vLLM is not known to read packed embeddings, which a tied head has too. Leave them in float."
-    if any(s.grid == "int" and s.group_size not in (None, *VLLM_GROUPS) for s in schemes.values()):
-        yield "vLLM's integer kernels need groups of 32, 64 or 128, or one scale per channel. Change the group size."
+    for limits in (_of_kernels, _of_experts, _of_ends, _of_families):
+        yield from limits(format, cargo)
+
+
+def unlike_sets(cargo: Cargo) -> list[tuple[str, ...]]:
+    """The sets of joined layers whose members differ somewhere in the model."""
+    stored = {layer.name: (scheme, cargo.roundings.get(layer.name)) for layer, scheme in cargo.layers.items()}
+    present = {*stored, *cargo.floats}
+    unlike: list[tuple[str, ...]] = []
+    for members in JOINED.values():
+        parents = {name.rpartition(".")[0] for name in stored if name.endswith(members)}
+        sets = ([stored.get(name) for m in members if (name := f"{parent}.{m}") in present] for parent in parents)
+        unlike += [members] if any(each != ways[0] for ways in sets for each in ways) else []
+    return unlike
+
+
+def _of_kernels(format: Format, cargo: Cargo) -> Iterator[str]:
+    schemes = {layer.name: scheme for layer, scheme in cargo.layers.items() if layer.end != "embeddings"}
+    groups = {scheme.group_size for scheme in schemes.values() if scheme.grid == "int" and scheme.group_size}
+    least = 32 if format is AWQ or cargo.roundings else 16
+    if format is GPTQ and not groups <= {*MARLIN_GROUPS}:
+        yield "In the GPTQ layout, vLLM needs groups of 32, 64 or 128, or a channel. Change the group size."
+    elif any(size < least or size.bit_count() > 1 for size in groups):
+        yield f"vLLM's integer kernels need groups that are powers of two, from {least} up. Change the group size."
     if any(scheme.grid == "fp8" and scheme.group_size for scheme in schemes.values()):
         yield "vLLM has no kernel for FP8 weights in groups. Set group_size='channel'."
     if not all(_go_together(schemes[name], r) for name, r in cargo.roundings.items() if name in schemes):
         yield (
-            "vLLM rounds activations only beside symmetric 8-bit weights of the same kind, with one scale per channel. "
-            "Use those, or leave activations out."
+            "vLLM rounds activations only beside symmetric 8-bit weights of the same kind with one scale per channel, "
+            "or to int8 per token beside narrower integers. Use those, or leave activations out."
         )
     if format is GPTQ:
         if any(scheme.bits not in VLLM_GPTQ_BITS for scheme in schemes.values()):
@@ -46,16 +68,58 @@ def vllm_limits(format: Format, cargo: Cargo) -> Iterator[str]:
 
 
 def _go_together(scheme: Scheme, rounding: Rounding) -> bool:
+    packed = scheme.grid == "int" and not (scheme.bits == 8 and scheme.symmetric)  # the others are stored as int8
+    return _is_w8a8(scheme, rounding) or (packed and rounding.kind == "int8" and rounding.peak is None)
+
+
+def _is_w8a8(scheme: Scheme, rounding: Rounding) -> bool:
     return (rounding.kind, scheme) in (("int8", Scheme(8, None, True)), ("fp8", Scheme(8, None, True, "fp8")))
 
 
-def unlike_sets(cargo: Cargo) -> list[tuple[str, ...]]:
-    """The sets of joined layers whose members differ somewhere in the model."""
+def _of_experts(format: Format, cargo: Cargo) -> Iterator[str]:
     stored = {layer.name: (scheme, cargo.roundings.get(layer.name)) for layer, scheme in cargo.layers.items()}
-    present = {*stored, *cargo.floats}
-    unlike: list[tuple[str, ...]] = []
-    for members in JOINED:
-        parents = {name.rpartition(".")[0] for name in stored if name.endswith(members)}
-        sets = ([stored.get(name) for m in members if (name := f"{parent}.{m}") in present] for parent in parents)
-        unlike += [members] if any(each != ways[0] for ways in sets for each in ways) else []
-    return unlike
+    ways = {(path, stored.get(name)) for name in (*stored, *cargo.floats) if (path := experts_path(name))}
+    if len(ways) > len(dict(ways)):
+        yield "vLLM runs a block's experts with one kernel, so they have to be stored alike. Give them one setting."
+    packed, family = {way for _, way in ways if way}, cargo.config.get_text_config().model_type
+    in_float = {path for path, _ in ways} - {path for path, way in ways if way}
+    if format is COMPRESSED_TENSORS and packed and in_float and family not in TAKE_STACKED_EXPERTS:
+        yield f"vLLM does not read a {family} with experts in float in only some blocks. Skip all of them, or none."
+    if any(rounding and not _is_w8a8(scheme, rounding) for scheme, rounding in packed):
+        yield (
+            "vLLM rounds experts' activations only beside symmetric 8-bit weights of the same kind, with one scale per "
+            "channel. Use those, or leave activations out."
+        )
+    if any(scheme.grid == "fp8" and not rounding for scheme, rounding in packed):
+        yield "vLLM runs FP8 experts only with FP8 activations. Set activations='fp8', or change the grid."
+    if format is AWQ and any(scheme.group_size is None for scheme, _ in packed):
+        yield "vLLM reads experts in the awq format only in groups. Set a group size."
+
+
+def _of_ends(format: Format, cargo: Cargo) -> Iterator[str]:
+    family = cargo.config.get_text_config().model_type
+    ends = {layer.end: scheme for layer, scheme in cargo.layers.items() if layer.end}
+    if "head" in ends and family in REFUSE_A_PACKED_HEAD:
+        yield f"vLLM does not read a packed head in a {family}. Leave it in float."
+    if (scheme := ends.get("embeddings")) is None:
+        return
+    if cargo.tied:
+        yield "vLLM cannot tie a head to packed embeddings. Leave both in float."
+    elif family not in TAKE_PACKED_EMBEDDINGS:
+        yield f"vLLM is not known to read packed embeddings in a {family}. Leave them in float."
+    elif scheme.grid != "int" or not scheme.symmetric or 32 % scheme.bits:
+        yield "vLLM reads packed embeddings only as symmetric integers of 2, 4 or 8 bits. Change their width."
+
+
+def _of_families(format: Format, cargo: Cargo) -> Iterator[str]:
+    family, schemes = cargo.config.get_text_config().model_type, {la.name: s for la, s in cargo.layers.items()}
+    if family == "gpt_oss" and any(map(experts_path, schemes)):
+        yield "vLLM does not load a gpt_oss's experts one by one, as packed ones are stored. Skip 'experts'."
+    if family == "granitemoehybrid" and format is GPTQ and any(".mamba." in name for name in schemes):
+        yield "In the GPTQ layout, vLLM does not find this model's packed Mamba layers. Use compressed-tensors."
+    turned = [scheme for name, scheme in schemes.items() if name.endswith(("q_proj", "k_proj"))]
+    if family == "llama4_text" and any(format is not COMPRESSED_TENSORS or not scheme.symmetric for scheme in turned):
+        yield (
+            "vLLM reorders the rows of Llama 4's q_proj and k_proj, but not their zero points, nor in the GPTQ and AWQ "
+            "layouts, and gives wrong weights. Use symmetric integers in compressed-tensors."
+        )

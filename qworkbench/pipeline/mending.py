@@ -7,10 +7,10 @@ from typing import Any
 
 from qworkbench.errors import SettingError
 from qworkbench.formats import GGUF, GPTQ
-from qworkbench.formats.format import Format
+from qworkbench.formats.format import JOINED, Format
 from qworkbench.formats.gguf.blocks import FOR_INTEGERS, TYPES
 from qworkbench.formats.runtimes import RUNTIMES, Target
-from qworkbench.formats.vllm import JOINED, VLLM_GPTQ_BITS
+from qworkbench.formats.vllm import VLLM_GPTQ_BITS
 from qworkbench.models.structure import Layer, Structure
 from qworkbench.pipeline.resolve import kept_layers, settings_of
 from qworkbench.recipe import GRIDS, Recipe, covered, matches
@@ -105,7 +105,7 @@ def _changes(structure: Structure) -> list[Change]:
 
         def siblings(pattern: str) -> list[str]:
             stem, dot, last = pattern.rpartition(".")
-            names = [stem + dot + name for members in JOINED if last in members for name in members] or [pattern]
+            names = [stem + dot + name for parts in JOINED.values() if last in parts for name in parts] or [pattern]
             return [name for name in names if any(matches(name, layer) for layer in structure.layers)]
 
         skip = [*dict.fromkeys(name for pattern in recipe.skip for name in [pattern, *siblings(pattern)])]

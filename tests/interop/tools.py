@@ -26,11 +26,16 @@ def execute(*command, **options):
     return done
 
 
-def their_logits(variable, script, folder, **job):
-    """Run a script in the tool's own Python. It gives logits for `random_ids()`, by the name of each checkpoint."""
+def run_in(variable, script, folder, settings=None, **job):
+    """Run a script in the tool's own Python, with `settings` in its environment."""
     job |= {"folder": str(folder), "ids": random_ids().tolist(), "calibration": random_ids(16, 64, seed=1).tolist()}
-    environment = {**os.environ, "PYTHONPATH": "", "HF_HUB_OFFLINE": "1"}
+    environment = {**os.environ, "PYTHONPATH": "", "HF_HUB_OFFLINE": "1", **(settings or {})}
     execute(found(variable), Path(__file__).with_name(script), input=json.dumps(job), cwd=folder, env=environment)
+
+
+def their_logits(variable, script, folder, **job):
+    """The script gives logits for `random_ids()`, by the name of each checkpoint."""
+    run_in(variable, script, folder, **job)
     return load_file(folder / "logits.safetensors")
 
 

@@ -20,6 +20,7 @@ from qworkbench.formats.gguf.architectures import KEYS, ROPE_FACTORS, config_fro
 from qworkbench.formats.gguf.generation import generation_from
 from qworkbench.formats.gguf.header import Entry, read_header
 from qworkbench.formats.gguf.vocabulary import tokenizer_from
+from qworkbench.formats.provenance import PROVENANCE_FILE
 from qworkbench.formats.shards import needed_file
 from qworkbench.models.arranging import Wishes, arrange, is_streaming
 from qworkbench.models.loaded import LoadedModel
@@ -83,9 +84,10 @@ def read_gguf(source: Source, name: str, wishes: Wishes) -> LoadedModel:
     arrangement = arrange(
         model, stored, replace(wishes, stream=streamed), in_files=True, packed_bytes=path.stat().st_size
     )
-    return LoadedModel(
-        placed(model, arrangement), tokenizer, Path(name).stem, arrangement.placement.stored_dtype, source.folder
-    )
+    # The files beside it are its own only if we saved them together.
+    own = source if source.file(PROVENANCE_FILE) else None
+    stored = arrangement.placement.stored_dtype
+    return LoadedModel(placed(model, arrangement), tokenizer, Path(name).stem, stored, source.folder, source=own)
 
 
 def read_tensor(entry: Entry, order: Tensor | None) -> QuantizedWeight | Tensor:
@@ -107,7 +109,7 @@ def _listing(source: Source) -> list[str]:
     if "gguf" not in source.location.lower() and source.file("config.json"):
         return []  # an ordinary model, for which the hub need not be asked
     try:
-        return list_repo_files(source.location)
+        return list_repo_files(source.repository, revision=source.revision)
     except Exception:  # opening it as an ordinary model says what is wrong
         return []
 

@@ -8,8 +8,9 @@ import yaml
 
 from qworkbench.errors import QWorkbenchError
 from qworkbench.formats.gguf.header import read_header
+from qworkbench.formats.provenance import CARD_FILE
+from qworkbench.formats.source_files import SOURCE_CARD
 from qworkbench.models.loaded import LoadedModel
-from qworkbench.models.source import Source
 
 # By their names in a model card.
 TEXTS = {"license": "license", "license_name": "license.name", "license_link": "license.link"}
@@ -27,8 +28,8 @@ def describe_source(loaded: LoadedModel) -> dict[str, Any]:
         given = card[name] if isinstance(card.get(name), list) else [card.get(name)]
         if values := [value for value in given if value and isinstance(value, str)]:
             keys[key] = values if name in LISTS else ",".join(values)
-    if loaded.location and not loaded.folder:
-        owner, _, name = loaded.name.rpartition("/")
+    if loaded.source and not loaded.source.folder:
+        owner, _, name = loaded.source.repository.rpartition("/")
         keys |= {"base_model.count": 1, "base_model.0.name": name, "base_model.0.organization": owner}
     return {f"general.{key}": value for key, value in keys.items() if value}
 
@@ -36,8 +37,7 @@ def describe_source(loaded: LoadedModel) -> dict[str, Any]:
 def _card(loaded: LoadedModel) -> dict[str, Any]:
     """The settings at the top of the original's model card, if it has one that can be read."""
     with suppress(QWorkbenchError, OSError, ValueError, yaml.YAMLError):
-        where = loaded.folder or loaded.location
-        if where and (path := Source.at(where).file("README.md")):
+        if loaded.source and (path := loaded.source.file(SOURCE_CARD) or loaded.source.file(CARD_FILE)):
             front = re.match(r"\s*---\n(.*?)\n---", path.read_text(encoding="utf-8-sig"), re.DOTALL)
             settings = yaml.safe_load(front[1]) if front else None
             return settings if isinstance(settings, dict) else {}
