@@ -9,9 +9,11 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 from os import PathLike
+from os.path import expanduser
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 from qworkbench.errors import SettingError, TextError, first_line
 
@@ -22,27 +24,32 @@ CONFIG_BYTES = 4 * MEGABYTE
 CONFIG_DEPTH = 32
 YAML_VALUES = 100_000
 
-# UTF-32's little-endian mark starts with UTF-16's, so it has to be tried first.
-_MARKS = {(codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32", (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16"}
+UNICODE = ["utf-8-sig", "utf-16", "utf-32"]  # with a byte-order mark
 # What text was saved in before Unicode. With DOS's and the old Mac's too, short texts get taken for those.
 CODE_PAGES = [*(f"cp{page}" for page in (*range(1250, 1259), 874, 932, 949)), "gb18030", "big5", "euc-jp", "koi8-r"]
 CLOSE_SECOND = 0.8  # an encoding that is this likely, beside the likeliest, leaves the choice open
+HEAD_START = {"Windows-1252": 0.04}  # the commonest by far, so a stray letter or two cannot rule it out
 
 
 def expanded(path: str | PathLike[str]) -> Path:
     """With ~ as the home folder. A name that only looks like someone's home is left as it is."""
+    return Path(expanduser(path))  # noqa: PTH111
+
+
+def unreadable(error: OSError) -> NoReturn:
+    raise TextError(f"Cannot read {error.filename}: {error.strerror}.", "Check its path and permissions.") from error
+
+
+def open_bytes(path: Path) -> IO[bytes]:
     try:
-        return Path(path).expanduser()
-    except RuntimeError:
-        return Path(path)
+        return path.open("rb")
+    except OSError as error:
+        unreadable(error)
 
 
 def read_bytes(path: Path, most: int | None = None) -> bytes:
-    try:
-        with path.open("rb") as file:
-            data = file.read(-1 if most is None else most + 1)
-    except OSError as error:
-        raise TextError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
+    with open_bytes(path) as file:
+        data = file.read(-1 if most is None else most + 1)
     if most is not None and len(data) > most:
         raise TextError(f"{path} is over the limit of {most // MEGABYTE} MB.", "Check that it is the file you meant.")
     return data
@@ -94,8 +101,7 @@ def decode(data: bytes, name: str) -> tuple[str, tuple[str, ...]]:
 def decoded(stream: IO[bytes], name: str, notify: Callable[[str], None]) -> Iterator[str]:
     """`decode`, a piece at a time. The first piece that is not ASCII settles the encoding."""
     decoder, line_ends, line = None, io.IncrementalNewlineDecoder(None, translate=True), 1
-    while True:
-        data = stream.read(CHUNK)
+    for data in chain(iter(lambda: stream.read(CHUNK), b""), [b""]):
         if decoder is None and not data.isascii():
             data += stream.read(CHUNK)
             decoder = codecs.getincrementaldecoder(_encoding(data, name, notify))()
@@ -108,31 +114,27 @@ def decoded(stream: IO[bytes], name: str, notify: Callable[[str], None]) -> Iter
         if "\0" in text:
             raise TextError(f"{name} is not text, or is UTF-16 with no byte-order mark.", "Save it as UTF-8.")
         yield text
-        if not data:
-            return
         line += text.count("\n")
 
 
 def _encoding(data: bytes, name: str, notify: Callable[[str], None]) -> str:
-    if marked := next((encoding for marks, encoding in _MARKS.items() if data.startswith(marks)), None):
-        return marked
-    if b"\0" in data:
-        return "latin-1"  # which takes any bytes, so that they are refused for being no text
     # Text that starts as UTF-8 is UTF-8, but a few letters of Chinese or Korean may pass for it by chance.
     if not re.match(r"[\0-\x7f]*+[^\0-\x7f\ufeff]{0,3}[\udc80-\udcff]", data.decode(errors="surrogateescape")):
         return "utf-8-sig"
     import chardet
 
     sample = b"\n".join(line for line in data.splitlines() if not line.isascii())
-    best, *others = chardet.detect_all(sample, ignore_threshold=True, include_encodings=CODE_PAGES)
-    likely = [
-        str(each["encoding"]) for each in (best, *others) if each["confidence"] >= CLOSE_SECOND * best["confidence"]
-    ]
-    if not best["encoding"] or len({sample.decode(each, "replace") for each in likely}) > 1:
-        reason = f"it may as well be {' as '.join(likely[:2])}" if best["encoding"] else "no other encoding fits it"
+    best, *others = chardet.detect_all(sample, ignore_threshold=True, include_encodings=UNICODE + CODE_PAGES)
+    if (found := best["encoding"] or "").lower() in UNICODE:
+        return found
+    odds = {str(each["encoding"]): each["confidence"] + HEAD_START.get(str(each["encoding"]), 0) for each in others}
+    likely = (each for each in odds if odds[each] >= CLOSE_SECOND * best["confidence"])
+    rivals = (each for each in likely if sample.decode(each, "replace") != sample.decode(found, "replace"))
+    if not found or (rival := next(rivals, None)):
+        reason = f"it may as well be {found} as {rival}" if found else "is not text in any other encoding"
         raise TextError(f"{name} is not UTF-8, and {reason}.", "Save it as UTF-8.")
-    notify(f"{name} is not UTF-8, and was read as {best['encoding']}. Save it as UTF-8 if that is wrong.")
-    return best["encoding"]
+    notify(f"{name} is not UTF-8, and was read as {found}. Save it as UTF-8 if that is wrong.")
+    return found
 
 
 def json_decoder(name: str) -> json.JSONDecoder:
@@ -251,11 +253,10 @@ def read_yaml(path: Path, keys: Iterable[str] = ()) -> Any:
     text, _ = decode(read_bytes(path, CONFIG_BYTES), str(path))
     try:
         return respelt(yaml.load(text, Loader), keys, str(path))
-    except yaml.MarkedYAMLError as error:
-        place = f" (line {error.problem_mark.line + 1})" if error.problem_mark else ""
-        remedy = _odd_space_remedy(text) + "Indent with spaces, and close every quote."
-        raise TextError(f"{path} is not valid YAML: {error.problem}{place}.", remedy) from error
     except RecursionError as error:
         raise _too_deep(path) from error
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # `!!bool 7` and such
-        raise TextError(f"{path} cannot be read as YAML: {first_line(error)}.", "Check the file.") from error
+        if not isinstance(error, yaml.MarkedYAMLError) or not error.problem_mark:
+            raise TextError(f"{path} cannot be read as YAML: {first_line(error)}.", "Check the file.") from error
+        cause = f"{path} is not valid YAML: {error.problem} (line {error.problem_mark.line + 1})."
+        raise TextError(cause, _odd_space_remedy(text) + "Indent with spaces, and close every quote.") from error

@@ -374,6 +374,8 @@ def test_an_endless_stream_is_read_only_as_far_as_needed(study):
         ("a.txt", "One\ncafé\n".encode() + "café".encode("windows-1252") + b"!", "changes, at line 3"),
         ("a.txt", "One".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
         ("a.txt", "Perché è così".encode("windows-1252"), "may as well be Windows-1251 as Windows-1252"),
+        ("a.txt", "It was a naïve plan.".encode("windows-1252"), "may as well be Windows-1257 as Windows-1252"),
+        ("a.txt", "10 µm".encode("windows-1252"), "may as well be CP874 as Windows-1252"),
         ("a.txt", "Привет, мир".encode()[:-1], "breaks off"),
         ("a.pkl", b"\x80\x04N.", "not read"),
     ],

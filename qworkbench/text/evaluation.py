@@ -3,7 +3,7 @@
 With a stride, the window moves by the stride and scores only tokens not yet scored, and the tail is kept.
 """
 
-from collections.abc import Sequence, Sized
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,14 +65,13 @@ def make_evaluation(
     return Evaluation(windows, used, notices, documents)
 
 
-def _spans(body: Sequence[Sized], length: int, stride: int | None, keep_tail: bool) -> list[tuple[int, int]]:
+def _spans(body: Sequence[Sized], length: int, stride: int | None, keep_tail: bool) -> Iterator[tuple[int, int]]:
     """Where each window's text starts, and the place in the window, after any BOS, of the first token to score."""
     lead, tokens = map(len, body)
-    spans, scored_until, room = [], 0, length - lead
+    scored_until, room = 0, length - lead
     for start in range(0, tokens, min(stride or room, room)):
         end = min(start + room, tokens)
         first = max(1, lead + scored_until - start)
         if (keep_tail or end - start == room) and first < lead + end - start:
-            spans.append((start, first))
+            yield start, first
         scored_until = end
-    return spans

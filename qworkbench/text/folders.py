@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 
 from qworkbench.errors import TextError, some
-from qworkbench.files import CONFIG_BYTES, is_bare_name, read_json
+from qworkbench.files import CONFIG_BYTES, is_bare_name, read_json, unreadable
 from qworkbench.text.readers import PLAIN, SUFFIXES, format_of
 
 MOST_FILES = 1_000_000
@@ -35,13 +36,13 @@ def choose_split(splits: Collection[str], for_calibration: bool, name: str) -> s
 
 def files_in(folder: Path, for_calibration: bool, notify: Callable[[str], None]) -> tuple[list[Path], str | None]:
     """In order, with the name of their split if there was a choice."""
-    if (folder / "dataset_dict.json").is_file():
-        split = choose_split(
-            _listed(folder / "dataset_dict.json", lambda saved: saved["splits"]), for_calibration, folder.name
-        )
-        return _saved_files(folder / split), split
-    if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
-        return _saved_files(folder), None
+    split = None
+    if (index := folder / "dataset_dict.json").is_file():
+        folder /= (split := choose_split(_listed(index, lambda saved: saved["splits"]), for_calibration, folder.name))
+    if split or ((folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()):
+        # Any Arrow files that `save_to_disk` did not list are caches of other data.
+        names = _listed(folder / "state.json", lambda saved: [entry["filename"] for entry in saved["_data_files"]])
+        return [folder / name for name in names], split
 
     every = _walk(folder)
     paths = [path for path in every if format_of(path.name) in SUFFIXES]
@@ -70,28 +71,16 @@ def saved_as(path: Path) -> str:
     return str(saved.get("config_name")) if isinstance(saved, dict) else ""
 
 
-def _saved_files(folder: Path) -> list[Path]:
-    """What `save_to_disk` wrote. Other Arrow files there are caches of other data."""
-    names = _listed(folder / "state.json", lambda saved: [entry["filename"] for entry in saved["_data_files"]])
-    return [folder / name for name in names]
-
-
 def _listed(path: Path, pick: Callable[[dict], list[str]]) -> list[str]:
-    try:
-        names = list(pick(read_json(path, CONFIG_BYTES)))
-        if all(map(is_bare_name, names)):
+    with suppress(KeyError, TypeError):
+        if all(map(is_bare_name, names := list(pick(read_json(path, CONFIG_BYTES))))):
             return names
-    except (KeyError, TypeError):
-        pass
     raise TextError(f"{path} does not list files in its own folder.", "Save the data set again.")
 
 
 def _walk(folder: Path) -> list[Path]:
-    def refuse(error: OSError) -> None:
-        raise TextError(f"Cannot read {error.filename}: {error.strerror}.", "Check its permissions.") from error
-
     found: list[Path] = []
-    for parent, folders, files in os.walk(folder, onerror=refuse):
+    for parent, folders, files in os.walk(folder, onerror=unreadable):
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
         found += [path for name in sorted(files) if name[0] != "." and (path := Path(parent, name)).is_file()]
         if len(found) > MOST_FILES:

@@ -25,9 +25,8 @@ def overlap_notices(calibration: Calibration, evaluation: Evaluation) -> tuple[s
     seen, measured = _runs(windows, run), _runs(documents, run)
     # One text may be far longer than the other, and hold all of it.
     shares = {"of the calibration": np.isin(seen, measured).mean(), "of it": np.isin(measured, seen).mean()}
-    if max(shares.values()) < LEAST_SHARE:
+    if shares[whose := max(shares, key=shares.__getitem__)] < LEAST_SHARE:
         return ()
-    whose = max(shares, key=shares.__getitem__)
     return (
         f"The text that is measured, {evaluation.protocol.text}, {OVERLAPS}, {calibration.text}: "
         f"{shares[whose]:.0%} {whose} is in both. That flatters the variants, so measure on other text.",

@@ -11,6 +11,8 @@ from itertools import chain, islice
 from pathlib import PurePath
 from typing import IO, Any
 
+from pyarrow import ArrowException, CompressedInputStream, ipc, parquet
+
 from qworkbench.errors import TextError, first_line
 from qworkbench.files import CHUNK, decoded, json_decoder, json_error, plain_key
 from qworkbench.text.records import KNOWN_COLUMNS, RECORD_CHARACTERS, from_arrow, too_long
@@ -24,6 +26,8 @@ COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 SUFFIXES = PLAIN + JSON + TABLES + COLUMNAR
 # Read as plain text, these would calibrate on their markup without a word of complaint.
 _UNREAD = (".zip", ".tar", ".tgz", ".pdf", ".doc", ".docx", ".xls", ".xlsx", ".rtf", ".pkl", ".pt", ".npy")
+_UNPACKERS: dict[bytes, Callable[[Any], Any]] = {rb"\x1f\x8b": gzip.open, rb"BZh[1-9]1AY&SY": bz2.open}
+_UNPACKERS |= {rb"\xfd7zXZ": lzma.open, rb"\(\xb5/\xfd|P\*M\x18": lambda stream: CompressedInputStream(stream, "zstd")}
 DOCUMENT_CHARACTERS = 16_000_000
 BATCH_ROWS = 256
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined end to end keep their byte-order marks
@@ -46,7 +50,9 @@ def file_records(stream: IO[bytes], name: str, column: str | None, notify: Calla
         if suffix in COLUMNAR:
             yield from _columnar(stream, name, column)
             return
-        pieces = decoded(_uncompressed(stream, start), name, notify)
+        # By what the file holds, since a browser may unpack a download and leave its name.
+        stream = next((unpack(stream) for mark, unpack in _UNPACKERS.items() if re.match(mark, start)), stream)
+        pieces = decoded(stream, name, notify)
         first = next(pieces, "")
         pieces = filter(None, chain([first], pieces))
         if suffix in TABLES:
@@ -55,51 +61,28 @@ def file_records(stream: IO[bytes], name: str, column: str | None, notify: Calla
             yield from _JsonText(pieces, name).values(may_be_array=suffix == ".json")
         else:  # one document, unless it is too long to hold at once
             yield from iter(lambda: "".join(islice(pieces, 1 + DOCUMENT_CHARACTERS // CHUNK)), "")
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise _damaged(name, error) from error
-
-
-def _damaged(name: str, error: Exception) -> TextError:
-    return TextError(f"{name} is damaged or cut short: {first_line(error).split('. ')[0]}.", "Fetch it again.")
-
-
-def _uncompressed(stream: IO[bytes], start: bytes) -> Any:
-    """By what the file holds, since a browser may unpack a download and leave its name."""
-    if start.startswith(b"\x1f\x8b"):
-        return gzip.open(stream)
-    if start.startswith(b"\xfd7zXZ"):
-        return lzma.open(stream)
-    if re.match(rb"BZh[1-9]1AY&SY", start):
-        return bz2.open(stream)
-    if start.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):
-        import pyarrow
-
-        return pyarrow.CompressedInputStream(stream, "zstd")
-    return stream
+    except (OSError, EOFError, ValueError, OverflowError, zlib.error, lzma.LZMAError, ArrowException) as error:
+        cause = f"{name} is damaged or cut short: {first_line(error).split('. ')[0]}."
+        raise TextError(cause, "Fetch it again. If it is in a cache, delete it first.") from error
 
 
 def _columnar(stream: IO[bytes], name: str, column: str | None) -> Iterator[dict[str, Any]]:
-    from pyarrow import ArrowException, ipc, parquet
-
-    try:
-        if format_of(name) == ".parquet":
-            file = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-            names = file.schema_arrow.names
-            # The other columns may hold images, so they are read only if there is a choice to be made.
-            found = plain_key(column or "text") in map(plain_key, names)
-            chosen = [each for each in names if not found or plain_key(each) in (*KNOWN_COLUMNS, plain_key(column))]
-            batches = file.iter_batches(BATCH_ROWS, columns=chosen, use_threads=False)
-        elif stream.peek(6).startswith(b"ARROW1"):  # type: ignore[attr-defined]
-            file = ipc.open_file(stream)
-            batches = map(file.get_batch, range(file.num_record_batches))
-        else:
-            batches = ipc.open_stream(stream)
-        for batch in batches:
-            batch.validate(full=True)
-            for start in range(0, len(batch), BATCH_ROWS):
-                yield from (from_arrow(row, batch.schema) for row in batch.slice(start, BATCH_ROWS).to_pylist())
-    except (ArrowException, ValueError, OverflowError) as error:
-        raise _damaged(name, error) from error
+    if format_of(name) == ".parquet":
+        file = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+        names = file.schema_arrow.names
+        # The other columns may hold images, so they are read only if there is a choice to be made.
+        found = plain_key(column or "text") in map(plain_key, names)
+        chosen = [each for each in names if not found or plain_key(each) in (*KNOWN_COLUMNS, plain_key(column))]
+        batches = file.iter_batches(BATCH_ROWS, columns=chosen, use_threads=False)
+    elif stream.peek(6).startswith(b"ARROW1"):  # type: ignore[attr-defined]
+        file = ipc.open_file(stream)
+        batches = map(file.get_batch, range(file.num_record_batches))
+    else:
+        batches = ipc.open_stream(stream)
+    for batch in batches:
+        batch.validate(full=True)
+        for start in range(0, len(batch), BATCH_ROWS):
+            yield from (from_arrow(row, batch.schema) for row in batch.slice(start, BATCH_ROWS).to_pylist())
 
 
 class _JsonText:
@@ -111,25 +94,22 @@ class _JsonText:
 
     def values(self, may_be_array: bool) -> Iterator[Any]:
         try:
-            if may_be_array and self._next_mark() == "[":
-                yield from self._items()
+            if may_be_array and self._take("["):
+                more = self._next_mark() != "]"
+                while more:
+                    yield self._value()
+                    more = self._take(",")
+                if not self._take("]") or self._next_mark():
+                    raise json.JSONDecodeError("Expecting one list, with commas between items", self._text, self._at)
             while self._next_mark():
                 yield self._value()
         except (RecursionError, ValueError) as error:
             raise json_error(error, self._name, self._line) from error
 
-    def _items(self) -> Iterator[Any]:
-        self._at += 1
-        if self._next_mark() != "]":
-            yield self._value()
-            while self._next_mark() == ",":
-                self._at += 1
-                yield self._value()
-        if self._next_mark() != "]":
-            raise json.JSONDecodeError("Expecting ',' or ']'", self._text, self._at)
-        self._at += 1
-        if self._next_mark():
-            raise json.JSONDecodeError("Extra data", self._text, self._at)
+    def _take(self, mark: str) -> bool:
+        is_next = self._next_mark() == mark
+        self._at += is_next
+        return is_next
 
     def _next_mark(self) -> str:
         """The next character that is not a space, or "" at the end."""

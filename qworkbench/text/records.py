@@ -31,9 +31,7 @@ MOST_IN_ONE = 2_000_000
 SAMPLED_RECORDS = 20
 MOST_WRAPPERS = 3
 
-FORMS = (
-    "Give a list of strings, of chats (lists of messages that hold text), or of lists of token ids, all of one kind."
-)
+FORMS = "Give a list of strings, of chats (lists of messages with text), or of lists of token ids, all of one kind."
 Item = str | Chat | list[int]
 _key = lru_cache(maxsize=1024)(plain_key)
 

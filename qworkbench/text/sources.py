@@ -1,6 +1,7 @@
 """Work out what the user means by a text: a corpus name, a file, a folder, a data set, strings, chats or token ids."""
 
 import io
+import os
 import re
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from qworkbench.errors import TextError, choices, warn
-from qworkbench.files import MEGABYTE, expanded, plain_key
+from qworkbench.files import MEGABYTE, expanded, open_bytes, plain_key
 from qworkbench.results.chat import Message
 from qworkbench.text import web_corpora
 from qworkbench.text.builtin import HELD_OUT_EVERY, read_builtin
@@ -58,15 +59,13 @@ def open_corpus(source: Any, for_calibration: bool, most: int | None = None) -> 
             length += max(PER_RECORD, _length(item))
             if most is not None and isinstance(item, str) and len(item) > most:
                 break
-    if kind_of(held[0]) == "text":
-        text = "\n\n".join(held)
-        is_cut |= most is not None and len(text) > most
-        parts: dict[str, Any] = {"text": text[:most]}
-    else:
-        parts = {"chats" if kind_of(held[0]) == "chats" else "ids": tuple(held)}
+    text = "\n\n".join(held) if (kind := kind_of(held[0])) == "text" else ""
+    chats, ids = (tuple(held) if kind == each else () for each in ("chats", "token ids"))
+    is_cut |= most is not None and len(text) > most
     if is_cut and not reading.is_endless:
         reading.notify(f"Only the start of {reading.name} is read: about {most:,} characters.")
-    return Corpus(f"the start of {reading.name}" if is_cut else reading.name, **parts, notices=tuple(reading.notices))
+    name = f"the start of {reading.name}" if is_cut else reading.name
+    return Corpus(name, text[:most], chats, ids, tuple(reading.notices))
 
 
 def documents(source: Any, for_calibration: bool, name: str | None = None) -> Iterator[str]:
@@ -115,15 +114,10 @@ class _Reading:
             raise TextError(f"There is nothing in {self.name}.", "Give some text.")
 
     def _open(self, source: Any) -> Iterable[Item]:
-        named = plain_key(source) if isinstance(source, str) else None
         if source is None:
             return self._default()
-        if named == "wikitext2":
-            return self._wikitext()
-        if named == "builtin":
-            return self._builtin()
-        if named in ("c4", "pileval"):
-            return self._web_corpus(web_corpora.C4 if named == "c4" else web_corpora.PILEVAL)
+        if isinstance(source, str) and (named := plain_key(source)) in CORPORA:
+            return {"wikitext2": self._wikitext, "builtin": self._builtin}.get(named, lambda: self._web_corpus(named))()
         if isinstance(source, str | PathLike):
             return self._path(*_path_and_column(source))
         if isinstance(source, TextFile):
@@ -146,12 +140,12 @@ class _Reading:
         return rows
 
     def _builtin(self) -> Iterable[Item]:
-        self.name = (
-            f"the built-in text ({'calibration part' if self._for_calibration else 'held-out part, model-written'})"
-        )
+        part = "calibration part" if self._for_calibration else "held-out part, model-written"
+        self.name = f"the built-in text ({part})"
         return read_builtin(self._for_calibration).split("\n\n")
 
-    def _web_corpus(self, files: tuple[web_corpora.HubFile, web_corpora.HubFile]) -> Iterator[Item]:
+    def _web_corpus(self, named: str) -> Iterator[Item]:
+        files = web_corpora.C4 if named == "c4" else web_corpora.PILEVAL
         file, is_shared = files[0 if self._for_calibration else 1], files[0].path == files[1].path
         self.name, self.is_endless = file.name, True
         with web_corpora.opened(file) as stream:
@@ -169,15 +163,9 @@ class _Reading:
         self.name = " ".join(filter(None, [path.name or path.resolve().name, split, column and f"({column})"]))
         kind = None
         for each in paths:
-            name, self._copy_of = (
-                str(each.relative_to(path)) if each != path else path.name,
-                self._copy_of or saved_as(each),
-            )
-            try:
-                stream = each.open("rb")
-            except OSError as error:
-                raise TextError(f"Cannot read {each}: {error.strerror}.", "Check the path.") from error
-            with stream:
+            name = str(each.relative_to(path)) if each != path else path.name
+            self._copy_of = self._copy_of or saved_as(each)
+            with open_bytes(each) as stream:
                 for item in self._file(stream, name, column):
                     if kind_of(item) != (kind := kind or kind_of(item)):
                         raise TextError(
@@ -201,7 +189,7 @@ class _Reading:
         return (as_row(line) for text in records for line in io.StringIO(text))
 
     def _object(self, source: Any) -> Iterator[Item]:
-        """`datasets`, pandas and pyarrow are known by what their objects can do, so that none has to be imported."""
+        """`datasets`, pandas and pyarrow are known by what their objects can do, so none has to be imported here."""
         if isinstance(source, Mapping) and (hasattr(source, "column_names") or (source and all(map(split_in, source)))):
             split = choose_split(list(source), self._for_calibration, "The data set")
             source, self.name = source[split], f"the {split} split given"
@@ -235,11 +223,8 @@ def _path_and_column(source: str | PathLike[str]) -> tuple[Path, str | None]:
     given = str(source)
     before, _, column = given.rpartition("#")
     for path, named in [(given, None), (before, column.strip() or None)]:
-        try:
-            if path and expanded(path).exists():
-                return expanded(path), named
-        except (OSError, ValueError):  # a paragraph is too long for a file name
-            continue
+        if path and os.path.exists(expanded(path)):  # noqa: PTH110 (Path.exists raises if a paragraph is given)
+            return expanded(path), named
     remedy = choices(given, CORPORA) if re.fullmatch(r"[\w-]{1,20}", given) else "Check the path."
     raise TextError(
         f"{given[:200]!r} is neither a corpus nor a file.", f"{remedy} To pass the text itself, put it in a list."

@@ -21,13 +21,13 @@ def table_rows(
     pieces: Iterator[str], name: str, column: str | None, notify: Callable[[str], None]
 ) -> Iterator[dict[str, str] | None]:
     """Each row by its columns' names, or None for an empty one."""
-    lines, sample, length = _lines(pieces, name), [], 0
-    while length < SAMPLE_CHARACTERS and (text := next(lines, "")):
-        sample.append(text)
-        length += len(text)
-    text = "".join(sample)
-    separator = _separator(text[:SAMPLE_CHARACTERS])
-    if not (top := {line: cells for line, cells in _rows(sample, name, delimiter=separator) if "".join(cells).strip()}):
+    lines, sample = _lines(pieces, name), ""
+    while len(sample) < SAMPLE_CHARACTERS and (more := next(lines, "")):
+        sample += more
+    separator = _separator(sample[:SAMPLE_CHARACTERS])
+    if not (
+        top := {line: cells for line, cells in _rows([sample], name, delimiter=separator) if "".join(cells).strip()}
+    ):
         return
     header = top[start := _header_line(top, name, column)]
     if start > min(top):
@@ -36,9 +36,9 @@ def table_rows(
     if repeated := [each for each, count in Counter(named.values()).items() if count > 1 and _is_wanted(each, column)]:
         raise TextError(f"{name} has two columns named {repeated[0]!r}.", "Rename one of them.")
     is_tsv = separator == "\t" if len(header) > 1 else ".tsv" in name.lower()
-    quoted = _has_quoting(text, len(header), length < SAMPLE_CHARACTERS) if is_tsv else True
+    quoted = _has_quoting(sample, len(header), len(sample) < SAMPLE_CHARACTERS) if is_tsv else True
     rows = _rows(
-        chain(sample, lines),
+        chain([sample], lines),
         name,
         delimiter=separator if len(header) > 1 else "\x1f",  # the cells of a lone column may hold any separator
         quotechar=None if quoted is False else '"',
@@ -101,8 +101,8 @@ def _header_line(rows: dict[int, list[str]], name: str, column: str | None) -> i
     return max(found, key=found.__getitem__)
 
 
-def _rows(lines: Iterable[str], name: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(lines, **dialect)
+def _rows(pieces: Iterable[str], name: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(_lines(pieces, name), **dialect)
     while True:
         line = reader.line_num + 1
         usual = csv.field_size_limit(RECORD_CHARACTERS)  # a setting of the whole process, so it is put back at once

@@ -1,8 +1,7 @@
 """C4 and pileval. Each is a file of hundreds of megabytes on the hub, of which only the start is fetched."""
 
 import io
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Generator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -38,11 +37,8 @@ def cached(file: HubFile) -> Path | None:
     return Path(path) if isinstance(path, str) else None
 
 
-@contextmanager
-def opened(file: HubFile) -> Iterator[IO[bytes]]:
-    path = cached(file)
-    with closing(_pieces(file)) as pieces, path.open("rb") if path else io.BufferedReader(_Download(pieces)) as stream:
-        yield stream
+def opened(file: HubFile) -> IO[bytes]:
+    return path.open("rb") if (path := cached(file)) else io.BufferedReader(_Download(file))
 
 
 def _pieces(file: HubFile) -> Generator[bytes, None, None]:
@@ -60,8 +56,11 @@ def _pieces(file: HubFile) -> Generator[bytes, None, None]:
 
 
 class _Download(io.RawIOBase):
-    def __init__(self, pieces: Iterator[bytes]) -> None:
-        self._pieces, self._waiting = pieces, b""
+    def __init__(self, file: HubFile) -> None:
+        self._pieces, self._waiting = _pieces(file), b""
+
+    def close(self) -> None:
+        self._pieces.close()
 
     def readable(self) -> bool:
         return True
