@@ -9,6 +9,7 @@ import itertools
 import json
 import lzma
 import sys
+import time
 from unittest import mock
 
 import datasets
@@ -295,6 +296,9 @@ def test_a_folder_with_splits_never_calibrates_on_the_test_split(tmp_path):
         ("train/a.txt", "test/b.txt", True),
         ("validation-00000-9f3a.jsonl", "test-00000-c07b.jsonl", True),
         ("dev-guide.md", "test-plan.md", False),
+        ("train.jsonl", "test.txt", True),
+        ("a-train.jsonl", "dev-guide.md", False),
+        ("train.jsonl", "training-notes.md", False),
         ("README.md", "test-plan.md", False),
         ("a-train-timetable.txt", "blood-test.txt", False),
     ],
@@ -343,6 +347,21 @@ def test_a_large_file_is_read_only_as_far_as_needed(name, start, row, monkeypatc
         and corpus.name == f"the start of {name}.gz"
         and "about 1,000" in corpus.notices[0]
     )
+
+
+def test_a_table_of_long_documents_is_not_read_through_to_find_its_dialect():
+    table = as_table([["id", "text"], *enumerate(["Some words, and more. " * 5000] * 40)])
+    assert read("a.csv", table + "\0 This would be refused.", most=1000).text == ("Some words, and more. " * 50)[:1000]
+
+
+def test_the_time_for_a_table_grows_no_faster_than_its_width():
+    def seconds(columns):
+        table = as_table([["text", *(f"c{n}" for n in range(columns))], ["A few words", *[1] * columns]])
+        began = time.process_time()
+        assert read("a.csv", table).text == "A few words"
+        return time.process_time() - began
+
+    assert seconds(20_000) < 30 * min(seconds(2_000), seconds(2_000))
 
 
 def test_an_endless_stream_is_read_only_as_far_as_needed(study):

@@ -52,11 +52,12 @@ def files_in(folder: Path, for_calibration: bool, notify: Callable[[str], None])
         raise TextError(f"{folder} has no files of text.", "Give a folder of .txt, .md, JSON, CSV or parquet files.")
     data = [path for path in paths if not _ABOUT_THE_DATA.fullmatch(path.name.lower())]
     has_records = any(format_of(path.name) not in PLAIN for path in data)
-    splits = {path: word for path in data if (word := split_in(path.relative_to(folder)))}
     # The names of splits differ in little else, which sets train.txt and test.txt apart from test-plan.md.
-    shapes = {_NUMBERING.sub("", _SPLIT.sub("*", path.relative_to(folder).as_posix().lower())) for path in splits}
+    shape = {path: _NUMBERING.sub("", _SPLIT.sub("*", path.relative_to(folder).as_posix().lower())) for path in data}
+    documents = {path for path in data if has_records and format_of(path.name) in PLAIN and shape[path][-1:] != "*"}
+    splits = {path: word for path in data if path not in documents and (word := split_in(path.relative_to(folder)))}
     named = sorted(set(splits.values()))
-    if len(named) < 2 or not (len(shapes) == 1 or (has_records and set(named) & set(_TRAIN))):
+    if len(named) < 2 or not (len({*map(shape.get, splits)}) == 1 or (has_records and set(named) & set(_TRAIN))):
         return data if has_records else paths, None
     split = choose_split(named, for_calibration, folder.name)
     return [path for path in data if splits.get(path) == split or (for_calibration and path not in splits)], split
