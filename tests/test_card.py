@@ -51,6 +51,15 @@ def test_a_loaded_checkpoint_gets_a_figure_only_where_its_calibration_is_known(v
     assert f"| This one | {fair.perplexity:.3f} |" in card(loaded, tmp_path)
 
 
+def test_a_figure_of_another_tools_checkpoint_says_that_its_calibration_is_unknown(study, variant, tmp_path):
+    folder = variant.save(tmp_path / "theirs").path
+    (folder / "qworkbench.json").unlink()
+    theirs = study.add(qw.load(folder), name="theirs")
+    measure(study, UNSEEN)
+    assert "may have calibrated it on" in card(theirs, tmp_path)
+    assert "may have calibrated it on" not in card(variant, tmp_path)
+
+
 def test_a_figure_keeps_its_caveats_through_a_load_and_another_save(study, variant, tmp_path):
     assert "scored whole" in study.perplexity(text=[UNSEEN[:100]]).notices[0]
     again = qw.load(variant.save(tmp_path / "first").path)

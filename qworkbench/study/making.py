@@ -27,6 +27,8 @@ from qworkbench.text.evaluation import Evaluation
 from qworkbench.text.overlap import OVERLAPS, overlap_notices
 from qworkbench.variant import Variant
 
+UNKNOWN_CALIBRATION = "Another tool made this model, and may have calibrated it on the text that is measured."
+
 
 class Making(Core):
     def plan(self, recipe: Recipe | None = None, *, format: str | None = None, runtime: str | None = None) -> Plan:
@@ -131,7 +133,8 @@ class Making(Core):
         caveats = [notice for notice in text.notices if OVERLAPS not in notice]
         for name, variant in self._variants.items():
             if name in scores and self._is_held_out(text, variant):
-                variant._provenance = variant._provenance.measured(scores[name], scores[ORIGINAL], caveats)
+                unknown = [] if variant.recipe else [UNKNOWN_CALIBRATION]
+                variant._provenance = variant._provenance.measured(scores[name], scores[ORIGINAL], caveats + unknown)
         return self._keep("perplexity", scores)
 
     def _is_held_out(self, text: Evaluation, variant: Variant) -> bool:
