@@ -234,6 +234,18 @@ def test_the_server_gives_the_template_what_the_request_has(rich):
         assert "tool_calls" in client.ask("/v1/chat/completions", {"messages": sent}, 400)["error"]["message"]
 
 
+def test_the_server_leaves_arguments_as_a_string_for_a_template_that_takes_no_other():
+    study = study_with(
+        "{% for m in messages %}{{ m.content or '' }}"
+        "{% for call in m.tool_calls or [] %}{{ ' with ' + call.function.arguments }}{% endfor %}{% endfor %}"
+    )
+    body = {"messages": using("weather", '{"city": "Oslo"}')}
+    with serving(study._original) as client:
+        joined = client.server.line.join = mock.Mock(wraps=client.server.line.join)
+        client.ask("/v1/chat/completions", {"max_tokens": 1, **body})
+    assert tuple(joined.call_args.args[0][0].prompt_ids) == stock(study, body, True)
+
+
 def test_the_special_tokens_that_mark_a_call_are_shown_when_there_are_tools():
     study = study_with(RICH)
     study.model.lm_head.weight.data.zero_()  # so it writes token 0, which is special

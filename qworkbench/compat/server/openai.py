@@ -9,7 +9,7 @@ from typing import Any
 
 from qworkbench.compat.server.fields import Fields
 from qworkbench.compat.server.served import MOST_ANSWERS, Exchange, Served, repeated, seed_of, top_k_of
-from qworkbench.errors import SettingError, real_number
+from qworkbench.errors import SettingError, TextError, real_number
 from qworkbench.results.chat import Chat
 from qworkbench.runtime.completion import Completion, Token
 from qworkbench.runtime.generation import Sampling
@@ -104,7 +104,10 @@ class ChatCompletion(_OpenAI):
         tokenizer, messages = served.loaded.tokenizer, _chat(served, body)
         super().__init__(served, body)
         served.check_length("".join(message["content"] for message in messages))
-        ids = prompt_ids(tokenizer, messages)
+        try:
+            ids = prompt_ids(tokenizer, Chat(map(with_parsed_arguments, messages), messages.template_kwargs))
+        except TextError:  # DeepSeek's templates take a call's arguments only as OpenAI's string
+            ids = prompt_ids(tokenizer, messages)
         key = "max_completion_tokens" if "max_completion_tokens" in body.unread else "max_tokens"
         length = served.new_tokens(key, body.whole(key, None, 1), ids, usual=served.limits.tokens)
         self._odds = body.switch("logprobs")
@@ -180,7 +183,7 @@ def _chat(served: Served, body: Fields) -> Chat:
     if "tools" in (unread := unread_by(served.loaded.tokenizer, variables)):
         raise SettingError(f"{served.name} has no chat template that reads tools.", "Leave them out.")
     body.ignore(unread)
-    return as_chat([*map(with_parsed_arguments, given)], variables)
+    return as_chat(given, variables)
 
 
 def _bias(served: Served, given: Any) -> dict[int, float]:
