@@ -112,3 +112,9 @@ def test_granites_router_and_mamba_layers_go_by_vllms_names(tmp_path):
     assert "model.layers.0.block_sparse_moe.router.layer.weight" in load_file(weights)
     ignored = json.loads((saved.path / "config.json").read_text())["quantization_config"]["ignore"]
     assert {"model.layers.0.mamba.in_proj", "model.layers.0.mixer.in_proj"} <= {*ignored}
+
+
+def test_a_budget_for_vllm_gives_a_blocks_experts_one_width():
+    budget = {"target_bits": 6.5, "fused_alike": True, "overrides": {"0.mlp.experts.0.down_proj": {"bits": 8}}}
+    cargo = cargo_of(variant_of(release_model("mixtral"), **budget)._loaded)
+    assert len({*cargo.layers.values()}) > 1 and not [*vllm_limits(find_format(CT), cargo)]

@@ -75,7 +75,7 @@ def write_tensors(loaded: LoadedModel, format: Format, cargo: Cargo, folder: Pat
 
 def _as_on_disk(model: PreTrainedModel, stacks: dict[str, Tensor]) -> dict[str, Tensor]:
     """Float experts as the family's own files have them, which for most is one by one, and as vLLM needs them."""
-    model._weight_conversions = None  # type: ignore[assignment]  # the family's, and not those of this one source
+    model._weight_conversions = None  # the family's, and not those of this one source
     return {name: W.contiguous() for name, W in revert_weight_conversion(model, stacks).items()}
 
 

@@ -18,7 +18,7 @@ TAKE_PACKED_EMBEDDINGS = (
     *("llama", "llama4_text", "mistral", "ministral3", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "phi3"),
     *("smollm3", "granite", "olmo2", "olmo3", "gpt_neox", "deepseek_v3", "nemotron_h"),
 )
-TAKE_STACKED_EXPERTS = ("qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "llama4_text")
+TAKE_STACKED_EXPERTS = ("qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "glm4_moe")
 REFUSE_A_PACKED_HEAD = ("qwen3_next", "mamba2", "opt", "gpt_oss", "gemma2")
 
 
@@ -84,7 +84,7 @@ def _of_experts(format: Format, cargo: Cargo) -> Iterator[str]:
     packed, family = {way for _, way in ways if way}, cargo.config.get_text_config().model_type
     in_float = {path for path, _ in ways} - {path for path, way in ways if way}
     if format is COMPRESSED_TENSORS and packed and in_float and family not in TAKE_STACKED_EXPERTS:
-        yield f"vLLM does not read a {family} with experts in float in only some blocks. Skip all of them, or none."
+        yield f"vLLM is not known to read a {family} with float experts in only some blocks. Skip all or none."
     if any(rounding and not _is_w8a8(scheme, rounding) for scheme, rounding in packed):
         yield (
             "vLLM rounds experts' activations only beside symmetric 8-bit weights of the same kind, with one scale per "

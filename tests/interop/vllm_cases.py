@@ -17,6 +17,7 @@ MIXTURES = ("mixtral", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "granitemo
 MIXTURES += ("glm4_moe", "nemotron_h", "llama4_text")
 CT, WIDE, UNTIED = "compressed-tensors", {"hidden_size": 256}, {"tie_word_embeddings": False}
 W8, EIGHT = {"bits": 8, "group_size": "channel"}, {"bits": 8}
+ALL_ROUTED = {"first_k_dense_replace": 0}
 FP8 = {"grid": "fp8", "group_size": "channel"}
 
 
@@ -83,9 +84,10 @@ add("float-experts", MIXTURES, skip="experts")
 add("float-experts", ["mixtral", "qwen3_moe"], ["gptq", "awq"], skip="experts")
 add("float-block", ["mixtral", "qwen3_moe"], PACKED, fails=[("mixtral", CT)], skip="0.mlp.experts")
 add("float-block", ["qwen3_next", "qwen3_5_moe_text"], skip="0.mlp.experts")
-add("float-block", ["llama4_text"], skip="0.feed_forward.experts")
-add("float-block", ["deepseek_v3", "glm4_moe"], config={"first_k_dense_replace": 0}, fails=[CT], skip="0.mlp.experts")
+add("float-block", ["llama4_text"], fails=[CT], skip="0.feed_forward.experts")
+add("float-block", ["deepseek_v3", "glm4_moe"], config=ALL_ROUTED, fails=["deepseek_v3"], skip="0.mlp.experts")
 add("float-block", ["granitemoehybrid"], fails=[CT], skip="0.block_sparse_moe.experts")
+add("budget", ["llama", "qwen3_5_text", "deepseek_v3"], target_bits=5, fused_alike=True)
 add("two-widths", ["llama", "mixtral"], overrides={"self_attn": EIGHT, "o_proj": {"bits": 5}})
 add("wider-experts", ["mixtral", "qwen3_moe"], [CT, "gptq"], overrides={"experts": EIGHT})
 add("wider-experts", ["nemotron_h", "granitemoehybrid"], overrides={"experts": EIGHT})
