@@ -40,20 +40,19 @@ def reporting(callback: OnProgress | None, *, delay: float = 1.0) -> Iterator[On
             raise SettingError(f"progress cannot be {callback!r}.", "Give a function, such as `lambda event: None`.")
         yield callback
         return
-    bars: list[tqdm] = []
+    bars: dict[str, tqdm] = {}  # at most one, by its task
 
     def draw(event: Progress) -> None:
-        if bars and bars[0].desc != event.task:
-            bars[0].update((bars[0].total or 0) - bars[0].n)  # the next task has begun, so this one is done
-            bars.pop().close()
-        if not bars:
-            bars.append(_bar(event, delay))
-        bars[0].update(event.done - bars[0].n)
+        for task in bars.keys() - {event.task}:  # the next task has begun, so this one is done
+            bars[task].update((bars[task].total or 0) - bars[task].n)
+            bars.pop(task).close()
+        bar = bars[event.task] = bars[event.task] if bars else _bar(event, delay)
+        bar.update(event.done - bar.n)
 
     try:
         yield draw
     finally:
-        for bar in bars:
+        for bar in bars.values():
             bar.close()
 
 

@@ -114,13 +114,18 @@ def test_other_files_are_copied_but_not_weights_hidden_files_or_links_to_elsewhe
     source = save_tiny(tmp_path / "source")
     kept = {"LICENSE": "terms", "NOTICE": "credit", "assets/logo.svg": "<svg/>", "tokenizer.model": "pieces"}
     dropped = [".env", ".git/config", "training_args.bin", "step-5/optimizer.pt", "step-5/trainer_state.json"]
+    named = ["hf_token.txt", "mine.txt", "rows.jsonl", "value_head.safetensors"]
+    dropped += [*named, "hf_quant_config.json"]
     for name, text in (kept | dict.fromkeys(dropped, "private") | {"README.md": "its own card"}).items():
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(text)
     (tmp_path / "secret").write_text("private")
     (source / "notes.txt").symlink_to(tmp_path / "secret")
 
-    saved = qw.Study(source).quantize(RTN).save(tmp_path / "out", format=format)
+    study = qw.Study(source)
+    study.calibrate(source / "mine.txt")
+    saved = study.quantize(qw.Recipe(method="gptq")).save(tmp_path / "out", format=format)
+    assert all(name in " ".join(saved.notices) for name in [*named, "assets/logo.svg"])
     assert {name: (saved.path / name).read_text() for name in kept} == kept
     assert (saved.path / "README.source.md").read_text() == "its own card"
     assert not any((saved.path / name).exists() for name in [*dropped, "notes.txt"])
@@ -159,6 +164,20 @@ def test_settings_stand_where_older_readers_look_for_them(tmp_path):
         config = json.loads((tmp_path / name / "config.json").read_text())
         assert (config["rope_theta"], config.get("rope_scaling"), config["torch_dtype"]) == (*expected, "float32")
         assert AutoConfig.from_pretrained(tmp_path / name).rope_parameters == study.model.config.rope_parameters
+
+
+@pytest.mark.parametrize("later", ['{"sliding_window": 8}', "{broken"])
+def test_what_is_done_to_the_sources_config_after_loading_does_not_reach_a_save(later, tmp_path):
+    variant = qw.Study(source := save_tiny(tmp_path / "source")).quantize(RTN)
+    (source / "config.json").write_text(later)
+    assert "sliding_window" not in (variant.save(tmp_path / "out").path / "config.json").read_text()
+
+
+def test_a_card_has_no_figures_for_embeddings_that_were_rounded_only_as_they_were_saved(study, tmp_path):
+    variant = study.quantize(qw.Recipe(method="rtn", group_size=32))
+    kl = study.perplexity(windows=2)[variant.name].kl
+    cards = [(variant.save(tmp_path / each, format=each).path / "README.md").read_text() for each in ("gptq", "gguf")]
+    assert [f"{kl:.4f}" in card for card in cards] == [True, False]
 
 
 def test_each_kind_of_blocks_rope_has_its_older_name_too(tmp_path):

@@ -109,7 +109,10 @@ def test_a_file_is_the_variant_for_us_and_for_transformers(family, config, setti
     "config",
     [
         {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 16}},
-        {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 8192}, "max_position_embeddings": 16384},
+        {
+            "rope_parameters": LLAMA3 | {"rope_theta": 5e5, "original_max_position_embeddings": 8192},
+            "max_position_embeddings": 16384,
+        },
         {"rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 4.0}},
         {"attention_bias": True, "mlp_bias": True, "head_dim": 32, "vocab_size": 520},
     ],

@@ -1,11 +1,13 @@
 import gc
 import threading
 import weakref
+from functools import partial
 
 import pytest
 import torch
 
 import qworkbench as qw
+from qworkbench import progress
 from tests.support import assert_same_weights
 from tests.tiny import save_tiny
 
@@ -117,3 +119,8 @@ def test_a_notice_points_at_the_users_own_line(study):
     with pytest.warns(qw.QWorkbenchWarning, match="Simulated") as caught:
         study.quantize(qw.Recipe(method="rtn", activations="int8"))
     assert {each.filename for each in caught if each.category is qw.QWorkbenchWarning} == {__file__}
+
+
+def test_work_goes_on_where_progress_bars_are_switched_off(study, monkeypatch):
+    monkeypatch.setattr(progress, "tqdm", partial(progress.tqdm, disable=True))
+    assert study.quantize(qw.Recipe(method="rtn", head_bits=8)).kind == "packed"

@@ -5,13 +5,15 @@ its own defaults without a word. So they stand in their old places too.
 """
 
 import json
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedConfig
 
-from qworkbench.errors import ModelError
+from qworkbench.errors import ModelError, TextError
+from qworkbench.files import read_json
 from qworkbench.models.source import Source
 
 Settings = dict[str, Any]
@@ -22,22 +24,26 @@ def keep_older_settings(config: PreTrainedConfig, source: Source | None, folder:
     """Add to the config.json in `folder`. A setting is added only if today's reader makes the same of it."""
     path = folder / "config.json"
     written, original = json.loads(path.read_bytes()), {}
-    with suppress(ModelError):
+    with suppress(ModelError, TextError):
         if source and (file := source.file("config.json")):
-            original = json.loads(file.read_bytes())
+            original = read_json(file)
 
     def rewritten() -> Settings:
         path.write_text(json.dumps(written, indent=2, sort_keys=True) + "\n", encoding="utf-8")
         return type(config).from_json_file(path).to_dict()
 
-    meant = rewritten()
+    meant, spellings = (
+        rewritten(),
+        {key for part in (written, written.get("text_config") or {}) for key in _older_spellings(part)},
+    )
     parts = [(written[key], original.get(key) or {}) for key in config.sub_configs if written.get(key)]
     for settings, theirs in [(written, original), *parts]:
         carried = {key: value for key, value in theirs.items() if key not in _NOT_CARRIED}
-        for key, value in (carried | _older_spellings(settings)).items():
+        for key, value in (*_older_spellings(settings).items(), *carried.items()):
             if key not in settings:
                 settings[key] = value
-                if not _covers(rewritten(), meant):  # the model was changed after it was loaded
+                # The model, or its source, may have been changed since it was loaded.
+                if not _alike(rewritten(), meant, spellings):
                     del settings[key]
     rewritten()
 
@@ -58,8 +64,8 @@ def _older_spellings(settings: Settings) -> Settings:
     return older
 
 
-def _covers(found: Any, meant: Any) -> bool:
-    """Equal, but for further keys."""
+def _alike(found: Any, meant: Any, but_for: Collection[str]) -> bool:
     if isinstance(meant, dict) and isinstance(found, dict):
-        return all(key in found and _covers(found[key], value) for key, value in meant.items())
+        keys = meant.keys() | (found.keys() - {*but_for})
+        return all(_alike(found.get(key), meant.get(key), but_for) for key in keys)
     return bool(found == meant)

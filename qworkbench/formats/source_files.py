@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from qworkbench.errors import ModelError, some
@@ -17,30 +16,55 @@ _WEIGHTS = re.compile(
 )
 # Files that say how the source's weights are stored or were made, which is no longer so.
 _REPLACED = re.compile(
-    r"(config|generation_config|quantize_config|quant_config|adapter_config|recipe|qworkbench|simulation)\.json"
+    r"(config|generation_config|quantize_config|quant_config|adapter_config|recipe|qworkbench|simulation|hf_quant_config|params)\.json"
     r"|recipe\.yaml|Modelfile|.*\.kept"
 )
 _TOKENIZER = re.compile(
     r"(special_tokens_map|added_tokens|tekken|tokenizer\w*)\.json|vocab\.\w+|merges\.txt|.*\.(model|tiktoken)(\.v\d+)?"
     r"|chat_template\.\w+|additional_chat_templates/.*"
 )
+_OWN_WEIGHTS = re.compile(
+    r"(\w*model|weights|qworkbench|simulation|consolidated|training_args|optimizer|scheduler|rng_state)(?![a-z])[^/]*"
+)
+_USUAL = re.compile(r"(?i)(.*/)?(licen[cs]e|notice|copying|use_policy|readme).*|.*(config\.json|\.py)")
+# A checkpoint is made to be shared, and a folder of one's own may hold what is not.
+_PRIVATE = re.compile(
+    r"(?i).*\.(jsonl|ndjson|csv|tsv|parquet|arrow|ipynb|log|pem|key|env)(\.\w+)?"
+    r"|.*(secret|credential|password|tfevents|token(?![si])).*"
+)
 
 
-def copy_source_files(loaded: LoadedModel, folder: Path) -> list[str]:
-    """Copy each file that the save has not written anew. Returns notices that name any that were left out."""
+def copy_source_files(loaded: LoadedModel, folder: Path, calibration: str) -> list[str]:
+    """Copy each file that the save has not written anew. Returns notices that name any that were left out.
+
+    `calibration` is the name of that text, which a checkpoint never holds.
+    """
     if (source := loaded.source) is None:
         return []
     names, complete = source.listing()
     # A folder inside that holds weights is another copy of the model: an export, or a step of its training.
     others = tuple({f"{name.split('/')[0]}/" for name in names if "/" in name and _WEIGHTS.search(name)})
-    names = [name for name in names if not (name.startswith(others) or _WEIGHTS.search(name) or _is_replaced(name))]
+    names, left_out = [name for name in names if not (name.startswith(others) or _is_replaced(name))], {}
+    for name in names:
+        if _WEIGHTS.search(name):
+            left_out[name] = None if _OWN_WEIGHTS.fullmatch(name) else "weights that the model does not load"
+        elif source.is_own_folder and not _USUAL.fullmatch(name) and not _TOKENIZER.fullmatch(name):
+            left_out |= {name: "may be private"} if _PRIVATE.fullmatch(name) or Path(name).name in calibration else {}
+    names = [name for name in names if name not in left_out]
     targets = {name: folder / (SOURCE_CARD if name == "README.md" else name) for name in names}
     if SOURCE_CARD in targets:  # the source is a save of ours, and its own card is replaced
         targets.pop("README.md", None)
     targets = {name: target for name, target in targets.items() if not target.exists()}
     if any(map(_TOKENIZER.fullmatch, targets)) and not _has_its_tokenizer(loaded, source):
         targets = {name: target for name, target in targets.items() if not _TOKENIZER.fullmatch(name)}
-    notices = [f"Left out of {source.name}'s files: {reason}." for reason in _copy(source, targets)]
+    left_out |= {name: why for name, target in targets.items() if (why := _copy(source, name, target))}
+    notices = [
+        f"Left out of {source.name}'s files: {some([name for name in left_out if left_out[name] == why])} ({why})."
+        for why in dict.fromkeys(filter(None, left_out.values()))
+    ]
+    copied = [name for name in targets if name not in left_out and source.is_own_folder]
+    if unusual := [name for name in copied if not _USUAL.fullmatch(name) and not _TOKENIZER.fullmatch(name)]:
+        notices.append(f"Copied from {source.name}: {some(unusual, 12)}. Look them over before you share it.")
     if not complete:
         notices.append(f"{source.name}'s files could not all be listed, so check that its licence is among the copies.")
     return notices
@@ -62,20 +86,18 @@ def _has_its_tokenizer(loaded: LoadedModel, source: Source) -> bool:
     return alike and ours.get_vocab() == theirs.get_vocab()
 
 
-def _copy(source: Source, targets: dict[str, Path]) -> Iterator[str]:
-    left_out: dict[str, list[str]] = {}
-    for name, target in targets.items():
-        try:
-            path = source.file(name)
-        except ModelError:
-            path = None
-        if path is None:
-            left_out.setdefault("could not be fetched", []).append(name)
-        elif not source.holds(path):
-            left_out.setdefault("a link that leads outside its folder", []).append(name)
-        elif path.stat().st_size > LARGEST_FILE:
-            left_out.setdefault(f"over {LARGEST_FILE // MEGABYTE} MB", []).append(name)
-        else:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, target)
-    return (f"{some(names)} ({why})" for why, names in left_out.items())
+def _copy(source: Source, name: str, target: Path) -> str | None:
+    """Returns why it was not copied, if it was not."""
+    try:
+        path = source.file(name)
+    except ModelError:
+        path = None
+    if path is None:
+        return "could not be fetched"
+    if not source.holds(path):
+        return "a link that leads outside its folder"
+    if path.stat().st_size > LARGEST_FILE:
+        return f"over {LARGEST_FILE // MEGABYTE} MB"
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(path, target)
+    return None

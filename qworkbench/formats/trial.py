@@ -28,7 +28,7 @@ from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.source import has_own_code, in_library, loaders_of
 
 TOKENS = 32
-FURTHEST = 8192
+FURTHEST = 32768
 # The most that a token's logits may differ by, relatively. One misread layer gives some tens of per cent.
 AGREEMENT = 0.01
 ROUGH_AGREEMENT = 0.06  # with rounded activations, whose scales each reader chooses a little differently
@@ -51,7 +51,7 @@ _verdicts: dict[Hashable, Verdict] = {}
 
 
 def try_in_transformers(format: Format, cargo: Cargo) -> Verdict:
-    if missing := [package for package in format.readers if not _is_installed(package)]:
+    if missing := [package for package in format.readers if not is_installed(package)]:
         return _unchecked(f"{' and '.join(missing)} would have to be installed", format, cargo)
     try:
         stand_in = StandIn.of(cargo)
@@ -70,7 +70,7 @@ def _unchecked(why: str, format: Format, cargo: Cargo) -> Verdict:
     return Verdict(None, f"transformers was not checked: {why}.")
 
 
-def _is_installed(package: str) -> bool:
+def is_installed(package: str) -> bool:
     try:
         import_module(package.replace("-", "_"))
     except ImportError:
@@ -79,7 +79,7 @@ def _is_installed(package: str) -> bool:
 
 
 def _trial(stand_in: StandIn, format: Format, cargo: Cargo) -> Verdict:
-    with TemporaryDirectory() as folder, _quietly(), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+    with _quietly(), TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         torch.default_generator.manual_seed(0)
         packed, rounded = stand_in.build()
         loaded = LoadedModel(packed, cargo.tokenizer, "stand-in", stand_in.dtype)
@@ -104,7 +104,8 @@ def _trial(stand_in: StandIn, format: Format, cargo: Cargo) -> Verdict:
 def _spread_tokens(loaded: LoadedModel) -> dict[str, Tensor]:
     """They stand far apart, since a wrong rope barely shows between neighbours."""
     ids = torch.randint(3, min(VOCABULARY, loaded.vocabulary), (1, loaded.window_length(TOKENS)))
-    positions = torch.arange(ids.shape[1])[None] * (loaded.window_length(FURTHEST) // ids.shape[1])
+    rope = getattr(loaded.model.config.get_text_config(), "rope_parameters", None)
+    positions = torch.arange(ids.shape[1])[None] * (FURTHEST // TOKENS if rope else 1)
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": positions}
 
 

@@ -22,7 +22,7 @@ from qworkbench.formats.runtimes import RUNTIMES, Target, readers_of
 from qworkbench.formats.shards import UNSEEN_STEM
 from qworkbench.formats.source_files import copy_source_files
 from qworkbench.formats.tensors import expect, same_floats, write_tensors
-from qworkbench.formats.trial import try_in_transformers
+from qworkbench.formats.trial import is_installed, try_in_transformers
 from qworkbench.formats.usage import usage
 from qworkbench.models.devices import explaining_memory_errors, free_memory
 from qworkbench.models.finite import non_finite_error
@@ -80,12 +80,13 @@ def write_checkpoint(
         explaining_memory_errors(remedy),
     ):
         if format is GGUF:
-            loaded = with_packed_ends(loaded, provenance.recipe)
+            measured, loaded = loaded, with_packed_ends(loaded, provenance.recipe)
+            provenance = provenance if loaded is measured else replace(provenance, quality=None)
             notices += write_gguf(loaded, stage)
         else:
             write_tensors(loaded, format, cargo, stage, UNSEEN_STEM if unseen else None)
         loaded.tokenizer.save_pretrained(stage)
-        notices += copy_source_files(loaded, stage)
+        notices += copy_source_files(loaded, stage, str((provenance.calibration or {}).get("text", "")))
         bits = bits_per_weight(loaded.model) if format.kind == "packed" else None
         card = model_card(destination.name, summary(stage, destination.name), provenance, bits)
         provenance.write(stage, format.name, kind, card)
@@ -119,7 +120,8 @@ def _transformers_notices(format: Format, cargo: Cargo) -> list[str]:
     verdict = try_in_transformers(format, cargo)
     if verdict.misread:
         return [f"{verdict.reason} So the weights' files are named {UNSEEN_STEM}*, and it stops. qw.load reads them."]
-    return [f"{verdict.reason} qw.load reads it."] if verdict.runs is False else []
+    untried = verdict.runs is None and all(map(is_installed, format.readers))
+    return [f"{verdict.reason} qw.load reads it."] if verdict.runs is False or untried else []
 
 
 def _choice_notices(format: Format, cargo: Cargo) -> Iterator[str]:

@@ -124,8 +124,12 @@ class Source:
         """Whether a file is its own, and no link to elsewhere. The hub's cache links each to a folder of blobs."""
         if self.folder is None:
             return True
-        cached = self.folder.parent.name == "snapshots"
-        return path.resolve().is_relative_to(self.folder.parents[1] if cached else self.folder)
+        return path.resolve().is_relative_to(self.folder if self.is_own_folder else self.folder.parents[1])
+
+    @property
+    def is_own_folder(self) -> bool:
+        """Whether it is the user's, and neither a repository nor the cache's copy of one."""
+        return self.folder is not None and self.folder.parent.name != "snapshots"
 
     def file(self, name: str) -> Path | None:
         """One of the model's files, downloaded if need be. None if it has no such file, or none is at hand offline."""

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from qworkbench.errors import SettingError
+from qworkbench.models.experts import experts_path
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure import Layer, Structure
 from qworkbench.pipeline.ends import planned_ends
@@ -111,9 +112,14 @@ def spend(recipe: Recipe, loaded: LoadedModel, structure: Structure, harms: Mapp
 
 
 def _units(structure: Structure, schemes: Mapping[Layer, Scheme], fused_alike: bool) -> list[Unit]:
-    """The sets of layers that get one width. Runtimes such as vLLM join the layers of a stage into one matrix."""
-    stages = [tuple(la for la in stage.layers if la in schemes) for stage in structure.all_stages]
-    return [stage for stage in stages if stage] if fused_alike else [(layer,) for layer in schemes]
+    """The sets of layers that get one width. vLLM joins the layers of a stage, and all of a block's experts."""
+    if not fused_alike:
+        return [(layer,) for layer in schemes]
+    units: dict[int | str, list[Layer]] = {}
+    for index, stage in enumerate(structure.all_stages):
+        for layer in (layer for layer in stage.layers if layer in schemes):
+            units.setdefault(experts_path(layer.name) or index, []).append(layer)
+    return [tuple(unit) for unit in units.values()]
 
 
 def _with_widths(recipe: Recipe, bits: Mapping[Layer, int], structure: Structure) -> Recipe:
