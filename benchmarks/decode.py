@@ -1,9 +1,9 @@
 """Decoding and prefill on the CPU, beside stock transformers and llama.cpp, in one run.
 
-    python benchmarks/decode.py --tools FOLDER --peer-python PYTHON
+    python benchmarks/decode.py --peer-python PYTHON
 
-FOLDER holds the scripts that time the other tools. PYTHON has torch, transformers, gguf, and a llama-cpp-python
-that was built on this machine. Leave the machine alone meanwhile: it takes about ten minutes on two cores.
+`peers/timing.py` times the other runtimes. PYTHON has llama-cpp-python, which pip builds for this machine's CPU.
+Leave the machine alone meanwhile: it takes about ten minutes on two cores.
 """
 
 import argparse
@@ -36,35 +36,16 @@ RECIPES = {
     "ours, 4 bits as Q4_0, 8-bit head": qw.Recipe.named("fast", group_size=32, head_bits=8),
     "ours, 4 bits, 16-bit head": qw.Recipe.named("fast"),
 }
-TO_Q4_0 = """
-import sys, llama_cpp
-settings = llama_cpp.llama_model_quantize_default_params()
-settings.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
-sys.exit(llama_cpp.llama_model_quantize(sys.argv[1].encode(), sys.argv[2].encode(), settings))
-"""
 Row = dict[str, Any]
 
 
-def run(*command: object) -> str:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+def peer(python: str, *arguments: object) -> Row:
+    sizes = [f"--threads={THREADS}", f"--prompt={PROMPT}", f"--new={NEW}", f"--prefill={PREFILL}"]
+    command = [python, Path(__file__).with_name("peers") / "timing.py", *map(str, arguments), *sizes]
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr[-3000:])
-    return done.stdout
-
-
-def stock(model: str, dtype: str, tools: Path, folder: Path) -> Row:
-    (ids := folder / "ids.json").write_text(json.dumps([list(range(500, 500 + PREFILL))]))
-    script = tools / "peers" / "time_transformers.py"
-    found = json.loads(run(sys.executable, script, ids, model, "--dtype", dtype, "--threads", THREADS))
-    return {**found, "bytes": found["tensors_mb"] * 2**20}
-
-
-def llama_cpp(model: str, python: str, tools: Path, folder: Path) -> Row:
-    half, packed = folder / "f16.gguf", folder / "q4_0.gguf"
-    run(python, tools / "peers" / "write_gguf.py", half, "--model", model)
-    run(python, "-c", TO_Q4_0, half, packed)
-    found = json.loads(run(python, tools / "peers" / "time_llamacpp.py", packed, "--threads", THREADS))
-    return {**found, "bytes": packed.stat().st_size}
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def ours(study: qw.Study, recipe: qw.Recipe, folder: Path) -> Row:
@@ -136,19 +117,20 @@ def print_table(model: str, rows: dict[str, Row]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--tools", type=Path, required=True)
     parser.add_argument("--peer-python", required=True)
     parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--tools", help="not needed: the scorer and the other tools' scripts are in this folder")
     args = parser.parse_args()
     torch.set_num_threads(THREADS)
     for model in args.models:
         with tempfile.TemporaryDirectory() as name:
             folder, study = Path(name), qw.Study(model, device="cpu")
             rows = {
-                f"transformers, {dtype}": stock(model, dtype, args.tools, folder)
+                f"transformers, {dtype}": peer(sys.executable, "transformers", model, "--dtype", dtype)
                 for dtype in ("float32", "bfloat16", "float16")
             }
-            rows["llama.cpp, Q4_0"] = llama_cpp(model, args.peer_python, args.tools, folder)
+            floats = qw.load(model, device="cpu").save(folder / "float", format="gguf").path / "model.gguf"
+            rows["llama.cpp, Q4_0"] = peer(args.peer_python, "llama.cpp", floats)
             rows |= {label: ours(study, recipe, folder) for label, recipe in RECIPES.items()}
         print_table(model, rows)
     print(f"\n{THREADS} threads read memory at {read_bandwidth() / 1e9:.1f} GB/s.")

@@ -1,18 +1,15 @@
 """The views that find out why, on SmolLM2-135M-Instruct.
 
     python benchmarks/diagnosis.py sensitivity
-    python benchmarks/diagnosis.py budget --tools FOLDER
+    python benchmarks/diagnosis.py budget
     python -m benchmarks.diagnosis browser
 
 sensitivity: the estimate's time beside one default quantization, and its rank correlation with every layer's KL.
-budget: allocated models beside even ones, scored by `referee.py` in FOLDER, which uses none of this project's code.
+budget: allocated models beside even ones, scored by `scorer.py`.
 browser: how long a change takes to be drawn in Chromium, and the kernel's memory after heavy use.
 """
 
 import argparse
-import json
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -55,7 +52,10 @@ def sensitivity(args: argparse.Namespace) -> None:
 
 
 def budget(args: argparse.Namespace) -> None:
-    study = qw.Study(MODEL)
+    from scorer import Scorer, load, wikitext_windows
+
+    study = qw.Study(args.model)
+    study.calibrate(wikitext_windows(args.model, "validation", args.windows))
     first_half = {f"layers.{block}": {"bits": 4} for block in range(study.summary.blocks // 2)}
     recipes = {
         "4 bits throughout": qw.Recipe(bits=4),
@@ -65,19 +65,16 @@ def budget(args: argparse.Namespace) -> None:
         "target_bits=4.25, fused_alike=True": qw.Recipe(target_bits=4.25, fused_alike=True),
         "target_bits=3.75, fused_alike=True": qw.Recipe(target_bits=3.75, fused_alike=True),
     }
-    referee = [sys.executable, args.tools / "referee.py"]
+    scorer, windows = Scorer(args.model), wikitext_windows(args.model, "test", args.windows)
     print("| Recipe | Bits per weight | Bytes | KL ± s.e. | Perplexity |\n|---|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        subprocess.run([*referee, "calibration", folder / "ids.json"], check=True, capture_output=True)
-        study.calibrate(folder / "ids.json")
         for label, recipe in recipes.items():
             variant = study.quantize(recipe, progress=silent)
             variant.save(folder / "out", overwrite=True)
-            printed = subprocess.run([*referee, "score", folder / "out"], check=True, capture_output=True).stdout
-            score = json.loads(printed.splitlines()[-1])
+            score = scorer.score(load(folder / "out"), windows)
             size = (folder / "out" / "model.safetensors").stat().st_size
-            quality = f"{score['kl']:.4f} ± {score['kl_stderr']:.4f} | {score['ppl']:.2f}"
+            quality = f"{score['kl']:.4f} ± {score['kl_stderr']:.4f} | {score['perplexity']:.2f}"
             print(f"| {label} | {variant.bits_per_weight:.3f} | {size:,} | {quality} |", flush=True)
             study.remove(variant)
 
@@ -122,10 +119,9 @@ def main() -> None:
     parts = {part.__name__: part for part in (sensitivity, budget, browser)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("part", choices=parts)
-    parser.add_argument("--tools", type=Path)
+    parser.add_argument("--model", default=MODEL, help="for budget")
+    parser.add_argument("--windows", type=int, default=32, help="for budget: to calibrate on, and to score")
     args = parser.parse_args()
-    if args.part == "budget" and not args.tools:
-        parser.error("budget needs --tools")
     parts[args.part](args)
 
 

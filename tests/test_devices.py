@@ -16,7 +16,8 @@ needs_gpu = pytest.mark.skipif(GPU.type == "cpu", reason="there is no GPU")
 
 
 def test_the_whole_pipeline_runs_on_the_simulated_device(tmp_path):
-    assert python("-m", "tests.device_checks", tmp_path, "llama", "gpt2").stdout.count("passed") == 2
+    output = python("-m", "tests.device_checks", tmp_path, *FAMILIES).stdout
+    assert output.count("passed") == len(FAMILIES)
 
 
 @pytest.mark.gpu

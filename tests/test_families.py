@@ -1,5 +1,6 @@
 """Every family that is promised × every method × every format, on tiny models."""
 
+import re
 from functools import cache
 from unittest import mock
 
@@ -17,7 +18,8 @@ from tests.tiny import tiny_model, tiny_tokenizer
 
 # A norm after a branch stands between the rotation and the stream.
 CANNOT_ROTATE = ("gemma2", "gemma3_text", "olmo2")
-SAVED_LIKE_THE_DEFAULT = ("guided", "rtn", "clip", "descent", "autoround")  # only their codes and scales differ
+CANNOT_SMOOTH = ("olmo2",)  # no layer reads a norm's output
+BRIEF_TUNING = {"omniquant": {"steps": 16, "learning_rate": 0.3, "scale_rate": 0.1}, "autoround": {"steps": 10, "learning_rate": 0.05}}
 IN_GGUF = ("llama", "llama3", "qwen2", "qwen3", "gpt2")
 
 
@@ -41,9 +43,43 @@ def test_each_method_that_applies_keeps_the_model_and_survives_a_save(family, tm
         variant = study.quantize(recipe)
         assert {*packed_layers(variant.model)} == {*study._structure.layers}, method
         assert study.perplexity(variant, text=random_ids())[variant.name].kl < 0.01, method
-        if method not in SAVED_LIKE_THE_DEFAULT:
-            reloaded = qw.load(variant.save(tmp_path / method).path, device="cpu")
-            torch.testing.assert_close(logits(reloaded.model), logits(variant.model), msg=method)
+        reloaded = qw.load(variant.save(tmp_path / method).path, device="cpu")
+        torch.testing.assert_close(logits(reloaded.model), logits(variant.model), msg=method)
+
+
+def with_outliers(model):
+    """A few weights and a few of each norm's gains are large, as in trained models.
+
+    On weights and inputs that are all alike, scaling and rotation have nothing to gain.
+    """
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        if parameter.shape == (64,) and re.search(r"(norm|ln_\d)\.weight", name):
+            parameter.data[::23] = 5
+        elif parameter.dim() > 1 and re.search(r"\.\d+\.", name):
+            parameter.data *= torch.where(torch.rand(parameter.shape, generator=generator) < 0.02, 3, 0.4)
+    return model
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@mock.patch.dict(products.BACKENDS, clear=True)
+def test_each_method_beats_plain_rounding_at_3_bits_on_held_out_tokens(family):
+    study = qw.Study(with_outliers(family_model(family)), tokenizer=tiny_tokenizer(), device="cpu")
+    study.calibrate(random_ids(16, 48))
+
+    def kl(method, **settings):
+        tuning = BRIEF_TUNING.get(method, {})
+        variant = study.quantize(qw.Recipe(method=method, group_size=32, **settings, **tuning))
+        return study.perplexity(variant, text=random_ids(16, 48, seed=1), batch_size=16)[variant.name].kl
+
+    others = [name for name in METHODS if name not in ("rtn", "float", "own", "smoothquant")]
+    rounded = kl("rtn", bits=3)
+    ratios = {name: kl(name, bits=3) / rounded for name in others if name != "quarot" or family not in CANNOT_ROTATE}
+    if family not in CANNOT_SMOOTH:  # it makes weights harder to round, for the sake of the activations
+        narrow = {"bits": 4, "activations": "int3"}
+        ratios["smoothquant"] = kl("smoothquant", **narrow) / kl("rtn", **narrow)
+    print(family, file=open("/tmp/pins_ratios","a"), *(round(rounded, 3), {k: round(v, 2) for k, v in ratios.items()}))
+    assert {name: ratio for name, ratio in ratios.items() if not ratio < 0.98} == {}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,4 +1,4 @@
-"""Real models, on a little text. They are downloaded on first use. `benchmarks/quality.py` has the full sizes."""
+"""The figures that must hold on real models. They are downloaded on first use."""
 
 import pytest
 from transformers import AutoModelForCausalLM
@@ -21,10 +21,10 @@ def real_study(name):
 
 def test_smollm2_at_4_bits_stays_close_and_works_elsewhere(wikitext_folder, tmp_path):
     study = real_study("HuggingFaceTB/SmolLM2-135M-Instruct")
-    study.calibrate(wikitext_folder / "wiki.valid.raw", samples=16, seq_len=128)
+    study.calibrate(wikitext_folder / "wiki.valid.raw", samples=32, seq_len=512)
     variant = study.quantize()
     assert (variant.recipe.group_size, variant.bits_per_weight) == (64, 4.25)
-    assert study.perplexity(text="wikitext2", seq_len=128, windows=8)[variant.name].kl < 0.14  # rtn has 0.36
+    assert study.perplexity(text="wikitext2", seq_len=512, windows=32)[variant.name].kl <= 0.08
     assert all(
         "Paris" in reply.text for reply in study.chat("What is the capital of France?", max_new_tokens=16).values()
     )

@@ -229,7 +229,7 @@ def footprints(page, folder, seconds):
 
 
 def test_memory_and_widgets_are_back_where_they_were_after_much_use(page, serve, tiny_folder, tmp_path):
-    add_cells(tmp_path, CHURN.format(variants=4))
+    add_cells(tmp_path, CHURN.format(variants=10))
     screen = open_lab(page, serve())
     screen.load(tiny_folder)
     before, after = footprints(page, tmp_path, 3 * PATIENCE)
