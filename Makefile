@@ -30,7 +30,7 @@ quick: lint
 
 # The first line checks stock transformers, and the second the other tools.
 interop: install $(LLAMA_CPP) $(OLLAMA) $(VLLM_PYTHON) $(GPTQMODEL_PYTHON) $(LLMCOMPRESSOR_PYTHON)
-	$(PYTEST) tests/test_formats.py tests/test_layouts.py tests/test_gguf.py tests/test_trial.py -k transformers
+	$(PYTEST) tests/formats/test_formats.py tests/formats/test_layouts.py tests/formats/test_gguf.py tests/formats/test_trial.py -k transformers
 	$(BIN)/pytest tests/interop/check_*.py
 
 build/interop/llama/bin:

@@ -22,9 +22,9 @@ from pathlib import Path
 import nbformat
 import psutil
 
-from tests.support import ROOT
-from tests.ui.conftest import browser_page, served
-from tests.ui.test_browser import Screen, press_shift_enter
+from tests.support.helpers import ROOT
+from tests.widgets.conftest import browser_page, served
+from tests.widgets.test_browser import Screen, press_shift_enter
 
 MOST_BYTES, MOST_LESSON_SECONDS, MOST_FIRST_PLOT_SECONDS = 1.5e9, 300, 15
 LESSONS = {path.name[:2].lstrip("0"): path for path in sorted((ROOT / "notebooks").glob("[0-9]*.ipynb"))}

@@ -19,16 +19,16 @@ from typing import Any
 import torch
 
 import qworkbench as qw
-from qworkbench.measure.memory import tensor_bytes
-from qworkbench.measure.speed import Schedule, time_model
+from qworkbench.core.progress import silent
+from qworkbench.data.evaluation import make_evaluation
+from qworkbench.inference.decoder_choice import borrowed_decoder
+from qworkbench.kernels.cpu.products import float_product
+from qworkbench.layers.embeddings import Head, restore_embeddings
+from qworkbench.layers.packed_linear import packed_layers
+from qworkbench.measures.memory import tensor_bytes
+from qworkbench.measures.speed import Schedule, time_model
 from qworkbench.models.loaded import LoadedModel, moved_copy
-from qworkbench.progress import silent
 from qworkbench.results.speed import Workload
-from qworkbench.runtime.choosing import borrowed_decoder
-from qworkbench.runtime.cpu.products import float_product
-from qworkbench.runtime.ends import Head, restore_ends
-from qworkbench.runtime.packed_linear import packed_layers
-from qworkbench.text.evaluation import make_evaluation
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 THREADS, PROMPT, NEW, PREFILL = 2, 32, 128, 512
@@ -68,7 +68,7 @@ def ours(study: qw.Study, recipe: qw.Recipe, folder: Path) -> Row:
 def added_kl(loaded: LoadedModel) -> float:
     """From the same weights as ordinary float32 layers, to the fast path fed real text through its cache."""
     plain = moved_copy(loaded.model, loaded.model.device, torch.float32)
-    restore_ends(plain, torch.float32, Head)
+    restore_embeddings(plain, torch.float32, Head)
     for name, layer in packed_layers(plain).items():
         plain.set_submodule(name, layer.to_float(torch.float32))
     divergences = []

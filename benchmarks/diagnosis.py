@@ -17,7 +17,7 @@ from statistics import median
 from typing import Any
 
 import qworkbench as qw
-from qworkbench.progress import silent
+from qworkbench.core.progress import silent
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS = {"widest inputs": "model.layers.11.mlp.down_proj", "most outputs": "model.layers.11.mlp.up_proj"}
@@ -82,8 +82,8 @@ def budget(args: argparse.Namespace) -> None:
 def browser(args: argparse.Namespace) -> None:
     from playwright.sync_api import expect
 
-    from tests.ui.conftest import browser_page, served
-    from tests.ui.test_browser import CHURN, add_cells, footprints, open_lab
+    from tests.widgets.conftest import browser_page, served
+    from tests.widgets.test_browser import CHURN, add_cells, footprints, open_lab
 
     def timed(what: str, changes: list[tuple[Any, str | None]]) -> None:
         times = []

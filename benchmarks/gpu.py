@@ -19,16 +19,16 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 import qworkbench as qw
-from qworkbench.measure.speed import Schedule, time_model
-from qworkbench.models.devices import free_memory
-from qworkbench.progress import silent
-from qworkbench.quant.scales import full_range_grid
+from qworkbench.core.progress import silent
+from qworkbench.grids.scales import full_range_grid
+from qworkbench.hardware.devices import free_memory
+from qworkbench.inference.decoder import without_defaults
+from qworkbench.kernels.dispatch import product_for
+from qworkbench.kernels.gpu.products import seconds
+from qworkbench.kernels.tiles import Tiles
+from qworkbench.measures.speed import Schedule, time_model
 from qworkbench.recipe import Scheme
 from qworkbench.results.speed import Workload
-from qworkbench.runtime.decoder import without_defaults
-from qworkbench.runtime.gpu.products import seconds
-from qworkbench.runtime.products import product_for
-from qworkbench.runtime.tiles import Tiles
 
 # Those of Llama 3.2 1B and Llama 3.1 8B.
 COMMON = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}

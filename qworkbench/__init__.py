@@ -8,13 +8,13 @@ import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from qworkbench.errors import Cancelled, QWorkbenchError, QWorkbenchWarning
+from qworkbench.core.errors import Cancelled, QWorkbenchError, QWorkbenchWarning
+from qworkbench.core.version import __version__
 from qworkbench.recipe import Recipe
-from qworkbench.version import __version__
 
 if TYPE_CHECKING:
     from qworkbench.study import Study
-    from qworkbench.variant import load
+    from qworkbench.study.variant import load
     from qworkbench.widgets import Workbench
 
 __all__ = [
@@ -29,7 +29,7 @@ __all__ = [
 ]
 
 # Imported on first use: torch takes seconds, and a compute host may have no widget libraries.
-_LAZY = {"Study": "study", "load": "variant", "Workbench": "widgets"}
+_LAZY = {"Study": "study", "load": "study.variant", "Workbench": "widgets"}
 
 
 def __getattr__(name: str) -> Any:

@@ -14,8 +14,8 @@ from html import escape
 from importlib.util import find_spec
 from pathlib import Path
 
-from qworkbench.errors import QWorkbenchError, SettingError
-from qworkbench.files import expanded
+from qworkbench.core.errors import QWorkbenchError, SettingError
+from qworkbench.core.files import expanded
 
 NOTEBOOK = "workbench.ipynb"
 # Voilà gives the folder's pictures to anyone, with no token. It does so inside JupyterLab too, as an extension.

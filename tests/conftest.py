@@ -6,10 +6,10 @@ import pytest
 from hypothesis import settings
 
 from qworkbench.cli import main
-from qworkbench.text import calibration, evaluation, tokens, wikitext
-from qworkbench.text.builtin import read_builtin
-from tests.support import WIKITEXT, study_of, unavailable
-from tests.tiny import save_tiny
+from qworkbench.data import calibration, evaluation, tokens, wikitext
+from qworkbench.data.builtin import read_builtin
+from tests.support.helpers import WIKITEXT, study_of, unavailable
+from tests.support.tiny import save_tiny
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -2,7 +2,7 @@
 
 import ast
 
-from tests.support import ROOT
+from tests.support.helpers import ROOT
 
 PACKAGE = ROOT / "qworkbench"
 ROOMS = [

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 import qworkbench as qw
-from qworkbench.text.builtin import read_builtin
-from tests.support import ROOT, study_of
-from tests.tiny import save_tiny
+from qworkbench.data.builtin import read_builtin
+from tests.support.helpers import ROOT, study_of
+from tests.support.tiny import save_tiny
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RUN_ELSEWHERE = ("from-autogptq.md", "from-ipex-llm.md", "from-lightllm.md")  # in test_compat and test_serve

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, python, unavailable
+from tests.support.helpers import ROOT, python, unavailable
 
 pytestmark = pytest.mark.slow
 
@@ -83,7 +83,7 @@ for absent in ("pydantic", "plotly", "ipywidgets", "anywidget", "compressed_tens
 
 import pytest, transformers
 print("transformers", transformers.__version__)
-sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "tests/test_chat.py", "tests/test_study.py", *sys.argv[1:]]))
+sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "tests/inference/test_chat.py", "tests/study/test_study.py", *sys.argv[1:]]))
 """
 
 
@@ -91,7 +91,7 @@ def test_the_engine_works_on_the_oldest_transformers_and_without_the_widget_libr
     dependencies = tomllib.loads(Path(ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     oldest = next(line for line in dependencies if line.startswith("transformers")).split(">=")[1].split(",")[0]
     pip_install("install", "--no-compile", "--target", tmp_path, f"transformers=={oldest}.0")
-    saving = "tests/test_saving.py::test_a_loaded_variant_saves_again_with_its_history"
+    saving = "tests/formats/test_saving.py::test_a_loaded_variant_saves_again_with_its_history"
     done = python(
         "-c", BARE_HOST, saving, env={"PYTHONPATH": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}, check=False
     )

@@ -9,7 +9,7 @@ import re
 import pytest
 
 import qworkbench as qw
-from tests import pinned
+from tests.support import pinned
 
 EXPECTED = pinned.recorded("v1-full-study")
 KINDS, VARIANTS = ([key.removeprefix(of) for key in EXPECTED if key.startswith(of)] for of in ("result: ", "variant: "))

@@ -17,11 +17,11 @@ from unittest import mock
 import pytest
 
 import qworkbench as qw
-from tests.serving import Client
-from tests.support import ROOT, logits
+from tests.pipeline.test_resuming import launch
+from tests.support.helpers import ROOT, logits
+from tests.support.serving import Client
+from tests.support.tiny import save_tiny
 from tests.test_docs import taken_for_granted
-from tests.test_resuming import launch
-from tests.tiny import save_tiny
 
 MANUAL = json.loads((ROOT / "tests" / "fixtures" / "v1-manual.json").read_text(encoding="utf-8"))
 PAGES = MANUAL["pages"]

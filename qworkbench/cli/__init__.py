@@ -8,10 +8,10 @@ from typing import Annotated, NoReturn
 import typer
 
 from qworkbench.cli import bench, chat, doctor, lessons, perplexity, quantize, run, serve
-from qworkbench.cli.foreign import also_reading
+from qworkbench.cli.foreign_flags import also_reading
 from qworkbench.cli.options import showing_notices
-from qworkbench.errors import QWorkbenchError, SettingError
-from qworkbench.version import __version__
+from qworkbench.core.errors import QWorkbenchError, SettingError
+from qworkbench.core.version import __version__
 
 Port = Annotated[int | None, typer.Option(min=1, max=65535, help="The port to serve on.")]
 Browser = Annotated[bool, typer.Option(help="Open a browser tab.")]

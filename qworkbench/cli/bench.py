@@ -10,9 +10,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from qworkbench.cli.options import Device, Dtype, Json, Trust, print_json
-from qworkbench.errors import SettingError, warn
-from qworkbench.files import expanded
-from qworkbench.progress import OnProgress, Progress, reporting
+from qworkbench.core.errors import SettingError, warn
+from qworkbench.core.files import expanded
+from qworkbench.core.progress import OnProgress, Progress, reporting
 from qworkbench.results.speed import DEFAULT_PAIR, Speeds, Timing, Workload, workloads
 
 
@@ -46,8 +46,8 @@ def bench(
 ) -> None:
     """Measure first-token latency, decoding rate, load time and peak memory."""
     from qworkbench.compat.all_in_one import DEFAULTS, Config, check_csv
-    from qworkbench.measure.speed import Schedule
-    from qworkbench.variant import load
+    from qworkbench.measures.speed import Schedule
+    from qworkbench.study.variant import load
 
     csv = csv and expanded(csv)
     files = [name for name in models if name.lower().endswith((".yaml", ".yml"))]
@@ -114,10 +114,10 @@ def bench(
 def _look_at(where: str, trust_remote_code: bool) -> tuple[bool, int | None]:
     """Whether a model is quantized, and its context, without reading its weights."""
     from qworkbench.formats.gguf.header import read_header
-    from qworkbench.formats.gguf.reading import find_gguf
-    from qworkbench.formats.reading import quantization_of
+    from qworkbench.formats.gguf.reader import find_gguf
+    from qworkbench.formats.load import quantization_of
     from qworkbench.formats.shards import needed_file
-    from qworkbench.models.source import Source
+    from qworkbench.models.loading.source import Source
 
     if found := find_gguf(where):
         metadata, _ = read_header(needed_file(*found))
@@ -130,7 +130,7 @@ def _look_at(where: str, trust_remote_code: bool) -> tuple[bool, int | None]:
 def _time(entrant: _Entrant, schedule: Any, report: OnProgress) -> tuple[tuple[Timing, ...], str]:
     """Each row goes to the CSV as soon as it is measured."""
     from qworkbench.compat.all_in_one import append_row
-    from qworkbench.measure.speed import time_model
+    from qworkbench.measures.speed import time_model
 
     loaded, own, timings = entrant.load(), replace(schedule, workloads=entrant.workloads), []
     total = len(own.workloads) * own.runs

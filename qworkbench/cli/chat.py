@@ -5,11 +5,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from qworkbench.cli.foreign import Foreign
+from qworkbench.cli.foreign_flags import Foreign
 from qworkbench.cli.options import Device, Dtype, Json, Trust, print_json
 from qworkbench.cli.terminal import STYLES
-from qworkbench.errors import SettingError, choices, real_number, warn
-from qworkbench.progress import reporting
+from qworkbench.core.errors import SettingError, choices, real_number, warn
+from qworkbench.core.progress import reporting
 
 _KERNEL_SETTINGS = ("exllama-max-seq-len", "exllama-gpu-split", "xft-max-seq-len", "xft-dtype")
 _SWITCHES = ("mouse", "gptq-act-order", "enable-exllama", "exllama-cache-8bit", "enable-xft")
@@ -62,19 +62,19 @@ def chat(
     if gpus:  # this has to come before torch
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["ZE_AFFINITY_MASK"] = gpus
 
-    from qworkbench.cli.conversing import Talk
+    from qworkbench.cli.chat_loop import Talk
     from qworkbench.compat.fastchat import Conversation, load_in_8_bits
-    from qworkbench.files import CONFIG_BYTES, expanded, read_json
-    from qworkbench.models.source import at_revision
-    from qworkbench.runtime.generation import Sampling
-    from qworkbench.runtime.prompting import as_chat, template_kwargs_of
-    from qworkbench.runtime.steering import STRONGEST, Steering
-    from qworkbench.text.records import from_cell
-    from qworkbench.variant import load
+    from qworkbench.core.files import CONFIG_BYTES, expanded, read_json
+    from qworkbench.data.records import from_cell
+    from qworkbench.inference.generation import Sampling
+    from qworkbench.inference.logits_processors import STRONGEST, LogitsProcessors
+    from qworkbench.inference.prompts import as_chat, template_kwargs_of
+    from qworkbench.models.loading.source import at_revision
+    from qworkbench.study.variant import load
 
     real_number("repetition_penalty", repetition_penalty, 1 / STRONGEST, STRONGEST)
-    steering = None if repetition_penalty == 1 else Steering(repetition_penalty, counts_prompt=True)
-    sampling = Sampling(max_new_tokens, temperature, top_p, seed, steering=steering)
+    processors = None if repetition_penalty == 1 else LogitsProcessors(repetition_penalty, counts_prompt=True)
+    sampling = Sampling(max_new_tokens, temperature, top_p, seed, processors=processors)
     if prompt is not None:
         as_chat(prompt)
     schemas = None if tools is None else read_json(expanded(tools), CONFIG_BYTES)

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from qworkbench.cli.options import Device, Json, print_json
-from qworkbench.errors import QWorkbenchWarning, TextError
-from qworkbench.version import __version__
+from qworkbench.core.errors import QWorkbenchWarning, TextError
+from qworkbench.core.version import __version__
 
 PACKAGES = (
     *("torch", "transformers", "accelerate", "safetensors", "huggingface_hub", "numba", "triton", "pyarrow"),
@@ -21,8 +21,8 @@ PACKAGES = (
 
 def doctor(device: Device = None, as_json: Json = False) -> None:
     """Print versions, devices, the kernels in use, the memory limit and where the data comes from."""
-    from qworkbench.models.devices import pick_device
-    from qworkbench.results.base import Table, size
+    from qworkbench.core.display import Table, size
+    from qworkbench.hardware.devices import pick_device
 
     chosen = pick_device(device)
     with warnings.catch_warnings(record=True) as caught:
@@ -64,8 +64,8 @@ def _versions() -> dict[str, str | None]:
 def _devices() -> dict[str, str]:
     import torch
 
-    from qworkbench.results.base import size
-    from qworkbench.runtime.cpu.jit import this_processor
+    from qworkbench.core.display import size
+    from qworkbench.kernels.cpu.jit import this_processor
 
     processor = this_processor()
     found = {"cpu": f"{processor.name}, {processor.instructions}, threads: {torch.get_num_threads()}"}
@@ -82,12 +82,12 @@ def _kernels(device: Any) -> dict[str, str]:
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    from qworkbench.models.devices import place
-    from qworkbench.quant.grid import min_max_grid
+    from qworkbench.grids.qparams import min_max_grid
+    from qworkbench.hardware.devices import place
+    from qworkbench.inference.decoder_choice import choose_decoder
+    from qworkbench.kernels.dispatch import product_for
+    from qworkbench.layers.packed_linear import PackedLinear
     from qworkbench.recipe import Scheme
-    from qworkbench.runtime.choosing import choose_decoder
-    from qworkbench.runtime.packed_linear import PackedLinear
-    from qworkbench.runtime.products import product_for
 
     dtype = place(torch.bfloat16, 0, device, None).dtype
     config = LlamaConfig(
@@ -109,8 +109,8 @@ def _kernels(device: Any) -> dict[str, str]:
 def _memory(device: Any) -> dict[str, int | None]:
     import psutil
 
-    from qworkbench.models import devices
-    from qworkbench.models.limits import container_limits
+    from qworkbench.hardware import devices
+    from qworkbench.hardware.containers import container_limits
 
     total, container = psutil.virtual_memory().total, container_limits().memory
     return {
@@ -123,7 +123,7 @@ def _memory(device: Any) -> dict[str, int | None]:
 def _data() -> dict[str, Any]:
     from huggingface_hub import constants
 
-    from qworkbench.text import web_corpora, wikitext
+    from qworkbench.data import web_corpora, wikitext
 
     scheme, _, address = constants.ENDPOINT.partition("://")
     hub = "offline, by HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else f"{scheme}://{address.rpartition('@')[2]}"

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from qworkbench.errors import QWorkbenchWarning
+from qworkbench.core.errors import QWorkbenchWarning
 
 Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, xpu or mps. By default, the best one here.")]
 Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16. By default, a fast and safe one.")]

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
-from qworkbench.cli.launched import join
+from qworkbench.cli.distributed import join
 from qworkbench.cli.options import TEXT_HELP, Device, Dtype, Json, Trust, print_json
-from qworkbench.errors import warn
-from qworkbench.progress import reporting
+from qworkbench.core.errors import warn
+from qworkbench.core.progress import reporting
 
 
 def perplexity(
@@ -29,10 +29,10 @@ def perplexity(
     as_json: Json = False,
 ) -> None:
     """Measure perplexity, and KL from the original."""
-    from qworkbench.measure.perplexity import score
-    from qworkbench.results.base import ORIGINAL
-    from qworkbench.text.evaluation import make_evaluation
-    from qworkbench.variant import load
+    from qworkbench.core.display import ORIGINAL
+    from qworkbench.data.evaluation import make_evaluation
+    from qworkbench.measures.perplexity import score
+    from qworkbench.study.variant import load
 
     device = join(context, device).device
     name = f"./{model}" if model == ORIGINAL else model

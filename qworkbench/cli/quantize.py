@@ -10,11 +10,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
-from qworkbench.cli.launched import join
+from qworkbench.cli.distributed import join
 from qworkbench.cli.options import TEXT_HELP, Device, Dtype, Json, Trust, print_json
-from qworkbench.errors import QWorkbenchError, SettingError, warn
-from qworkbench.files import expanded
-from qworkbench.progress import reporting
+from qworkbench.core.errors import QWorkbenchError, SettingError, warn
+from qworkbench.core.files import expanded
+from qworkbench.core.progress import reporting
 from qworkbench.recipe import GRIDS, METHODS, NAMED_RECIPES
 from qworkbench.recipe.recipe import amended, read_settings
 
@@ -62,24 +62,24 @@ def quantize(
     chosen = amended(_named_or_file(recipe), flags)
     chosen = replace(chosen, skip=(*chosen.skip, *(skip or [])))
 
+    from qworkbench.data.calibration import at_most
     from qworkbench.formats import find_format
     from qworkbench.formats.folder import check_destination, check_place, claimed
     from qworkbench.formats.runtimes import Target
-    from qworkbench.models.source import Source
-    from qworkbench.pipeline.journal import discard
-    from qworkbench.pipeline.mending import tailored
+    from qworkbench.models.loading.source import Source
+    from qworkbench.pipeline.resume import discard
+    from qworkbench.planning.suggestions import tailored
     from qworkbench.study import Study
-    from qworkbench.text.calibration import at_most
 
     # Whatever would stop the save should stop us now, and not after the work.
     target = Target.named(format, runtime)
-    team, work_dir = join(context, device), Path(f"{expanded(out).resolve()}.work")
-    if team.leads:  # the claim lasts as long as the command, so it covers the work folder too
+    process_group, work_dir = join(context, device), Path(f"{expanded(out).resolve()}.work")
+    if process_group.leads:  # the claim lasts as long as the command, so it covers the work folder too
         source = Source.at(model).folder
         context.with_resource(claimed(check_place(out, source)))
         check_destination(out, source, overwrite)
     placing: dict[str, Any] = {"stream": stream, "max_memory": max_memory, "device_map": device_map}
-    study = Study(model, device=team.device, dtype=dtype, trust_remote_code=trust_remote_code, **placing)
+    study = Study(model, device=process_group.device, dtype=dtype, trust_remote_code=trust_remote_code, **placing)
 
     started, tokens = time.perf_counter(), 0
     if chosen._calibrated:
@@ -102,7 +102,7 @@ def quantize(
             study.perplexity(variant, seq_len=study._original.window_length(CARD_SEQ_LEN), windows=card_windows)
         except QWorkbenchError as error:  # no reason to lose the work
             warn([f"The model card has no figures. {error.cause}"])
-    if not team.leads:
+    if not process_group.leads:
         return
     saved = variant.save(out, format=plan.format if runtime else format, overwrite=overwrite)
     discard(work_dir)

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from qworkbench.cli.options import Device, Json, Trust, print_json
-from qworkbench.errors import warn
-from qworkbench.progress import reporting
+from qworkbench.core.errors import warn
+from qworkbench.core.progress import reporting
 
 
 def run(
@@ -64,7 +64,7 @@ def _planned(config: Any, plan: Any) -> dict[str, Any]:
 
 
 def _print_plan(config: Any, plan: Any) -> None:
-    from qworkbench.results.base import Table
+    from qworkbench.core.display import Table
 
     def named(source: Any) -> str:
         return f"{len(source)} questions" if isinstance(source, list) else source or "the default text"
@@ -80,7 +80,7 @@ def _print_plan(config: Any, plan: Any) -> None:
 
 
 def _print_results(record: Mapping[str, Any]) -> None:
-    from qworkbench.results.base import Table, size
+    from qworkbench.core.display import Table, size
 
     tokens = f", on {record['calibration_tokens']:,} tokens" if record["calibration_tokens"] else ""
     print(f"Quantized to {record['bits_per_weight']:.2f} bits per weight in {record['seconds']:.0f} s{tokens}.")

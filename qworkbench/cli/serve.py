@@ -11,9 +11,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from qworkbench.cli.foreign import Foreign
+from qworkbench.cli.foreign_flags import Foreign
 from qworkbench.cli.options import Device, Dtype, Json, Trust, print_json
-from qworkbench.errors import NumericalError, SettingError, warn
+from qworkbench.core.errors import NumericalError, SettingError, warn
 
 USUAL_TOKENS = 16384
 KEY_VARIABLE = "QWORKBENCH_API_KEY"
@@ -60,10 +60,10 @@ def serve(
 
     # A port that is taken should stop us before the model is loaded. Clients that come early wait to be accepted.
     with _listen(host, port) as listener:
-        from qworkbench.compat.server.access import Access
-        from qworkbench.compat.server.app import Server
-        from qworkbench.compat.server.served import Limits, Served
-        from qworkbench.variant import load
+        from qworkbench.serve.access import Access
+        from qworkbench.serve.app import Server
+        from qworkbench.serve.model import Limits, Served
+        from qworkbench.study.variant import load
 
         dtype = dtype and SHORT_DTYPES.get(dtype, dtype)
         loaded = load(where, device=device, dtype=dtype, trust_remote_code=trust_remote_code)._loaded
@@ -102,8 +102,8 @@ def _listen(host: str, port: int) -> socket.socket:
 
 def _warm_up(loaded: Any) -> None:
     """Kernels are compiled and checked now, so that the first client does not wait for that."""
-    from qworkbench.runtime.completion import Completion, complete
-    from qworkbench.runtime.generation import Sampling
+    from qworkbench.inference.completion import Completion, complete
+    from qworkbench.inference.generation import Sampling
 
     try:
         list(complete(loaded, Completion(loaded.tokenizer("Hello there").input_ids, Sampling(2))))

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
-from qworkbench.results.chat import Replies
+from qworkbench.data.conversations import Replies
 
 # What each model has written so far.
 Texts = Mapping[str, str]

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from qworkbench.compat.fitting import rounded_at_load
 from qworkbench.compat.low_bit import FLOATS, recipe_for
-from qworkbench.errors import SettingError, choices
-from qworkbench.files import decode, expanded, read_bytes, read_yaml
-from qworkbench.models.devices import pick_device
+from qworkbench.compat.recipe_fit import rounded_at_load
+from qworkbench.core.errors import SettingError, choices
+from qworkbench.core.files import decode, expanded, read_bytes, read_yaml
+from qworkbench.core.progress import silent
+from qworkbench.hardware.devices import pick_device
 from qworkbench.models.loaded import LoadedModel
-from qworkbench.progress import silent
 from qworkbench.recipe.settings import check_keys
 from qworkbench.results.speed import DEFAULT_PAIR, Timing, Workload
 from qworkbench.study import Study

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from qworkbench.errors import SettingError, warn
+from qworkbench.core.errors import SettingError, warn
 
 SPREADING = ("auto", "balanced", "balanced_low_0", "sequential")
 

@@ -10,15 +10,15 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from qworkbench.compat.arguments import ignore, refuse, refuse_the_rest
-from qworkbench.compat.fitting import fitted
 from qworkbench.compat.pretrained import Where, float_study, save, saved_variant, source_of
-from qworkbench.errors import CheckpointError, SettingError, real_number, warn
-from qworkbench.files import expanded, read_config, write_text
+from qworkbench.compat.recipe_fit import fitted
+from qworkbench.core.errors import CheckpointError, SettingError, real_number, warn
+from qworkbench.core.files import expanded, read_config, write_text
 from qworkbench.formats.gptq import GPTQ
-from qworkbench.models.source import Source
+from qworkbench.models.loading.source import Source
 from qworkbench.recipe import Recipe
 from qworkbench.study import Study
-from qworkbench.variant import Variant
+from qworkbench.study.variant import Variant
 
 __all__ = ["AutoGPTQForCausalLM", "BaseQuantizeConfig"]
 

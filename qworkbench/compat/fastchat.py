@@ -6,16 +6,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from qworkbench.compat.fitting import rounded_at_load
-from qworkbench.errors import QWorkbenchError, SettingError, TextError
-from qworkbench.files import CONFIG_BYTES, expanded, read_json, write_text
-from qworkbench.formats.gguf.reading import find_gguf
-from qworkbench.formats.reading import quantization_of
-from qworkbench.models.source import Source
+from qworkbench.compat.recipe_fit import rounded_at_load
+from qworkbench.core.errors import QWorkbenchError, SettingError, TextError
+from qworkbench.core.files import CONFIG_BYTES, expanded, read_json, write_text
+from qworkbench.data.conversations import Message
+from qworkbench.formats.gguf.reader import find_gguf
+from qworkbench.formats.load import quantization_of
+from qworkbench.models.loading.source import Source
 from qworkbench.recipe import Recipe
-from qworkbench.results.chat import Message
 from qworkbench.study import Study
-from qworkbench.variant import Variant
+from qworkbench.study.variant import Variant
 
 VERSION = 1
 # FastChat needs the name of one of its templates to load a file. This is its plainest, and these are its roles.

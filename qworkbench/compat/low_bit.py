@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from qworkbench.errors import SettingError, choices
+from qworkbench.core.errors import SettingError, choices
 from qworkbench.recipe import Recipe
 
 FLOATS = {"fp16": "float16", "bf16": "bfloat16"}

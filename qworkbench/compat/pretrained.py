@@ -13,16 +13,16 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from qworkbench.compat.arguments import device_of, dtype_of, ignore, refuse_the_rest
-from qworkbench.errors import ModelError, warn
-from qworkbench.files import expanded
+from qworkbench.core.errors import ModelError, warn
+from qworkbench.core.files import expanded
 from qworkbench.formats.folder import check_place, claimed, staged
+from qworkbench.formats.load import read_packed
 from qworkbench.formats.provenance import PROVENANCE_FILE, Provenance
-from qworkbench.formats.reading import read_packed
-from qworkbench.models.arranging import Wishes
-from qworkbench.models.loading import open_source
-from qworkbench.models.source import Source, complete_model, loaders_of
+from qworkbench.models.loading.original import open_source
+from qworkbench.models.loading.placement import LoadOptions
+from qworkbench.models.loading.source import Source, complete_model, loaders_of
 from qworkbench.study import Study
-from qworkbench.variant import Variant
+from qworkbench.study.variant import Variant
 
 Where = str | PathLike[str]
 HUB_ARGUMENTS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
@@ -110,9 +110,9 @@ def saved_variant(
     ignore(given, {**usual, "max_memory": None, "attn_implementation": None})
     refuse_the_rest(given, "Loading a saved model")
     if quantization:
-        loaded = read_packed(source, dict(quantization), Wishes(where, dtype))
+        loaded = read_packed(source, dict(quantization), LoadOptions(where, dtype))
     else:
-        loaded, _ = open_source(source, None, Wishes(where, dtype))
+        loaded, _ = open_source(source, None, LoadOptions(where, dtype))
     return Variant(source.name, loaded, Provenance.read(source))
 
 

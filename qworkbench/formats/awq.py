@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qworkbench.errors import some
-from qworkbench.formats.cargo import Cargo
+from qworkbench.core.errors import some
 from qworkbench.formats.format import PackedFormat, unscattered
 from qworkbench.formats.gptq import float_rules, half_scales, integer_grid
-from qworkbench.models.structure import Layer
-from qworkbench.quant.activations import Rounding
-from qworkbench.quant.grid import QuantizedWeight
-from qworkbench.quant.packing import pack, unpack
+from qworkbench.formats.spec import CheckpointSpec
+from qworkbench.grids.activations import Rounding
+from qworkbench.grids.packing import pack, unpack
+from qworkbench.grids.qparams import QuantizedWeight
+from qworkbench.models.structure.blocks import Layer
 from qworkbench.recipe import Scheme
 
 BITS = 4
@@ -34,18 +34,18 @@ class Awq(PackedFormat):
     joins_layers = True
     markers = ("qweight",)
 
-    def conflicts(self, cargo: Cargo) -> list[str]:
-        conflicts, layers = [*super().conflicts(cargo), *unscattered(self.name, cargo)], cargo.layers
-        inner = [scheme for layer, scheme in layers.items() if not layer.end]
+    def conflicts(self, spec: CheckpointSpec) -> list[str]:
+        conflicts, layers = [*super().conflicts(spec), *unscattered(self.name, spec)], spec.layers
+        inner = [scheme for layer, scheme in layers.items() if not layer.role]
         if widths := sorted({str(scheme.bits) for scheme in inner if scheme.bits != BITS}):
             conflicts.append(f"awq holds only 4 bits, not {some(widths)}. Change the width, or use another format.")
         if len({scheme.group_size for scheme in inner}) > 1:
             conflicts.append("awq has one group size for all layers. Choose one.")
-        if any(layer.end for layer in layers):
+        if any(layer.role for layer in layers):
             conflicts.append("awq cannot hold a quantized head or embeddings. Leave them in float.")
         if names := [layer.name for layer in layers if layer.conv1d]:
             conflicts.append(f"awq's readers do not know Conv1D layers ({some(names, 1)}). Use the format 'gptq'.")
-        if names := [layer.name for layer in layers if layer.outputs % 8 and not layer.end]:
+        if names := [layer.name for layer in layers if layer.outputs % 8 and not layer.role]:
             conflicts.append(f"awq needs outputs in multiples of 8, unlike those of {some(names, 1)}. Skip those.")
         return conflicts
 
@@ -53,16 +53,16 @@ class Awq(PackedFormat):
         groups = scheme.groups(layer.inputs)
         return layer.outputs * (layer.inputs + groups) // 2 + 2 * groups * layer.outputs
 
-    def config(self, cargo: Cargo) -> dict[str, Any]:
+    def config(self, spec: CheckpointSpec) -> dict[str, Any]:
         return {
             "quant_method": self.name,
             "bits": BITS,
-            "group_size": next(iter(cargo.layers.values())).group_size or -1,
+            "group_size": next(iter(spec.layers.values())).group_size or -1,
             "zero_point": True,  # they are always stored; a symmetric grid's are all 8
             "version": "gemm",
-            "modules_to_not_convert": cargo.unpacked,
+            "modules_to_not_convert": spec.unpacked,
             # GPTQModel passes over that list, and would leave those layers without their weights.
-            **({"dynamic": rules} if (rules := float_rules(cargo)) else {}),
+            **({"dynamic": rules} if (rules := float_rules(spec)) else {}),
         }
 
     def encode(self, weight: QuantizedWeight, rounding: Rounding | None = None) -> dict[str, Tensor]:

@@ -13,16 +13,16 @@ import regex  # type: ignore[import-untyped]  # unlike `re`, it can give up on a
 import torch
 from torch import Tensor
 
-from qworkbench.errors import some
-from qworkbench.formats.cargo import Cargo
+from qworkbench.core.errors import some
 from qworkbench.formats.declared import can_declare, declaration, declared_rounding, input_tensors
 from qworkbench.formats.format import PackedFormat, unscattered
-from qworkbench.models.experts import experts_path, is_expert
-from qworkbench.models.structure import Layer
-from qworkbench.quant.activations import Rounding
-from qworkbench.quant.grid import Grid, QuantizedWeight
-from qworkbench.quant.levels import TABLES
-from qworkbench.quant.packing import pack, unpack, words_for
+from qworkbench.formats.spec import CheckpointSpec
+from qworkbench.grids.activations import Rounding
+from qworkbench.grids.levels import TABLES
+from qworkbench.grids.packing import pack, unpack, words_for
+from qworkbench.grids.qparams import QParams, QuantizedWeight
+from qworkbench.models.structure.blocks import Layer
+from qworkbench.models.structure.experts import experts_path, is_expert
 from qworkbench.recipe import Scheme
 
 BLOCK_SETTINGS = {
@@ -40,20 +40,20 @@ class CompressedTensors(PackedFormat):
     readers = ("compressed-tensors",)
     markers = ("weight_packed", "weight_scale")
 
-    def conflicts(self, cargo: Cargo) -> list[str]:
-        conflicts = [*super().conflicts(cargo), *unscattered(self.name, cargo)]
-        if names := [layer.name for layer in cargo.layers if layer.conv1d]:
+    def conflicts(self, spec: CheckpointSpec) -> list[str]:
+        conflicts = [*super().conflicts(spec), *unscattered(self.name, spec)]
+        if names := [layer.name for layer in spec.layers if layer.conv1d]:
             conflicts.append(
                 f"compressed-tensors cannot hold Conv1D layers ({some(names, 1)}): transformers would load "
                 "them as random weights. Use the format 'gptq' or 'gguf'."
             )
         return conflicts
 
-    def unheld(self, cargo: Cargo) -> list[str]:
-        packed = {layer.name for layer in cargo.layers}
-        if all(name in packed and can_declare(rounding) for name, rounding in cargo.roundings.items()):
-            return [*cargo.extras]
-        return ["activations other than symmetric int8 or fp8, with a scale for each token or layer", *cargo.extras]
+    def unheld(self, spec: CheckpointSpec) -> list[str]:
+        packed = {layer.name for layer in spec.layers}
+        if all(name in packed and can_declare(rounding) for name, rounding in spec.roundings.items()):
+            return [*spec.extras]
+        return ["activations other than symmetric int8 or fp8, with a scale for each token or layer", *spec.extras]
 
     def layer_bytes(self, layer: Layer, scheme: Scheme, dtype: torch.dtype) -> int:
         if scheme.grid != "int":
@@ -65,22 +65,22 @@ class CompressedTensors(PackedFormat):
             words += groups * words_for(layer.outputs, scheme.bits)
         return 4 * words + layer.outputs * groups * dtype.itemsize + 2 * torch.int64.itemsize
 
-    def stacks_float_experts(self, cargo: Cargo) -> bool:
-        return any(is_expert(layer.name) for layer in cargo.layers)  # beside packed ones, transformers needs that
+    def stacks_float_experts(self, spec: CheckpointSpec) -> bool:
+        return any(is_expert(layer.name) for layer in spec.layers)  # beside packed ones, transformers needs that
 
-    def config(self, cargo: Cargo) -> dict[str, Any]:
+    def config(self, spec: CheckpointSpec) -> dict[str, Any]:
         members: dict[tuple[Scheme, Rounding | None, bool], list[str]] = {}
-        for layer, scheme in cargo.layers.items():
-            rounding = cargo.roundings.get(layer.name)
+        for layer, scheme in spec.layers.items():
+            rounding = spec.roundings.get(layer.name)
             rounding = rounding and replace(rounding, peak=rounding.peak and 1.0)  # each layer's peak is a tensor
             members.setdefault((scheme, rounding, is_expert(layer.name)), []).append(layer.name)
-        if len({key[:2] for key in members}) == 1 and not any(layer.end for layer in cargo.layers):
+        if len({key[:2] for key in members}) == 1 and not any(layer.role for layer in spec.layers):
             groups = [_group(["Linear"], *next(iter(members))[:2])]
         else:
             # transformers expands all experts by the first of their groups. Codes that are wider than it expects come
             # out wrong, and narrower ones stop it.
             widest_first = sorted(members, key=lambda key: (-key[0].bits, key[0].symmetric))
-            groups = [_group(_targets(members[key], cargo), *key[:2]) for key in widest_first]
+            groups = [_group(_targets(members[key], spec), *key[:2]) for key in widest_first]
         layouts = {group["format"] for group in groups}
         named = {f"group_{index}": group for index, group in enumerate(groups)}
         # Two groups that match no layer steer transformers. With `dequantize=True` it would expand every layer at the
@@ -88,14 +88,14 @@ class CompressedTensors(PackedFormat):
         if len({scheme.bits for scheme, _, expert in members if not expert}) > 1:
             named = {"dequantize_guard": _group([], FP8, None)} | named
         # It lets float experts through, one by one, only if it takes their group for FP8.
-        if any(map(is_expert, cargo.floats)) and not self.stacks_float_experts(cargo):
+        if any(map(is_expert, spec.floats)) and not self.stacks_float_experts(spec):
             named |= {"no_packed_experts": _group(["re:no experts are packed$"], FP8, None)}
         return {
             "quant_method": self.name,
             "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": named,
-            "ignore": _with_text_only_names(cargo.unpacked) + _whole_blocks(cargo.floats, cargo),
+            "ignore": _with_text_only_names(spec.unpacked) + _whole_blocks(spec.floats, spec),
         }
 
     def encode(self, weight: QuantizedWeight, rounding: Rounding | None = None) -> dict[str, Tensor]:
@@ -149,7 +149,9 @@ class CompressedTensors(PackedFormat):
             return numbers[row_of][:, column_of]
 
         part = math.gcd(size, layer.inputs) if strategy == "block" else size
-        grid = Grid(Scheme(bits, part, symmetric, kind), spread(scales), None if zeros is None else spread(zeros), unit)
+        grid = QParams(
+            Scheme(bits, part, symmetric, kind), spread(scales), None if zeros is None else spread(zeros), unit
+        )
         if "weight_g_idx" not in tensors:
             return QuantizedWeight(codes, grid)
         group_of, order = tensors["weight_g_idx"].long().sort(stable=True)
@@ -175,19 +177,19 @@ def _group(targets: list[str], scheme: Scheme, rounding: Rounding | None) -> dic
     return {"targets": targets, "format": _layout(scheme, rounding), "weights": weights, **inputs}
 
 
-def _targets(names: list[str], cargo: Cargo) -> list[str]:
-    targets = _with_text_only_names(cargo.with_file_names(names)) + _whole_blocks(names, cargo)
-    if any(layer.end == "embeddings" and layer.name in names for layer in cargo.layers):
+def _targets(names: list[str], spec: CheckpointSpec) -> list[str]:
+    targets = _with_text_only_names(spec.with_file_names(names)) + _whole_blocks(names, spec)
+    if any(layer.role == "embeddings" and layer.name in names for layer in spec.layers):
         targets.append("Embedding")  # in vLLM, a Llama's have no name
     # transformers knows a group of experts by a regular expression that mentions them.
     return targets + ([f"re:{regex.escape(names[0])}$"] if is_expert(names[0]) else [])
 
 
-def _whole_blocks(names: Sequence[str], cargo: Cargo) -> list[str]:
+def _whole_blocks(names: Sequence[str], spec: CheckpointSpec) -> list[str]:
     """A pattern for each block whose experts are all among `names`. vLLM has its own names for an expert's layers."""
-    others = {*cargo.floats, *(layer.name for layer in cargo.layers)} - {*names}
+    others = {*spec.floats, *(layer.name for layer in spec.layers)} - {*names}
     paths = sorted(filter(None, {*map(experts_path, names)} - {*map(experts_path, others)}))
-    return [rf"re:{regex.escape(path)}\.\d+\." for path in cargo.with_file_names(paths)]
+    return [rf"re:{regex.escape(path)}\.\d+\." for path in spec.with_file_names(paths)]
 
 
 def _with_text_only_names(names: list[str]) -> list[str]:
@@ -251,7 +253,7 @@ def _refuse_extras(group: Mapping[str, Any], config: Mapping[str, Any]) -> None:
 
 def _group_of(layer: Layer, groups: Iterable[Mapping[str, Any]]) -> Mapping[str, Any]:
     """An exact name wins over a regular expression, and that over the class name."""
-    name, kind = layer.name, "Embedding" if layer.end == "embeddings" else "Linear"
+    name, kind = layer.name, "Embedding" if layer.role == "embeddings" else "Linear"
     try:
         for covers in (
             lambda target: target == name,

@@ -12,9 +12,9 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from qworkbench.errors import ModelError, TextError
-from qworkbench.files import read_json
-from qworkbench.models.source import Source
+from qworkbench.core.errors import ModelError, TextError
+from qworkbench.core.files import read_json
+from qworkbench.models.loading.source import Source
 
 Settings = dict[str, Any]
 _NOT_CARRIED = ("quantization_config", "compression_config", "transformers_weights", "_name_or_path", "torch_dtype")

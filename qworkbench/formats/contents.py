@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from qworkbench.files import read_json
+from qworkbench.core.files import read_json
 from qworkbench.formats.provenance import CARD_FILE, PROVENANCE_FILE
 
 STUDY_FILE = "study.json"

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qworkbench.quant.activations import LARGEST, Rounding
-from qworkbench.quant.levels import TABLES, Table
+from qworkbench.grids.activations import LARGEST, Rounding
+from qworkbench.grids.levels import TABLES, Table
 
 # The roundings of ours that it can express, with their type there and their largest level.
 WRITTEN = {"int8": ("int", LARGEST["int8"]), "fp8": ("float", LARGEST["fp8"])}

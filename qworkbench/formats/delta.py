@@ -10,18 +10,18 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
-from qworkbench.formats.cargo import preparations_of, prepare, simulate, simulation_of
-from qworkbench.models.devices import DTYPES, dtype_name, narrowed
+from qworkbench.formats.spec import preparations_of, prepare, simulate, simulation_of
+from qworkbench.grids.packing import pack, unpack
+from qworkbench.grids.qparams import SCALE_DTYPES, QParams, QuantizedWeight
+from qworkbench.hardware.devices import DTYPES, dtype_name, narrowed
+from qworkbench.hardware.memory_maps import release_pages
+from qworkbench.layers.embeddings import HalfHead, Lookup, PackedHead, is_tied, pack_embeddings, restore_embeddings
+from qworkbench.layers.packed_linear import PackedLinear, packed_layers
 from qworkbench.models.linear import bias_of, is_conv1d, weight_of
 from qworkbench.models.loaded import LoadedModel, moved_copy, shared_copy
-from qworkbench.models.mapped import release_pages
-from qworkbench.models.seats import bring, send_to_seat
-from qworkbench.models.source import Source, in_library
-from qworkbench.models.splitting import with_split_experts
-from qworkbench.quant.grid import SCALE_DTYPES, Grid, QuantizedWeight
-from qworkbench.quant.packing import pack, unpack
-from qworkbench.runtime.ends import HalfHead, Lookup, PackedHead, is_tied, pack_ends, restore_ends
-from qworkbench.runtime.packed_linear import PackedLinear, packed_layers
+from qworkbench.models.loading.source import Source, in_library
+from qworkbench.models.offload import apply_offload, bring
+from qworkbench.models.structure.expert_split import with_split_experts
 
 # Keys of a config that say where it came from or how it is held, and not what the model computes.
 _INCIDENTAL = ("_name_or_path", "dtype", "transformers_version", "architectures", "tie_word_embeddings")
@@ -30,7 +30,7 @@ _INCIDENTAL = ("_name_or_path", "dtype", "transformers_version", "architectures"
 def describe_variant(variant: LoadedModel, original: LoadedModel, folder: Path) -> dict[str, Any]:
     """What `formats.record` can store. A tokenizer or a config of the variant's own is written into `folder`."""
     model = shared_copy(variant.model)
-    restore_ends(model, model.dtype, HalfHead)
+    restore_embeddings(model, model.dtype, HalfHead)
     own_config = _settings(model) != _settings(original.model)
     own_tokenizer = variant.tokenizer is not original.tokenizer
     with in_library():
@@ -75,11 +75,11 @@ def rebuild_variant(record: Mapping[str, Any], original: LoadedModel, folder: Pa
     _apply_changes(model, record)
     ends = {"head": model.get_output_embeddings(), "embeddings": model.get_input_embeddings()}
     weights = {end: record[end] and _unpacked(record[end], module) for end, module in ends.items()}
-    pack_ends(model, weights["head" if record["tied"] else "embeddings"], weights["head"])
+    pack_embeddings(model, weights["head" if record["tied"] else "embeddings"], weights["head"])
 
     simulate(model, record)
     for module in model.modules():
-        send_to_seat(module)
+        apply_offload(module)
     model.generation_config = GenerationConfig.from_dict(json.loads(record["generation"]))
     return replace(
         original,
@@ -162,6 +162,6 @@ def _unpacked(record: Mapping[str, Any], old: nn.Module) -> QuantizedWeight:
         raise ValueError("a packed layer has the wrong shape")
     return QuantizedWeight(
         codes,
-        Grid(scheme, scales.to(SCALE_DTYPES.get(scheme.grid, scales.dtype)), zeros, record["unit"]),
+        QParams(scheme, scales.to(SCALE_DTYPES.get(scheme.grid, scales.dtype)), zeros, record["unit"]),
         record.get("order"),
     )

@@ -3,7 +3,7 @@
 import torch
 
 from qworkbench.formats.format import Format
-from qworkbench.models.structure import Layer
+from qworkbench.models.structure.blocks import Layer
 from qworkbench.recipe import Scheme
 
 

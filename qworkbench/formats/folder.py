@@ -16,8 +16,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from qworkbench.errors import CheckpointError, QWorkbenchError, first_line, some, warn
-from qworkbench.files import expanded, is_disk_full
+from qworkbench.core.errors import CheckpointError, QWorkbenchError, first_line, some, warn
+from qworkbench.core.files import expanded, is_disk_full
 from qworkbench.formats.contents import hand_over, list_files, record_in
 from qworkbench.formats.provenance import PROVENANCE_FILE
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qworkbench.formats.cargo import Cargo
-from qworkbench.models.structure import Layer
-from qworkbench.quant.activations import Rounding
-from qworkbench.quant.grid import QuantizedWeight
+from qworkbench.formats.spec import CheckpointSpec
+from qworkbench.grids.activations import Rounding
+from qworkbench.grids.qparams import QuantizedWeight
+from qworkbench.models.structure.blocks import Layer
 from qworkbench.recipe import Scheme
 
 # vLLM makes one matrix of each of these sets, under this name.
@@ -38,21 +38,21 @@ class Format:
     readers: Sequence[str] = ()  # the packages that transformers needs for it
     joins_layers = False  # whether it is mostly read by runtimes that make one matrix of q, k and v
 
-    def conflicts(self, cargo: Cargo) -> list[str]:
+    def conflicts(self, spec: CheckpointSpec) -> list[str]:
         """Each reason why this cannot be held, with its remedy."""
         conflicts = []
-        if unheld := self.unheld(cargo):
+        if unheld := self.unheld(spec):
             conflicts.append(f"{self.name} cannot hold {' or '.join(unheld)}. Leave that out, or {USE_OURS}.")
         if self.grids is not None:
-            if others := sorted({scheme.grid for scheme in cargo.layers.values()} - {*self.grids}):
+            if others := sorted({scheme.grid for scheme in spec.layers.values()} - {*self.grids}):
                 conflicts.append(f"{self.name} has no grid {' or '.join(others)}. Change the grid, or {USE_OURS}.")
-            if any(scheme.float_zeros for scheme in cargo.layers.values()):
+            if any(scheme.float_zeros for scheme in spec.layers.values()):
                 conflicts.append(f"{self.name} cannot hold fractional zero points. Use whole ones, or {USE_OURS}.")
         return conflicts
 
-    def unheld(self, cargo: Cargo) -> list[str]:
+    def unheld(self, spec: CheckpointSpec) -> list[str]:
         """What it cannot say of how the model runs."""
-        return cargo.simulations
+        return spec.simulations
 
     def layer_bytes(self, layer: Layer, scheme: Scheme, dtype: torch.dtype) -> int:
         raise NotImplementedError
@@ -66,15 +66,15 @@ class PackedFormat(Format):
     stem = "model"  # of the files that hold the tensors
     config_file: str | None = None  # where its readers expect a second copy of the config
 
-    def conflicts(self, cargo: Cargo) -> list[str]:
-        empty = [] if cargo.layers or self.grids is None else ["There are no packed layers. Use the format 'dense'."]
-        return [*super().conflicts(cargo), *empty]
+    def conflicts(self, spec: CheckpointSpec) -> list[str]:
+        empty = [] if spec.layers or self.grids is None else ["There are no packed layers. Use the format 'dense'."]
+        return [*super().conflicts(spec), *empty]
 
-    def stacks_float_experts(self, cargo: Cargo) -> bool:
+    def stacks_float_experts(self, spec: CheckpointSpec) -> bool:
         """Whether they stay in the model's 3-D parameters, rather than as the family's own files have them."""
         return False
 
-    def config(self, cargo: Cargo) -> dict[str, Any]:
+    def config(self, spec: CheckpointSpec) -> dict[str, Any]:
         """The `quantization_config`."""
         raise NotImplementedError
 
@@ -91,8 +91,8 @@ class PackedFormat(Format):
         return None
 
 
-def unscattered(name: str, cargo: Cargo) -> list[str]:
+def unscattered(name: str, spec: CheckpointSpec) -> list[str]:
     """The conflict of a format that has no group index."""
-    if any(scheme.scattered for scheme in cargo.layers.values()):
+    if any(scheme.scattered for scheme in spec.layers.values()):
         return [f"{name} cannot hold groups that were scattered by desc_act. Use the format 'gptq'."]
     return []

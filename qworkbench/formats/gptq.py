@@ -14,14 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qworkbench.errors import some
-from qworkbench.formats.cargo import Cargo
+from qworkbench.core.errors import some
 from qworkbench.formats.format import JOINED, PackedFormat
-from qworkbench.models.experts import experts_path
-from qworkbench.models.structure import Layer
-from qworkbench.quant.activations import Rounding
-from qworkbench.quant.grid import Grid, QuantizedWeight
-from qworkbench.quant.packing import pack, unpack, words_for
+from qworkbench.formats.spec import CheckpointSpec
+from qworkbench.grids.activations import Rounding
+from qworkbench.grids.packing import pack, unpack, words_for
+from qworkbench.grids.qparams import QParams, QuantizedWeight
+from qworkbench.models.structure.blocks import Layer
+from qworkbench.models.structure.experts import experts_path
 from qworkbench.recipe import Scheme
 
 
@@ -35,8 +35,8 @@ class Gptq(PackedFormat):
     markers = ("qweight",)
     config_file = "quantize_config.json"
 
-    def conflicts(self, cargo: Cargo) -> list[str]:
-        conflicts, contents = super().conflicts(cargo), cargo.layers
+    def conflicts(self, spec: CheckpointSpec) -> list[str]:
+        conflicts, contents = super().conflicts(spec), spec.layers
         if widths := sorted({scheme.bits for scheme in contents.values()} - set(self.bits)):
             conflicts.append(
                 f"The GPTQ layout holds 2, 3, 4 or 8 bits, not {some([str(bits) for bits in widths])}. "
@@ -47,7 +47,7 @@ class Gptq(PackedFormat):
                 f"The GPTQ layout needs sizes that are multiples of 32, unlike those of {some(names, 1)}. "
                 "Skip those layers, or use another format."
             )
-        if cargo.has_packed_embeddings:
+        if spec.has_packed_embeddings:
             conflicts.append(
                 "The GPTQ layout cannot hold quantized embeddings, nor a head that is tied to them. "
                 "Leave them in float, or use another format."
@@ -62,21 +62,21 @@ class Gptq(PackedFormat):
         zeros = groups * words_for(layer.outputs, scheme.bits)
         return 4 * (codes + zeros + layer.inputs) + 2 * groups * layer.outputs
 
-    def config(self, cargo: Cargo) -> dict[str, Any]:
-        contents = {layer: replace(scheme, scattered=False) for layer, scheme in cargo.layers.items()}
+    def config(self, spec: CheckpointSpec) -> dict[str, Any]:
+        contents = {layer: replace(scheme, scattered=False) for layer, scheme in spec.layers.items()}
         usual = Counter(contents.values()).most_common(1)[0][0]
-        dynamic = float_rules(cargo)
+        dynamic = float_rules(spec)
         for layer, scheme in contents.items():
             # vLLM looks up all of a block's experts at once, by the module that holds them.
             names = [*filter(None, (layer.name, experts_path(layer.name)))] if scheme != usual else []
-            dynamic |= {f"+:{_pattern(name)}": _settings(scheme) for name in cargo.with_file_names(names)}
+            dynamic |= {f"+:{_pattern(name)}": _settings(scheme) for name in spec.with_file_names(names)}
         return {
             "quant_method": self.name,
             "checkpoint_format": "gptq" if usual.symmetric else "gptq_v2",
             **_settings(usual),
             # Our own groups are static, so the order of solving leaves no trace.
-            "desc_act": any(scheme.scattered for scheme in cargo.layers.values()),
-            "lm_head": any(layer.end == "head" for layer in contents),
+            "desc_act": any(scheme.scattered for scheme in spec.layers.values()),
+            "lm_head": any(layer.role == "head" for layer in contents),
             **({"dynamic": dynamic} if dynamic else {}),
         }
 
@@ -117,20 +117,20 @@ class Gptq(PackedFormat):
         return QuantizedWeight.reordered(codes, grid, order)
 
 
-def float_rules(cargo: Cargo) -> dict[str, Any]:
+def float_rules(spec: CheckpointSpec) -> dict[str, Any]:
     """The entries of `dynamic` that tell GPTQModel which layers are not packed."""
-    return {f"-:{_pattern(name)}": {} for name in cargo.unpacked if name != "lm_head"}
+    return {f"-:{_pattern(name)}": {} for name in spec.unpacked if name != "lm_head"}
 
 
-def half_scales(grid: Grid) -> Tensor:
+def half_scales(grid: QParams) -> Tensor:
     """Readers expect float16. The rare scale outside its range stays as it is, rather than be rounded."""
     return grid.scales.half() if torch.equal(grid.scales.half().float(), grid.scales.float()) else grid.scales
 
 
-def integer_grid(bits: int, group_size: int | None, scales: Tensor, zeros: Tensor, said: bool | None = None) -> Grid:
+def integer_grid(bits: int, group_size: int | None, scales: Tensor, zeros: Tensor, said: bool | None = None) -> QParams:
     """Symmetric if every zero point is the middle code, unless the checkpoint has `said` that it is not."""
     symmetric = said is not False and bool((zeros == 2 ** (bits - 1)).all())
-    return Grid(Scheme(bits, group_size, symmetric), scales.contiguous(), None if symmetric else zeros.contiguous())
+    return QParams(Scheme(bits, group_size, symmetric), scales.contiguous(), None if symmetric else zeros.contiguous())
 
 
 def _zeros(words: Tensor, bits: int, outputs: int, version: str, config: Mapping[str, Any]) -> Tensor:

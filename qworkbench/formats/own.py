@@ -15,17 +15,17 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from qworkbench.errors import CheckpointError, first_line
-from qworkbench.files import read_json
+from qworkbench.core.errors import CheckpointError, first_line
+from qworkbench.core.files import read_json
 from qworkbench.formats import record
-from qworkbench.formats.cargo import Cargo, simulate, simulation_of
 from qworkbench.formats.format import PackedFormat
 from qworkbench.formats.shards import needed_file, read_shard
-from qworkbench.models.source import Source
-from qworkbench.models.structure import Layer
-from qworkbench.quant.activations import Rounding
-from qworkbench.quant.grid import Grid, QuantizedWeight
-from qworkbench.quant.packing import pack, unpack, words_for
+from qworkbench.formats.spec import CheckpointSpec, simulate, simulation_of
+from qworkbench.grids.activations import Rounding
+from qworkbench.grids.packing import pack, unpack, words_for
+from qworkbench.grids.qparams import QParams, QuantizedWeight
+from qworkbench.models.loading.source import Source
+from qworkbench.models.structure.blocks import Layer
 from qworkbench.recipe import Scheme
 
 LAYOUT_VERSION = 1
@@ -38,7 +38,7 @@ class Own(PackedFormat):
     markers = ("codes",)
     stem = "qworkbench"
 
-    def unheld(self, cargo: Cargo) -> list[str]:
+    def unheld(self, spec: CheckpointSpec) -> list[str]:
         return []
 
     def layer_bytes(self, layer: Layer, scheme: Scheme, dtype: torch.dtype) -> int:
@@ -48,15 +48,15 @@ class Own(PackedFormat):
         unit = 8 if scheme.grid == "nvfp4" else 0
         return layer.outputs * (4 * words_for(layer.inputs, scheme.bits) + groups * (scale + zero)) + unit
 
-    def config(self, cargo: Cargo) -> dict[str, Any]:
+    def config(self, spec: CheckpointSpec) -> dict[str, Any]:
         members: dict[Scheme, list[str]] = {}
-        for layer, scheme in cargo.layers.items():
+        for layer, scheme in spec.layers.items():
             members.setdefault(scheme, []).append(layer.name)
         return {
             "quant_method": self.name,
             "version": LAYOUT_VERSION,
             "groups": [{"scheme": asdict(scheme), "layers": names} for scheme, names in members.items()],
-            "simulates": cargo.simulations,
+            "simulates": spec.simulations,
         }
 
     def encode(self, weight: QuantizedWeight, rounding: Rounding | None = None) -> dict[str, Tensor]:
@@ -79,7 +79,7 @@ class Own(PackedFormat):
             raise ValueError(f"its width is not that of {scheme.bits}-bit codes")
         scales = scales.view(torch.float8_e8m0fnu) if scheme.grid == "mxfp4" else scales
         unit = float(tensors["unit"]) if "unit" in tensors else 1.0
-        grid = Grid(scheme, scales, None if scheme.symmetric else tensors["zeros"], unit)
+        grid = QParams(scheme, scales, None if scheme.symmetric else tensors["zeros"], unit)
         order = tensors["order"] if scheme.scattered else None
         return QuantizedWeight(unpack(words, scheme.bits, layer.inputs), grid, order)
 

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 import transformers
 
-from qworkbench.errors import CheckpointError, QWorkbenchError
-from qworkbench.files import read_json
-from qworkbench.models.model_files import HEADER_BYTES
-from qworkbench.models.source import Source
+from qworkbench.core.errors import CheckpointError, QWorkbenchError
+from qworkbench.core.files import read_json
+from qworkbench.core.version import __version__
+from qworkbench.data.calibration_set import Calibration
+from qworkbench.models.loading.file_checks import HEADER_BYTES
+from qworkbench.models.loading.source import Source
+from qworkbench.planning.plan import Plan
 from qworkbench.recipe import Recipe
-from qworkbench.results.calibration import Calibration
 from qworkbench.results.perplexity import Score
-from qworkbench.results.plan import Plan
-from qworkbench.version import __version__
 
 PROVENANCE_VERSION = 1
 PROVENANCE_FILE = "qworkbench.json"

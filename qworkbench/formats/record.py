@@ -13,23 +13,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qworkbench.data import calibration_set, conversations
 from qworkbench.formats.declared import DeclaredRounding
 from qworkbench.formats.provenance import Provenance
-from qworkbench.models.bases import Bases
-from qworkbench.quant.activations import Rounding
-from qworkbench.quant.basis import Basis, OnPart, Rotation, Scaling
+from qworkbench.grids.activations import Rounding
+from qworkbench.layers.simulation import Preparation
+from qworkbench.models.structure.bases import Bases
+from qworkbench.models.structure.basis import Basis, OnPart, Rotation, Scaling
 from qworkbench.recipe import Recipe, Scheme
-from qworkbench.results import arena, budget, calibration, chat, layers, microscope, perplexity, speed, tokens
+from qworkbench.results import arena, budget, layers, microscope, perplexity, speed, tokens
 from qworkbench.results.selection import Selection
 from qworkbench.results.sensitivity import Sensitivity
-from qworkbench.runtime.simulation import Preparation
 
 _CLASSES: list[Any] = [
     *(Provenance, Scheme, Bases, Basis, Scaling, Rotation, OnPart, Selection, Sensitivity),
     *(Rounding, DeclaredRounding, Preparation),
     *(arena.Match, arena.Vote, arena.Partings, budget.Allocation, budget.Point, budget.Frontier),
-    *(calibration.Calibration, calibration.ChannelSizes, calibration.Activations),
-    *(calibration.CurvePoint, calibration.CalibrationCurve, chat.Reply, chat.Replies),
+    *(calibration_set.Calibration, calibration_set.ChannelSizes, calibration_set.Activations),
+    *(calibration_set.CurvePoint, calibration_set.CalibrationCurve, conversations.Reply, conversations.Replies),
     *(layers.VariantErrors, layers.LayerErrors, perplexity.Protocol, perplexity.Score, perplexity.Scores),
     *(microscope.GroupRounding, microscope.MethodTrial, microscope.Microscope, microscope.GptqStep),
     *(speed.Workload, speed.Timing, speed.Speeds, tokens.TokenDamage, tokens.Blame, tokens.Repair),
@@ -45,7 +46,7 @@ class Writer:
         self._seen: dict[int, tuple[str, object]] = {}  # one rotation may serve every layer
 
     def write(self, value: Any) -> Any:
-        if isinstance(value, chat.Content):
+        if isinstance(value, conversations.Content):
             return {"content": json.dumps(value.given, default=str)}
         if value is None or isinstance(value, bool | int | float | str):
             return value
@@ -82,7 +83,7 @@ def read(record: Any, tensors: Mapping[str, Tensor]) -> Any:
     if kind in ("tensor", "array"):
         return tensors[content] if kind == "tensor" else tensors[content].numpy()
     if kind == "content":
-        return chat.Content(json.loads(content))
+        return conversations.Content(json.loads(content))
     if kind == "recipe":
         return Recipe(**{key: value for key, value in content.items() if key != "version"})
     items = {key: read(item, tensors) for key, item in content.items()}

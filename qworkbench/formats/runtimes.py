@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from qworkbench.errors import SettingError, choices
+from qworkbench.core.errors import SettingError, choices
 from qworkbench.formats import AWQ, COMPRESSED_TENSORS, DENSE, GGUF, GPTQ, default_format, find_format
-from qworkbench.formats.cargo import Cargo
 from qworkbench.formats.format import Format
+from qworkbench.formats.spec import CheckpointSpec
 from qworkbench.formats.trial import try_in_transformers
 from qworkbench.formats.vllm import vllm_limits
-from qworkbench.models.experts import is_expert
-from qworkbench.results.plan import Readers
+from qworkbench.models.structure.experts import is_expert
+from qworkbench.planning.plan import Readers
 
 
 @dataclass(frozen=True)
@@ -20,22 +20,22 @@ class Runtime:
     title: str
     how: str
     formats: tuple[Format, ...]
-    limits: Callable[[Format, Cargo], Iterator[str]] = lambda format, cargo: iter(())
+    limits: Callable[[Format, CheckpointSpec], Iterator[str]] = lambda format, spec: iter(())
     joins_layers: bool = False
 
-    def conflicts(self, format: Format, cargo: Cargo) -> list[str]:
+    def conflicts(self, format: Format, spec: CheckpointSpec) -> list[str]:
         if format not in self.formats:
             return [f"{self.title} does not read {format.name}. Use {' or '.join(f.name for f in self.formats)}."]
-        return list(self.limits(format, cargo))
+        return list(self.limits(format, spec))
 
 
-def _limits_of_transformers(format: Format, cargo: Cargo) -> Iterator[str]:
-    if format.conflicts(cargo) or (verdict := try_in_transformers(format, cargo)).runs is not False:
+def _limits_of_transformers(format: Format, spec: CheckpointSpec) -> Iterator[str]:
+    if format.conflicts(spec) or (verdict := try_in_transformers(format, spec)).runs is not False:
         return
     remedy = "Use the format 'dense'" if format is not GGUF else "Use another format"
-    if format is not GGUF and cargo.has_packed_embeddings:
+    if format is not GGUF and spec.has_packed_embeddings:
         remedy = "Leave the embeddings, and a head that is tied to them, in float, or use the format 'dense'"
-    elif any(is_expert(layer.name) for layer in cargo.layers):
+    elif any(is_expert(layer.name) for layer in spec.layers):
         remedy = "It does best with all experts on one symmetric grid, or skipped. Or use the format 'dense'"
     yield f"{verdict.reason} {remedy}."
 
@@ -72,27 +72,27 @@ class Target:
             return cls(reader.formats[0], reader)
         return cls(None if format is None else find_format(format), reader)
 
-    def format_for(self, cargo: Cargo) -> Format:
+    def format_for(self, spec: CheckpointSpec) -> Format:
         """For a runtime, the usual format if it runs there, or else the packed one that comes nearest."""
         if self.format or self.runtime is None:
-            return self.format or default_format(cargo)
-        if (usual := default_format(cargo)) in self.runtime.formats and not self.conflicts(usual, cargo):
+            return self.format or default_format(spec)
+        if (usual := default_format(spec)) in self.runtime.formats and not self.conflicts(usual, spec):
             return usual
         packed = [format for format in self.runtime.formats if format not in (DENSE, GGUF)] or [GGUF]
-        return min(packed, key=lambda format: len(format.conflicts(cargo)))
+        return min(packed, key=lambda format: len(format.conflicts(spec)))
 
-    def conflicts(self, format: Format, cargo: Cargo) -> list[str]:
-        return format.conflicts(cargo) + (self.runtime.conflicts(format, cargo) if self.runtime else [])
+    def conflicts(self, format: Format, spec: CheckpointSpec) -> list[str]:
+        return format.conflicts(spec) + (self.runtime.conflicts(format, spec) if self.runtime else [])
 
 
-def not_checked(runtime: Runtime, format: Format, cargo: Cargo) -> str:
+def not_checked(runtime: Runtime, format: Format, spec: CheckpointSpec) -> str:
     """Why a runtime that has no conflict may yet not read this checkpoint; or nothing."""
-    verdict = try_in_transformers(format, cargo) if runtime is RUNTIMES["transformers"] else None
+    verdict = try_in_transformers(format, spec) if runtime is RUNTIMES["transformers"] else None
     return verdict.reason if verdict and verdict.runs is None else ""
 
 
-def readers_of(format: Format, cargo: Cargo) -> Readers:
+def readers_of(format: Format, spec: CheckpointSpec) -> Readers:
     """By the names that `runtime=` takes."""
-    names = [name for name, runtime in RUNTIMES.items() if not runtime.conflicts(format, cargo)]
-    unknown = tuple(name for name in names if not_checked(RUNTIMES[name], format, cargo))
+    names = [name for name, runtime in RUNTIMES.items() if not runtime.conflicts(format, spec)]
+    unknown = tuple(name for name in names if not_checked(RUNTIMES[name], format, spec))
     return Readers(("qworkbench", *(name for name in names if name not in unknown)), unknown)

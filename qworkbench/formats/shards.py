@@ -9,11 +9,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from qworkbench.errors import CheckpointError, first_line
-from qworkbench.files import is_bare_name
-from qworkbench.models.mapped import mapped_tensors, release_pages
-from qworkbench.models.model_files import check_weights, read_index
-from qworkbench.models.source import Source, in_library
+from qworkbench.core.errors import CheckpointError, first_line
+from qworkbench.core.files import is_bare_name
+from qworkbench.hardware.memory_maps import mapped_tensors, release_pages
+from qworkbench.models.loading.file_checks import check_weights, read_index
+from qworkbench.models.loading.source import Source, in_library
 
 SHARD_BYTES = 256 * 2**20
 # transformers looks only for "model", and vLLM takes any name. So weights that the one would misread go by this.

@@ -4,10 +4,10 @@ import re
 import shutil
 from pathlib import Path, PurePosixPath
 
-from qworkbench.errors import ModelError, some
-from qworkbench.files import MEGABYTE
+from qworkbench.core.errors import ModelError, some
+from qworkbench.core.files import MEGABYTE
 from qworkbench.models.loaded import LoadedModel
-from qworkbench.models.source import Source
+from qworkbench.models.loading.source import Source
 
 LARGEST_FILE = 100 * MEGABYTE
 SOURCE_CARD = "README.source.md"

@@ -14,16 +14,16 @@ from typing import Any, TypeVar
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from qworkbench.formats.cargo import Cargo
+from qworkbench.formats.spec import CheckpointSpec
+from qworkbench.grids.activations import Rounding
+from qworkbench.grids.qparams import QuantizedWeight, min_max_grid
+from qworkbench.layers.embeddings import pack_embeddings
+from qworkbench.layers.packed_linear import PackedLinear
+from qworkbench.layers.simulation import Preparation, prepare_input
 from qworkbench.models.linear import bias_of, is_conv1d, set_weight, weight_of
 from qworkbench.models.loaded import shared_copy
-from qworkbench.models.splitting import with_split_experts
-from qworkbench.quant.activations import Rounding
-from qworkbench.quant.grid import QuantizedWeight, min_max_grid
+from qworkbench.models.structure.expert_split import with_split_experts
 from qworkbench.recipe import Scheme
-from qworkbench.runtime.ends import pack_ends
-from qworkbench.runtime.packed_linear import PackedLinear
-from qworkbench.runtime.simulation import Preparation, prepare_input
 
 VOCABULARY = 256
 EXPERTS = 4
@@ -47,14 +47,14 @@ class StandIn:
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, cargo: Cargo) -> "StandIn":
-        depth, layers = _layout(cargo)
-        sizes = (scheme.kind.super_block or scheme.group_size or 1 for scheme in cargo.layers.values())
+    def of(cls, spec: CheckpointSpec) -> "StandIn":
+        depth, layers = _layout(spec)
+        sizes = (scheme.kind.super_block or scheme.group_size or 1 for scheme in spec.layers.values())
         unit = math.lcm(64, *{size for size in sizes if size <= 256})
-        config = type(cargo.config).from_dict(_shrunk(cargo.config, unit, depth))
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = cargo.tied
-        ends = {layer.end: scheme for layer, scheme in cargo.layers.items() if layer.end}
-        return cls(cargo.architecture, config, layers, ends, cargo.dtype)
+        config = type(spec.config).from_dict(_shrunk(spec.config, unit, depth))
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = spec.tied
+        ends = {layer.role: scheme for layer, scheme in spec.layers.items() if layer.role}
+        return cls(spec.architecture, config, layers, ends, spec.dtype)
 
     @property
     def key(self) -> tuple[object, ...]:
@@ -74,7 +74,7 @@ class StandIn:
                     prepare_input(model.get_submodule(name), Preparation(rounding=rounding))
         ends = {"embeddings": rounded.get_input_embeddings(), "head": rounded.get_output_embeddings()}
         weights = {end: self._round(ends[end], scheme) for end, scheme in self.ends.items()}
-        pack_ends(packed, weights.get("embeddings"), weights.get("embeddings" if self._tied else "head"))
+        pack_embeddings(packed, weights.get("embeddings"), weights.get("embeddings" if self._tied else "head"))
         for end, weight in weights.items():
             ends[end].weight.data = (
                 weight.dequantize().to(self.dtype).float()
@@ -104,15 +104,15 @@ class StandIn:
         return replace(weight, order=torch.randperm(W.shape[1])) if scheme.scattered else weight
 
 
-def _layout(cargo: Cargo) -> tuple[int, dict[str, Storage]]:
+def _layout(spec: CheckpointSpec) -> tuple[int, dict[str, Storage]]:
     """How many blocks the stand-in needs, and how each of their layers is stored."""
-    stored: dict[str, Storage] = dict.fromkeys(cargo.floats, (None, None))
-    for layer, scheme in cargo.layers.items():
-        rounding = cargo.roundings.get(layer.name)
+    stored: dict[str, Storage] = dict.fromkeys(spec.floats, (None, None))
+    for layer, scheme in spec.layers.items():
+        rounding = spec.roundings.get(layer.name)
         stored[layer.name] = scheme, replace(rounding, peak=STATIC_PEAK) if rounding and rounding.peak else rounding
     found = [match for name in stored if (match := _IN_A_BLOCK.fullmatch(name))]
     stack = next((match["stack"] for match in found if stored[match[0]][0]), None)  # and not a vision tower's
-    text = cargo.config.get_text_config()
+    text = spec.config.get_text_config()
     blocks: list[dict[str, Storage]] = [{} for _ in range(text.num_hidden_layers)]
     for match in found:
         if match["stack"] == stack:

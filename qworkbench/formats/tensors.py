@@ -9,35 +9,37 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from qworkbench.errors import CheckpointError
+from qworkbench.core.errors import CheckpointError
 from qworkbench.formats import own
-from qworkbench.formats.cargo import Cargo, stored_layers
 from qworkbench.formats.config_file import keep_older_settings
 from qworkbench.formats.format import Format, PackedFormat
 from qworkbench.formats.shards import by_layer, read_shard, write_shards
-from qworkbench.models.experts import Split, file_name, joined
+from qworkbench.formats.spec import CheckpointSpec, stored_layers
+from qworkbench.grids.qparams import QuantizedWeight
+from qworkbench.hardware.memory_maps import in_parts, release_pages
+from qworkbench.layers.embeddings import HalfHead, restore_embeddings, swap
+from qworkbench.layers.packed_linear import PackedLinear, effective_weight, packed_layers
 from qworkbench.models.loaded import LoadedModel, moved_copy, shared_copy
-from qworkbench.models.mapped import in_parts, release_pages
-from qworkbench.models.structure import Layer
-from qworkbench.quant.grid import QuantizedWeight
-from qworkbench.runtime.ends import HalfHead, restore_ends, swap
-from qworkbench.runtime.packed_linear import PackedLinear, effective_weight, packed_layers
+from qworkbench.models.structure.blocks import Layer
+from qworkbench.models.structure.experts import Split, file_name, joined
 
 # So many weights of a layer are expanded at a time to be compared.
 COMPARED_AT_ONCE = 2**22
 
 
-def write_tensors(loaded: LoadedModel, format: Format, cargo: Cargo, folder: Path, stem: str | None = None) -> None:
+def write_tensors(
+    loaded: LoadedModel, format: Format, spec: CheckpointSpec, folder: Path, stem: str | None = None
+) -> None:
     """The weights, the config and the generation config. `stem` names the weights' files, if not as the format does."""
     model, layers, stored = float_part(loaded), stored_layers(loaded.model), loaded.stored_dtype
-    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = cargo.tied
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = spec.tied
     packs = isinstance(format, PackedFormat)
-    unstacks = isinstance(format, PackedFormat) and not format.stacks_float_experts(cargo)
+    unstacks = isinstance(format, PackedFormat) and not format.stacks_float_experts(spec)
     if isinstance(format, PackedFormat):
-        config = model.config.quantization_config = format.config(cargo)
+        config = model.config.quantization_config = format.config(spec)
         if format.config_file:
             (folder / format.config_file).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-    if format is own.OWN and cargo.simulations:
+    if format is own.OWN and spec.simulations:
         own.write_simulation(loaded.model, folder)
 
     def parts() -> Iterator[dict[str, Tensor]]:
@@ -56,7 +58,7 @@ def write_tensors(loaded: LoadedModel, format: Format, cargo: Cargo, folder: Pat
             if layer.name.startswith(inside):
                 continue
             if isinstance(format, PackedFormat):
-                tensors = format.encode(module.quantized_weight(), cargo.roundings.get(layer.name))
+                tensors = format.encode(module.quantized_weight(), spec.roundings.get(layer.name))
             else:
                 tensors = {"weight": module.to_float(stored).get_parameter("weight").detach()}
             yield {f"{layer.name}.{key}": tensor for key, tensor in tensors.items()}
@@ -82,11 +84,11 @@ def _as_on_disk(model: PreTrainedModel, stacks: dict[str, Tensor]) -> dict[str, 
 def float_part(loaded: LoadedModel) -> PreTrainedModel:
     """The model in its stored dtype, with nothing but the bias in place of each packed layer."""
     model = shared_copy(loaded.model)
-    restore_ends(model, loaded.stored_dtype, HalfHead)
+    restore_embeddings(model, loaded.stored_dtype, HalfHead)
     for layer, module in stored_layers(model).items():
-        if layer.end == "embeddings" and module is model.get_output_embeddings():
+        if layer.role == "embeddings" and module is model.get_output_embeddings():
             swap(model, module, _holder(module.bias))
-        model.set_submodule(layer.name, _holder(None if layer.end == "embeddings" else module.bias))
+        model.set_submodule(layer.name, _holder(None if layer.role == "embeddings" else module.bias))
     return moved_copy(model, torch.device("cpu"), loaded.stored_dtype)
 
 

@@ -14,18 +14,18 @@ import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from qworkbench.errors import first_line
-from qworkbench.formats.cargo import Cargo, cargo_of
+from qworkbench.core.errors import first_line
 from qworkbench.formats.compressed_tensors import COMPRESSED_TENSORS
 from qworkbench.formats.format import Format, PackedFormat
 from qworkbench.formats.gguf import GGUF, GGUF_FILE
-from qworkbench.formats.gguf.writing import write_gguf_weights
+from qworkbench.formats.gguf.writer import write_gguf_weights
+from qworkbench.formats.spec import CheckpointSpec, spec_of
 from qworkbench.formats.stand_in import VOCABULARY, StandIn
 from qworkbench.formats.tensors import write_tensors
-from qworkbench.models.experts import is_expert, loads_experts_apart
 from qworkbench.models.hooks import moved
 from qworkbench.models.loaded import LoadedModel
-from qworkbench.models.source import has_own_code, in_library, loaders_of
+from qworkbench.models.loading.source import has_own_code, in_library, loaders_of
+from qworkbench.models.structure.experts import is_expert, loads_experts_apart
 
 TOKENS = 32
 FURTHEST = 32768
@@ -50,23 +50,23 @@ class Verdict:
 _verdicts: dict[Hashable, Verdict] = {}
 
 
-def try_in_transformers(format: Format, cargo: Cargo) -> Verdict:
+def try_in_transformers(format: Format, spec: CheckpointSpec) -> Verdict:
     if missing := [package for package in format.readers if not is_installed(package)]:
-        return _unchecked(f"{' and '.join(missing)} would have to be installed", format, cargo)
+        return _unchecked(f"{' and '.join(missing)} would have to be installed", format, spec)
     try:
-        stand_in = StandIn.of(cargo)
+        stand_in = StandIn.of(spec)
         if (key := (format.name, stand_in.key)) not in _verdicts:
-            _verdicts[key] = _trial(stand_in, format, cargo)
+            _verdicts[key] = _trial(stand_in, format, spec)
         return _verdicts[key]
     except Exception as error:  # a family's own code raises what it likes at sizes that it does not expect
-        return _unchecked(f"no small {cargo.config.model_type} could be saved ({first_line(error)})", format, cargo)
+        return _unchecked(f"no small {spec.config.model_type} could be saved ({first_line(error)})", format, spec)
 
 
-def _unchecked(why: str, format: Format, cargo: Cargo) -> Verdict:
+def _unchecked(why: str, format: Format, spec: CheckpointSpec) -> Verdict:
     """One kind of misreading is known without a reader: experts that transformers does not look for are left random."""
-    apart = isinstance(format, PackedFormat) and any(is_expert(layer.name) for layer in cargo.layers)
-    if apart and not loads_experts_apart(cargo.architecture, cargo.config):
-        return Verdict(False, f"transformers does not find the packed experts of {cargo.config.model_type}.", True)
+    apart = isinstance(format, PackedFormat) and any(is_expert(layer.name) for layer in spec.layers)
+    if apart and not loads_experts_apart(spec.architecture, spec.config):
+        return Verdict(False, f"transformers does not find the packed experts of {spec.config.model_type}.", True)
     return Verdict(None, f"transformers was not checked: {why}.")
 
 
@@ -78,24 +78,24 @@ def is_installed(package: str) -> bool:
     return True
 
 
-def _trial(stand_in: StandIn, format: Format, cargo: Cargo) -> Verdict:
+def _trial(stand_in: StandIn, format: Format, spec: CheckpointSpec) -> Verdict:
     with _quietly(), TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         torch.default_generator.manual_seed(0)
         packed, rounded = stand_in.build()
-        loaded = LoadedModel(packed, cargo.tokenizer, "stand-in", stand_in.dtype)
+        loaded = LoadedModel(packed, spec.tokenizer, "stand-in", stand_in.dtype)
         if format is GGUF:
             write_gguf_weights(loaded, Path(folder) / GGUF_FILE)
         else:
-            write_tensors(loaded, format, cargo_of(loaded), Path(folder))
+            write_tensors(loaded, format, spec_of(loaded), Path(folder))
         inputs = _spread_tokens(loaded)
-        expected, most = _logits(rounded, inputs), ROUGH_AGREEMENT if cargo.roundings else AGREEMENT
-        options: dict[str, Any] = {"trust_remote_code": has_own_code(cargo.architecture)}
+        expected, most = _logits(rounded, inputs), ROUGH_AGREEMENT if spec.roundings else AGREEMENT
+        options: dict[str, Any] = {"trust_remote_code": has_own_code(spec.architecture)}
         options |= {"gguf_file": GGUF_FILE} if format is GGUF else {}
-        verdicts = [_load(loader, folder, options, inputs, expected, most) for loader in loaders_of(cargo.config)]
+        verdicts = [_load(loader, folder, options, inputs, expected, most) for loader in loaders_of(spec.config)]
         if format is COMPRESSED_TENSORS and not any(verdict.runs for verdict in verdicts):  # what people try next
             options["config"] = transformers.AutoConfig.from_pretrained(folder, **options)
             options["config"].quantization_config["dequantize"] = True
-            expanded = _load(loaders_of(cargo.config)[0], folder, options, inputs, expected, most)
+            expanded = _load(loaders_of(spec.config)[0], folder, options, inputs, expected, most)
             verdicts += [expanded] if expanded.misread else []
     # One wrong way to load it is one too many, and one right way is enough.
     return min(verdicts, key=lambda verdict: (not verdict.misread, not verdict.runs))

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from qworkbench.errors import some
+from qworkbench.core.errors import some
 from qworkbench.formats import AWQ, COMPRESSED_TENSORS, DENSE, GPTQ
-from qworkbench.formats.cargo import Cargo
 from qworkbench.formats.format import JOINED, Format
-from qworkbench.models.experts import experts_path
-from qworkbench.quant.activations import Rounding
+from qworkbench.formats.spec import CheckpointSpec
+from qworkbench.grids.activations import Rounding
+from qworkbench.models.structure.experts import experts_path
 from qworkbench.recipe import Scheme
 
 VLLM_GPTQ_BITS = (4, 8)
@@ -22,19 +22,19 @@ TAKE_STACKED_EXPERTS = ("qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "glm4_moe
 REFUSE_A_PACKED_HEAD = ("qwen3_next", "mamba2", "opt", "gpt_oss", "gemma2")
 
 
-def vllm_limits(format: Format, cargo: Cargo) -> Iterator[str]:
+def vllm_limits(format: Format, spec: CheckpointSpec) -> Iterator[str]:
     if format is DENSE:
         return
-    for names in unlike_sets(cargo):
+    for names in unlike_sets(spec):
         yield f"vLLM joins {some(names)} into one matrix, so they have to be stored alike. Give them one setting."
     for limits in (_of_kernels, _of_experts, _of_ends, _of_families):
-        yield from limits(format, cargo)
+        yield from limits(format, spec)
 
 
-def unlike_sets(cargo: Cargo) -> list[tuple[str, ...]]:
+def unlike_sets(spec: CheckpointSpec) -> list[tuple[str, ...]]:
     """The sets of joined layers whose members differ somewhere in the model."""
-    stored = {layer.name: (scheme, cargo.roundings.get(layer.name)) for layer, scheme in cargo.layers.items()}
-    present = {*stored, *cargo.floats}
+    stored = {layer.name: (scheme, spec.roundings.get(layer.name)) for layer, scheme in spec.layers.items()}
+    present = {*stored, *spec.floats}
     unlike: list[tuple[str, ...]] = []
     for members in JOINED.values():
         parents = {name.rpartition(".")[0] for name in stored if name.endswith(members)}
@@ -43,17 +43,17 @@ def unlike_sets(cargo: Cargo) -> list[tuple[str, ...]]:
     return unlike
 
 
-def _of_kernels(format: Format, cargo: Cargo) -> Iterator[str]:
-    schemes = {layer.name: scheme for layer, scheme in cargo.layers.items() if layer.end != "embeddings"}
+def _of_kernels(format: Format, spec: CheckpointSpec) -> Iterator[str]:
+    schemes = {layer.name: scheme for layer, scheme in spec.layers.items() if layer.role != "embeddings"}
     groups = {scheme.group_size for scheme in schemes.values() if scheme.grid == "int" and scheme.group_size}
-    least = 32 if format is AWQ or cargo.roundings else 16
+    least = 32 if format is AWQ or spec.roundings else 16
     if format is GPTQ and not groups <= {*MARLIN_GROUPS}:
         yield "In the GPTQ layout, vLLM needs groups of 32, 64 or 128, or a channel. Change the group size."
     elif any(size < least or size.bit_count() > 1 for size in groups):
         yield f"vLLM's integer kernels need groups that are powers of two, from {least} up. Change the group size."
     if any(scheme.grid == "fp8" and scheme.group_size for scheme in schemes.values()):
         yield "vLLM has no kernel for FP8 weights in groups. Set group_size='channel'."
-    if not all(_go_together(schemes[name], r) for name, r in cargo.roundings.items() if name in schemes):
+    if not all(_go_together(schemes[name], r) for name, r in spec.roundings.items() if name in schemes):
         yield (
             "vLLM rounds activations only beside symmetric 8-bit weights of the same kind with one scale per channel, "
             "or to int8 per token beside narrower integers. Use those, or leave activations out."
@@ -76,12 +76,12 @@ def _is_w8a8(scheme: Scheme, rounding: Rounding) -> bool:
     return (rounding.kind, scheme) in (("int8", Scheme(8, None, True)), ("fp8", Scheme(8, None, True, "fp8")))
 
 
-def _of_experts(format: Format, cargo: Cargo) -> Iterator[str]:
-    stored = {layer.name: (scheme, cargo.roundings.get(layer.name)) for layer, scheme in cargo.layers.items()}
-    ways = {(path, stored.get(name)) for name in (*stored, *cargo.floats) if (path := experts_path(name))}
+def _of_experts(format: Format, spec: CheckpointSpec) -> Iterator[str]:
+    stored = {layer.name: (scheme, spec.roundings.get(layer.name)) for layer, scheme in spec.layers.items()}
+    ways = {(path, stored.get(name)) for name in (*stored, *spec.floats) if (path := experts_path(name))}
     if len(ways) > len(dict(ways)):
         yield "vLLM runs a block's experts with one kernel, so they have to be stored alike. Give them one setting."
-    packed, family = {way for _, way in ways if way}, cargo.config.get_text_config().model_type
+    packed, family = {way for _, way in ways if way}, spec.config.get_text_config().model_type
     in_float = {path for path, _ in ways} - {path for path, way in ways if way}
     if format is COMPRESSED_TENSORS and packed and in_float and family not in TAKE_STACKED_EXPERTS:
         yield f"vLLM is not known to read a {family} with float experts in only some blocks. Skip all or none."
@@ -96,14 +96,14 @@ def _of_experts(format: Format, cargo: Cargo) -> Iterator[str]:
         yield "vLLM reads experts in the awq format only in groups. Set a group size."
 
 
-def _of_ends(format: Format, cargo: Cargo) -> Iterator[str]:
-    family = cargo.config.get_text_config().model_type
-    ends = {layer.end: scheme for layer, scheme in cargo.layers.items() if layer.end}
+def _of_ends(format: Format, spec: CheckpointSpec) -> Iterator[str]:
+    family = spec.config.get_text_config().model_type
+    ends = {layer.role: scheme for layer, scheme in spec.layers.items() if layer.role}
     if "head" in ends and family in REFUSE_A_PACKED_HEAD:
         yield f"vLLM does not read a packed head in a {family}. Leave it in float."
     if (scheme := ends.get("embeddings")) is None:
         return
-    if cargo.tied:
+    if spec.tied:
         yield "vLLM cannot tie a head to packed embeddings. Leave both in float."
     elif family not in TAKE_PACKED_EMBEDDINGS:
         yield f"vLLM is not known to read packed embeddings in a {family}. Leave them in float."
@@ -111,8 +111,8 @@ def _of_ends(format: Format, cargo: Cargo) -> Iterator[str]:
         yield "vLLM reads packed embeddings only as symmetric integers of 2, 4 or 8 bits. Change their width."
 
 
-def _of_families(format: Format, cargo: Cargo) -> Iterator[str]:
-    family, schemes = cargo.config.get_text_config().model_type, {la.name: s for la, s in cargo.layers.items()}
+def _of_families(format: Format, spec: CheckpointSpec) -> Iterator[str]:
+    family, schemes = spec.config.get_text_config().model_type, {la.name: s for la, s in spec.layers.items()}
     if family == "gpt_oss" and any(map(experts_path, schemes)):
         yield "vLLM does not load a gpt_oss's experts one by one, as packed ones are stored. Skip 'experts'."
     if family == "granitemoehybrid" and format is GPTQ and any(".mamba." in name for name in schemes):

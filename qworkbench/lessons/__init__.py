@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from html import escape
 from typing import Any
 
-from qworkbench.errors import SettingError, first_line, whole_number
+from qworkbench.core.display import Shown, Table
+from qworkbench.core.errors import SettingError, first_line, whole_number
 from qworkbench.lessons.exercises import EXERCISES, Wrong
-from qworkbench.results.base import Shown, Table
 
 __all__ = ["check", "findings", "table"]
 

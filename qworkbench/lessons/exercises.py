@@ -125,23 +125,23 @@ def kl_divergence(answer: Answer) -> str:
 
 
 def spending_bits(answer: Answer) -> str:
-    for harms, extra in (((1.0, 50.0, 7.0), 4), ((9.0, 2.0, 3.0, 30.0), 7), ((5.0, 6.0), 0)):
-        found = answer(list(harms), extra)
+    for sensitivities, extra in (((1.0, 50.0, 7.0), 4), ((9.0, 2.0, 3.0, 30.0), 7), ((5.0, 6.0), 0)):
+        found = answer(list(sensitivities), extra)
         _expect(
             isinstance(found, list | tuple)
-            and len(found) == len(harms)
+            and len(found) == len(sensitivities)
             and all(isinstance(n, Integral) for n in found),
             "Return a list with a whole number for each layer.",
         )
         _expect(min(found) >= 0 and sum(found) == extra, f"With {extra} bits to give, it returned {found}.")
         left = {
-            bits: sum(harm / 4**n for harm, n in zip(harms, bits, strict=True))
-            for bits in product(range(extra + 1), repeat=len(harms))
+            bits: sum(harm / 4**n for harm, n in zip(sensitivities, bits, strict=True))
+            for bits in product(range(extra + 1), repeat=len(sensitivities))
             if sum(bits) == extra
         }
         _expect(
             _close(left[tuple(found)], min(left.values())),
-            f"For {list(harms)}, {found} is not the best. A layer that has just got a bit has less harm left.",
+            f"For {list(sensitivities)}, {found} is not the best. A layer that has just got a bit has less harm left.",
         )
     return "Real layers differ in size, so the budget divides each gain by the bytes that it costs."
 

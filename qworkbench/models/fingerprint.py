@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from qworkbench.models.mapped import check_unchanged, raw, release_pages
+from qworkbench.hardware.memory_maps import check_unchanged, raw, release_pages
 
 ROWS_AT_ONCE = 1024
 # Settings that change what a model computes, and not the shapes of its weights.

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from qworkbench.errors import NumericalError
-from qworkbench.models.devices import dtype_name
+from qworkbench.core.errors import NumericalError
+from qworkbench.hardware.devices import dtype_name
 from qworkbench.models.hooks import watching
 from qworkbench.models.loaded import shared_copy
 

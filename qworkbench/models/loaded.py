@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from qworkbench.errors import ModelError, SettingError, whole_number
-from qworkbench.models.bases import Bases
-from qworkbench.models.mapped import release_pages
-from qworkbench.models.seats import bring, seat_of, send_to_seat, set_seat
-from qworkbench.models.source import Source
+from qworkbench.core.errors import ModelError, SettingError, whole_number
+from qworkbench.hardware.memory_maps import release_pages
+from qworkbench.models.loading.source import Source
+from qworkbench.models.offload import apply_offload, bring, offload_of, set_offload
+from qworkbench.models.structure.bases import Bases
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def shared_copy(model: PreTrainedModel, *, for_gradients: bool = False) -> PreTr
 def working_copy(block: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Module:
     """A copy of a block that is all on `device`, whatever seat it has."""
     block = shared_copy(block)
-    set_seat(block, None)
+    set_offload(block, None)
     bring(block, device, dtype)
     release_pages()
     return block
@@ -122,12 +122,12 @@ def moved_copy(model: PreTrainedModel, device: torch.device, dtype: torch.dtype)
     """
     moved, apart = shared_copy(model), set[nn.Module]()
     for block in moved.modules():
-        if (seat := seat_of(block)) and seat.streamed:
-            set_seat(block, replace(seat, device=device, dtype=dtype))
-        elif seat:
-            set_seat(block, replace(seat, dtype=dtype) if device == model.device else None)
-            send_to_seat(block)
-        apart.update(block.modules() if seat_of(block) else ())
+        if (offload := offload_of(block)) and offload.streamed:
+            set_offload(block, replace(offload, device=device, dtype=dtype))
+        elif offload:
+            set_offload(block, replace(offload, dtype=dtype) if device == model.device else None)
+            apply_offload(block)
+        apart.update(block.modules() if offload_of(block) else ())
     modules = [module for module in moved.modules() if module not in apart]
     replacements: dict[int, nn.Parameter] = {}
     slots = [(m, name, p) for m in modules for name, p in m.named_parameters(recurse=False)]

@@ -7,9 +7,9 @@ from functools import partial
 from torch import Tensor, nn
 
 from qworkbench.models.hooks import input_of, standing_in
-from qworkbench.models.shell import Call
-from qworkbench.models.structure import Branch, Layer, Stage
-from qworkbench.pipeline.store import Store
+from qworkbench.models.structure.blocks import Branch, Layer, LinearGroup
+from qworkbench.models.structure.catcher import Call
+from qworkbench.pipeline.activation_store import ActivationStore
 
 
 class Replay:
@@ -17,24 +17,24 @@ class Replay:
     four times. So once a branch is final its output is kept, and later runs are handed that.
     """
 
-    def __init__(self, block: nn.Module, calls: Sequence[Call], entering: Store) -> None:
+    def __init__(self, block: nn.Module, calls: Sequence[Call], entering: ActivationStore) -> None:
         self.block = block
         self.batches = len(calls)
         self._calls = calls
         self._entering = entering
         self._final: dict[Branch, Callable[[int], Tensor]] = {}
-        self._written: list[Store] = []
-        self._settled: list[Stage] = []
+        self._written: list[ActivationStore] = []
+        self._settled: list[LinearGroup] = []
         self._idle_norms: set[str] = set()
         self._kept_inputs = entering.another()
 
-    def inputs(self, stage: Stage, layer: Layer) -> Iterator[Tensor]:
+    def inputs(self, linear_group: LinearGroup, layer: Layer) -> Iterator[Tensor]:
         """What one of the stage's layers multiplies, for each batch. Call `settle` once they are all final."""
         self._kept_inputs = self._entering.another()
         reader = self.block.get_submodule(layer.projection)
         for batch in range(self.batches):
             X = input_of(reader, partial(self.run, batch))
-            if stage.ends:
+            if linear_group.branch:
                 self._kept_inputs[batch] = X
             yield X
 
@@ -43,26 +43,26 @@ class Replay:
         entering = self._entering[batch]
         return sum((outputs[batch].view_as(entering) for outputs in self._written), entering)
 
-    def settle(self, stage: Stage, *, last: bool) -> None:
-        self._settled.append(stage)
-        if not stage.ends:
+    def settle(self, linear_group: LinearGroup, *, last: bool) -> None:
+        self._settled.append(linear_group)
+        if not linear_group.branch:
             return
-        if stage.writes_stream:
-            self._idle_norms |= _norms_of(stage.ends, self._settled)
-        layer = self.block.get_submodule(stage.layers[0].projection)
+        if linear_group.writes_stream:
+            self._idle_norms |= _norms_of(linear_group.branch, self._settled)
+        layer = self.block.get_submodule(linear_group.layers[0].projection)
         inputs, self._kept_inputs = self._kept_inputs, self._entering.another()
 
         def output(batch: int) -> Tensor:
             return layer.forward(inputs[batch])  # the inputs have been through the layer's hooks already
 
         if last:  # its output is needed only once, so there is no gain in keeping it
-            self._final[stage.ends] = output
+            self._final[linear_group.branch] = output
             return
         outputs = self._entering.another()
         for batch in range(self.batches):
             outputs[batch] = output(batch)
-        self._final[stage.ends] = lambda batch: outputs[batch].clone()  # some families add to it in place
-        if stage.writes_stream:
+        self._final[linear_group.branch] = lambda batch: outputs[batch].clone()  # some families add to it in place
+        if linear_group.writes_stream:
             self._written.append(outputs)
 
     def run(self, batch: int) -> Tensor:
@@ -77,10 +77,10 @@ class Replay:
             return self._calls[batch](self.block, self._entering[batch])
 
 
-def _norms_of(branch: Branch, stages: Sequence[Stage]) -> set[str]:
+def _norms_of(branch: Branch, linear_groups: Sequence[LinearGroup]) -> set[str]:
     """The norms that feed this branch alone. Once it is final, nothing reads their outputs."""
     return {
-        stage.norm
-        for stage in stages
-        if stage.norm and all(layer.projection.split(".")[0] == branch.name for layer in stage.layers)
+        linear_group.norm
+        for linear_group in linear_groups
+        if linear_group.norm and all(layer.projection.split(".")[0] == branch.name for layer in linear_group.layers)
     }

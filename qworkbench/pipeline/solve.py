@@ -6,23 +6,23 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from qworkbench.errors import NumericalError, SettingError
-from qworkbench.models.structure import Layer
-from qworkbench.pipeline.findings import read_finding
-from qworkbench.pipeline.resolve import settings_of
-from qworkbench.pipeline.sharing import by_rows
-from qworkbench.pipeline.targets import MissSum
-from qworkbench.quant import awq, corrected
-from qworkbench.quant.descent import descend
-from qworkbench.quant.fitting import Fit
-from qworkbench.quant.gptq import gptq, gptq_by_groups, side_by_side
-from qworkbench.quant.grid import Grid, QuantizedWeight, min_max_grid
-from qworkbench.quant.guided import solve_in_parts
-from qworkbench.quant.hessian import Factor, damped, factor
-from qworkbench.quant.own import OwnSolver, solve_with
-from qworkbench.quant.scales import full_range_grid, search_grid
+from qworkbench.core.errors import NumericalError, SettingError
+from qworkbench.grids.options import grid_options
+from qworkbench.grids.qparams import QParams, QuantizedWeight, min_max_grid
+from qworkbench.grids.scales import full_range_grid, search_grid
+from qworkbench.methods import awq, corrected
+from qworkbench.methods.common.awq_files import read_finding
+from qworkbench.methods.common.hessian import Factor, damped, factor
+from qworkbench.methods.common.ranges import Fit
+from qworkbench.methods.common.row_shards import by_rows
+from qworkbench.methods.descent import descend
+from qworkbench.methods.gptq import gptq, gptq_by_groups, side_by_side
+from qworkbench.methods.guided import solve_in_parts
+from qworkbench.methods.own import OwnSolver, solve_with
+from qworkbench.models.structure.blocks import Layer
+from qworkbench.pipeline.targets import CrossTerm
+from qworkbench.planning.resolve import settings_of
 from qworkbench.recipe import Recipe, Scheme
-from qworkbench.recipe.options import grid_options
 from qworkbench.recipe.settings import is_file
 
 
@@ -30,12 +30,12 @@ from qworkbench.recipe.settings import is_file
 class Statistics:
     """What calibration showed of one stage.
 
-    Correcting methods have a `miss`, and "guided" has `curvatures` too. Experts have neither, since the original may
+    Correcting methods have a `cross_term`, and "guided" has `curvatures` too. Experts have neither, since the original may
     have sent them other tokens.
     """
 
     H: Tensor
-    miss: MissSum | None
+    cross_term: CrossTerm | None
     curvatures: Mapping[Layer, Tensor]
 
 
@@ -115,8 +115,8 @@ class Solver:
         if not self.recipe._corrects:
             return self._imitate(W, H, clippable, fit, layers)
 
-        if statistics.miss:
-            G = finite(statistics.miss.total(W, H), f"The original model's output at {names}")
+        if statistics.cross_term:
+            G = finite(statistics.cross_term.total(W, H), f"The original model's output at {names}")
             W = corrected.move_weights(W, G, self._factor(H, "ridge", names))
         factored = self._factor(H, "damping", names)
         unit = min_max_grid(W, scheme, self.scale_dtype).unit
@@ -158,7 +158,7 @@ class Solver:
 
     def _clipped(
         self, W: Tensor, H: Tensor | None, clippable: Tensor, fit: Fit, layers: list[Layer]
-    ) -> tuple[Tensor, Grid]:
+    ) -> tuple[Tensor, QParams]:
         """The weights to round and their grid, after any clipping by AWQ."""
         clamps, mirrored = self.recipe.awq_clip == "clamp", bool(self.recipe.mirrored_clip)
         if is_file(self.recipe.awq_clip):
@@ -186,7 +186,7 @@ class Solver:
         # Descent divides by H_jj, which is 0 for a silent channel unless there is some damping.
         return descend(W, damped(H, max(self.recipe.damping or 0, 1e-6)), weight, self.recipe.sweeps)
 
-    def _plain_grid(self, W: Tensor, fit: Fit) -> Grid:
+    def _plain_grid(self, W: Tensor, fit: Fit) -> QParams:
         """The grid that needs no calibration."""
         return full_range_grid(W, fit.scheme, self.scale_dtype) if "autoround" in self._methods else fit(W)
 

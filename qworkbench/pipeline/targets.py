@@ -12,38 +12,40 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qworkbench.hardware.process_group import process_group
 from qworkbench.models.hooks import watching
-from qworkbench.models.shell import Call
-from qworkbench.models.structure import Block, Stage
-from qworkbench.models.team import team
+from qworkbench.models.structure.blocks import Block, LinearGroup
+from qworkbench.models.structure.catcher import Call
 
 
-def original_run(block: Block, module: nn.Module, call: Call, stream: Tensor) -> tuple[dict[Stage, Tensor], Tensor]:
+def original_run(
+    block: Block, module: nn.Module, call: Call, stream: Tensor
+) -> tuple[dict[LinearGroup, Tensor], Tensor]:
     """For one batch: each stage's reference (h° after it if it writes there, else X°), and the block's output."""
-    stages = {stage.layers[0].projection: stage for stage in block.stages}
-    references: dict[Stage, Tensor] = {}
+    linear_groups = {linear_group.layers[0].projection: linear_group for linear_group in block.linear_groups}
+    references: dict[LinearGroup, Tensor] = {}
     running = stream
 
     def observe(name: str, given: Tensor, output: Any) -> None:
         nonlocal running
-        if stages[name].writes_stream:
+        if linear_groups[name].writes_stream:
             running = running + output.view_as(running)
-        references[stages[name]] = running if stages[name].writes_stream else given
+        references[linear_groups[name]] = running if linear_groups[name].writes_stream else given
 
-    with watching({name: module.get_submodule(name) for name in stages}, observe):
+    with watching({name: module.get_submodule(name) for name in linear_groups}, observe):
         output = call(module, stream)
     # With writers, `running` is the output already. Using it keeps one copy in place of two.
     return references, output if running is stream or block.routed else running
 
 
-class MissSum:
+class CrossTerm:
     """Sums, batch by batch, what G needs."""
 
-    def __init__(self, stage: Stage, bias: Tensor | None, device: torch.device) -> None:
-        layer = stage.layers[0]
-        self._writes_stream = stage.writes_stream
+    def __init__(self, linear_group: LinearGroup, bias: Tensor | None, device: torch.device) -> None:
+        layer = linear_group.layers[0]
+        self._writes_stream = linear_group.writes_stream
         self._bias = bias
-        outputs = layer.outputs if stage.writes_stream else layer.inputs
+        outputs = layer.outputs if linear_group.writes_stream else layer.inputs
         self._sum = torch.zeros(outputs, layer.inputs, device=device, dtype=torch.float32)
 
     def add(self, X: Tensor, gap: Tensor, roots: Tensor | None) -> None:
@@ -55,9 +57,9 @@ class MissSum:
             gap = gap - self._bias
         self._sum.addmm_((gap if roots is None else gap * roots).T, X)
 
-    def join_team(self) -> None:
+    def all_reduce(self) -> None:
         """Add what the other members have summed."""
-        self._sum = team().sum(self._sum)
+        self._sum = process_group().sum(self._sum)
 
     def total(self, W: Tensor, H: Tensor) -> Tensor:
         return self._sum - W @ H if self._writes_stream else W @ self._sum

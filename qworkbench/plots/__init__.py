@@ -6,7 +6,8 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-from qworkbench.errors import SettingError, choices
+from qworkbench.core.errors import SettingError, choices
+from qworkbench.data.calibration_set import Activations, CalibrationCurve
 from qworkbench.plots.activations import plot_activations
 from qworkbench.plots.arena import plot_partings, plot_ratings
 from qworkbench.plots.budget import plot_allocation, plot_frontier
@@ -22,7 +23,6 @@ from qworkbench.plots.speeds import plot_speeds
 from qworkbench.plots.tokens import plot_blame, plot_damage, plot_repair
 from qworkbench.results.arena import Partings, Ratings
 from qworkbench.results.budget import Allocation, Frontier
-from qworkbench.results.calibration import Activations, CalibrationCurve
 from qworkbench.results.layers import LayerDetail, LayerErrors
 from qworkbench.results.microscope import GptqStep, GroupRounding, Microscope
 from qworkbench.results.perplexity import Scores

@@ -3,9 +3,9 @@
 import numpy as np
 import plotly.graph_objects as go
 
+from qworkbench.data.calibration_set import OUTLIER_RATIO, Activations, ChannelSizes
 from qworkbench.plots.block_map import add_map, colour_axis, full_name, map_height
 from qworkbench.plots.theme import ACCENT, ALERT, FAINT, Sheet, label
-from qworkbench.results.calibration import OUTLIER_RATIO, Activations, ChannelSizes
 
 
 def plot_activations(activations: Activations, *, layer: str | None = None) -> go.Figure:

@@ -5,8 +5,8 @@ from typing import Any
 
 import plotly.graph_objects as go
 
+from qworkbench.models.structure.patterns import one_layer
 from qworkbench.plots.theme import ALERT, SCALE, Sheet, label
-from qworkbench.recipe.patterns import one_layer
 
 Blocks = Sequence[Mapping[str, str]]
 

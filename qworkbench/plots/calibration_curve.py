@@ -2,8 +2,8 @@
 
 import plotly.graph_objects as go
 
+from qworkbench.data.calibration_set import CalibrationCurve
 from qworkbench.plots.theme import ACCENT, NEUTRAL, SECOND, Sheet, label
-from qworkbench.results.calibration import CalibrationCurve
 
 _HUES = (ACCENT, SECOND)
 

@@ -4,7 +4,7 @@ from statistics import fmean
 
 import plotly.graph_objects as go
 
-from qworkbench.errors import SettingError, choices
+from qworkbench.core.errors import SettingError, choices
 from qworkbench.plots.block_map import Blocks, add_map, block_axis, colour_axis, map_height
 from qworkbench.plots.theme import Sheet, colour, label, line
 from qworkbench.results.layers import LayerErrors, VariantErrors

@@ -2,8 +2,8 @@
 
 import plotly.graph_objects as go
 
+from qworkbench.core.display import ORIGINAL
 from qworkbench.plots.theme import FAINT, Sheet, colour, label, line
-from qworkbench.results.base import ORIGINAL
 from qworkbench.results.perplexity import Scores
 
 

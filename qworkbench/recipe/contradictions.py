@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from qworkbench.errors import SettingError
-from qworkbench.recipe.methods import CORRECTING
-from qworkbench.recipe.options import GridOptions, check_codes, check_static, grid_options, rounding_options
-from qworkbench.recipe.scheme import GRIDS
+from qworkbench.core.errors import SettingError
+from qworkbench.grids.options import GridOptions, check_codes, check_static, grid_options, rounding_options
+from qworkbench.grids.scheme import GRIDS
+from qworkbench.recipe.stack import CORRECTING
 
 _FIND_THEIR_OWN_SCALES = (*CORRECTING, "clip", "descent", "autoround")
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from qworkbench.recipe.methods import parse_stack
-from qworkbench.recipe.scheme import GRIDS
+from qworkbench.grids.scheme import GRIDS
+from qworkbench.recipe.stack import parse_stack
 
 
 def symmetric_by_default(grid: str, stack: Mapping[str, str]) -> bool:

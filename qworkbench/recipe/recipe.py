@@ -7,14 +7,14 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from qworkbench.errors import SettingError, choices, whole_number
-from qworkbench.files import expanded, read_config, write_text
+from qworkbench.core.errors import SettingError, choices, whole_number
+from qworkbench.core.files import expanded, read_config, write_text
+from qworkbench.grids.options import grid_options, rounding_options
+from qworkbench.grids.scheme import GRIDS
 from qworkbench.recipe.contradictions import refuse_idle_options
 from qworkbench.recipe.layers import layer_contradiction, overridden, symmetric_by_default
-from qworkbench.recipe.methods import CORRECTING, METHODS, parse_stack, stack_name, stack_settings
-from qworkbench.recipe.options import grid_options, rounding_options
-from qworkbench.recipe.scheme import GRIDS
 from qworkbench.recipe.settings import LAYER_SETTINGS, check_keys, checked
+from qworkbench.recipe.stack import CORRECTING, METHODS, parse_stack, stack_name, stack_settings
 
 RECIPE_VERSION = 1
 METHOD_SETTINGS = {name for method in METHODS.values() for name in method.settings}

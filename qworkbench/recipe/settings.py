@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from qworkbench.errors import SettingError, choices, real_number, whole_number
-from qworkbench.recipe.options import STATIC_RANGES, grid_options, rounding_options, spelt
-from qworkbench.recipe.patterns import checked_pattern
-from qworkbench.recipe.scheme import GRIDS
+from qworkbench.core.errors import SettingError, choices, real_number, whole_number
+from qworkbench.grids.options import STATIC_RANGES, grid_options, rounding_options, spelt
+from qworkbench.grids.scheme import GRIDS
+from qworkbench.models.structure.patterns import checked_pattern
 
 LAYER_SETTINGS = ("grid", "bits", "group_size", "symmetric", "grid_options", "activations", "static_activations")
 ROUNDINGS = ("int8", "int4", "fp8")

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from statistics import median
 
-from qworkbench.results.base import ByVariant, Plotted, Records, Shown, Table
-from qworkbench.results.chat import Message
+from qworkbench.core.csv_files import Records
+from qworkbench.core.display import ByVariant, Plotted, Shown, Table
+from qworkbench.data.conversations import Message
 
 CHOICES = ("a", "b", "tie", "both bad")
 

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from qworkbench.core.csv_files import Records
+from qworkbench.core.display import ByVariant, Plotted, Table, size
 from qworkbench.recipe import Recipe
-from qworkbench.results.base import ByVariant, Plotted, Records, Table, size
 from qworkbench.results.perplexity import Protocol
 
 

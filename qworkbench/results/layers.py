@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qworkbench.core.csv_files import Records
+from qworkbench.core.display import ByVariant, OfVariant, Plotted, Table
 from qworkbench.recipe import Scheme
-from qworkbench.results.base import ByVariant, OfVariant, Plotted, Records, Table
 
 
 @dataclass(frozen=True)

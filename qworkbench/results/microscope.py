@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qworkbench.core.csv_files import Records
+from qworkbench.core.display import Plotted, Table
 from qworkbench.recipe import Scheme
-from qworkbench.results.base import Plotted, Records, Table
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qworkbench.errors import SettingError
-from qworkbench.results.base import ORIGINAL, ByVariant, Plotted, Records, Table
+from qworkbench.core.csv_files import Records
+from qworkbench.core.display import ORIGINAL, ByVariant, Plotted, Table
+from qworkbench.core.errors import SettingError
 
 Z_95 = 1.96
 # The first starts each window with BOS if the model's own prompts have it. The second never adds it.

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
 
-from qworkbench.results.base import Plotted, Table
+from qworkbench.core.display import Plotted, Table
 
 # Each kind of result that a study keeps, in the order in which a reader should meet them.
 TITLES = {

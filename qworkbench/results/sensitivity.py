@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qworkbench.errors import SettingError
-from qworkbench.results.base import OfVariant, Records, Table
+from qworkbench.core.csv_files import Records
+from qworkbench.core.display import OfVariant, Table
+from qworkbench.core.errors import SettingError
 from qworkbench.results.perplexity import Protocol
 
 LISTED = 8

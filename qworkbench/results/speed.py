@@ -7,8 +7,9 @@ from itertools import product
 from statistics import fmean
 from typing import Any
 
-from qworkbench.errors import SettingError, whole_number
-from qworkbench.results.base import ORIGINAL, ByVariant, Plotted, Records, Table, size
+from qworkbench.core.csv_files import Records
+from qworkbench.core.display import ORIGINAL, ByVariant, Plotted, Table, size
+from qworkbench.core.errors import SettingError, whole_number
 
 DEFAULT_PAIR = "32-128"
 MOST_SEQUENCES = 2**16

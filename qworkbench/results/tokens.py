@@ -7,7 +7,8 @@ from typing import Self
 
 import numpy as np
 
-from qworkbench.results.base import OfVariant, Records, Table, size
+from qworkbench.core.csv_files import Records
+from qworkbench.core.display import OfVariant, Table, size
 
 Guess = tuple[str, float]  # a token, and its probability
 LISTED = 8

@@ -4,10 +4,10 @@
 """
 
 from qworkbench.study.diagnosing import Diagnosing
-from qworkbench.study.keeping import Keeping
+from qworkbench.study.storage import StorageMethods
 
 
-class Study(Diagnosing, Keeping):
+class Study(Diagnosing, StorageMethods):
     """One original model, given by hub id, folder or object, and any number of variants of it.
 
     The original is never changed. Methods that take `*variants` accept variants or their names, and use

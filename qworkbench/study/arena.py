@@ -12,16 +12,16 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qworkbench.errors import SettingError, choices, warn
-from qworkbench.files import write_text
-from qworkbench.measure.ratings import rate
-from qworkbench.progress import OnProgress, reporting
+from qworkbench.core.display import ORIGINAL
+from qworkbench.core.errors import SettingError, choices, warn
+from qworkbench.core.files import write_text
+from qworkbench.core.progress import OnProgress, reporting
+from qworkbench.inference.chat import converse
+from qworkbench.inference.generation import Sampling
+from qworkbench.inference.prompts import Prompt, as_chat, template_kwargs_of
+from qworkbench.measures.ratings import rate
 from qworkbench.results.arena import CHOICES, Match, Ratings, Vote
-from qworkbench.results.base import ORIGINAL
-from qworkbench.runtime.chat import converse
-from qworkbench.runtime.generation import Sampling
-from qworkbench.runtime.prompting import Prompt, as_chat, template_kwargs_of
-from qworkbench.variant import Variant
+from qworkbench.study.variant import Variant
 
 if TYPE_CHECKING:
     from qworkbench.study.core import Core

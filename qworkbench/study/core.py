@@ -13,28 +13,28 @@ from weakref import WeakKeyDictionary
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from qworkbench.errors import SettingError, choices, warn, whole_number
-from qworkbench.measure.activations import ActivationMeter
-from qworkbench.measure.layer_inputs import LayerInputs
-from qworkbench.models.arranging import DeviceMap, Wishes, as_bytes
-from qworkbench.models.devices import release_memory
-from qworkbench.models.finding import find_structure
+from qworkbench.core.display import ORIGINAL, ByVariant, OfVariant, Shown, Table, size
+from qworkbench.core.errors import SettingError, choices, warn, whole_number
+from qworkbench.data.calibration import DEFAULT_SAMPLES, make_calibration
+from qworkbench.data.calibration_set import Calibration
+from qworkbench.data.evaluation import Evaluation, make_evaluation
+from qworkbench.hardware.devices import release_memory
+from qworkbench.measures.activations import ActivationMeter
+from qworkbench.measures.layer_inputs import LayerInputs
 from qworkbench.models.fingerprint import Fingerprint
 from qworkbench.models.loaded import LoadedModel
-from qworkbench.models.loading import open_original
-from qworkbench.models.shell import batches
-from qworkbench.models.source import at_revision
-from qworkbench.models.structure import Stage, Structure
+from qworkbench.models.loading.original import open_original
+from qworkbench.models.loading.placement import DeviceMap, LoadOptions, as_bytes
+from qworkbench.models.loading.source import at_revision
+from qworkbench.models.loading.summary import ModelSummary
+from qworkbench.models.structure.blocks import LinearGroup, Structure
+from qworkbench.models.structure.catcher import batches
+from qworkbench.models.structure.probe import find_structure
 from qworkbench.recipe import Recipe
-from qworkbench.results.base import ORIGINAL, ByVariant, OfVariant, Shown, Table, size
-from qworkbench.results.calibration import Calibration
-from qworkbench.results.model import ModelSummary
 from qworkbench.results.selection import Selection
 from qworkbench.results.sensitivity import Sensitivity
 from qworkbench.study.arena import Arena, BallotBox
-from qworkbench.text.calibration import DEFAULT_SAMPLES, make_calibration
-from qworkbench.text.evaluation import Evaluation, make_evaluation
-from qworkbench.variant import Variant
+from qworkbench.study.variant import Variant
 
 Result = TypeVar("Result")
 Listener = Callable[[str], None]
@@ -55,9 +55,9 @@ class Core(Shown):
         max_memory: int | str | None = None,
         revision: str | None = None,
     ) -> None:
-        wishes = Wishes(device, dtype, stream, device_map, as_bytes(max_memory))
+        load_options = LoadOptions(device, dtype, stream, device_map, as_bytes(max_memory))
         self._original, self._summary = open_original(
-            at_revision(model, revision), tokenizer, wishes, trust_remote_code
+            at_revision(model, revision), tokenizer, load_options, trust_remote_code
         )
         self._asked_dtype = None if dtype in (None, "auto") else self._summary.dtype
         # To tell later whether it was edited. A streamed model cannot be, and would have to be read whole.
@@ -72,8 +72,10 @@ class Core(Shown):
         self._latest: dict[str, Any] = {}
         self._keeping = threading.Lock()  # for `_latest`, since the playground does not wait for other work
         self._selection = Selection()
-        self._layer_inputs: dict[Stage, LayerInputs] = {}
-        self._harms: dict[tuple[str, Recipe, bool], Mapping[str, float]] = {}  # by calibration and pilot; only the last
+        self._layer_inputs: dict[LinearGroup, LayerInputs] = {}
+        self._budget_sensitivities: dict[
+            tuple[str, Recipe, bool], Mapping[str, float]
+        ] = {}  # by calibration and pilot; only the last
         self._sensitivities: WeakKeyDictionary[Variant, Sensitivity] = WeakKeyDictionary()
         self._listeners: tuple[Listener, ...] = ()
         self._ballots = BallotBox()

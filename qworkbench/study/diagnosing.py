@@ -7,28 +7,28 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from qworkbench.errors import SettingError, warn, whole_number
-from qworkbench.measure import microscope, sensitivity
-from qworkbench.measure.calibration_curve import calibration_curve
-from qworkbench.measure.layer_inputs import LayerInputs, gather_inputs, sampled_weight
-from qworkbench.measure.playground import round_group
-from qworkbench.measure.tokens import blame_layers, token_damage
-from qworkbench.models.devices import explaining_memory_errors
+from qworkbench.core.display import ORIGINAL
+from qworkbench.core.errors import SettingError, warn, whole_number
+from qworkbench.core.progress import OnProgress, reporting
+from qworkbench.data.calibration import at_most, make_calibration
+from qworkbench.data.calibration_set import CalibrationCurve
+from qworkbench.data.evaluation import make_evaluation
+from qworkbench.hardware.devices import explaining_memory_errors
+from qworkbench.measures import microscope, sensitivity
+from qworkbench.measures.calibration_curve import calibration_curve
+from qworkbench.measures.layer_inputs import LayerInputs, gather_inputs, sampled_weight
+from qworkbench.measures.playground import round_group
+from qworkbench.measures.tokens import blame_layers, token_damage
 from qworkbench.models.linear import weight_of
-from qworkbench.models.structure import Layer
-from qworkbench.pipeline.allocate import short_name
-from qworkbench.pipeline.resolve import scheme_of
-from qworkbench.progress import OnProgress, reporting
+from qworkbench.models.structure.blocks import Layer
+from qworkbench.planning.budget import short_name
+from qworkbench.planning.resolve import scheme_of
 from qworkbench.recipe import Recipe, covered
-from qworkbench.results.base import ORIGINAL
-from qworkbench.results.calibration import CalibrationCurve
 from qworkbench.results.microscope import GptqStep, GroupRounding, Microscope
 from qworkbench.results.sensitivity import Sensitivity
 from qworkbench.results.tokens import Blame, Repair, TokenDamage
 from qworkbench.study.measuring import Measuring
-from qworkbench.text.calibration import at_most, make_calibration
-from qworkbench.text.evaluation import make_evaluation
-from qworkbench.variant import Variant
+from qworkbench.study.variant import Variant
 
 COMPARED_METHODS = ("rtn", "clip", "awq", "gptq")
 MICROSCOPE_TOKENS_PER_INPUT = 4
@@ -282,9 +282,14 @@ class Diagnosing(Measuring):
     def _inputs_of(self, layer: Layer, report: OnProgress) -> LayerInputs:
         """Layers that read one input share these, and the last few are kept."""
         calibration = self._calibration or self.calibrate()
-        stage = next(stage for block in self._structure.blocks for stage in block.stages if layer in stage.layers)
-        if (inputs := self._layer_inputs.pop(stage, None)) is None:
+        linear_group = next(
+            linear_group
+            for block in self._structure.blocks
+            for linear_group in block.linear_groups
+            if layer in linear_group.layers
+        )
+        if (inputs := self._layer_inputs.pop(linear_group, None)) is None:
             windows = at_most(calibration, MICROSCOPE_TOKENS_PER_INPUT * self._structure.widest_input).windows
             inputs = gather_inputs(self.model, layer, windows, [w.ids for w in self._held_out.windows], report)
-        self._layer_inputs = dict([*self._layer_inputs.items(), (stage, inputs)][-KEPT_LAYER_INPUTS:])
+        self._layer_inputs = dict([*self._layer_inputs.items(), (linear_group, inputs)][-KEPT_LAYER_INPUTS:])
         return inputs

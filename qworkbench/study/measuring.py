@@ -5,34 +5,34 @@ from dataclasses import replace
 from os import PathLike
 from typing import Any
 
-from qworkbench.errors import SettingError, warn, whole_number
-from qworkbench.measure.activations import ActivationMeter
-from qworkbench.measure.layer_detail import describe_layer
-from qworkbench.measure.layer_errors import ErrorMeter
-from qworkbench.measure.partings import find_partings
-from qworkbench.measure.perplexity import score
-from qworkbench.measure.speed import Schedule, measure_speeds
-from qworkbench.progress import OnProgress, Progress, reporting
+from qworkbench.core.display import ORIGINAL
+from qworkbench.core.errors import SettingError, warn, whole_number
+from qworkbench.core.progress import OnProgress, Progress, reporting
+from qworkbench.data.calibration_set import Activations
+from qworkbench.data.conversations import Replies
+from qworkbench.data.evaluation import make_evaluation
+from qworkbench.data.prompts import read_prompts
+from qworkbench.inference.chat import converse
+from qworkbench.inference.generation import Sampling
+from qworkbench.inference.prompts import Prompt, as_chat, template_kwargs_of
+from qworkbench.measures.activations import ActivationMeter
+from qworkbench.measures.layer_detail import describe_layer
+from qworkbench.measures.layer_errors import ErrorMeter
+from qworkbench.measures.partings import find_partings
+from qworkbench.measures.perplexity import score
+from qworkbench.measures.speed import Schedule, measure_speeds
 from qworkbench.results.arena import Partings
-from qworkbench.results.base import ORIGINAL
 from qworkbench.results.budget import Frontier, Point
-from qworkbench.results.calibration import Activations
-from qworkbench.results.chat import Replies
 from qworkbench.results.layers import LayerDetail, LayerErrors
 from qworkbench.results.perplexity import Scores
 from qworkbench.results.speed import DEFAULT_PAIR, Speeds, workloads
-from qworkbench.runtime.chat import converse
-from qworkbench.runtime.generation import Sampling
-from qworkbench.runtime.prompting import Prompt, as_chat, template_kwargs_of
-from qworkbench.study.making import Making
-from qworkbench.text.evaluation import make_evaluation
-from qworkbench.text.prompts import read_prompts
-from qworkbench.variant import Variant
+from qworkbench.study.variant import Variant
+from qworkbench.study.variants import VariantMethods
 
 FRONTIER_WINDOWS = 8
 
 
-class Measuring(Making):
+class Measuring(VariantMethods):
     def activations(self, samples: int | None = None, *, progress: OnProgress | None = None) -> Activations:
         """Each layer's input sizes over the first `samples` calibration windows. It goes on from the last call."""
         with self._lock, reporting(progress) as report:

@@ -4,10 +4,10 @@ import re
 
 import ipywidgets as widgets
 
-from qworkbench.progress import OnProgress
-from qworkbench.results.calibration import Calibration
+from qworkbench.core.progress import OnProgress
+from qworkbench.data.calibration import DEFAULT_SAMPLES
+from qworkbench.data.calibration_set import Calibration
 from qworkbench.study import Study
-from qworkbench.text.calibration import DEFAULT_SAMPLES
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, card, field, row, set_style, show, styled
 from qworkbench.widgets.panel import StudyPanel, call

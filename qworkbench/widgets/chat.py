@@ -4,13 +4,13 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from qworkbench.errors import SettingError
-from qworkbench.progress import OnProgress
-from qworkbench.results.base import ORIGINAL
-from qworkbench.results.chat import Replies
-from qworkbench.runtime.chat import Sampling
+from qworkbench.core.display import ORIGINAL
+from qworkbench.core.errors import SettingError
+from qworkbench.core.progress import OnProgress
+from qworkbench.data.conversations import Replies
+from qworkbench.inference.generation import Sampling
 from qworkbench.study import Study
-from qworkbench.variant import Variant
+from qworkbench.study.variant import Variant
 from qworkbench.widgets import markup, transcript
 from qworkbench.widgets.controls import button, column, field, on_enter, replace_children, row, show, styled
 from qworkbench.widgets.panel import StudyPanel, call

@@ -7,11 +7,11 @@ from tempfile import TemporaryDirectory
 import ipywidgets as widgets
 
 from qworkbench.compat.lightcompress.config import read_recipe_alone
-from qworkbench.errors import QWorkbenchError, SettingError
-from qworkbench.files import CONFIG_BYTES
+from qworkbench.core.errors import QWorkbenchError, SettingError
+from qworkbench.core.files import CONFIG_BYTES
+from qworkbench.data.calibration import DEFAULT_SAMPLES
 from qworkbench.recipe import Recipe
 from qworkbench.study import Study
-from qworkbench.text.calibration import DEFAULT_SAMPLES
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import Action, button, field, fold, on_enter, row, show, styled
 from qworkbench.widgets.upload import Upload

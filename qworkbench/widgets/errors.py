@@ -2,8 +2,8 @@
 
 import ipywidgets as widgets
 
+from qworkbench.core.progress import OnProgress
 from qworkbench.plots.layer_errors import METRICS
-from qworkbench.progress import OnProgress
 from qworkbench.results.layers import LayerDetail, LayerErrors
 from qworkbench.study import Study
 from qworkbench.widgets import markup

@@ -11,7 +11,7 @@ from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.access import Access
 from qworkbench.widgets.controls import discard, show, styled
-from qworkbench.widgets.sizing import fit_threads
+from qworkbench.widgets.small_machines import fit_threads
 from qworkbench.widgets.worker import WORKER, is_blocking
 
 

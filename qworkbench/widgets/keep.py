@@ -5,8 +5,8 @@ from pathlib import Path
 
 import ipywidgets as widgets
 
-from qworkbench.errors import SettingError
-from qworkbench.progress import OnProgress
+from qworkbench.core.errors import SettingError
+from qworkbench.core.progress import OnProgress
 from qworkbench.results.report import TITLES
 from qworkbench.study import Study
 from qworkbench.widgets import markup

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from html import escape
 from typing import Any
 
-from qworkbench.errors import QWorkbenchError, first_line
+from qworkbench.core.display import Table
+from qworkbench.core.errors import QWorkbenchError, first_line
 from qworkbench.plots.theme import slot
-from qworkbench.results.base import Table
 
 
 def text(words: str, style: str) -> str:

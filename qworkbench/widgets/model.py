@@ -5,14 +5,14 @@ from functools import partial
 
 import ipywidgets as widgets
 
-from qworkbench.errors import SettingError
-from qworkbench.files import expanded
-from qworkbench.models.loading import preview
-from qworkbench.progress import OnProgress
-from qworkbench.results.base import size
-from qworkbench.results.model import ModelSummary
+from qworkbench.core.display import size
+from qworkbench.core.errors import SettingError
+from qworkbench.core.files import expanded
+from qworkbench.core.progress import OnProgress
+from qworkbench.formats.contents import STUDY_FILE
+from qworkbench.models.loading.original import preview
+from qworkbench.models.loading.summary import ModelSummary
 from qworkbench.study import Study
-from qworkbench.study.keeping import STUDY_FILE
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, field, on_enter, row, set_style, styled
 from qworkbench.widgets.panel import Panel, call

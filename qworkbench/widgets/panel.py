@@ -11,15 +11,15 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from qworkbench.errors import Cancelled, QWorkbenchWarning, SettingError
-from qworkbench.progress import OnProgress
+from qworkbench.core.errors import Cancelled, QWorkbenchWarning, SettingError
+from qworkbench.core.progress import OnProgress
 from qworkbench.recipe import Recipe
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import descendants, show, styled
 from qworkbench.widgets.frame import DRAWING, Frame
 from qworkbench.widgets.picker import VariantPicker
-from qworkbench.widgets.sizing import fit_defaults, make_room
+from qworkbench.widgets.small_machines import fit_defaults, make_room
 from qworkbench.widgets.status import Status
 from qworkbench.widgets.worker import WORKER, Task, Work
 

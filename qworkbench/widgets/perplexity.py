@@ -5,7 +5,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from qworkbench.progress import OnProgress
+from qworkbench.core.progress import OnProgress
 from qworkbench.results.perplexity import Scores
 from qworkbench.study import Study
 from qworkbench.widgets import markup

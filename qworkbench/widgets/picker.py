@@ -2,9 +2,9 @@
 
 import ipywidgets as widgets
 
-from qworkbench.results.base import ORIGINAL
+from qworkbench.core.display import ORIGINAL
 from qworkbench.study import Study
-from qworkbench.variant import Variant
+from qworkbench.study.variant import Variant
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import Action, field, replace_children, show, styled
 

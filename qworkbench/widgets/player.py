@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 
 import ipywidgets as widgets
 
-from qworkbench.progress import OnProgress, Progress, silent
-from qworkbench.results.calibration import Activations
+from qworkbench.core.progress import OnProgress, Progress, silent
+from qworkbench.data.calibration_set import Activations
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, field, row, show, styled

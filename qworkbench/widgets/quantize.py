@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 import ipywidgets as widgets
 
-from qworkbench.errors import Cancelled, QWorkbenchError
-from qworkbench.job import Job
-from qworkbench.progress import OnProgress
+from qworkbench.core.display import size
+from qworkbench.core.errors import Cancelled, QWorkbenchError
+from qworkbench.core.progress import OnProgress
+from qworkbench.planning.plan import Plan
 from qworkbench.recipe import Recipe
-from qworkbench.results.base import size
 from qworkbench.results.layers import LayerErrors
-from qworkbench.results.plan import Plan
 from qworkbench.study import Study
+from qworkbench.study.job import Job
 from qworkbench.widgets import markup
 from qworkbench.widgets.config_opener import ConfigOpener
 from qworkbench.widgets.controls import button, column, descendants, field, row, show, styled

@@ -6,11 +6,11 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from qworkbench.errors import SettingError
+from qworkbench.core.errors import SettingError
 from qworkbench.recipe import GRIDS, METHODS, NAMED_RECIPES, Recipe
-from qworkbench.recipe.methods import CORRECTING, parse_stack, stack_name, stack_settings
 from qworkbench.recipe.recipe import METHOD_SETTINGS
 from qworkbench.recipe.settings import CHOICES, ROUNDINGS
+from qworkbench.recipe.stack import CORRECTING, parse_stack, stack_name, stack_settings
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import (
     Action,
@@ -33,7 +33,7 @@ _GRID_TIP = "An asymmetric grid also stores a zero point for each group"
 LEVELS = [("Integers" if name == "int" else name.upper(), name) for name in GRIDS]
 LEVELS_TIP = "The values that a weight may take"
 _ROUNDINGS = [("Float", None), *((name, name) for name in ROUNDINGS)]
-_END_BITS = [("Float", None), *((f"{bits} bits", bits) for bits in (8, 6, 5, 4))]
+_EMBEDDING_BITS = [("Float", None), *((f"{bits} bits", bits) for bits in (8, 6, 5, 4))]
 _HEAD_TIP = "Every token reads the whole head, so a narrower one decodes faster. Tied embeddings go with it"
 _EMBEDDINGS_TIP = "Narrower embeddings make the model smaller. A tied head goes with them"
 _TOKENS = [("All", None), *((f"{n:,}", n) for n in (2048, 4096, 8192, 16384))]
@@ -95,8 +95,8 @@ class RecipeForm(widgets.Box):
         }
         rare = {
             "grid": field(widgets.Dropdown, "Levels", LEVELS_TIP, options=LEVELS),
-            "head_bits": field(widgets.Dropdown, "Head", _HEAD_TIP, options=_END_BITS, index=0),
-            "embedding_bits": field(widgets.Dropdown, "Embeddings", _EMBEDDINGS_TIP, options=_END_BITS, index=0),
+            "head_bits": field(widgets.Dropdown, "Head", _HEAD_TIP, options=_EMBEDDING_BITS, index=0),
+            "embedding_bits": field(widgets.Dropdown, "Embeddings", _EMBEDDINGS_TIP, options=_EMBEDDING_BITS, index=0),
             "max_tokens": field(widgets.Dropdown, "Tokens to use", "Fewer is faster", options=_TOKENS, index=0),
             "kv_cache": field(widgets.Dropdown, "KV cache", "Simulate rounding it", options=_ROUNDINGS, index=0),
             "activations": field(

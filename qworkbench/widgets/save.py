@@ -6,18 +6,18 @@ from pathlib import Path
 
 import ipywidgets as widgets
 
-from qworkbench.errors import SettingError
+from qworkbench.core.display import Table, size
+from qworkbench.core.errors import SettingError
+from qworkbench.core.progress import OnProgress
 from qworkbench.formats import FORMATS, default_format
-from qworkbench.formats.cargo import Cargo, cargo_of
 from qworkbench.formats.format import Format
 from qworkbench.formats.runtimes import RUNTIMES, Runtime, not_checked
+from qworkbench.formats.save import format_notices, saved_kind
+from qworkbench.formats.spec import CheckpointSpec, spec_of
 from qworkbench.formats.usage import usage
-from qworkbench.formats.writing import format_notices, saved_kind
-from qworkbench.progress import OnProgress
-from qworkbench.results.base import Table, size
-from qworkbench.results.plan import Saved
+from qworkbench.planning.plan import Saved
 from qworkbench.study import Study
-from qworkbench.variant import Variant
+from qworkbench.study.variant import Variant
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, column, field, offer, row, show, styled
 from qworkbench.widgets.keep import Keep
@@ -114,17 +114,17 @@ class SavePanel(StudyPanel):
         name = self._format.value
         model = Path(self._study.summary.name).name
         self._folder.placeholder = re.sub(r"[^\w.-]+", "-", f"{model}-{variant.name}").strip("-.")
-        format, cargo = FORMATS[name], cargo_of(variant._loaded)
-        conflicts, kind = format.conflicts(cargo), saved_kind(variant._provenance, format, cargo)
+        format, spec = FORMATS[name], spec_of(variant._loaded)
+        conflicts, kind = format.conflicts(spec), saved_kind(variant._provenance, format, spec)
         self._go.disabled = self._busy or bool(conflicts)
         self._about.value = markup.badge(kind) + markup.hint(_UNROUNDED.get(kind, format.summary))
         if conflicts:
             self._verdicts.value = markup.notices(conflicts, "error")
         else:
             # The badge has said what kind it is, and the tiles say what keeps a runtime from reading it.
-            notices = [] if kind in _UNROUNDED else format_notices(variant._loaded, variant._provenance, format, cargo)
-            self._verdicts.value = _verdicts(format, cargo) + markup.notices(notices)
-            self._usage.value = markup.code(usage(self._destination, format, cargo), "To load it elsewhere")
+            notices = [] if kind in _UNROUNDED else format_notices(variant._loaded, variant._provenance, format, spec)
+            self._verdicts.value = _verdicts(format, spec) + markup.notices(notices)
+            self._usage.value = markup.code(usage(self._destination, format, spec), "To load it elsewhere")
         show(self._usage, not conflicts)
         self._overview.value = _overview(variants, self._study._colours)
         save = call("save", self._destination, format=name, overwrite=self._overwrite.value or None)
@@ -134,42 +134,42 @@ class SavePanel(StudyPanel):
         """Start from the format that this variant gets by default."""
         self._offered_for = variant
         if variant is not None:
-            self._format.value = default_format(cargo_of(variant._loaded)).name
+            self._format.value = default_format(spec_of(variant._loaded)).name
 
 
-def _verdicts(format: Format, cargo: Cargo) -> str:
+def _verdicts(format: Format, spec: CheckpointSpec) -> str:
     """For each runtime, whether it runs this checkpoint, and if not, why."""
     tiles = []
     for runtime in RUNTIMES.values():
         if format in runtime.formats:
-            tiles.append((runtime.title, *_verdict(runtime, format, cargo)))
+            tiles.append((runtime.title, *_verdict(runtime, format, spec)))
         else:
             tiles.append((runtime.title, "✕ No", f"It does not read {format.name}."))
     return markup.tiles(*tiles, ("qworkbench", "✓ Runs", "With qw.load, and on the command line."))
 
 
-def _verdict(runtime: Runtime, format: Format, cargo: Cargo) -> tuple[str, str]:
-    if reasons := runtime.conflicts(format, cargo):
+def _verdict(runtime: Runtime, format: Format, spec: CheckpointSpec) -> tuple[str, str]:
+    if reasons := runtime.conflicts(format, spec):
         return "✕ No", " ".join(reasons)
-    return ("? Not checked", why) if (why := not_checked(runtime, format, cargo)) else ("✓ Runs", runtime.how)
+    return ("? Not checked", why) if (why := not_checked(runtime, format, spec)) else ("✓ Runs", runtime.how)
 
 
 def _overview(variants: Mapping[str, Variant], colours: Mapping[str, int]) -> str:
     """For each variant, the formats in which each runtime runs it."""
     rows = []
     for name, variant in variants.items():
-        cargo = cargo_of(variant._loaded)
-        held = [format for format in FORMATS.values() if not format.conflicts(cargo)]
+        spec = spec_of(variant._loaded)
+        held = [format for format in FORMATS.values() if not format.conflicts(spec)]
         cells = []
         for runtime in RUNTIMES.values():
             read = [
-                format.name + (" (not checked)" if not_checked(runtime, format, cargo) else "")
+                format.name + (" (not checked)" if not_checked(runtime, format, spec) else "")
                 for format in held
-                if not runtime.conflicts(format, cargo)
+                if not runtime.conflicts(format, spec)
             ]
-            packed = [each for each in read if each != "dense" and cargo.layers]
+            packed = [each for each in read if each != "dense" and spec.layers]
             cells.append(
-                ", ".join(packed) or ("only as dense" if "dense" in read and cargo.layers else ", ".join(read)) or "–"
+                ", ".join(packed) or ("only as dense" if "dense" in read and spec.layers else ", ".join(read)) or "–"
             )
         rows.append((name, *cells))
     header = ("variant", *(f"In {runtime.title}" for runtime in RUNTIMES.values()))

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import ipywidgets as widgets
 
-from qworkbench.errors import SettingError
-from qworkbench.progress import OnProgress
-from qworkbench.results.base import size
+from qworkbench.core.display import size
+from qworkbench.core.errors import SettingError
+from qworkbench.core.progress import OnProgress
 from qworkbench.study import Study
-from qworkbench.variant import Variant, load
+from qworkbench.study.variant import Variant, load
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, column, field, fold, replace_children, row, show, styled
 from qworkbench.widgets.panel import InnerPanel, call

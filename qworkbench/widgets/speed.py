@@ -4,7 +4,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from qworkbench.progress import OnProgress
+from qworkbench.core.progress import OnProgress
 from qworkbench.results.speed import Speeds
 from qworkbench.study import Study
 from qworkbench.widgets import markup

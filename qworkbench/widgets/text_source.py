@@ -4,10 +4,10 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from qworkbench.errors import TextError
-from qworkbench.files import MEGABYTE
-from qworkbench.text.readers import COMPRESSED, SUFFIXES
-from qworkbench.text.sources import UPLOAD_BYTES, TextFile
+from qworkbench.core.errors import TextError
+from qworkbench.core.files import MEGABYTE
+from qworkbench.data.readers import COMPRESSED, SUFFIXES
+from qworkbench.data.sources import UPLOAD_BYTES, TextFile
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import Action, column, field, row, show, styled
 from qworkbench.widgets.upload import Upload

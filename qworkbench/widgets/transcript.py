@@ -2,8 +2,8 @@
 
 from html import escape
 
-from qworkbench.results.base import ORIGINAL
-from qworkbench.results.chat import Replies, Reply
+from qworkbench.core.display import ORIGINAL
+from qworkbench.data.conversations import Replies, Reply
 from qworkbench.widgets import markup
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import anywidget
 import traitlets
 
-from qworkbench.files import MEGABYTE
-from qworkbench.results.base import size
-from qworkbench.text.sources import UPLOAD_BYTES
+from qworkbench.core.display import size
+from qworkbench.core.files import MEGABYTE
+from qworkbench.data.sources import UPLOAD_BYTES
 
 
 class Upload(anywidget.AnyWidget):

@@ -18,7 +18,7 @@ from qworkbench.widgets.panel import Panel
 from qworkbench.widgets.perplexity import PerplexityPanel
 from qworkbench.widgets.quantize import QuantizePanel
 from qworkbench.widgets.save import SavePanel
-from qworkbench.widgets.sizing import describe_limits
+from qworkbench.widgets.small_machines import describe_limits
 from qworkbench.widgets.speed import SpeedPanel
 
 STEPS: tuple[type[Panel], ...] = (

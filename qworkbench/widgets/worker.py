@@ -15,8 +15,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import cast
 
-from qworkbench.errors import Cancelled, SettingError
-from qworkbench.progress import OnProgress, Progress
+from qworkbench.core.errors import Cancelled, SettingError
+from qworkbench.core.progress import OnProgress, Progress
 
 Work = Callable[[OnProgress], Iterator[None] | None]
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import qworkbench as qw
-from qworkbench.runtime.packed_linear import packed_layers
+from qworkbench.layers.packed_linear import packed_layers
 from tests.interop.tools import SIZES, gap, their_logits
-from tests.support import logits, study_of
-from tests.tiny import save_tiny, tiny_model
+from tests.support.helpers import logits, study_of
+from tests.support.tiny import save_tiny, tiny_model
 
 OURS = {
     **{f"gptq-{bits}": ("llama", "gptq", {"bits": bits}) for bits in (2, 3, 4, 8)},

@@ -10,13 +10,13 @@ import torch
 
 import qworkbench as qw
 from qworkbench.formats.gguf import header, vocabulary
-from qworkbench.formats.gguf.fitting import SENTENCES
 from qworkbench.formats.gguf.generation import FILL_IN_KEYS, STOPS_BY_NAME
+from qworkbench.formats.gguf.tokenizer_check import SENTENCES
+from tests.formats.test_gguf import LLAMA3, TEXT, rewritten, sentencepiece
+from tests.formats.test_gguf_settings import CHAT, SAMPLED, keys_of, llama_tokenizer, saved_with, with_tokens
 from tests.interop.tools import SIZES, SMOL, execute, found
-from tests.support import WIKITEXT, study_of
-from tests.test_gguf import LLAMA3, TEXT, rewritten, sentencepiece
-from tests.test_gguf_settings import CHAT, SAMPLED, keys_of, llama_tokenizer, saved_with, with_tokens
-from tests.tiny import TEMPLATE, tiny_model, tiny_tokenizer
+from tests.support.helpers import WIKITEXT, study_of
+from tests.support.tiny import TEMPLATE, tiny_model, tiny_tokenizer
 
 THREADS = os.environ.get("OMP_NUM_THREADS", "2")
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import qworkbench as qw
-from qworkbench.runtime.packed_linear import packed_layers
+from qworkbench.layers.packed_linear import packed_layers
 from tests.interop.tools import SIZES, gap, their_logits
-from tests.support import logits
-from tests.tiny import save_tiny, tiny_model
+from tests.support.helpers import logits
+from tests.support.tiny import save_tiny, tiny_model
 
 MIXED = {
     "attention": {"targets": ["re:.*self_attn.*"], "weights": {"num_bits": 8, "strategy": "channel"}},

@@ -14,10 +14,10 @@ import pytest
 from jinja2 import TemplateError
 
 import qworkbench as qw
+from tests.formats.test_gguf_settings import SAMPLED, llama_tokenizer, saved_with, with_tokens
 from tests.interop.tools import SMOL, execute, found
-from tests.templates import NUMBERED, STYLES
-from tests.test_gguf_settings import SAMPLED, llama_tokenizer, saved_with, with_tokens
-from tests.tiny import TEMPLATE, tiny_tokenizer
+from tests.support.templates import NUMBERED, STYLES
+from tests.support.tiny import TEMPLATE, tiny_tokenizer
 
 ROLES = {"s": "system", "u": "user", "a": "assistant"}
 CONTENTS = ("Be brief.", " été 你好?\n", "It's 42.", "And {{ .Then }}", "So.", "Why?")

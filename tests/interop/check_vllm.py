@@ -6,12 +6,12 @@ import pytest
 from safetensors.torch import load_file
 
 import qworkbench as qw
-from qworkbench.models.experts import is_expert
+from qworkbench.layers.packed_linear import packed_layers
 from qworkbench.models.linear import is_linear, weight_of
-from qworkbench.runtime.packed_linear import packed_layers
+from qworkbench.models.structure.experts import is_expert
 from tests.interop.tools import gap, run_in
 from tests.interop.vllm_cases import CASES, RUN
-from tests.support import plain_logits, study_of
+from tests.support.helpers import plain_logits, study_of
 
 SETTINGS = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "TORCHDYNAMO_DISABLE": "1"}
 SETTINGS |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}

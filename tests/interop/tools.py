@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from tests.support import random_ids
+from tests.support.helpers import random_ids
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.05}

@@ -1,11 +1,11 @@
-"""Checkpoints that vLLM loads rightly, and some that it does not. tests/test_vllm.py takes a few of them too."""
+"""Checkpoints that vLLM loads rightly, and some that it does not. tests/formats/test_vllm.py takes a few of them too."""
 
 from typing import Any, NamedTuple
 
 import torch
 
-from tests.releases import RELEASES, SIZES, release_model
-from tests.tiny import tiny_model
+from tests.support.releases import RELEASES, SIZES, release_model
+from tests.support.tiny import tiny_model
 
 # Those whose whole forward pass runs without a kernel. Of the others, only the weights are compared.
 RUN = ("llama", "qwen2", "qwen3", "gemma2", "gemma3_text", "gpt_neox", "mistral", "phi3", "smollm3", "granite", "olmo3")

@@ -8,18 +8,18 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from qworkbench.compat.arguments import ignore, refuse_the_rest
-from qworkbench.compat.fitting import rounded_at_load
 from qworkbench.compat.low_bit import FLOATS, recipe_for
 from qworkbench.compat.pretrained import Pretrained, Where, save, saved_variant, study_of
-from qworkbench.errors import CheckpointError, ModelError, SettingError
+from qworkbench.compat.recipe_fit import rounded_at_load
+from qworkbench.core.errors import CheckpointError, ModelError, SettingError
+from qworkbench.formats.load import quantization_of
 from qworkbench.formats.provenance import PROVENANCE_FILE, Provenance
-from qworkbench.formats.reading import quantization_of
-from qworkbench.models.devices import DTYPES
+from qworkbench.hardware.devices import DTYPES
 from qworkbench.models.loaded import moved_copy
-from qworkbench.models.source import Source
+from qworkbench.models.loading.source import Source
 from qworkbench.recipe import Recipe
 from qworkbench.study import Study
-from qworkbench.variant import Variant
+from qworkbench.study.variant import Variant
 
 __all__ = ["load_low_bit", "low_memory_init", "optimize_model"]
 

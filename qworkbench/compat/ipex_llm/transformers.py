@@ -10,8 +10,8 @@ from qworkbench.compat.arguments import dtype_of, ignore, refuse
 from qworkbench.compat.ipex_llm.optimize import IGNORED, converted, low_bit_recipe, low_bit_variant, with_saving
 from qworkbench.compat.low_bit import FLOATS
 from qworkbench.compat.pretrained import Where, float_study, source_of
-from qworkbench.errors import SettingError, warn
-from qworkbench.formats.reading import quantization_of
+from qworkbench.core.errors import SettingError, warn
+from qworkbench.formats.load import quantization_of
 
 __all__ = ["AutoModelForCausalLM"]
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from qworkbench.models.shell import batches
+from qworkbench.core.progress import OnProgress, Progress
+from qworkbench.data.calibration_set import Calibration
+from qworkbench.grids.activations import LARGEST
+from qworkbench.inference.decoder import cache_argument
+from qworkbench.models.structure.catcher import batches
 from qworkbench.pipeline.solve import finite
-from qworkbench.progress import OnProgress, Progress
-from qworkbench.quant.activations import LARGEST
-from qworkbench.results.calibration import Calibration
-from qworkbench.runtime.decoder import cache_argument
 
 
 @torch.no_grad()

@@ -9,11 +9,11 @@ from qworkbench.compat.lightcompress.methods import FINDINGS, findings_file
 from qworkbench.compat.lightcompress.recipes import read_recipe
 from qworkbench.compat.lightcompress.samples import PREPROCS, Samples
 from qworkbench.compat.lightcompress.sections import Section, is_placeholder
-from qworkbench.errors import SettingError
-from qworkbench.files import CONFIG_BYTES, expanded, is_bare_name, plain_key, read_json, read_yaml
-from qworkbench.models.structure import Structure
+from qworkbench.core.errors import SettingError
+from qworkbench.core.files import CONFIG_BYTES, expanded, is_bare_name, plain_key, read_json, read_yaml
+from qworkbench.grids.options import rounding_options
+from qworkbench.models.structure.blocks import Structure
 from qworkbench.recipe import Recipe
-from qworkbench.recipe.options import rounding_options
 
 POSITIONS = ("pretrain", "transformed", "fake_quant", "fake_quant_wo_kv")
 KINDS = ("ppl", "decode_ppl", "token_acc", "generate_only")

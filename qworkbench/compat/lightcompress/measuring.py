@@ -10,15 +10,15 @@ import torch.nn.functional as F
 from transformers import DynamicCache
 
 from qworkbench.compat.lightcompress.config import Measure
-from qworkbench.errors import NumericalError, TextError, warn
-from qworkbench.progress import OnProgress, Progress
-from qworkbench.results.base import ORIGINAL
-from qworkbench.runtime.decoder import cache_argument
+from qworkbench.core.display import ORIGINAL
+from qworkbench.core.errors import NumericalError, TextError, warn
+from qworkbench.core.progress import OnProgress, Progress
+from qworkbench.data.chats import has_template, templated_ids
+from qworkbench.data.sources import documents, open_corpus
+from qworkbench.data.tokens import chat_ids
+from qworkbench.inference.decoder import cache_argument
 from qworkbench.study import Study
-from qworkbench.text.chats import has_template, templated_ids
-from qworkbench.text.sources import documents, open_corpus
-from qworkbench.text.tokens import chat_ids
-from qworkbench.variant import Variant
+from qworkbench.study.variant import Variant
 
 Row = dict[str, Any]
 

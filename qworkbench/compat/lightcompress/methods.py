@@ -7,8 +7,8 @@ from typing import Any
 
 from qworkbench.compat.lightcompress.quantizers import hqq_options
 from qworkbench.compat.lightcompress.sections import REQUIRED, Section, is_placeholder
-from qworkbench.errors import SettingError
-from qworkbench.files import expanded
+from qworkbench.core.errors import SettingError
+from qworkbench.core.files import expanded
 
 # For each kind of AWQ's findings: the switch that saves it, and the key with its folder.
 FINDINGS = {"scales": ("save_scale", "scale_path"), "clips": ("save_clip", "clip_path")}

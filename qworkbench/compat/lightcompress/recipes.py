@@ -8,12 +8,12 @@ from typing import Any
 from qworkbench.compat.lightcompress.methods import METHODS, Reading, add_online_rotations
 from qworkbench.compat.lightcompress.quantizers import activation_settings, cache_setting, weight_settings
 from qworkbench.compat.lightcompress.sections import REQUIRED, Section
-from qworkbench.errors import SettingError, choices, some
-from qworkbench.models.structure import Layer, Structure
-from qworkbench.pipeline.resolve import kept_layers, settings_of
+from qworkbench.core.errors import SettingError, choices, some
+from qworkbench.grids.options import grid_options, spelt
+from qworkbench.models.structure.blocks import Layer, Structure
+from qworkbench.planning.resolve import kept_layers, settings_of
 from qworkbench.recipe import Recipe, matches
-from qworkbench.recipe.methods import parse_stack, stack_settings
-from qworkbench.recipe.options import grid_options, spelt
+from qworkbench.recipe.stack import parse_stack, stack_settings
 
 # By quant_out and true_sequential.
 _PROPAGATE = {(True, True): "all", (True, False): "between_blocks", (False, True): "within_blocks"}

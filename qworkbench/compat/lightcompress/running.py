@@ -14,17 +14,17 @@ from qworkbench.compat.lightcompress.cache_scales import cache_scales
 from qworkbench.compat.lightcompress.config import SWITCHES, Config, Flags, read_config
 from qworkbench.compat.lightcompress.measuring import Row, check_text, measured
 from qworkbench.compat.lightcompress.samples import calibrate
-from qworkbench.errors import CheckpointError, SettingError, warn
-from qworkbench.files import write_bytes
+from qworkbench.core.errors import CheckpointError, SettingError, warn
+from qworkbench.core.files import write_bytes
+from qworkbench.core.progress import OnProgress
 from qworkbench.formats.folder import check_destination, claimed
-from qworkbench.models.source import Source
-from qworkbench.pipeline.findings import findings_bytes
-from qworkbench.progress import OnProgress
+from qworkbench.grids.options import rounding_options
+from qworkbench.methods.common.awq_files import findings_bytes
+from qworkbench.models.loading.source import Source
+from qworkbench.planning.plan import Plan
 from qworkbench.recipe import Recipe
-from qworkbench.recipe.options import rounding_options
-from qworkbench.results.plan import Plan
 from qworkbench.study import Study
-from qworkbench.variant import Variant
+from qworkbench.study.variant import Variant
 
 
 class Run:

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from qworkbench.errors import TextError, warn
+from qworkbench.core.errors import TextError, warn
+from qworkbench.data.calibration import make_calibration
+from qworkbench.data.calibration_set import Calibration
+from qworkbench.data.chats import has_template, templated_ids
+from qworkbench.data.sources import documents, open_corpus
+from qworkbench.data.tokens import CHARACTERS_PER_TOKEN, encode, window_at
 from qworkbench.models.loaded import LoadedModel
-from qworkbench.results.calibration import Calibration
 from qworkbench.study import Study
-from qworkbench.text.calibration import make_calibration
-from qworkbench.text.chats import has_template, templated_ids
-from qworkbench.text.sources import documents, open_corpus
-from qworkbench.text.tokens import CHARACTERS_PER_TOKEN, encode, window_at
 
 # Samples are drawn from the start of a corpus: this much of it, or more if many are wanted.
 POOL_CHARACTERS = 20_000_000

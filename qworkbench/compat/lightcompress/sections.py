@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
-from qworkbench.errors import SettingError, choices, real_number, whole_number
-from qworkbench.files import plain_key
+from qworkbench.core.errors import SettingError, choices, real_number, whole_number
+from qworkbench.core.files import plain_key
 
 REQUIRED: Any = object()
 

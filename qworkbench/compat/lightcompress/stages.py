@@ -11,21 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qworkbench.models.bases import Bases
+from qworkbench.hardware.memory_maps import release_pages
+from qworkbench.layers.packed_linear import PackedLinear, effective_weight
+from qworkbench.layers.simulation import preparation_of, unroute_attention
+from qworkbench.methods import awq
+from qworkbench.methods.common.ranges import Fit, best_ratios
 from qworkbench.models.linear import bias_of, float_layer, weight_of
 from qworkbench.models.loaded import shared_copy
-from qworkbench.models.mapped import release_pages
-from qworkbench.models.seats import bring, seat_of, send_to_seat
-from qworkbench.models.structure import Layer
+from qworkbench.models.offload import apply_offload, bring, offload_of
+from qworkbench.models.structure.bases import Bases
+from qworkbench.models.structure.blocks import Layer
 from qworkbench.pipeline.solve import fit_of
-from qworkbench.quant import awq
-from qworkbench.quant.fitting import Fit, best_ratios
 from qworkbench.recipe import Recipe
-from qworkbench.recipe.methods import METHODS
-from qworkbench.runtime.packed_linear import PackedLinear, effective_weight
-from qworkbench.runtime.simulation import preparation_of, unroute_attention
+from qworkbench.recipe.stack import METHODS
 from qworkbench.study import Study
-from qworkbench.variant import Variant
+from qworkbench.study.variant import Variant
 
 _GRID = ("grid", "bits", "group_size", "symmetric")
 
@@ -63,10 +63,10 @@ def weights_only(study: Study, variant: Variant, recipe: Recipe) -> Variant:
 def _block_by_block(study: Study, model: Any) -> Iterator[Layer]:
     """Every layer. A streamed block goes back to disk as soon as its layers have been replaced."""
     for block in study._structure.blocks:
-        yield from (layer for layer in block.all_layers if not layer.steers)
-        if (seat := seat_of(module := model.get_submodule(block.path))) and seat.streamed:
-            bring(module, torch.device("cpu"), seat.stored)
-        send_to_seat(module)
+        yield from (layer for layer in block.all_layers if not layer.is_router_or_gate)
+        if (offload := offload_of(module := model.get_submodule(block.path))) and offload.streamed:
+            bring(module, torch.device("cpu"), offload.stored)
+        apply_offload(module)
         release_pages()
 
 

@@ -2,13 +2,13 @@
 
 import torch
 
-from qworkbench.errors import some
-from qworkbench.formats.cargo import Cargo
+from qworkbench.core.errors import some
 from qworkbench.formats.format import Format, unscattered
 from qworkbench.formats.gguf.architectures import architecture_conflicts
 from qworkbench.formats.gguf.blocks import TYPES, block_bytes, block_grid
 from qworkbench.formats.gguf.vocabulary import tokenizer_conflicts
-from qworkbench.models.structure import Layer
+from qworkbench.formats.spec import CheckpointSpec
+from qworkbench.models.structure.blocks import Layer
 from qworkbench.recipe import Scheme
 
 GGUF_FILE = "model.gguf"
@@ -22,9 +22,9 @@ class Gguf(Format):
     grids = ("int", *TYPES)
     readers = ("gguf",)
 
-    def conflicts(self, cargo: Cargo) -> list[str]:
-        conflicts = [*super().conflicts(cargo), *unscattered(self.name, cargo), *architecture_conflicts(cargo.config)]
-        integers = {layer: s for layer, s in cargo.layers.items() if s.grid == "int" and not s.float_zeros}
+    def conflicts(self, spec: CheckpointSpec) -> list[str]:
+        conflicts = [*super().conflicts(spec), *unscattered(self.name, spec), *architecture_conflicts(spec.config)]
+        integers = {layer: s for layer, s in spec.layers.items() if s.grid == "int" and not s.float_zeros}
         if widths := sorted({str(scheme.bits) for scheme in integers.values() if scheme.bits not in self.bits}):
             conflicts.append(
                 f"gguf holds plain integers of 4, 5 or 8 bits, not {some(widths)}. Change the width, or use one of "
@@ -37,7 +37,7 @@ class Gguf(Format):
                 f"gguf needs groups that are multiples of 32, unlike those of {some(names, 1)}. "
                 "Change the group size, or skip layers that it cannot divide."
             )
-        return conflicts + tokenizer_conflicts(cargo.tokenizer, cargo.config)
+        return conflicts + tokenizer_conflicts(spec.tokenizer, spec.config)
 
     def layer_bytes(self, layer: Layer, scheme: Scheme, dtype: torch.dtype) -> int:
         grid = block_grid(scheme)

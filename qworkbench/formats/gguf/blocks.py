@@ -7,9 +7,9 @@ run has the low nibbles, and the second half the high ones. Any further bits are
 import torch
 from torch import Tensor
 
-from qworkbench.quant.grid import Grid, QuantizedWeight
-from qworkbench.quant.packing import pack, unpack
-from qworkbench.quant.steps import LEAST_HALF
+from qworkbench.grids.packing import pack, unpack
+from qworkbench.grids.qparams import QParams, QuantizedWeight
+from qworkbench.grids.super_blocks import LEAST_HALF
 from qworkbench.recipe import GRIDS, Scheme
 
 # By grid: its number as a tensor's type, and as a whole file's.
@@ -88,7 +88,9 @@ def decode(name: str, data: Tensor) -> QuantizedWeight:
         scales = torch.where(flat, torch.where(step == 0, LEAST_HALF, step), scales)
         zeros = (offsets / scales).view(len(data), -1)
     scales = scales if GRIDS[name].super_block else scales.half()
-    return QuantizedWeight(codes.reshape(len(data), -1), Grid(Scheme.of_grid(name), scales.view(len(data), -1), zeros))
+    return QuantizedWeight(
+        codes.reshape(len(data), -1), QParams(Scheme.of_grid(name), scales.view(len(data), -1), zeros)
+    )
 
 
 def _halves(numbers: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from qworkbench.errors import some
+from qworkbench.core.errors import some
+from qworkbench.inference.generation import stop_ids
 from qworkbench.models.loaded import LoadedModel
-from qworkbench.runtime.generation import stop_ids
 
 GENERATION_KEY = "qworkbench.generation_config"
 SAMPLING = "general.sampling."

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qworkbench.errors import CheckpointError, first_line
+from qworkbench.core.errors import CheckpointError, first_line
 
 MOST_HEADER_BYTES = 128 * 2**20
 MOST_KEYS = 4096

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from qworkbench.errors import QWorkbenchError
+from qworkbench.core.errors import QWorkbenchError
 from qworkbench.formats.gguf.header import read_header
 from qworkbench.formats.provenance import CARD_FILE
 from qworkbench.formats.source_files import SOURCE_CARD

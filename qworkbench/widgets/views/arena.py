@@ -6,9 +6,9 @@ from html import escape
 
 import ipywidgets as widgets
 
+from qworkbench.data.prompts import BUILT_IN
 from qworkbench.results.arena import Match, Vote
 from qworkbench.study import Study
-from qworkbench.text.prompts import BUILT_IN
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, field, fold, on_enter, row, show, styled
 from qworkbench.widgets.views.view import Board, Call, View

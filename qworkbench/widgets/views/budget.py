@@ -5,10 +5,10 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from qworkbench.pipeline.allocate import short_name
+from qworkbench.core.display import size
+from qworkbench.planning.budget import short_name
 from qworkbench.recipe import NAMED_RECIPES, Recipe
 from qworkbench.recipe.recipe import WIDTHS
-from qworkbench.results.base import size
 from qworkbench.results.budget import Allocation
 from qworkbench.study import Study
 from qworkbench.widgets import markup

@@ -2,7 +2,7 @@
 
 import ipywidgets as widgets
 
-from qworkbench.progress import silent
+from qworkbench.core.progress import silent
 from qworkbench.recipe import GRIDS
 from qworkbench.results.microscope import GroupRounding
 from qworkbench.study import Study

@@ -7,7 +7,7 @@ from qworkbench.results.sensitivity import Sensitivity
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, row
-from qworkbench.widgets.sizing import is_short_of_memory
+from qworkbench.widgets.small_machines import is_short_of_memory
 from qworkbench.widgets.views.view import Board, Call, View
 from qworkbench.widgets.worker import Task
 

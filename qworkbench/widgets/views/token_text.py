@@ -8,7 +8,7 @@ from typing import Any
 import anywidget
 import traitlets
 
-from qworkbench.results.base import ORIGINAL
+from qworkbench.core.display import ORIGINAL
 from qworkbench.results.tokens import Guess, TokenDamage, visible
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import show

@@ -2,8 +2,8 @@
 
 import ipywidgets as widgets
 
-from qworkbench.results.base import ORIGINAL
-from qworkbench.results.chat import Reply
+from qworkbench.core.display import ORIGINAL
+from qworkbench.data.conversations import Reply
 from qworkbench.results.tokens import Blame, Repair, TokenDamage
 from qworkbench.study import Study
 from qworkbench.widgets import markup

@@ -9,7 +9,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from qworkbench.progress import OnProgress
+from qworkbench.core.progress import OnProgress
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import field, offer, show, styled

@@ -1,0 +1,117 @@
+"""What all results share: a table for terminals and notebooks, and a way to a plot."""
+
+import html
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from qworkbench.core.csv_files import Records, write_csv
+from qworkbench.core.errors import MissingError, choices
+
+ORIGINAL = "original"
+
+Entry = TypeVar("Entry")
+
+
+def size(n_bytes: float) -> str:
+    """Bytes in decimal units, as disks and model hubs count them."""
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if n_bytes >= scale:
+            return f"{n_bytes / scale:.1f} {unit}"
+    return f"{n_bytes:.0f} bytes"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells that are already formatted. An empty header makes it a list of facts."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    notes: Sequence[str] = ()
+
+    def text(self) -> str:
+        rows = [self.header, *self.rows] if self.header else self.rows
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([*lines, *self.notes])
+
+    def html(self) -> str:
+        def line(tag: str, cells: Sequence[str]) -> str:
+            inner = "".join(f'<{tag} style="text-align:left">{html.escape(cell)}</{tag}>' for cell in cells)
+            return f"<tr>{inner}</tr>"
+
+        head = f"<thead>{line('th', self.header)}</thead>" if self.header else ""
+        body = "".join(line("td", row) for row in self.rows)
+        notes = "".join(f"<p><small>{html.escape(note)}</small></p>" for note in self.notes)
+        return f"<table>{head}<tbody>{body}</tbody></table>{notes}"
+
+
+class Shown:
+    """Prints as its table. Dataclasses that inherit this pass `repr=False`."""
+
+    def table(self) -> Table:
+        raise NotImplementedError
+
+    def to_csv(self, path: str | PathLike[str], *, overwrite: bool = False) -> Path:
+        """A measure writes all its figures, unrounded. Anything else writes its table."""
+        return write_csv(self._records(), path, overwrite)
+
+    def _records(self) -> Records:
+        table = self.table()
+        return [table.header or ("name", "value"), *table.rows]
+
+    def __repr__(self) -> str:
+        return self.table().text()
+
+    def _repr_html_(self) -> str:
+        return self.table().html()
+
+
+class Plotted(Shown):
+    def plot(self, **options: Any) -> Any:
+        """A plotly figure of this result."""
+        from qworkbench.plots import plot  # the one import that points upward; it keeps plotly optional
+
+        return plot(self, **options)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class OfVariant(Plotted):
+    """A result that is about one variant. `colour` is that one's place in the palette."""
+
+    variant: str
+    colour: int
+
+    def renamed(self, old: str, new: str | None) -> Self | None:
+        """This result after a variant has got a new name, or has been removed if that is None."""
+        return self if old != self.variant else None if new is None else replace(self, variant=new)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ByVariant(Shown, Mapping[str, Entry]):
+    """One entry for each model, by name. `colours` holds each one's place in the palette."""
+
+    entries: Mapping[str, Entry]
+    colours: Mapping[str, int]
+
+    def __getitem__(self, name: str) -> Entry:
+        if name not in self.entries:
+            raise MissingError(f"Nothing was measured for {name!r}.", choices(name, self.entries))
+        return self.entries[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def renamed(self, old: str, new: str | None) -> Self:
+        """This result with one model under a new name, or without it if that is None."""
+
+        def moved(values: Mapping[str, Any]) -> dict[str, Any]:
+            named = ((new if name == old else name, value) for name, value in values.items())
+            return {name: value for name, value in named if name is not None}
+
+        return replace(self, entries=moved(self.entries), colours=moved(self.colours))

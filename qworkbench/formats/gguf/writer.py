@@ -1,0 +1,148 @@
+"""Write a GGUF file one tensor at a time, and read each back."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from qworkbench.formats.gguf import GGUF_FILE, blocks
+from qworkbench.formats.gguf.architectures import ROPE_FACTORS, describe, rope_factors, row_order, tensor_name
+from qworkbench.formats.gguf.generation import SAMPLING, describe_generation
+from qworkbench.formats.gguf.header import read_header
+from qworkbench.formats.gguf.modelfile import write_modelfile
+from qworkbench.formats.gguf.reader import read_tensor
+from qworkbench.formats.gguf.source import describe_source
+from qworkbench.formats.gguf.tokenizer_check import fitted_tokenizer
+from qworkbench.formats.spec import stored_layers
+from qworkbench.formats.tensors import expect, float_part, float_tensors, same_weights
+from qworkbench.grids.qparams import QuantizedWeight, min_max_grid
+from qworkbench.grids.super_blocks import LEAST_HALF
+from qworkbench.hardware.memory_maps import release_pages
+from qworkbench.kernels.tiles import EXPANDED_AT_ONCE
+from qworkbench.layers.embeddings import (
+    HalfHead,
+    Head,
+    Lookup,
+    PackedHead,
+    install_embeddings,
+    is_plain,
+    is_tied,
+    name_of,
+    restore_embeddings,
+)
+from qworkbench.layers.packed_linear import PackedLinear, packed_layers
+from qworkbench.models.linear import is_conv1d, weight_of
+from qworkbench.models.loaded import LoadedModel, shared_copy
+from qworkbench.recipe import Recipe, Scheme, covered
+
+EMBEDDING_GRID = "q8_0"
+
+
+def float_embeddings(model: PreTrainedModel, recipe: Recipe | None) -> list[str]:
+    """The ends that are in float and that GGUF's default applies to. A tied pair counts as the embeddings."""
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    ends = {"embeddings": [embeddings, head]} if is_tied(model) else {"embeddings": [embeddings], "head": [head]}
+
+    def is_float(end: Any) -> bool:
+        end = end.table if isinstance(end, Lookup) else end
+        return isinstance(end, HalfHead) or is_plain(end)
+
+    skip = recipe.skip if recipe else ()
+    return [
+        name
+        for name, modules in ends.items()
+        if all(is_float(module) and not covered(name_of(model, module), skip) for module in modules)
+        and getattr(model.config, "hidden_size", 1) % 32 == 0
+    ]
+
+
+def with_packed_embeddings(loaded: LoadedModel, recipe: Recipe | None) -> LoadedModel:
+    """A copy whose float ends are rounded to nearest in Q8_0. A model with no packed layers is left as it is."""
+    if not packed_layers(loaded.model) or not (ends := float_embeddings(loaded.model, recipe)):
+        return loaded
+    model, tied = shared_copy(loaded.model), is_tied(loaded.model)
+    restore_embeddings(model, loaded.stored_dtype, HalfHead)
+    tables: dict[str, Head] = {}
+    for end in ends:
+        W = weight_of(model.get_output_embeddings() if end == "head" else model.get_input_embeddings())
+        parts = (part.float() for part in W.split(max(1, EXPANDED_AT_ONCE // W.shape[1])))
+        rounded = [min_max_grid(part, Scheme.of_grid(EMBEDDING_GRID), torch.float16).round(part) for part in parts]
+        tables[end] = PackedHead(QuantizedWeight.stacked(rounded), None)
+    install_embeddings(model, tables.get("embeddings"), tables.get("embeddings" if tied else "head"))
+    return replace(loaded, model=model)
+
+
+def write_gguf(loaded: LoadedModel, folder: Path) -> list[str]:
+    """Write the file and Ollama's Modelfile. Returns a notice for each thing of the model's that they cannot carry."""
+    keys, notices = fitted_tokenizer(loaded.tokenizer, loaded.vocabulary)
+    generation, left_out = describe_generation(loaded, keys)
+    keys |= generation | describe_source(loaded)
+    write_gguf_weights(loaded, folder / GGUF_FILE, keys)
+    return [*notices, *left_out, *write_modelfile(loaded, keys, folder)]
+
+
+def write_gguf_weights(loaded: LoadedModel, path: Path, keys: Mapping[str, Any] | None = None) -> None:
+    """The file, with the model's shape and tensors, and whatever other `keys` are given."""
+    from gguf import GGMLQuantizationType, GGUFWriter
+
+    config, tensors = loaded.model.config, _tensors(loaded)
+    writer, weights_by_type = GGUFWriter(path, config.model_type), Counter[int]()
+    shape: tuple[int, ...]
+    for name, tensor in tensors.items():
+        if isinstance(tensor, PackedLinear):
+            grid, shape = str(blocks.block_grid(tensor.scheme)), (tensor.out_features, tensor.in_features)
+            (number, as_a_file), size = blocks.TYPES[grid], blocks.block_bytes(grid, shape[0], shape[1])
+        else:
+            (number, as_a_file), size, shape = blocks.FLOAT_TYPES[tensor.dtype], tensor.nbytes, tuple(tensor.shape)
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), size, GGMLQuantizationType(number))
+        weights_by_type[as_a_file] += int(np.prod(shape)) if name.startswith("blk.") else 0
+    general = {"name": loaded.name, "file_type": weights_by_type.most_common(1)[0][0], "quantization_version": 2}
+    _add_keys(writer, {f"general.{key}": value for key, value in general.items()} | describe(config) | dict(keys or {}))
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for name, tensor in tensors.items():
+            data = blocks.encode(tensor.quantized_weight()).cpu() if isinstance(tensor, PackedLinear) else tensor
+            order = row_order(name, len(data), config)
+            release_pages()
+            writer.write_tensor_data((data if order is None else data[order]).contiguous().view(torch.uint8).numpy())
+    finally:
+        writer.close()
+
+    for name, entry in read_header(path)[1].items():
+        release_pages()
+        ours, theirs = tensors[name], read_tensor(entry, row_order(name, entry.shape[0], config))
+        if isinstance(ours, PackedLinear) and isinstance(theirs, QuantizedWeight):
+            # A plain integer's scale may be too small for any float16. Its weights are then all but 0.
+            slack = 64 * LEAST_HALF if ours.scheme.grid == "int" else 0
+            expect(same_weights(ours.quantized_weight(), theirs, slack), name)
+        else:
+            expect(isinstance(ours, Tensor) and isinstance(theirs, Tensor) and torch.equal(ours, theirs), name)
+
+
+def _tensors(loaded: LoadedModel) -> dict[str, PackedLinear | Tensor]:
+    """By llama.cpp's names. It reads only the layers' matrices in 16 bits."""
+    model = float_part(loaded)
+    tensors: dict[str, PackedLinear | Tensor] = {}
+    for key, tensor in float_tensors(model).items():
+        name, transposed = tensor_name(key), is_conv1d(model.get_submodule(key.rpartition(".")[0]))
+        is_matrix = tensor.dim() == 2 and not name.startswith("position_embd")
+        tensors[name] = (tensor.T if transposed else tensor) if is_matrix else tensor.float()
+    tensors |= {tensor_name(f"{layer.name}.weight"): module for layer, module in stored_layers(loaded.model).items()}
+    if (factors := rope_factors(model.config)) is not None:
+        tensors[ROPE_FACTORS] = factors
+    return tensors
+
+
+def _add_keys(writer: Any, keys: Mapping[str, Any]) -> None:
+    adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
+    for key, value in keys.items():
+        signed = key.startswith(SAMPLING) and type(value) is int
+        (writer.add_int32 if signed else adders.get(type(value), writer.add_array))(key, value)

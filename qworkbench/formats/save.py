@@ -1,0 +1,163 @@
+"""Save a variant: write it out of sight, reload it, check it against the one in memory, then show it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from qworkbench.core.errors import CheckpointError, some
+from qworkbench.data.tokens import encode
+from qworkbench.formats.card import model_card
+from qworkbench.formats.folder import check_destination, staged
+from qworkbench.formats.format import Format, PackedFormat
+from qworkbench.formats.gguf import GGUF
+from qworkbench.formats.gguf.writer import float_embeddings, with_packed_embeddings, write_gguf
+from qworkbench.formats.load import read_checkpoint
+from qworkbench.formats.own import OWN
+from qworkbench.formats.provenance import Provenance
+from qworkbench.formats.runtimes import RUNTIMES, Target, readers_of
+from qworkbench.formats.shards import UNSEEN_STEM
+from qworkbench.formats.source_files import copy_source_files
+from qworkbench.formats.spec import CheckpointSpec, spec_of
+from qworkbench.formats.tensors import expect, same_floats, write_tensors
+from qworkbench.formats.trial import is_installed, try_in_transformers
+from qworkbench.formats.usage import usage
+from qworkbench.hardware.devices import explaining_memory_errors, free_memory
+from qworkbench.hardware.memory_maps import check_unchanged
+from qworkbench.layers.embeddings import hold_embeddings
+from qworkbench.layers.packed_linear import bits_per_weight
+from qworkbench.models.finite import non_finite_error
+from qworkbench.models.loaded import LoadedModel, moved_copy
+from qworkbench.models.offload import is_streamed
+from qworkbench.planning.plan import Saved
+
+PROBE_TEXT = "A checkpoint is only saved once it has been loaded again and has read this sentence."
+_UNPACKED = {
+    "simulated": "Simulated: the weights are rounded but stored as floats, so this is no smaller or faster.",
+    "transformed": "Transformed only: the weights are scaled or rotated, and none of them is quantized.",
+}
+
+
+def write_checkpoint(
+    loaded: LoadedModel,
+    provenance: Provenance,
+    folder: Path,
+    format_name: str | None,
+    overwrite: bool,
+    runtime: str | None = None,
+) -> Saved:
+    spec, target = spec_of(loaded), Target.named(format_name, runtime)
+    format = target.format_for(spec)
+    if conflicts := target.conflicts(format, spec):
+        reader = f" for {target.runtime.title}" if target.runtime else ""
+        raise CheckpointError(f"This variant cannot be saved as {format.name}{reader}.", " ".join(conflicts))
+    destination = check_destination(folder, loaded.folder, overwrite)
+    kind = saved_kind(provenance, format, spec)
+    notices = [*_choice_notices(format, spec)] if format_name is None else []
+    notices += format_notices(loaded, provenance, format, spec)
+    check_unchanged((*loaded.model.parameters(), *loaded.unused.values()))
+    if _strands_unused(provenance, format):
+        loaded = replace(loaded, unused={})
+        spec = replace(spec, carried=())
+    in_transformers = RUNTIMES["transformers"]
+    if format in in_transformers.formats and format is not GGUF and target.runtime is None:
+        notices += _transformers_notices(format, spec)
+    unseen = isinstance(format, PackedFormat) and format is not OWN and try_in_transformers(format, spec).misread
+
+    def summary(place: Path, name: str) -> Saved:
+        total = sum(path.stat().st_size for path in place.rglob("*") if path.is_file())
+        return Saved(
+            folder, format.name, kind, total, usage(name, format, spec), tuple(notices), *readers_of(format, spec)
+        )
+
+    remedy = "Nothing was saved. Remove some variants, and save again."
+    with (
+        staged(destination, overwrite=overwrite, notify=notices.extend) as stage,
+        torch.no_grad(),
+        explaining_memory_errors(remedy),
+    ):
+        if format is GGUF:
+            measured, loaded = loaded, with_packed_embeddings(loaded, provenance.recipe)
+            provenance = provenance if loaded is measured else replace(provenance, quality=None)
+            notices += write_gguf(loaded, stage)
+        else:
+            write_tensors(loaded, format, spec, stage, UNSEEN_STEM if unseen else None)
+        loaded.tokenizer.save_pretrained(stage)
+        notices += copy_source_files(loaded, stage, str((provenance.calibration or {}).get("text", "")))
+        bits = bits_per_weight(loaded.model) if format.kind == "packed" else None
+        card = model_card(destination.name, summary(stage, destination.name), provenance, bits)
+        provenance.write(stage, format.name, kind, card)
+        _check_predictions(loaded, stage, exact=format.kind == "packed")
+    return summary(destination, str(folder))
+
+
+def format_notices(loaded: LoadedModel, provenance: Provenance, format: Format, spec: CheckpointSpec) -> list[str]:
+    """What there is to know of this variant in this format."""
+    notices, kind = [], saved_kind(provenance, format, spec)
+    if loaded.unused and (why := _strands_unused(provenance, format)):
+        notices.append(f"Left out of the source's tensors, since {why}: {some(sorted(loaded.unused))}.")
+    if kind in _UNPACKED and not (format.kind == "packed" and spec.layers):
+        notices.append(_UNPACKED[kind])
+    if format is GGUF and spec.layers and (ends := float_embeddings(loaded.model, provenance.recipe)):
+        notices.append(
+            f"The file holds the {' and the '.join(ends)} in Q8_0, GGUF's default, and the variant has them in float. "
+            "To measure exactly what is saved, use one of GGUF's grids, such as grid='q4_0'."
+        )
+    return notices
+
+
+def _strands_unused(provenance: Provenance, format: Format) -> str:
+    """Why the tensors that the model does not run cannot go with it; or nothing."""
+    if provenance.recipe and "rotation" in provenance.recipe._stack:
+        return "they would not fit the rotated model"
+    return "GGUF has no place for them" if format is GGUF else ""
+
+
+def _transformers_notices(format: Format, spec: CheckpointSpec) -> list[str]:
+    verdict = try_in_transformers(format, spec)
+    if verdict.misread:
+        return [f"{verdict.reason} So the weights' files are named {UNSEEN_STEM}*, and it stops. qw.load reads them."]
+    untried = verdict.runs is None and all(map(is_installed, format.readers))
+    return [f"{verdict.reason} qw.load reads it."] if verdict.runs is False or untried else []
+
+
+def _choice_notices(format: Format, spec: CheckpointSpec) -> Iterator[str]:
+    if format.name == "gptq" and any(layer.conv1d for layer in spec.layers):
+        yield "Saved in the GPTQ layout, since compressed-tensors cannot hold Conv1D layers."
+    if format is OWN:
+        yield "No standard format holds this variant, so it is in our own layout. Only qworkbench reads it."
+
+
+def saved_kind(provenance: Provenance, format: Format, spec: CheckpointSpec) -> str:
+    """Activations that are only simulated here are real in the runtimes that read a standard format."""
+    packed = format.kind == "packed" and bool(spec.layers)
+    return "packed" if packed and format is not OWN else provenance.kind(packed)
+
+
+def _check_predictions(loaded: LoadedModel, folder: Path, exact: bool) -> None:
+    """Reload in the stored dtype, as other runtimes will: an overflow may appear there that float32 hides."""
+    model = loaded.model
+    on_disk = sum(path.stat().st_size for path in folder.iterdir())
+    streamed = is_streamed(model)
+    device = model.device if streamed or 2 * on_disk < free_memory(model.device) else torch.device("cpu")
+    checkpoint, _ = read_checkpoint(folder, device, loaded.stored_dtype, loaded.trusted, streamed or None)
+    reloaded, tokens = checkpoint.model, encode(loaded, PROBE_TEXT)
+    expect(encode(checkpoint, PROBE_TEXT) == tokens, "its tokenizer")
+    for name, tensor in loaded.unused.items():
+        expect(name in checkpoint.unused and same_floats(tensor, checkpoint.unused[name]), name)
+    del checkpoint  # a tokenizer takes tens of megabytes, which the forward passes can use
+
+    ids = torch.tensor([tokens[: loaded.window_length(16)]])
+    if not _logits(reloaded, ids).isfinite().all():
+        raise non_finite_error("The checkpoint", reloaded, ids)
+    if exact:  # a wrong config shows only in the predictions
+        hold_embeddings(reloaded, model.dtype)
+        expected, found = _logits(model, ids), _logits(moved_copy(reloaded, device, model.dtype), ids)
+        expect(bool((found - expected).norm() <= 0.05 * expected.norm()), "its predictions")
+
+
+def _logits(model: PreTrainedModel, ids: Tensor) -> Tensor:
+    return model(input_ids=ids.to(model.device), use_cache=False).logits.float().cpu()

@@ -1,0 +1,1 @@
+"""The values that a weight may take, and how they are stored."""

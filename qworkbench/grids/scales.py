@@ -1,0 +1,83 @@
+"""Better scales than min-max: a search before the codes are chosen (the method "clip"), and a refit after."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from qworkbench.grids.qparams import QParams, QuantizedWeight, group_range, min_max_grid, signed_scales, storable
+from qworkbench.recipe import Scheme
+
+CANDIDATES = 13
+# The widest and the narrowest multiple to try. The fewer the levels, the more it pays to clip the largest
+# weights. 4-bit floats are sparse at the top, so for them a wider range can pay too.
+INTEGER_SPANS = {2: (1.1, 0.4), 3: (1.1, 0.55)}
+TABLE_SPANS = {"fp4": (1.5, 0.8), "nvfp4": (1.5, 0.8), "mxfp4": (2.0, 0.5)}
+USUAL_SPAN = (1.1, 0.7)
+# Each row has its own system of groups² numbers, so rows are refitted only this many numbers at a time.
+REFIT_ELEMENTS = 2**22
+
+
+def full_range_grid(W: Tensor, scheme: Scheme, dtype: torch.dtype) -> QParams:
+    """Min-max, but with signed scales for symmetric integers, so that no level goes unused."""
+    if not scheme.symmetric or scheme.grid != "int":
+        return min_max_grid(W, scheme, dtype)
+    return QParams(scheme, storable(signed_scales(*group_range(W, scheme), scheme.bits), dtype))
+
+
+def search_grid(
+    W: Tensor, importance: Tensor, scheme: Scheme, dtype: torch.dtype, unit: float | None = None
+) -> QParams:
+    """For each group, the multiple of its scale with the least Σ importance × error². importance: (inputs,)."""
+    start = full_range_grid(W, scheme, dtype)
+    start = start if unit is None else start.with_unit(unit)
+    importance = (importance / importance.max()).view(start.scales.shape[1], -1)
+    span = TABLE_SPANS.get(scheme.grid) or INTEGER_SPANS.get(scheme.bits, USUAL_SPAN)
+    best, least = start.sizes, torch.full_like(start.sizes, torch.inf)
+    for multiple in [1.0, *torch.linspace(*span, CANDIDATES, dtype=torch.float64).tolist()]:
+        grid = start.resized(start.sizes * multiple)
+        loss = grid.errors(W).square_().mul_(importance).sum(-1)
+        best, least = torch.where(loss < least, grid.sizes, best), torch.minimum(loss, least)
+    return start.resized(best)
+
+
+def refit_scales(W: Tensor, H: Tensor, weight: QuantizedWeight) -> QuantizedWeight:
+    """Least squares on the scales, with the codes fixed. No row's loss rises.
+
+    A row is ŵ = B s, where B (inputs, groups) holds each weight's level in its group's column.
+    The best change d to the scales s solves (BᵀHB) d = BᵀH(w − ŵ).
+    """
+    groups = weight.grid.scales.shape[1]
+    parts = W.split(max(1, REFIT_ELEMENTS // groups**2))
+    weights = weight.split([len(part) for part in parts])
+    sizes = torch.cat([_refitted(part, H, own) for part, own in zip(parts, weights, strict=True)])
+    refitted = replace(weight, grid=weight.grid.resized(sizes))
+    if not weight.grid.scheme.kind.offsets:
+        return refitted
+    # Storing the new offsets has moved the zero points a little, which the fit did not know of.
+    old, new = weight.grid, refitted.grid
+    before, after = (((E := W - each.dequantize()) @ H * E).sum(1, keepdim=True) for each in (weight, refitted))
+    scales, zeros = new.scales.where(after < before, old.scales), new.zero_codes.where(after < before, old.zero_codes)
+    return replace(weight, grid=replace(old, scales=scales, zeros=zeros))
+
+
+def _refitted(W: Tensor, H: Tensor, weight: QuantizedWeight) -> Tensor:
+    grid, steps = weight.grid, weight.steps()
+    rows, groups, size = steps.shape
+    BHB = W.new_empty(rows, groups, groups)
+    for g in range(groups):
+        end = (g + 1) * size
+        products = (steps[:, g] @ H[g * size : end, :end]).view(rows, g + 1, size)
+        BHB[:, g, : g + 1] = BHB[:, : g + 1, g] = products.mul_(steps[:, : g + 1]).sum(-1)
+    gradient = (grid.grouped((W - weight.dequantize()) @ H) * steps).sum(-1)
+
+    # A group whose steps are all zero has no best scale. A 1 on the diagonal leaves it as it is.
+    diagonal = BHB.diagonal(dim1=1, dim2=2)
+    diagonal.add_(diagonal == 0)
+    change, _ = torch.linalg.solve_ex(BHB, gradient)
+    sizes = grid.resized(grid.sizes + change).sizes
+
+    # Rounding the scales for storage can undo the gain. The loss changes by dᵀ(BᵀHB)d − 2 dᵀ gradient.
+    d = sizes - grid.sizes
+    gained = (d * ((BHB * d[:, None]).sum(-1) - 2 * gradient)).sum(1, keepdim=True) < 0
+    return torch.where(gained, sizes, grid.sizes)

@@ -1,0 +1,1 @@
+"""Generate text: decoders, sampling and chat."""

@@ -1,0 +1,272 @@
+"""The inner loops of y = x Wᵀ, written out for each kind of weight.
+
+For a packed weight, each block of x is first rounded to 16-bit integers q with a step of its own. A block's
+share of an output is then
+
+    scale × step × (Σ code × q − zero × Σ q),
+
+where the first sum is taken in integers, two terms to a lane: one instruction with VNNI, and two with AVX2.
+Sixteen bits leave an error of 1 in 65,000 of the block's largest input. Eight, which is usual, would show in the KL.
+
+Every kernel is called as kernel(matrix, x, rows, y, first, last, scratch), for the outputs from `first` to `last`.
+x is (rows, inputs) and y is (rows, outputs rounded up to a tile), both in float32.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cache, reduce
+
+import numpy as np
+import torch
+from llvmlite.ir import VectorType
+
+from qworkbench.grids.levels import TABLES
+from qworkbench.kernels.cpu.jit import F16, F32, I8, I16, I32, I64, Compiled, Function, Processor, Value, filled
+from qworkbench.kernels.tiles import RUN, TILE, Layout
+
+# What a kernel is told of its matrix. The first five are addresses, or 0 for none.
+MATRIX = np.dtype(
+    [(name, np.int64) for name in ("kernel", "weights", "scales", "zeros", "bias", "outputs", "inputs")]
+    + [("unit", np.float32)],
+    align=True,
+)
+OFFSETS = {name: field[1] for name, field in (MATRIX.fields or {}).items()}
+LINE = 64  # bytes in a cache line, and in a tile's word
+AHEAD = 4096  # how far ahead weights are asked for. The processor's own guessing stops at each page's end
+LARGEST_INPUT = 32767
+# A table's levels become integers up to this: a run's sum then fits 32 bits, and 4-bit floats stay exact.
+LARGEST_LEVEL = 2040
+
+FLOATS, SUMS, PAIRS = VectorType(F32, TILE), VectorType(I32, TILE), VectorType(I16, 2 * TILE)
+
+
+@dataclass(frozen=True)
+class Packed:
+    """What a packed kernel is specialised for. Layers of any size share it."""
+
+    bits: int
+    group: int
+    grid: str
+    has_zeros: bool
+    held: torch.dtype
+
+    @classmethod
+    def of(cls, layout: Layout) -> "Packed":
+        scheme = layout.scheme
+        grid = "int" if scheme.kind.integer else scheme.grid  # however they store their scales, integers are alike here
+        return cls(scheme.bits, layout.group, grid, not scheme.symmetric, layout.held)
+
+    @property
+    def block(self) -> int:
+        """How many inputs share a step. A block lies within one group."""
+        return math.gcd(self.group, 2 * RUN if self.grid == "int" else RUN)
+
+
+def can_read(layout: Layout, processor: Processor) -> bool:
+    table = not layout.scheme.kind.integer
+    return (
+        layout.is_regular
+        and (not table or (layout.scheme.bits == 4 and "avx2" in processor.features))
+        and (layout.held != torch.float16 or processor.reads_float16)
+    )
+
+
+def scratch_bytes(rows: int, inputs: int) -> int:
+    """Room for q, with a step and a sum for each of the smallest blocks."""
+    return rows * (2 * inputs + 8 * (inputs // 16))
+
+
+@cache
+def packed_kernel(kind: Packed, rows: int, processor: Processor) -> Compiled:
+    """It works on `rows` rows at once. Given fewer, it repeats the last."""
+    f = Function(7, processor)
+    matrix, x, given, y, first, last, scratch = f.arguments
+    inputs = _field(f, matrix, "inputs")
+    y_stride = f.mul(f.and_(f.add(_field(f, matrix, "outputs"), I64(TILE - 1)), I64(-TILE)), I64(4))
+    own_rows = [f.builtin("smin.i64", I64, I64(row), f.sub(given, I64(1))) for row in range(rows)]
+    _round_inputs(f, kind, matrix, [f.along(x, row, f.mul(inputs, I64(4))) for row in own_rows], scratch)
+
+    span = max(kind.block, RUN)
+    with f.loop(first, last, TILE) as output:
+        totals = [f.variable(filled(F32, 0, TILE)) for _ in range(rows)]
+        with f.loop(I64(0), inputs, span) as start:
+            words = _words_at(f, kind, matrix, output, start)
+            for line in range(span // RUN * kind.bits):
+                f.prefetch(words, AHEAD + line * LINE)
+            for offset in range(0, span, kind.block):
+                column = f.add(start, I64(offset))
+                rounded = f.along(scratch, f.udiv(column, I64(kind.block)), rows * _block_bytes(kind))
+                sums = _integer_sums(f, kind, words, offset, rounded, rows)
+                _add_block(f, kind, sums, rounded, *_grid_at(f, kind, matrix, output, column), totals)
+        for row, total in zip(own_rows, totals, strict=True):
+            f.write(f.load(total), f.along(f.along(y, row, y_stride), output, 4))
+    return Compiled(f)
+
+
+def _block_bytes(kind: Packed) -> int:
+    """In the scratch, each block of each row has its q, then its step, and then step × Σ q."""
+    return 2 * kind.block + 8
+
+
+def _round_inputs(f: Function, kind: Packed, matrix: Value, rows: list[Value], scratch: Value) -> None:
+    size = kind.block
+    floats, integers = VectorType(F32, size), VectorType(I32, size)
+    unit = _unit(f, kind, matrix)
+    with f.loop(I64(0), f.udiv(_field(f, matrix, "inputs"), I64(size))) as block:
+        for index, row in enumerate(rows):
+            x = f.read(floats, f.along(row, block, 4 * size))
+            # As integers, sizes keep their order, and NaN is the largest. So a NaN spreads as it should.
+            sizes = f.and_(f.bitcast(x, integers), filled(I32, 2**31 - 1, size))
+            peak = f.builtin(f"vector.reduce.smax.v{size}i32", I32, sizes)
+            peak = f.bitcast(f.builtin("smax.i32", I32, peak, f.bitcast(F32(1e-30), I32)), F32)
+            # Floats of this size are 1 apart, so the addition rounds, and leaves q in the low bits.
+            shifted = f.multiply_add(x, f.splat(f.fdiv(F32(LARGEST_INPUT), peak), size), filled(F32, 1.5 * 2**23, size))
+            q = f.trunc(f.bitcast(shifted, integers), VectorType(I16, size))
+            step = f.fmul(f.fmul(peak, F32(1 / LARGEST_INPUT)), unit)
+            total = f.sitofp(f.builtin(f"vector.reduce.add.v{size}i32", I32, f.sext(q, integers)), F32)
+            place, own = f.along(scratch, block, len(rows) * _block_bytes(kind)), index * _block_bytes(kind)
+            f.write(q, place, own)
+            f.write(step, place, own + 2 * size)
+            f.write(f.fmul(total, step), place, own + 2 * size + 4)
+
+
+def _integer_sums(f: Function, kind: Packed, words: Value, offset: int, rounded: Value, rows: int) -> list[Value]:
+    """Σ code × q over one block, for each row."""
+    # Each addition has to wait for the one before it, so few rows keep several sums going at once.
+    chains = max(1, 4 // rows)
+    sums = [[filled(I32, 0, TILE)] * chains for _ in range(rows)]
+    for pair in range(kind.block // 2):
+        codes = _pair_of_codes(f, kind, words, offset // 2 + pair)
+        for row, own in enumerate(sums):
+            q = f.bitcast(f.splat(f.read(I32, rounded, row * _block_bytes(kind) + 4 * pair), TILE), PAIRS)
+            own[pair % chains] = _add_products(f, own[pair % chains], codes, q)
+    return [reduce(f.add, own) for own in sums]
+
+
+def _add_products(f: Function, sums: Value, a: Value, b: Value) -> Value:
+    """Lane i gains a[2i] b[2i] + a[2i+1] b[2i+1]."""
+    if "avx512vnni" in f.processor.features:
+        # The saturating form, though no sum gets that far. LLVM would split the plain one in two, at half the speed.
+        return f.builtin("x86.avx512.vpdpwssds.512", SUMS, sums, f.bitcast(a, SUMS), f.bitcast(b, SUMS))
+    # LLVM knows this shape, and finds the instruction for it where there is one.
+    products = f.mul(*(f.sext(side, VectorType(I32, 2 * TILE)) for side in (a, b)))
+    return f.add(sums, f.add(f.pick(products, range(0, 2 * TILE, 2)), f.pick(products, range(1, 2 * TILE, 2))))
+
+
+def _pair_of_codes(f: Function, kind: Packed, words: Value, pair: int) -> Value:
+    """Two neighbouring codes of each of the tile's outputs. For a table, their levels."""
+    word, shift = divmod(pair * kind.bits, 16)
+    codes = f.lshr(f.read(PAIRS, words, word * LINE), filled(I16, shift, 2 * TILE))
+    if shift + kind.bits > 16:  # they spill into the next word
+        codes = f.or_(codes, f.shl(f.read(PAIRS, words, (word + 1) * LINE), filled(I16, 16 - shift, 2 * TILE)))
+    codes = f.and_(codes, filled(I16, 2**kind.bits - 1, 2 * TILE))
+    return codes if kind.grid == "int" else _look_up(f, TABLES[kind.grid], codes)
+
+
+def _look_up(f: Function, table: torch.Tensor, codes: Value) -> Value:
+    """A table of 16 levels fits in a register, where a shuffle can read it."""
+    levels = (table / table.abs().max() * LARGEST_LEVEL).round().int().tolist()
+    levels += [0] * (16 - len(levels))
+    if "avx512bw" in f.processor.features:
+        return f.builtin("x86.avx512.permvar.hi.512", PAIRS, PAIRS(levels * 2), codes)
+    # AVX2 shuffles only bytes, and 32 of them. So look up each level's low byte, and then its high one.
+    half, octets = VectorType(I16, TILE), VectorType(I8, 2 * TILE)
+    found = []
+    for start in (0, TILE):
+        places = f.bitcast(f.pick(codes, range(start, start + TILE)), octets)
+        low, high = (
+            f.bitcast(f.builtin("x86.avx2.pshuf.b", octets, octets([n >> by & 255 for n in levels] * 2), places), half)
+            for by in (0, 8)
+        )
+        found.append(f.or_(f.and_(low, filled(I16, 255, TILE)), f.shl(high, filled(I16, 8, TILE))))
+    return f.shuffle_vector(*found, VectorType(I32, 2 * TILE)(list(range(2 * TILE))))
+
+
+def _add_block(
+    f: Function, kind: Packed, sums: list[Value], rounded: Value, scales: Value, zeros: Value, totals: list[Value]
+) -> None:
+    for row, total in enumerate(totals):
+        step, step_sum = (f.read(F32, rounded, (row + 1) * _block_bytes(kind) - back) for back in (8, 4))
+        share = f.fmul(f.sitofp(sums[row], FLOATS), f.splat(step, TILE))
+        if kind.grid == "int":
+            share = f.multiply_add(f.fneg(zeros), f.splat(step_sum, TILE), share)
+        f.store(f.multiply_add(share, scales, f.load(total)), total)
+
+
+@cache
+def expanding_kernel(kind: Packed, processor: Processor) -> Compiled:
+    """It has no use for x. It writes those outputs' columns of Wᵀ to y, which is (inputs, `rows`)."""
+    f = Function(7, processor)
+    matrix, _, columns, y, first, last, _ = f.arguments
+    unit, y_stride = f.splat(_unit(f, kind, matrix), TILE), f.mul(columns, I64(4))
+    with f.loop(first, last, TILE) as output, f.loop(I64(0), _field(f, matrix, "inputs"), RUN) as start:
+        words = _words_at(f, kind, matrix, output, start)
+        for pair in range(RUN // 2):
+            column = f.add(start, I64(2 * pair))
+            if 2 * pair % kind.block == 0:
+                scales, zeros = _grid_at(f, kind, matrix, output, column)
+            codes = _pair_of_codes(f, kind, words, pair)
+            for parity in (0, 1):
+                levels = f.fsub(f.sitofp(f.pick(codes, range(parity, 2 * TILE, 2)), FLOATS), zeros)
+                place = f.along(f.along(y, f.sub(output, first), 4), f.add(column, I64(parity)), y_stride)
+                f.write(f.fmul(levels, f.fmul(scales, unit)), place)
+    return Compiled(f)
+
+
+@cache
+def float_kernel(dtype: torch.dtype, processor: Processor) -> Compiled:
+    """For one row of x, and an ordinary (outputs, inputs) matrix. The sums are in float32, whatever its dtype."""
+    f = Function(7, processor)
+    matrix, x, _, y, first, last, _ = f.arguments
+    weights, inputs = _field(f, matrix, "weights"), _field(f, matrix, "inputs")
+    with f.loop(first, last) as output:
+        totals = [f.variable(filled(F32, 0, TILE)) for _ in range(RUN // TILE)]
+        with f.loop(I64(0), inputs, RUN) as start:
+            here = f.along(weights, f.along(start, output, inputs), dtype.itemsize)
+            for line in range(RUN * dtype.itemsize // LINE):
+                f.prefetch(here, AHEAD + line * LINE)
+            for half, total in enumerate(totals):
+                w = _read_floats(f, dtype, here, half * TILE * dtype.itemsize)
+                f.store(f.multiply_add(w, f.read(FLOATS, f.along(x, start, 4), half * LINE), f.load(total)), total)
+        lanes = f.fadd(*map(f.load, totals))
+        result = f.builtin(f"vector.reduce.fadd.v{TILE}f32", F32, F32(0), lanes, fastmath=("reassoc",))
+        f.write(result, f.along(y, output, 4))
+    return Compiled(f)
+
+
+def _field(f: Function, matrix: Value, name: str) -> Value:
+    """Read on entry, and so once, wherever in a loop it is asked for."""
+    with f.goto_entry_block():
+        return f.read(F32 if name == "unit" else I64, matrix, OFFSETS[name])
+
+
+def _unit(f: Function, kind: Packed, matrix: Value) -> Value:
+    """The factor on every scale: the grid's own, and one that takes a table's integers back to its levels."""
+    per_level = 1.0 if kind.grid == "int" else float(TABLES[kind.grid].abs().max()) / LARGEST_LEVEL
+    return f.fmul(_field(f, matrix, "unit"), F32(per_level))
+
+
+def _words_at(f: Function, kind: Packed, matrix: Value, output: Value, column: Value) -> Value:
+    """The address of a tile's words, from a column on."""
+    codes_before = f.along(f.mul(column, I64(TILE)), output, _field(f, matrix, "inputs"))
+    return f.along(_field(f, matrix, "weights"), f.udiv(codes_before, I64(8)), kind.bits)
+
+
+def _grid_at(f: Function, kind: Packed, matrix: Value, output: Value, column: Value) -> tuple[Value, Value]:
+    """A tile's scales and zero points at a column."""
+    groups = f.udiv(_field(f, matrix, "inputs"), I64(kind.group))
+    before = f.along(f.mul(output, groups), f.udiv(column, I64(kind.group)), TILE)
+    scales, zeros = (f.along(_field(f, matrix, name), before, kind.held.itemsize) for name in ("scales", "zeros"))
+    f.prefetch(scales, AHEAD // 8)
+    if kind.has_zeros:
+        return _read_floats(f, kind.held, scales), _read_floats(f, kind.held, zeros)
+    return _read_floats(f, kind.held, scales), filled(F32, 2 ** (kind.bits - 1) if kind.grid == "int" else 0, TILE)
+
+
+def _read_floats(f: Function, dtype: torch.dtype, address: Value, offset: int = 0) -> Value:
+    if dtype == torch.float32:
+        return f.read(FLOATS, address, offset)
+    if dtype == torch.float16:
+        return f.fpext(f.read(VectorType(F16, TILE), address, offset), FLOATS)
+    # A bfloat16 is the top half of a float32.
+    return f.bitcast(f.shl(f.zext(f.read(VectorType(I16, TILE), address, offset), SUMS), filled(I32, 16, TILE)), FLOATS)

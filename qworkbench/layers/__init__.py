@@ -1,0 +1,1 @@
+"""Modules that stand in for a model's linear layers and embeddings."""

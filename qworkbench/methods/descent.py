@@ -1,0 +1,40 @@
+"""Coordinate descent: with all other weights held still, move each column to its best levels.
+
+With G = E H, the best value for column j is ŵ_j + G_j / H_jj, and its nearest level never raises the
+loss. Unlike GPTQ, this lets early columns answer for the errors of later ones. After each sweep the
+scales are refitted.
+"""
+
+import torch
+from torch import Tensor
+
+from qworkbench.grids.qparams import QuantizedWeight
+from qworkbench.grids.scales import refit_scales
+from qworkbench.methods.common.column_loop import BATCH, Batch, round_columns
+
+
+def descend(W: Tensor, H: Tensor, weight: QuantizedWeight, sweeps: int) -> QuantizedWeight:
+    """H must be damped, so that no H_jj is 0."""
+    for _ in range(sweeps):
+        weight = refit_scales(W, H, sweep(W, H, weight))
+    return weight
+
+
+def sweep(W: Tensor, H: Tensor, weight: QuantizedWeight) -> QuantizedWeight:
+    grid, width = weight.grid, W.shape[1]
+    size = width // grid.scales.shape[1]
+    pull = H / H.diagonal()[:, None]
+    # Transposed, so that each column of W is a contiguous row here.
+    scales, zeros = grid.sizes.T.contiguous(), grid.zero_codes.T.contiguous()
+    steps = weight.steps().flatten(1).T.contiguous()
+    errors = (W - weight.dequantize()).T.contiguous()
+    group_of = torch.arange(width, device=W.device) // size
+    for start in range(0, width, BATCH):
+        batch = slice(start, start + BATCH)
+        own = scales[group_of[batch]], zeros[group_of[batch]]
+        # This is GPTQ's loop, with each column's error measured from where it stands now.
+        now = steps[batch] * own[0]
+        aims, drops = torch.addmm(now, pull[batch], errors, out=steps[batch]), torch.empty_like(now)
+        round_columns(Batch(aims, drops, now, *own, pull[batch, batch], grid.levels))
+        errors[batch] += drops
+    return grid.weight(steps.T)

@@ -1,0 +1,40 @@
+"""Run a solver that the user wrote, and check its answer.
+
+It is a function `solver(W, H, nearest)`, which returns the rounded weights:
+
+    W: the float weights, (outputs, inputs). It is a copy, and may be changed.
+    H: XᵀX for the layer's calibration input X, (inputs, inputs), with no damping. A copy too.
+    nearest(values, column): for `values` of (outputs,), the nearest that this column's grid can hold.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from qworkbench.core.errors import SettingError
+from qworkbench.grids.qparams import QParams, QuantizedWeight
+
+OwnSolver = Callable[[Tensor, Tensor, Callable[[Tensor, int], Tensor]], Tensor]
+
+
+def solve_with(solver: OwnSolver, W: Tensor, H: Tensor, grid: QParams, names: str) -> QuantizedWeight:
+    size = W.shape[1] // grid.scales.shape[1]
+    scales, zeros = grid.sizes.T.contiguous(), grid.zero_codes.T.contiguous()
+
+    def nearest(values: Tensor, column: int) -> Tensor:
+        scale = scales[column // size]
+        return grid.levels.snap_(values.to(scale) / scale, zeros[column // size]).mul_(scale).to(values)
+
+    answer = solver(W.clone(), H.clone(), nearest)
+    if not isinstance(answer, Tensor) or answer.shape != W.shape:
+        found = f"a tensor of shape {tuple(answer.shape)}" if isinstance(answer, Tensor) else repr(answer)[:40]
+        raise SettingError(f"For {names}, the solver returned {found}.", f"Return a tensor like W: {tuple(W.shape)}.")
+    answer = answer.to(W)
+    weight = grid.round(answer.nan_to_num())
+    if strays := int((~torch.isclose(answer, weight.dequantize(), rtol=1e-4, atol=1e-12)).sum()):
+        raise SettingError(
+            f"For {names}, {strays:,} of the solver's weights are not on the grid.",
+            "Each column that it returns has to come from nearest(values, column), and be finite.",
+        )
+    return weight

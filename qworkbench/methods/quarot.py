@@ -1,0 +1,113 @@
+"""QuaRot (Ashkboos et al., 2024): rotate the residual stream, so that no channel stands out any more.
+
+A norm with a gain of 1 commutes with a rotation S. So once each gain is moved into the layers that read
+it, the embeddings can write h S in place of h, every reader takes W S, every writer gives Sᵀ W, and the
+model computes what it did. Each head's values are rotated likewise. All that is folded into the weights.
+
+Three more rotations cannot be folded, and have to run with the model ("online"): of the MLP's hidden
+units, across the attention's heads, and of queries and keys after rope.
+"""
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from qworkbench.layers.simulation import Preparation, prepare_attention, prepare_input
+from qworkbench.methods.common.block_edit import BlockEdit, Probe, set_parameter
+from qworkbench.methods.common.hadamard import keeping_the_mean, mixing, random_orthogonal, random_rotation
+from qworkbench.models.structure.basis import Basis, OnPart, Scaling
+from qworkbench.models.structure.blocks import Structure
+from qworkbench.models.structure.folds import Fold, gain_offset
+
+
+def can_rotate(structure: Structure) -> bool:
+    """Every stage has to read the stream through a norm, or add to it directly."""
+    linear_groups = [linear_group for block in structure.blocks for linear_group in block.outline]
+    unknown = structure.unsupported or any(block.routed and not block.mixture for block in structure.blocks)
+    return not unknown and all(linear_group.norm or linear_group.writes_stream for linear_group in linear_groups)
+
+
+class QuaRot:
+    def __init__(self, model: PreTrainedModel, structure: Structure, seed: int, hadamard: bool = True) -> None:
+        self._model = model
+        self._structure = structure
+        self.generator = torch.Generator().manual_seed(seed)
+        self.stream = (random_rotation if hadamard else random_orthogonal)(structure.width, self.generator)
+        if any(isinstance(module, nn.LayerNorm) for module in model.modules()):
+            self.stream = keeping_the_mean(self.stream, structure.width)
+        self._head = mixing(structure.head_size, self.generator)
+
+    def rotated_embeddings(self) -> dict[str, Tensor]:
+        """New values for the embeddings, the last norm and the head, by parameter name."""
+        model, width = self._model, self._structure.width
+        blocks = tuple(f"{block.path}." for block in self._structure.blocks)
+        outside = {name: module for name, module in model.named_modules() if not f"{name}.".startswith(blocks)}
+        tensors = {}
+        for name, module in outside.items():
+            own = {key: p.detach().float() for key, p in module.named_parameters(name, recurse=False)}
+            if isinstance(module, nn.Embedding) and module.embedding_dim == width:
+                tensors[f"{name}.weight"] = self.stream.apply(own[f"{name}.weight"])
+            elif module is model.get_output_embeddings():
+                head, W = name, own[f"{name}.weight"]
+            elif f"{name}.weight" in own and own[f"{name}.weight"].shape == (width,):
+                norm, last = name, own
+        tensors |= last
+        tensors[f"{head}.weight"] = self._absorb(tensors, norm, gain_offset(outside[norm])).reader(W)
+        return tensors
+
+    def install_embeddings(self, tensors: dict[str, Tensor]) -> None:
+        """The head has absorbed a gain that the embeddings have not, so they can no longer be one matrix."""
+        self._model.config.tie_word_embeddings = False
+        for name, tensor in tensors.items():
+            set_parameter(self._model, name, tensor)
+
+    def rotate_block(self, edit: BlockEdit, before: Probe) -> None:
+        values = [
+            fold for fold in edit.folds(before, self._structure.head_size) if self._can_rotate(edit, fold, before)
+        ]
+        readers: dict[str, Basis] = {}  # parallel branches may share one norm
+        for linear_group in edit.block.outline:
+            if linear_group.norm and linear_group.norm not in readers:
+                offset = gain_offset(edit.module.get_submodule(linear_group.norm))
+                readers[linear_group.norm] = self._absorb(edit.tensors, linear_group.norm, offset)
+            for layer in linear_group.layers:
+                if linear_group.norm:
+                    edit.change_input(layer, readers[linear_group.norm])
+                else:
+                    edit.change_output(layer, self.stream)
+        for fold in values:
+            self._rotate_values(edit, fold)
+
+    def add_online_rotations(self, edit: BlockEdit) -> None:
+        size, attention = self._structure.head_size, edit.block.attention
+        for layer in (
+            linear_group.layers[0] for linear_group in edit.block.linear_groups if linear_group.writes_stream
+        ):
+            stride = size if layer.projection.startswith(f"{attention}.") else 1
+            rotation = mixing(layer.inputs // stride, self.generator, stride)
+            # The layer's input stays in its basis and is rotated on the way in, so there is no change to record.
+            edit.set_weight(layer, rotation.reader(edit.weight(layer)))
+            prepare_input(edit.module.get_submodule(layer.projection), Preparation(rotation))
+        prepare_attention(edit.module.get_submodule(attention), Preparation(self._head))
+
+    def _absorb(self, tensors: dict[str, Tensor], norm: str, offset: float) -> Basis:
+        """Set a norm's gain to 1, and return the basis in which its readers then get their input."""
+        gain = tensors[f"{norm}.weight"] + offset
+        basis = Basis((Scaling(gain),)).then(self.stream)
+        tensors[f"{norm}.weight"] = torch.full_like(gain, 1 - offset)
+        if f"{norm}.bias" in tensors:
+            tensors[f"{norm}.bias"] = basis.apply(tensors[f"{norm}.bias"])
+        return basis
+
+    def _can_rotate(self, edit: BlockEdit, fold: Fold, probe: Probe) -> bool:
+        """A gate on the attention's output lets a scale through, but not a rotation."""
+        if not fold.is_value:
+            return False
+        self._rotate_values(trial := edit.copy(), fold)
+        return trial.keeps_function(probe)
+
+    def _rotate_values(self, edit: BlockEdit, fold: Fold) -> None:
+        """One rotation serves all heads, so it does not matter which query heads share which values."""
+        edit.change_output(edit.layer(fold.producer), Basis((OnPart(fold.rows.unique(), self._head),)))
+        for layer in fold.linear_group.layers:
+            edit.change_input(layer, self._head)

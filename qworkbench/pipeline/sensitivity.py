@@ -1,0 +1,76 @@
+"""Estimate, from one backward pass, the KL that each quantized layer would cause by itself.
+
+Near the original, KL is half a quadratic form in the errors δ at a layer's output. `guidance.trace_back` gives
+gradients D whose covariance is that form, so a window's KL is about ½ (Σ D δ)², summed over tokens and outputs.
+
+That is one noisy number for each window. But each output's row is rounded by itself, so products of different
+outputs' errors average to nothing, and we square each output's sum instead. Squaring each token's would not do:
+tokens share the rounded weights, and attention adds their errors up.
+"""
+
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from qworkbench.core.errors import ModelError
+from qworkbench.core.progress import OnProgress, Progress
+from qworkbench.methods.common.gradients import trace_back
+from qworkbench.models.hooks import first, rows
+from qworkbench.models.loaded import shared_copy
+from qworkbench.models.offload import is_streamed
+from qworkbench.models.structure.bases import Bases
+from qworkbench.pipeline.solve import finite
+
+
+@torch.inference_mode(False)
+def estimate_sensitivity(
+    original: PreTrainedModel,
+    variant: PreTrainedModel,
+    bases: Bases,
+    names: Collection[str],
+    windows: Sequence[Sequence[int]],
+    report: OnProgress,
+    *,
+    blocks: Collection[str] = (),
+    corrected: bool = False,
+) -> dict[str, float]:
+    """For each layer in `names`, and each of `blocks` as a whole: its layers may cancel each other's errors.
+
+    If later layers will be `corrected` for these errors, the part that is the same for every token is left out.
+    That is the mean error, and the first token's, at which attention looks from everywhere. Both are easy to cancel.
+    """
+    if is_streamed(original):
+        raise ModelError(
+            "Tracing errors needs the whole model at once, and this one is streamed.",
+            "Use study.layer_errors(), or load the model where it fits.",
+        )
+    model, rounded = shared_copy(original, for_gradients=True), shared_copy(original)
+    for name in names:
+        rounded.set_submodule(name, bases.in_original_terms(name, variant))
+    sums = {name: torch.zeros((), device=model.device, dtype=torch.float32) for name in (*names, *blocks)}
+
+    def compare(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        with torch.no_grad():
+            exact = rows(first(output))
+            error = rows(first(rounded.get_submodule(name)(*args, **kwargs))).to(exact.device) - exact
+            if corrected:
+                error[0] = 0
+                error[1:] -= error[1:].mean(0)
+
+        def record(gradient: Tensor) -> None:
+            sums[name] += (rows(gradient) * error).sum(0).square().sum().to(model.device)
+
+        first(output).register_hook(record)
+
+    for name in sums:  # the copy is ours alone, so the hooks can stay
+        model.get_submodule(name).register_forward_hook(partial(compare, name), with_kwargs=True)
+    generator = torch.Generator().manual_seed(0)
+    for done, window in enumerate(windows):
+        report(Progress("Tracing errors", done, len(windows), "samples"))
+        trace_back(model, torch.tensor(window, device=model.device), generator)
+    tokens = sum(map(len, windows))
+    return {name: float(finite(total, f"The gradient at {name}")) / (2 * tokens) for name, total in sums.items()}

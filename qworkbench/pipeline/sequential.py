@@ -1,0 +1,220 @@
+"""Walk through the model one block at a time, and quantize each on what the blocks before it now produce.
+
+`block_work` does the quantizing. This file is the way from block to block: it brings each to the device, begins it
+again if memory runs out, keeps it in the journal, and sends it back to wherever it waits.
+"""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qworkbench.core.errors import SettingError
+from qworkbench.core.files import expanded, read_bytes
+from qworkbench.core.progress import OnProgress, Progress
+from qworkbench.data.calibration_set import Calibration
+from qworkbench.formats.delta import describe_block, rebuild_block
+from qworkbench.hardware.devices import is_out_of_memory, release_memory
+from qworkbench.hardware.memory_maps import release_pages
+from qworkbench.hardware.process_group import process_group
+from qworkbench.inference.self_calibration import write_windows
+from qworkbench.layers.embeddings import is_tied
+from qworkbench.layers.simulation import route_attention
+from qworkbench.methods.common.gradients import Guidance
+from qworkbench.methods.own import OwnSolver
+from qworkbench.models.fingerprint import exact_digest
+from qworkbench.models.loaded import LoadedModel, shared_copy, working_copy
+from qworkbench.models.offload import apply_offload, offload_of, set_offload
+from qworkbench.models.structure.bases import Bases
+from qworkbench.models.structure.blocks import Block, Structure
+from qworkbench.models.structure.catcher import BlockInputCatcher, batches
+from qworkbench.pipeline.activation_store import holding_dtype
+from qworkbench.pipeline.block import BlockQuantizer, Tools, make_storable
+from qworkbench.pipeline.embeddings import head_factor, planned_embeddings, quantize_embeddings
+from qworkbench.pipeline.hidden_states import HiddenStates
+from qworkbench.pipeline.resume import ResumeState
+from qworkbench.pipeline.solve import Solver
+from qworkbench.pipeline.transforms import Transforms
+from qworkbench.planning.plan import Plan
+from qworkbench.recipe import Recipe
+from qworkbench.recipe.settings import is_file
+
+
+class SequentialPipeline:
+    """`loaded.model` starts as a copy of the original, and gains packed layers block by block.
+
+    With a `work_dir`, each finished block is kept there, and the first `resumed` blocks are read from there.
+    Some methods take gradients, so the walk leaves any inference mode that its caller is in.
+    """
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def __init__(
+        self,
+        original: LoadedModel,
+        structure: Structure,
+        plan: Plan,
+        calibration: Calibration | None,
+        own: OwnSolver | None = None,
+        work_dir: Path | None = None,
+    ) -> None:
+        recipe, stored = plan.recipe, original.stored_dtype
+        model = self._model = shared_copy(original.model, for_gradients="tuning" in recipe._stack)
+        self._original, self._plan, self._calibration, self._work_dir = original, plan, calibration, work_dir
+        if recipe.kv_cache or recipe.online_rotations:
+            route_attention(model)
+        transforms = Transforms(model, structure, recipe, plan.layers, stored) if recipe._transforms else None
+        if transforms:
+            inside = tuple(f"{block.path}." for block in structure.blocks)
+            make_storable(model, stored, lambda name: not name.startswith(inside))
+        bases = transforms.bases if transforms else Bases()
+        schemes = {name: scheme for name, scheme in plan.layers.items() if name in structure.layers}
+        self._tools = Tools(model, structure, recipe, schemes, Solver(recipe, stored, own), transforms, bases)
+        self._hidden_states = HiddenStates([], model.device, model.dtype, "device")
+        self.loaded = replace(original, model=model, location=None, load_seconds=None, bases=bases)
+        self.notices = self._tools.take_notices()
+        self.resume_state: ResumeState | None = None
+        self.resumed = 0
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def prepare(self, report: OnProgress) -> None:
+        """Call this once, before the first block. `report` may raise to stop the work."""
+        model, recipe = self._model, self._plan.recipe
+        if self._work_dir:
+            self._open_resume_state(self._work_dir, report)
+        windows = self._windows(report)
+        dtype = holding_dtype(model.dtype, self._original.stored_dtype)
+        hidden_states = self._hidden_states = HiddenStates(
+            process_group().share(windows), model.device, dtype, self._plan.activations
+        )
+        if recipe._stack["solver"] == "guided":
+            self._tools.guidance = self._traced([window for ids in hidden_states.ids for window in ids], report)
+
+        unrounded = BlockInputCatcher(model)
+        self._quantize_embeddings(batches(windows, model.device), report)
+        aims_at_original = recipe._corrects or recipe.steps or not recipe._sees_earlier_blocks
+        hidden_states.enter(model, unrounded if aims_at_original else None)
+        if self.resume_state and self.resumed:
+            self.resume_state.read_hidden_states(self.resumed, hidden_states)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def quantize_block(self, index: int, tick: Callable[[float], None]) -> None:
+        """`tick` is told the fraction of the block that is done, and may raise to stop the work."""
+        block, tools = self._tools.structure.blocks[index], self._tools
+        waiting = self._model.get_submodule(block.path)
+        if self.resume_state and index < self.resumed:
+            kept = self.resume_state.read(index)
+            rebuild_block(self._fetch(block, waiting), kept["block"], self._model.device, self._model.dtype)
+            tools.restore(block, kept["tools"])
+            self.notices += kept["notices"]
+        else:
+            self._work_on(index, waiting, tick)
+        if tools.guidance:
+            tools.guidance.forget(block.layers)
+
+        module, offload = self._model.get_submodule(block.path), offload_of(waiting)
+        set_offload(module, offload)
+        apply_offload(module)
+        if offload and offload.streamed:
+            release_pages()
+            release_memory()
+
+    def _work_on(self, index: int, waiting: nn.Module, tick: Callable[[float], None]) -> None:
+        block, tools = self._tools.structure.blocks[index], self._tools
+        before, notices = tools.state(block), []
+        while True:
+            try:
+                BlockQuantizer(tools, index, self._fetch(block, waiting), self._hidden_states, tick).run()
+                break
+            except (MemoryError, RuntimeError) as error:
+                # A member of a team cannot begin again by itself, since the others are midway.
+                if not is_out_of_memory(error) or process_group().size > 1 or not self._hidden_states.can_shrink:
+                    raise
+            # Only now, outside the handler, are the failed attempt's tensors free.
+            self._model.set_submodule(block.path, waiting)
+            tools.restore(block, before)
+            tools.take_notices()
+            release_memory()
+            notices.append(
+                f"The device ran out of memory in {block.path}, so {self._hidden_states.shrink(self._model)}."
+            )
+
+        notices = [*notices[-1:], *tools.take_notices()]
+        self.notices += notices
+        if self.resume_state:
+            described = describe_block(self._model.get_submodule(block.path), waiting, self._original.stored_dtype)
+            self.resume_state.write(
+                index, {"block": described, "tools": tools.state(block), "notices": notices}, self._hidden_states
+            )
+
+    def _fetch(self, block: Block, waiting: nn.Module) -> nn.Module:
+        module = working_copy(waiting, self._model.device, self._model.dtype)
+        self._model.set_submodule(block.path, module)
+        return module
+
+    def _open_resume_state(self, root: Path, report: OnProgress) -> None:
+        original = self._original
+        facts: dict[str, Any] = {
+            "model": exact_digest(original.model, partial(_percent, report, "Hashing the model")),
+            "recipe": self._plan.recipe.to_dict(),
+            "order": list(self._plan.recipe.overrides),  # later ones win
+            "files": _files_named(self._plan.recipe),
+            "text": self._calibration and self._calibration.hash,
+            "template": str(original.tokenizer.chat_template) if self._plan.recipe.own_tokens else None,
+            "computing": [original.model.device.type, str(original.model.dtype), str(original.stored_dtype)],
+        }
+        self.resume_state = ResumeState(root, facts, self._tools.bases.stream)
+        self.resumed = self.resume_state.finished(len(self._tools.structure.blocks))
+
+    def _windows(self, report: OnProgress) -> list[tuple[int, ...]]:
+        recipe, windows = self._plan.recipe, list(self._calibration.windows if self._calibration else ())
+        if wanted := recipe.own_tokens:
+
+            def tick(tokens: int) -> None:
+                report(Progress("Writing text", min(tokens, wanted), wanted, "tokens"))
+
+            windows += write_windows(self._original, windows, wanted, recipe.seed or 0, tick)
+        if 0 < len(windows) < process_group().size:
+            raise SettingError(
+                f"There are {process_group().size} processes, and only {len(windows)} samples to share out.",
+                "Give more samples.",
+            )
+        return windows
+
+    def _traced(self, windows: list[Tensor], report: OnProgress) -> Guidance:
+        structure = self._tools.structure
+        names = [name for name in self._tools.schemes if name in structure.dense_layers]
+        guidance = Guidance(self._original.model, structure, names, sum(map(len, windows)), self._plan.recipe.seed or 0)
+        for done, window in enumerate(windows):
+            report(Progress("Tracing errors", done, len(windows), "samples"))
+            guidance.add(window)
+        return guidance
+
+    def _quantize_embeddings(self, all_ids: list[Tensor], report: OnProgress) -> None:
+        recipe = self._plan.recipe
+        if not (ends := planned_embeddings(recipe, self._original.model)):
+            return
+        tick = partial(_percent, report, "Quantizing the vocabulary")
+        tick(0)
+        catcher, basis, factored = BlockInputCatcher(self._original.model), self._tools.bases.stream, None
+        if all_ids and (recipe.head_bits or is_tied(self._model)):
+            hidden_states = (basis.apply(catcher.final_stream(ids).float()).to(self._model.dtype) for ids in all_ids)
+            factored = head_factor(self._model, hidden_states)
+        quantize_embeddings(self._model, ends, factored, self._original.stored_dtype, tick)
+
+
+def _percent(report: OnProgress, task: str, fraction: float) -> None:
+    report(Progress(task, 100 * fraction, 100, "%"))
+
+
+def _files_named(recipe: Recipe) -> list[str]:
+    """A hash of each file that a recipe starts from."""
+    paths = [expanded(str(setting)) for setting in (recipe.awq_scales, recipe.awq_clip) if is_file(setting)]
+    return [hashlib.sha256(read_bytes(path)).hexdigest() for path in paths]

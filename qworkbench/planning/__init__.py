@@ -1,0 +1,1 @@
+"""Fit a recipe to a model and a format before any work is done."""

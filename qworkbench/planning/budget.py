@@ -1,0 +1,143 @@
+"""Spend a budget of bits where they remove the most KL.
+
+Each layer's harm is estimated once, on a quick *pilot* quantization at 4 bits. One more bit halves the step of its
+grid, and so leaves a quarter of that harm. Starting from the narrowest widths, we keep making the widening that
+removes the most harm for each bit that it costs, until no more fit.
+"""
+
+import heapq
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from qworkbench.core.errors import SettingError
+from qworkbench.models.loaded import LoadedModel
+from qworkbench.models.structure.blocks import Layer, Structure
+from qworkbench.models.structure.experts import experts_path
+from qworkbench.pipeline.embeddings import planned_embeddings
+from qworkbench.planning.resolve import kept_layers, resolved, scheme_of
+from qworkbench.recipe import Recipe, Scheme, covered, matches
+from qworkbench.recipe.recipe import BUDGET_SETTINGS, WIDTHS
+
+PROXY_BITS = 4
+PROXY_TOKENS = 4096
+TRACED_TOKENS, TRACED_LENGTH = 4096, 256
+# With four levels, clipping adds to what the step alone would predict.
+TWO_BIT_PENALTY = 1.4
+
+Unit = tuple[Layer, ...]
+
+
+def sensitivity_at(bits: int, sensitivity: float) -> float:
+    return sensitivity * 4.0 ** (PROXY_BITS - bits) * (TWO_BIT_PENALTY if bits == 2 else 1)
+
+
+def at_one_width(recipe: Recipe) -> Recipe:
+    """The recipe without its budget."""
+    plain: dict[str, Any] = {**dict.fromkeys(BUDGET_SETTINGS), "bits": PROXY_BITS}
+    calibrated = replace(recipe, **plain, max_tokens=None)._calibrated
+    return replace(recipe, **plain, max_tokens=recipe.max_tokens if calibrated else None)
+
+
+def proxy_recipe(recipe: Recipe) -> Recipe:
+    """The same transforms and groups, with a quick solver. It corrects for no other layer, so each error is its own."""
+    stack = recipe._stack
+    solver = ["rtn"] if stack["solver"] == "rtn" else ["clip", "gptq"]
+    method = "+".join([*(stack[role] for role in ("rotation", "scaling") if role in stack), *solver])
+    kept: dict[str, Any] = {name: getattr(recipe, name) for name in ("group_size", "symmetric", "skip")}
+    return Recipe(method=method, bits=PROXY_BITS, damping=0.1 if "gptq" in solver else None, **kept)
+
+
+def traced_windows(windows: Sequence[Sequence[int]]) -> list[Sequence[int]]:
+    """The ends of windows, as the pilot was fitted to their starts. Each keeps its first token, in case it is BOS."""
+    chosen = windows[:: max(1, len(windows) * TRACED_LENGTH // TRACED_TOKENS)]
+    return [[window[0], *window[1:][1 - TRACED_LENGTH :]] for window in chosen]
+
+
+def pins(recipe: Recipe, layers: Sequence[Layer]) -> set[str]:
+    """The layers whose width an override fixes."""
+    fixing = [pattern for pattern, own in recipe.overrides.items() if "bits" in own or own.get("grid", "int") != "int"]
+    return {layer.name for layer in layers if covered(layer.name, fixing)}
+
+
+def spend(
+    recipe: Recipe, loaded: LoadedModel, structure: Structure, sensitivities: Mapping[str, float] | None
+) -> Recipe:
+    """An ordinary recipe, with an override for each layer that differs. With no `sensitivities`, all weights count alike."""
+    layers, scale_bits = kept_layers(recipe, structure), 8 * loaded.stored_dtype.itemsize
+    plain = at_one_width(recipe)
+    sized = resolved(plain, layers, 1)
+    plain = replace(plain, group_size=sized.group_size, overrides=sized.overrides)
+    schemes, ends = {layer: scheme_of(plain, layer) for layer in layers}, planned_embeddings(sized, loaded.model)
+    widths, pinned = recipe.widths or WIDTHS, pins(recipe, layers)
+    sensitivity = {layer: sensitivities[layer.name] if sensitivities else layer.size for layer in layers}
+
+    bits, free = {layer: schemes[layer].bits for layer in layers}, []
+    for unit in _units(structure, schemes, bool(recipe.fused_alike)):
+        unpinned = tuple(layer for layer in unit if layer.name not in pinned)
+        fixed = [bits[layer] for layer in unit if layer.name in pinned]
+        bits |= dict.fromkeys(unpinned, max(fixed, default=widths[0]))
+        free += [] if fixed else [unit]
+
+    def cost(layer: Layer, scheme: Scheme) -> int:
+        return scheme.stored_bits(layer.outputs, layer.inputs, scale_bits)
+
+    weights = sum(layer.size for layer in (*layers, *ends))
+    least = sum(cost(layer, replace(schemes[layer], bits=bits[layer])) for layer in layers)
+    least += sum(cost(layer, scheme) for layer, scheme in ends.items())
+    left = (recipe.target_bits or 0) * weights - least
+    if left < 0:
+        raise SettingError(
+            f"target_bits is {recipe.target_bits:g}, and the least possible is {least / weights:.3f}, with scales"
+            f"{''.join(f' and the {end.role} at {scheme.bits} bits' for end, scheme in ends.items())}.",
+            "Raise it, use larger groups, or pin fewer layers.",
+        )
+
+    def offer(index: int, step: int) -> tuple[float, int, int, int]:
+        now, wider = widths[step - 1], widths[step]
+        gain = sum(
+            sensitivity_at(now, sensitivity[layer]) - sensitivity_at(wider, sensitivity[layer]) for layer in free[index]
+        )
+        price = sum(
+            cost(layer, replace(schemes[layer], bits=wider)) - cost(layer, replace(schemes[layer], bits=now))
+            for layer in free[index]
+        )
+        return -gain / price, index, step, price
+
+    offers = sorted(offer(index, 1) for index in range(len(free)) if len(widths) > 1)
+    while offers:
+        _, index, step, price = heapq.heappop(offers)
+        if price <= left:
+            left -= price
+            bits |= dict.fromkeys(free[index], widths[step])
+            if step + 1 < len(widths):
+                heapq.heappush(offers, offer(index, step + 1))
+    return _with_widths(plain, {layer: width for layer, width in bits.items() if layer.name not in pinned}, structure)
+
+
+def _units(structure: Structure, schemes: Mapping[Layer, Scheme], fused_alike: bool) -> list[Unit]:
+    """The sets of layers that get one width. vLLM joins the layers of a stage, and all of a block's experts."""
+    if not fused_alike:
+        return [(layer,) for layer in schemes]
+    units: dict[int | str, list[Layer]] = {}
+    for index, linear_group in enumerate(structure.all_linear_groups):
+        for layer in (layer for layer in linear_group.layers if layer in schemes):
+            units.setdefault(experts_path(layer.name) or index, []).append(layer)
+    return [tuple(unit) for unit in units.values()]
+
+
+def _with_widths(recipe: Recipe, bits: Mapping[Layer, int], structure: Structure) -> Recipe:
+    counts = [*bits.values()]
+    usual = max(sorted(set(counts)), key=counts.count, default=PROXY_BITS)
+    overrides = {pattern: dict(own) for pattern, own in recipe.overrides.items()}
+    for layer, width in bits.items():
+        if width != usual:
+            overrides.setdefault(short_name(layer.name, structure), {})["bits"] = width
+    return replace(recipe, bits=usual, overrides=overrides)
+
+
+def short_name(name: str, structure: Structure) -> str:
+    """A pattern for this layer alone: from its block's number on, if that is enough."""
+    parts = name.split(".")
+    short = ".".join(parts[next((i for i, part in enumerate(parts) if part.isdecimal()), 0) :])
+    return short if sum(matches(short, other) for other in structure.layers if short in other) == 1 else name

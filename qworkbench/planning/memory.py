@@ -1,0 +1,114 @@
+"""A rough count of the memory that a job needs besides the original, and where its activations can wait."""
+
+import math
+import shutil
+from dataclasses import dataclass
+
+import torch
+
+from qworkbench.core.display import size
+from qworkbench.hardware.devices import free_memory, room
+from qworkbench.hardware.memory_maps import scratch_folder
+from qworkbench.hardware.process_group import process_group
+from qworkbench.methods.common.gradients import mixed_linearly
+from qworkbench.models.loaded import LoadedModel
+from qworkbench.models.offload import is_streamed, offload_of
+from qworkbench.models.structure.blocks import Structure
+from qworkbench.pipeline.activation_store import holding_dtype
+from qworkbench.pipeline.experts import HESSIAN_BYTES
+from qworkbench.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Amount:
+    """How much calibration there is: its tokens in all, and those of its longest window."""
+
+    tokens: int
+    longest: int
+
+
+@dataclass(frozen=True)
+class Need:
+    """`bytes` on the model's device, with the activations on the "device", the "host" or the "disk"."""
+
+    bytes: int
+    activations: str
+    conflicts: list[str]
+
+
+def find_need(recipe: Recipe, loaded: LoadedModel, structure: Structure, amount: Amount, packed_bytes: int) -> Need:
+    """Activations stay as near to the device as there is room for."""
+    model, streamed = loaded.model, is_streamed(loaded.model)
+    at_home = sum(offload_of(model.get_submodule(block.path)) is None for block in structure.blocks) / len(
+        structure.blocks
+    )
+    in_float = recipe._stack["solver"] == "float" or recipe._unpackable
+    made = loaded.stored_bytes * model.dtype.itemsize // loaded.stored_dtype.itemsize if in_float else packed_bytes
+    work = _working_memory(recipe, loaded, structure, amount) + int(at_home * made)
+    held, free = _activations(recipe, loaded, structure, amount), room(model.device, loaded.max_memory)
+    if work + held <= free:
+        work, home = work + held, "device"
+    else:
+        home = "host" if model.device.type != "cpu" and held <= 0.8 * free_memory(torch.device("cpu")) else "disk"
+
+    conflicts = []
+    if work > free:
+        streaming = " Or stream the model, with stream=True (--stream)." if loaded.location and not streamed else ""
+        conflicts.append(
+            f"The job needs about {size(work)}, and {model.device} has {size(free)} free. {remedy(recipe)}{streaming}"
+        )
+    if streamed and (recipe._stack["solver"] == "guided" or recipe.own_tokens):
+        conflicts.append("'guided' needs the whole model at once, and this one is streamed. Use method='corrected'.")
+    # Each streamed block is written twice: to be resumed from, and to be read as the variant runs.
+    if on_disk := 2 * made * streamed + held * (home == "disk"):
+        existing = next(folder for folder in (scratch_folder().absolute() / "any").parents if folder.exists())
+        if on_disk > (left := shutil.disk_usage(existing).free):
+            conflicts.append(
+                f"The job needs about {size(on_disk)} in {scratch_folder()}, which has {size(left)} free. "
+                f"Free some, or set QWORKBENCH_SCRATCH to another folder. {remedy(recipe) * (home == 'disk')}".strip()
+            )
+    return Need(work, home, conflicts)
+
+
+def remedy(recipe: Recipe) -> str:
+    own = "lower own_tokens, " if recipe.own_tokens else ""
+    return f"Calibrate on fewer or shorter samples, {own}remove variants, or use method='rtn'."
+
+
+def _working_memory(recipe: Recipe, loaded: LoadedModel, structure: Structure, amount: Amount) -> int:
+    """Only one block is worked on at a time, so depth comes into it only for a backward pass."""
+    model, widest = loaded.model, structure.widest_input
+    block = max(sum(layer.size for layer in each.all_layers) for each in structure.blocks)
+    squares = 4 if recipe._calibrated else 0  # H, and what is made on the way to its factor
+    linear_group = max(
+        (
+            8 * sum(layer.size for layer in each.layers) + squares * each.layers[0].inputs ** 2
+            for each in structure.all_linear_groups
+        ),
+        default=0,
+    )
+    float32_copies = linear_group + block * (3 * recipe._transforms + 12 * ("tuning" in recipe._stack))
+    if "rotation" in recipe._stack:  # the embeddings and the head, before and after
+        float32_copies += 4 * model.get_input_embeddings().weight.numel()
+    need = 4 * float32_copies + block * (model.dtype.itemsize + 1)  # the block in hand, and its codes
+    if not recipe._calibrated:
+        return need
+    experts = max(
+        (sum(s.layers[0].inputs ** 2 for s in wave) for b in structure.blocks for wave in b.routed), default=0
+    )
+    need += min(4 * experts, HESSIAN_BYTES) + 4 * 4 * amount.longest * widest
+    return need + (_guidance(loaded, structure, amount.longest) if recipe._stack["solver"] == "guided" else 0)
+
+
+def _activations(recipe: Recipe, loaded: LoadedModel, structure: Structure, amount: Amount) -> int:
+    """The stream, the attention's output and one wide input; and the original's side for a corrected target."""
+    per_token = structure.width * (6 if recipe._corrects else 3) + structure.widest_input
+    tokens = math.ceil(amount.tokens / process_group().size) if recipe._calibrated else 0
+    return tokens * per_token * holding_dtype(loaded.model.dtype, loaded.stored_dtype).itemsize
+
+
+def _guidance(loaded: LoadedModel, structure: Structure, window: int) -> int:
+    """Every layer's curvature, and what one window's backward pass holds on to."""
+    curvatures = 4 * sum(structure.dense_layers[name].outputs ** 2 for name in mixed_linearly(structure))
+    outputs = sum(layer.outputs for layer in structure.dense_layers.values())
+    return curvatures + window * (2 * outputs + 3 * loaded.vocabulary) * loaded.model.dtype.itemsize

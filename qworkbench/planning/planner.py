@@ -1,0 +1,214 @@
+"""Fit a recipe to a model and a format, and list every conflict before any work is done."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+from qworkbench.core.display import size
+from qworkbench.core.errors import SettingError
+from qworkbench.data.calibration import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN
+from qworkbench.data.calibration_set import Calibration
+from qworkbench.data.chats import has_template
+from qworkbench.formats import find_format
+from qworkbench.formats.gguf import GGUF
+from qworkbench.formats.gguf.blocks import TYPES
+from qworkbench.formats.own import OWN
+from qworkbench.formats.runtimes import RUNTIMES, Target, readers_of
+from qworkbench.formats.spec import CheckpointSpec, Contents, float_layers
+from qworkbench.grids.activations import Rounding
+from qworkbench.grids.options import RoundingOptions, rounding_options
+from qworkbench.inference.self_calibration import chat_opening
+from qworkbench.layers.embeddings import is_tied
+from qworkbench.methods.common.hadamard import has_hadamard
+from qworkbench.models.loaded import LoadedModel
+from qworkbench.models.offload import is_streamed
+from qworkbench.models.structure.blocks import Layer, Structure
+from qworkbench.pipeline.embeddings import embedding_conflicts, planned_embeddings, stays_tied, with_gguf_embeddings
+from qworkbench.planning.budget import at_one_width, pins, spend
+from qworkbench.planning.conflicts import find_conflicts
+from qworkbench.planning.memory import Amount, find_need
+from qworkbench.planning.plan import Plan, Readers
+from qworkbench.planning.resolve import AUTO_GROUPS, kept_layers, resolved, scheme_of, settings_of
+from qworkbench.planning.suggestions import nearest_fit, widths_for
+from qworkbench.recipe import Recipe, covered
+from qworkbench.recipe.recipe import WIDTHS
+
+NOT_FOR_VLLM = "transformers loads that, but vLLM joins them into one matrix and does not."
+
+
+def make_plan(
+    recipe: Recipe | None,
+    loaded: LoadedModel,
+    structure: Structure,
+    calibration: Calibration | None,
+    format: str | None,
+    runtime: str | None = None,
+) -> Plan:
+    recipe = Recipe() if recipe is None else recipe
+    if not isinstance(recipe, Recipe):
+        raise SettingError(f"{recipe!r} is not a recipe.", "Write one like qw.Recipe(bits=4).")
+    tokens = calibration.tokens if calibration else DEFAULT_SAMPLES * loaded.window_length(DEFAULT_SEQ_LEN)
+    tokens = min(tokens, recipe.max_tokens or tokens) + (recipe.own_tokens or 0)
+    longest = max(map(len, calibration.windows)) if calibration else loaded.window_length(DEFAULT_SEQ_LEN)
+    target = Target.named(format, runtime)
+    planned = partial(_plan, loaded=loaded, structure=structure, amount=Amount(tokens, longest), target=target)
+    plan = planned(recipe)
+    if not plan.conflicts:
+        return plan
+    widths = widths_for(find_format(plan.format), target) if format or runtime or recipe.target_bits else range(2, 9)
+    nearest = nearest_fit(recipe, structure, target, widths, lambda other: not planned(other).conflicts)
+    if nearest and target.format is GGUF:
+        nearest = with_gguf_embeddings(nearest, loaded.model)
+    return replace(plan, suggestion=nearest, _readers=Readers)
+
+
+def _budget_plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amount, target: Target) -> Plan:
+    """Which layer gets which width is not known until work is done. Spread evenly, they take the same room."""
+    plan = _plan(at_one_width(asked), loaded, structure, amount, target, budget=asked)
+    conflicts, widths, notices = [], asked.widths or WIDTHS, list(plan.notices)
+    if not plan.conflicts:
+        try:
+            # What is said of the layers' widths comes from the plan above, since these are only stand-ins.
+            sized = _plan(spend(asked, loaded, structure, None), loaded, structure, amount, Target(target.format))
+            plan = replace(sized, format=plan.format, _readers=plan._readers)
+        except SettingError as error:
+            conflicts.append(str(error))
+    if plan.streamed:
+        conflicts.append("A budget needs the whole model at once, and this one is streamed. Give bits and overrides.")
+    held = widths_for(find_format(plan.format), target)
+    if not {*widths} <= {*held}:
+        conflicts.append(f"{plan.format} holds only some of the budget's widths. Set widths={[*held]}.")
+    budget: dict[str, Any] = {
+        "target_bits": asked.target_bits,
+        "widths": widths,
+        "fused_alike": bool(asked.fused_alike),
+        # What a format gives the embeddings and the head is no part of the budget.
+        "head_bits": asked.head_bits,
+        "embedding_bits": asked.embedding_bits,
+    }
+    recipe = replace(plan.recipe, bits=None, overrides=asked.overrides, max_tokens=asked.max_tokens, **budget)
+    if not asked.fused_alike and find_format(plan.format) is not GGUF:
+        (conflicts if target.runtime and target.runtime.joins_layers else notices).append(
+            "Layers that vLLM joins into one matrix may get different widths. For vLLM, set fused_alike=True."
+        )
+    return replace(plan, recipe=recipe, conflicts=(*conflicts, *plan.conflicts), notices=tuple(notices))
+
+
+def _plan(
+    asked: Recipe,
+    loaded: LoadedModel,
+    structure: Structure,
+    amount: Amount,
+    target: Target,
+    budget: Recipe | None = None,
+) -> Plan:
+    if asked.target_bits:
+        return _budget_plan(asked, loaded, structure, amount, target)
+    if target.format is GGUF or asked.grid in TYPES:
+        asked = with_gguf_embeddings(asked, loaded.model)
+    kept = kept_layers(asked, structure)
+    recipe = resolved(asked, kept, amount.tokens / structure.widest_input)
+    contents: Contents = {layer: scheme_of(recipe, layer) for layer in kept}
+    ends = planned_embeddings(recipe, loaded.model)
+    packed = {} if recipe._stack["solver"] == "float" else ends if recipe._unpackable else {**contents, **ends}
+    spec = _foreseen(recipe, loaded, kept, packed)
+    format = target.format_for(spec)
+    conflicts = find_conflicts(recipe, loaded, structure, contents) + embedding_conflicts(recipe, loaded.model)
+    notices = _fused_notices(structure, packed) if target.runtime is None and format in RUNTIMES["vllm"].formats else []
+    notices += _recipe_notices(recipe, structure)
+    if recipe.own_tokens and has_template(loaded.tokenizer) and not chat_opening(loaded):
+        notices.append("The model will write no chats of its own: its template fails, or has too long an opening.")
+    added = 0
+    if "rotation" in recipe._stack and is_tied(loaded.model):
+        added = loaded.model.get_input_embeddings().weight.numel()
+        extra = size(added * loaded.stored_dtype.itemsize)
+        notices.append(f"Rotating unties the head from the embeddings, which adds {extra}.")
+    if asked.group_size == "auto" and recipe.group_size == "channel" and any(s.bits < 8 for s in packed.values()):
+        notices.append(f"None of the group sizes {AUTO_GROUPS} fits every layer, so each channel has one scale.")
+    if budget:
+        spec = _at_any_widths(spec, budget, widths_for(format, target), structure)
+    conflicts += target.conflicts(format, spec)
+    if not target.format and format is OWN:
+        notices.append("No standard format holds this variant, so it is saved in our own layout, for qw.load alone.")
+
+    dtype = loaded.stored_dtype
+    weights = sum(layer.size for layer in packed)
+    bits = sum(s.stored_bits(layer.outputs, layer.inputs, 8 * dtype.itemsize) for layer, s in packed.items())
+    packed_bytes = sum(format.layer_bytes(layer, scheme, dtype) for layer, scheme in packed.items())
+    need = find_need(recipe, loaded, structure, amount, bits // 8)
+    conflicts += need.conflicts
+    return Plan(
+        recipe=recipe,
+        format=format.name,
+        layers={layer.name: scheme for layer, scheme in {**contents, **ends}.items()},
+        skipped=tuple(name for name in (*structure.layers, *structure.unsupported) if covered(name, recipe.skip)),
+        bytes=loaded.stored_bytes + (added - weights) * dtype.itemsize + packed_bytes,
+        original_bytes=loaded.stored_bytes,
+        bits_per_weight=bits / weights if weights else 8.0 * dtype.itemsize,
+        share=weights / (loaded.stored_bytes / dtype.itemsize + added),
+        memory=need.bytes,
+        streamed=is_streamed(loaded.model),
+        activations=need.activations,
+        conflicts=tuple(conflicts),
+        notices=tuple(notices),
+        _readers=cache(partial(readers_of, format, spec)),
+    )
+
+
+def _at_any_widths(spec: CheckpointSpec, budget: Recipe, held: Sequence[int], structure: Structure) -> CheckpointSpec:
+    """A runtime has to read whatever a budget may choose. So neighbours that are free to differ are made to."""
+    widths = [bits for bits in budget.widths or WIDTHS if bits in held] or held
+    free = {layer for layer in spec.layers if not layer.role}
+    free -= {structure.layers[name] for name in pins(budget, [*free])}
+    layers = dict(spec.layers)
+    for index, block in enumerate(structure.blocks):
+        for linear_group in (linear_group for wave in (block.linear_groups, *block.routed) for linear_group in wave):
+            for place, layer in enumerate(each for each in linear_group.layers if each in free):
+                turn = index + (0 if budget.fused_alike else place)
+                layers[layer] = replace(layers[layer], bits=widths[turn % len(widths)])
+    return replace(spec, layers=layers)
+
+
+def _foreseen(recipe: Recipe, loaded: LoadedModel, kept: list[Layer], packed: Contents) -> CheckpointSpec:
+    """Its roundings are stand-ins, which say only whether each is a plain one, and whether it is static."""
+    names, roundings = {layer.name for layer in packed}, {}
+    for layer in kept if recipe._activations else ():
+        own = settings_of(recipe, layer)
+        if own["activations"] not in (None, "float"):
+            options = rounding_options("activations", own["activations"])
+            plain = options == RoundingOptions(options.kind)
+            peak = 1.0 if own["static_activations"] else None
+            roundings[layer.name] = Rounding(options.kind if plain else own["activations"], peak=peak)
+    extras = [words for words in recipe._simulations if "activations" not in words]
+    floats = [name for name in float_layers(loaded.model) if name not in names]
+    if recipe._scatters:
+        packed = {layer: replace(s, scattered=bool(s.group_size) and not layer.role) for layer, s in packed.items()}
+    model, tied = loaded.model, stays_tied(recipe, loaded.model)
+    return CheckpointSpec(
+        model.config, loaded.tokenizer, packed, floats, roundings, extras, type(model), loaded.stored_dtype, tied
+    )
+
+
+def _recipe_notices(recipe: Recipe, structure: Structure) -> Iterator[str]:
+    if recipe._simulations:
+        yield (
+            f"Simulated: {', '.join(recipe._simulations)}. The loss in quality is real, but nothing gets faster or "
+            "smaller by it here."
+        )
+    if recipe.max_tokens and recipe.max_tokens < structure.widest_input:
+        yield (
+            f"max_tokens is {recipe.max_tokens:,}, fewer than the {structure.widest_input:,} inputs of the widest "
+            "layer, so the result will be poor. Raise it."
+        )
+    if "rotation" in recipe._stack and not has_hadamard(structure.width):
+        yield f"No Hadamard matrix of size {structure.width} is at hand, so part of the rotation is random."
+
+
+def _fused_notices(structure: Structure, contents: Contents) -> list[str]:
+    mixed = {
+        ", ".join(layer.projection for layer in linear_group.layers): None
+        for linear_group in structure.all_linear_groups
+        if len({contents.get(layer) for layer in linear_group.layers if not layer.is_router_or_gate}) > 1
+    }
+    return [f"{names} are not all stored alike. {NOT_FOR_VLLM}" for names in mixed]

@@ -1,1 +1,0 @@
-"""Run a quantized model: packed layers, their kernels, decoders, and streaming generation."""

@@ -1,0 +1,165 @@
+"""Save a study, open it again, and write it up.
+
+A saved study is a folder. `study.json` names the original and the variants. The results are a JSON file with their
+arrays beside it, and so is each variant, with only what sets it apart from the original.
+"""
+
+import json
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from datetime import date
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from qworkbench.core.display import Table
+from qworkbench.core.errors import CheckpointError, TextError, first_line, whole_number
+from qworkbench.core.files import expanded, read_json, write_text
+from qworkbench.formats import record
+from qworkbench.formats.contents import STUDY_FILE
+from qworkbench.formats.delta import describe_variant, rebuild_variant
+from qworkbench.formats.folder import check_destination, staged
+from qworkbench.formats.provenance import Provenance, library_versions
+from qworkbench.formats.save import write_checkpoint
+from qworkbench.hardware.devices import explaining_memory_errors
+from qworkbench.models.fingerprint import Fingerprint
+from qworkbench.models.loading.source import Source, in_library, loaders_of
+from qworkbench.results.report import TITLES, report_page
+from qworkbench.study.core import Core
+from qworkbench.study.variant import Variant
+
+STUDY_VERSION = 1
+
+
+class StorageMethods(Core):
+    def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> Path:
+        """Keep the variants, calibration, results and votes. The original is named, or copied if no files hold it."""
+        original = self._original
+        with self._lock:
+            destination = check_destination(Path(folder), original.folder, overwrite, STUDY_FILE)
+            fingerprint = Fingerprint.of(original.model)
+            location = original.location if self._as_loaded in (None, fingerprint) else None  # it may have been edited
+            with staged(destination, STUDY_FILE, overwrite=overwrite) as stage:
+                if location is None:
+                    write_checkpoint(original, Provenance(), stage / "original", "dense", False)
+                else:
+                    with in_library():  # it may not be the one that came with the model
+                        original.tokenizer.save_pretrained(stage / "tokenizer")
+                for index, variant in enumerate(self._variants.values()):
+                    content = describe_variant(variant._loaded, original, stage / f"variant-{index}")
+                    _write(stage / f"variant-{index}", {**content, "provenance": variant._provenance})
+                state = {"calibration": self._calibration, "selection": self._selection, "results": self._latest}
+                _write(stage / "results", {**state, "votes": self.arena.votes})
+                about = {"name": original.name, "location": location, "dtype": self._asked_dtype}
+                manifest = {
+                    "version": STUDY_VERSION,
+                    "made_with": library_versions(),
+                    "original": {**about, "fingerprint": asdict(fingerprint)},
+                    "variants": [{"name": name, "colour": self._colours[name]} for name in self._variants],
+                }
+                (stage / STUDY_FILE).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+        return destination
+
+    @classmethod
+    def open(
+        cls,
+        folder: str | PathLike[str],
+        *,
+        model: str | PathLike[str] | PreTrainedModel | None = None,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        trust_remote_code: bool = False,
+        stream: bool | None = None,
+    ) -> Self:
+        """A study as it was saved. `model` says where the original is now, if it has moved."""
+        path = expanded(folder).resolve()
+        if not (path / STUDY_FILE).is_file():
+            raise CheckpointError(f"{folder} has no {STUDY_FILE}.", "Give a folder that study.save() wrote.")
+        with _reading(path):
+            manifest = read_json(path / STUDY_FILE)
+            if (version := whole_number("Its version", manifest["version"], 1)) > STUDY_VERSION:
+                raise CheckpointError(
+                    f"{folder} is a study of version {version}, and this release reads up to {STUDY_VERSION}.",
+                    "Upgrade qworkbench.",
+                )
+            name, location, asked = (manifest["original"][key] for key in ("name", "location", "dtype"))
+            fingerprint = Fingerprint(**manifest["original"]["fingerprint"])
+            members = [(str(each["name"]), int(each["colour"])) for each in manifest["variants"]]
+            if model is None and location and Path(location).is_absolute() and not Path(location).is_dir():
+                raise CheckpointError(f"The original was in {location}, which is gone.", "Say where it is with model=.")
+        where = (location or path / "original") if model is None else model
+        tokenizer: str | PathLike[str] | PreTrainedTokenizerBase = path / ("tokenizer" if location else "original")
+        placing: dict[str, Any] = {"device": device, "dtype": dtype or asked, "stream": stream}
+        opened: Callable[[Any], Self] = partial(
+            cls, tokenizer=tokenizer, trust_remote_code=trust_remote_code, **placing
+        )
+        study = opened(where)
+        difference = fingerprint.difference(study._as_loaded or Fingerprint.of(study.model))
+        if difference and isinstance(where, str | PathLike) and len(loaders_of(study.model.config)) > 1:
+            del study  # the study may be of the language model alone, without the vision tower
+            study = opened(replace(Source.at(where, trust_remote_code), text_only=True))
+            difference = difference if fingerprint.difference(study._as_loaded or Fingerprint.of(study.model)) else None
+        if difference:
+            raise CheckpointError(
+                f"{study.summary.name} is not this study's original, {name}: it differs in {difference}.",
+                "Give that model with model=, and no other dtype.",
+            )
+        if model is None and location is None:  # the copy belongs to this folder, and the next save makes its own
+            study._original = replace(study._original, name=name, folder=None, location=None)
+            study._summary = replace(study._summary, name=name)
+        with _reading(path), explaining_memory_errors("Open it on another device."):
+            study._restore(path, members)
+        return study
+
+    def report(self, path: str | PathLike[str], *, overwrite: bool = False) -> Path:
+        """One HTML file with the latest result of each kind, the recipes and the versions. It needs no network."""
+        with self._lock:
+            overview = [each.table() for each in (self, self._summary, self._calibration) if each]
+            recipes = {n: json.dumps(v.recipe.to_dict(), indent=2) for n, v in self._variants.items() if v.recipe}
+            versions = {**library_versions(), "Python": platform.python_version(), "written on": str(date.today())}
+            page = report_page(self._summary.name, overview, self._results(), recipes, Table((), [*versions.items()]))
+        return write_text(path, page, overwrite)
+
+    def _results(self) -> dict[str, Any]:
+        """The latest of each kind that there is, by its key in TITLES."""
+        found = {**self._latest, "ratings": self.arena.ratings()}
+        return {kind: found[kind] for kind in TITLES if found.get(kind)}
+
+    def _restore(self, folder: Path, members: list[tuple[str, int]]) -> None:
+        for index, (name, colour) in enumerate(members):
+            content = _read(folder / f"variant-{index}")
+            loaded = rebuild_variant(content, self._original, folder / f"variant-{index}")
+            self._variants[name], self._colours[name] = Variant(name, loaded, content["provenance"]), colour
+        state = _read(folder / "results")
+        self._calibration, self._selection, self._latest = state["calibration"], state["selection"], state["results"]
+        self._ballots.votes = state["votes"]
+
+
+def _write(stem: Path, content: dict[str, Any]) -> None:
+    writer = record.Writer()
+    stem.with_suffix(".json").write_text(json.dumps(writer.write(content)), encoding="utf-8")
+    save_file(writer.tensors, stem.with_suffix(".safetensors"))
+
+
+def _read(stem: Path) -> dict[str, Any]:
+    # Copied, so that nothing goes on depending on the file.
+    tensors = {key: tensor.clone() for key, tensor in load_file(stem.with_suffix(".safetensors")).items()}
+    return record.read(read_json(stem.with_suffix(".json")), tensors)
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError, OSError, SafetensorError, TextError) as error:
+        cause = getattr(error, "cause", first_line(error)).rstrip(".")
+        reason = f"{error} is missing or unknown" if isinstance(error, KeyError) else cause
+        raise CheckpointError(f"The study in {folder} is damaged: {reason}.", "Restore it from a copy.") from error

@@ -1,0 +1,72 @@
+"""Fit the widgets to a container: no more threads than it has cores, and less work by default if it is small."""
+
+import math
+import os
+from typing import Any
+
+import ipywidgets as widgets
+import torch
+
+from qworkbench.core.display import size
+from qworkbench.hardware.containers import Limits, container_limits
+from qworkbench.hardware.devices import release_memory
+from qworkbench.study import Study
+from qworkbench.widgets import markup
+from qworkbench.widgets.controls import descendants
+
+SMALL_MEMORY, SMALL_CORES = 3e9, 1
+
+# By step and label. With these, no step takes much over a minute for a 135M model on one core.
+SMALL_DEFAULTS: dict[str, dict[str, Any]] = {
+    "Calibrate": {"Samples": 32, "Sample length": 64},
+    "Quantize": {"Tokens to use": 2048},
+    "Perplexity": {"Window": 128},
+    "Chat": {"Longest reply": 64},
+    "Speed": {"Tokens in-out": "32-32"},
+    "Budget": {"Recipe": "fast"},
+}
+
+
+def fit_threads() -> None:
+    """Threads beyond a container's quota only wait for each other. A number that the user has set is kept."""
+    cores = container_limits().cores
+    if cores and "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > math.ceil(cores):
+        torch.set_num_threads(math.ceil(cores))
+
+
+def fit_defaults(panel: widgets.Widget, step: str) -> None:
+    """A menu that lacks the small value has nothing as large, since the model's context is shorter still."""
+    defaults = SMALL_DEFAULTS.get(step, {}) if _is_small(container_limits()) else {}
+    for control in descendants(panel):
+        if (value := defaults.get(getattr(control, "description", ""))) is not None:
+            options = [each[1] if isinstance(each, tuple) else each for each in getattr(control, "options", [value])]
+            if value in options:
+                control.value = value
+
+
+def make_room(study: Study | None) -> None:
+    """Where memory is short, a task should not start on top of what the last one left behind.
+
+    The study's models let go of their caches too, so their next turn in a chat reads the conversation again.
+    """
+    if is_short_of_memory():
+        if study is not None:
+            for loaded in (study._original, *(variant._loaded for variant in study.variants.values())):
+                loaded.kept.clear()
+        release_memory()
+
+
+def is_short_of_memory() -> bool:
+    return (container_limits().memory or math.inf) <= SMALL_MEMORY
+
+
+def describe_limits() -> str:
+    """A badge that says why the defaults are small, or nothing."""
+    limits = container_limits()
+    cores = limits.cores and f"{limits.cores:g} core{'s' * (limits.cores != 1)}"
+    facts = " and ".join(each for each in (cores, limits.memory and size(limits.memory)) if each)
+    return markup.badge(f"small defaults, for {facts}") if _is_small(limits) else ""
+
+
+def _is_small(limits: Limits) -> bool:
+    return (limits.memory or math.inf) <= SMALL_MEMORY or (limits.cores or math.inf) <= SMALL_CORES

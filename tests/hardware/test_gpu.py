@@ -1,0 +1,188 @@
+"""The CUDA paths. Most run anywhere: under Triton's interpreter, compiled ahead of time, or with a recorded graph."""
+
+import importlib
+import math
+import warnings
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import qworkbench as qw
+from qworkbench.grids.levels import levels_of
+from qworkbench.inference import cuda_graph
+from qworkbench.kernels import reference
+from qworkbench.kernels.gpu import products, torch_op
+from qworkbench.kernels.gpu.torch_op import as_int4
+from qworkbench.kernels.tiles import Tiles
+from qworkbench.methods.common import column_loop
+from qworkbench.recipe import Scheme
+from tests.support.helpers import decoded_logits, logits, python, random_ids, study_of, unavailable
+from tests.support.kernel_cases import CASES, error_of, random, weight_of
+from tests.support.tiny import tiny_model
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+
+
+@pytest.fixture
+def triton():
+    try:
+        import triton
+    except ImportError:
+        unavailable("Triton is not installed")
+    return triton
+
+
+def test_the_triton_kernels_match_their_twins(triton):
+    """In a process of its own, because the interpreter is chosen as Triton is imported."""
+    env = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
+    done = python(
+        "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/support/triton_checks.py", env=env, check=False
+    )
+    assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout[-4000:]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "shared_bytes"), [(75, 64 * 1024), (80, 163 * 1024), (90, 227 * 1024)])
+def test_the_triton_kernels_compile_for_real_devices(triton, capability, shared_bytes, monkeypatch, tmp_path):
+    """The launchers run as they are, on a driver that names a device and has none. Each launch only compiles."""
+    from triton.backends.compiler import GPUTarget
+
+    from qworkbench.kernels.gpu import triton_products
+    from qworkbench.methods.common.column_kernel import round_in_one_launch
+
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: capability,  # kernels are kept by device
+        get_current_stream=lambda device: 0,
+    )
+    compiled, run = [], triton.JITFunction.run
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(triton.JITFunction, "run", lambda *a, **k: compiled.append(run(*a, **k | {"warmup": True})))
+    monkeypatch.setattr(triton_products, "_hardware", lambda device: (40, capability >= 80))
+
+    half, brain = torch.float16, torch.bfloat16
+    launches = [("int4", rows, dtype) for rows, dtype in [(1, half), (16, half), (100, brain), (300, half)]]
+    launches += [("int2", 1, brain), ("int2", 9, half), ("int3-zeros", 1, half), ("int3-zeros", 9, brain)]
+    launches += [("int8-channel", 1, brain), ("int8-channel", 9, half), ("nf4", 1, half), ("nvfp4", 9, half)]
+    for case, rows, dtype in launches:
+        error_of(triton_products.triton_product, case, rows, dtype)
+    error_of(triton_products.expanded_product, "int4", 2, brain)
+    for grid in ("int", "nf4"):
+        round_in_one_launch(column_loop.Batch(*[random(64, 64)] * 6, levels_of(grid, 4, torch.device("cpu"))))
+
+    assert {kernel.name for kernel in compiled} == {"one_row", "many_rows", "add_splits", "expand", "round_batch"}
+    for kernel in compiled:
+        assert f"sm_{capability}" in kernel.asm["ptx"] and kernel.asm["cubin"]
+        assert kernel.metadata.shared <= shared_bytes
+
+
+def recorded(work, device):
+    """As a CUDA graph does, this keeps the ops and the tensors of one run, and cannot look at a value."""
+    work()
+    return make_fx(lambda: work())()
+
+
+@pytest.mark.parametrize(("family", "attention"), [("llama", "sdpa"), ("mistral", "eager"), ("qwen3", "sdpa")])
+def test_the_graph_step_can_be_recorded_once_and_replayed(family, attention, monkeypatch):
+    captures = []
+    monkeypatch.setattr(cuda_graph, "captured", lambda *args: captures.append(recorded(*args)) or captures[-1])
+    model, ids = tiny_model(family, attn_implementation=attention, max_position_embeddings=512), random_ids(1, 262)
+    found = decoded_logits(cuda_graph.GraphDecoder(model), ids, 250)
+    torch.testing.assert_close(found, logits(model, ids)[0, 249:], rtol=0, atol=1e-4)
+    assert len(captures) == 2  # once more when the cache was outgrown
+
+
+@pytest.mark.parametrize("case", ["int4", "int2", "int3-zeros"])
+def test_torchs_op_is_given_the_same_weight(case):
+    """The CPU's form of the op takes the same codes and table."""
+    scheme, dtype, _, inputs = CASES[case]
+    weight, x = weight_of(scheme, dtype, 32, inputs), random(2, inputs)
+    codes, group, table = as_int4(weight)
+    packed, expected = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes.int(), 1), x @ weight.dequantize().T
+    assert (
+        torch._weight_int4pack_mm_for_cpu(x, packed, group, table.float()) - expected
+    ).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("rows", "capability", "free", "expected"),
+    [
+        (1, (9, 0), 2, ["triton_product", "torch_int4_product"]),
+        (1, (9, 0), 0, ["triton_product"]),
+        (16, (7, 5), 2, ["triton_product", "expanded_product"]),
+        (1024, (9, 0), 2, ["triton_product", "expanded_product"]),
+    ],
+)
+def test_torchs_op_is_tried_only_where_it_runs_and_its_copy_fits(triton, monkeypatch, rows, capability, free, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 1)
+    monkeypatch.setattr(torch_op, "free_memory", lambda device: free)
+    layout = Tiles.of(weight_of(*CASES["int4"])).layout
+    assert [p.__name__ for p in products.candidates(layout, torch.device("cuda"), torch.bfloat16, rows)] == expected
+
+
+def test_the_ops_copy_is_counted_follows_an_overwrite_and_is_not_made_without_room(monkeypatch):
+    room = [True, True, False]
+    monkeypatch.setattr(torch_op, "has_room", lambda device: room.pop(0))
+    monkeypatch.setattr(torch_op, "_repacked", lambda tiles: (tiles.words.clone(), 64, tiles.scales))
+    tiles, later = (Tiles.of(weight_of(*CASES["int4"])) for _ in range(2))
+    assert (
+        torch_op.copy_of(tiles) is torch_op.copy_of(tiles) and torch_op.copied_bytes(tiles.words) > tiles.words.nbytes
+    )
+    tiles.words.zero_()
+    assert not torch_op.copy_of(tiles)[0].any() and torch_op.copy_of(later) is None
+
+
+def test_an_overflow_in_one_chat_does_not_spoil_the_next(monkeypatch):
+    monkeypatch.setattr(cuda_graph, "captured", lambda work, device: work)
+    model, ids = tiny_model(), torch.tensor([[5, 6, 7, 8, 9, 10]])
+    model.get_input_embeddings().weight.data[10] = math.inf
+    decoder = cuda_graph.GraphDecoder(model)
+    assert (
+        not decoded_logits(decoder, ids, 2).isfinite().all() and decoded_logits(decoder, ids[:, :4], 2).isfinite().all()
+    )
+
+
+def test_a_gpu_without_triton_is_told_so(monkeypatch):
+    monkeypatch.setattr(reference, "find_spec", lambda name: None)
+    with pytest.warns(qw.QWorkbenchWarning, match="Install triton"):
+        assert not reference.has_triton.__wrapped__()
+
+
+@pytest.mark.gpu
+@needs_cuda
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_cuda_quantizes_and_decodes_with_no_fallback(dtype):
+    study, ids = study_of(tiny_model(hidden_size=128).to(dtype), device="cuda"), random_ids(1, 20)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*(slower way|Triton is not)")
+        variant = study.quantize(qw.Recipe(method="gptq+descent", head_bits=8))
+        assert {reply.path for reply in study.chat("Hello", max_new_tokens=8).values()} == {"cuda_graph"}
+        found, expected = decoded_logits(variant._loaded.kept[0].decoder, ids, 5), logits(variant.model, ids)[0, 4:]
+    assert (found - expected).norm() < 0.05 * expected.norm()
+
+
+@pytest.mark.gpu
+@needs_cuda
+def test_torchs_op_matches_the_plain_product_on_cuda():
+    if not products.fits_torch_op(
+        Tiles.of(weight_of(Scheme(4, 64, True), torch.bfloat16, 16, 64)).layout, "cuda", torch.bfloat16
+    ):
+        pytest.skip("it needs capability 8.0")
+    assert error_of(products.torch_int4_product, "int4", 2, torch.bfloat16, "cuda") < 0.02
+
+
+def test_the_gpu_benchmark_runs_from_end_to_end_at_a_toy_size():
+    """On the CPU's kernels, so that a machine with a GPU is not where its first mistake is found."""
+    benchmark = vars(importlib.import_module("benchmarks.gpu"))
+    benchmark |= {"seconds": lambda run, device: run() is None or 1, "BEYOND_CACHE": 10**4, "NEW": 8}
+    shape = benchmark["SHAPES"]["1B"] | {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 256}
+    shape, cpu = shape | {"num_hidden_layers": 2}, torch.device("cpu")
+    assert len(list(benchmark["kernel_rows"](shape, cpu, torch.bfloat16, benchmark["SCHEMES"][:2]))) == 9
+    study = benchmark["random_study"](shape, cpu, torch.bfloat16)
+    assert "× stock" in list(benchmark["decode_rows"](study))[-1]
+    assert benchmark["quantize_row"](study, 4, 64, math.inf).endswith(" s")
+    assert "not measured" in benchmark["quantize_row"](study, 4, 64, 0)

@@ -1,0 +1,50 @@
+"""Layers that between them take every branch of the kernels, on any device."""
+
+import torch
+
+from qworkbench.grids.options import GridOptions
+from qworkbench.grids.scales import full_range_grid
+from qworkbench.kernels.tiles import Tiles
+from qworkbench.methods.common.ranges import Fit
+from qworkbench.recipe import Scheme
+
+# The scheme, the dtype of its scales, and the layer's outputs and inputs.
+CASES = {
+    "int4": (Scheme(4, 64, True), torch.bfloat16, 48, 128),
+    "int4-zeros-ragged": (Scheme(4, 32, False), torch.float16, 75, 1120),
+    "int4-g16-float-zeros": (Scheme(4, 16, False, float_zeros=True), torch.float32, 32, 96),
+    "int2": (Scheme(2, 128, True), torch.bfloat16, 16, 256),
+    "int3-zeros": (Scheme(3, 32, False), torch.bfloat16, 40, 96),
+    "int5": (Scheme(5, 48, True), torch.float16, 16, 96),
+    "int6": (Scheme(6, 64, False), torch.bfloat16, 16, 64),
+    "int7": (Scheme(7, 32, True), torch.bfloat16, 16, 64),
+    "int8-channel": (Scheme(8, None, True), torch.float32, 20, 192),
+    "nf4": (Scheme(4, 64, True, "nf4"), torch.bfloat16, 32, 128),
+    "mxfp4": (Scheme(4, 32, True, "mxfp4"), torch.bfloat16, 16, 64),
+    "nvfp4": (Scheme(4, 16, True, "nvfp4"), torch.bfloat16, 16, 64),
+    "fp8": (Scheme(8, 32, True, "fp8"), torch.bfloat16, 16, 64),
+}
+
+
+def hqq_grid(W, scheme, dtype):
+    return Fit(scheme, dtype, GridOptions(fit="hqq"))(W)
+
+
+def random(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def weight_of(scheme, dtype, outputs, inputs, device="cpu"):
+    W = random(outputs, inputs).to(device)
+    return (hqq_grid if scheme.float_zeros else full_range_grid)(W, scheme, dtype).round(W)
+
+
+def error_of(product, case, rows, dtype=torch.float32, device="cpu", with_bias=True):
+    """How far a product is from the exact one, relative to its size."""
+    weight = weight_of(*CASES[case], device)
+    outputs, inputs = weight.codes.shape
+    x, bias = random(rows, inputs, seed=1).to(device, dtype), (5 * random(outputs, seed=2)).to(device, dtype)
+    expected = x.float() @ weight.dequantize().T + with_bias * bias.float()
+    y = product(Tiles.of(weight), x, bias if with_bias else None)
+    assert y.dtype == dtype and y.shape == expected.shape
+    return float((y.float() - expected).norm() / expected.norm())
