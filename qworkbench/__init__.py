@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from qworkbench.core.errors import Cancelled, QWorkbenchError, QWorkbenchWarning
 from qworkbench.core.version import __version__
-from qworkbench.recipe import Recipe
 
 if TYPE_CHECKING:
+    from qworkbench.recipe import Recipe
     from qworkbench.study import Study
     from qworkbench.study.variant import load
     from qworkbench.widgets import Workbench
@@ -29,7 +29,7 @@ __all__ = [
 ]
 
 # Imported on first use: torch takes seconds, and a compute host may have no widget libraries.
-_LAZY = {"Study": "study", "load": "study.variant", "Workbench": "widgets"}
+_LAZY = {"Recipe": "recipe", "Study": "study", "load": "study.variant", "Workbench": "widgets"}
 
 
 def __getattr__(name: str) -> Any:

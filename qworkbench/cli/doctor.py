@@ -83,11 +83,11 @@ def _kernels(device: Any) -> dict[str, str]:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     from qworkbench.grids.qparams import min_max_grid
+    from qworkbench.grids.scheme import Scheme
     from qworkbench.hardware.devices import place
     from qworkbench.inference.decoder_choice import choose_decoder
     from qworkbench.kernels.dispatch import product_for
     from qworkbench.layers.packed_linear import PackedLinear
-    from qworkbench.recipe import Scheme
 
     dtype = place(torch.bfloat16, 0, device, None).dtype
     config = LlamaConfig(

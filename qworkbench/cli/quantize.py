@@ -15,8 +15,6 @@ from qworkbench.cli.options import TEXT_HELP, Device, Dtype, Json, Trust, print_
 from qworkbench.core.errors import QWorkbenchError, SettingError, warn
 from qworkbench.core.files import expanded
 from qworkbench.core.progress import reporting
-from qworkbench.recipe import GRIDS, METHODS, NAMED_RECIPES
-from qworkbench.recipe.recipe import amended, read_settings
 
 CARD_SEQ_LEN = 512
 
@@ -26,8 +24,8 @@ def quantize(
     model: Annotated[str, Argument(help="A hub id or a folder.")],
     out: Annotated[Path, Option(help="The folder to write.")],
     recipe: Annotated[str, Option(help="A recipe's name or file. Other flags override it.")] = "default",
-    method: Annotated[str | None, Option(help=f"{', '.join(METHODS)}; or several joined by +.")] = None,
-    grid: Annotated[str | None, Option(help=", ".join(GRIDS))] = None,
+    method: Annotated[str | None, Option(help="Such as gptq, or awq+gptq. `qworkbench list` has them all.")] = None,
+    grid: Annotated[str | None, Option(help="Such as int (the default), nf4 or q4_k.")] = None,
     bits: Annotated[int | None, Option(help="2 to 8. By default, 4.")] = None,
     target_bits: Annotated[
         float | None, Option(help="A ceiling on bits per weight, spent where they help most.")
@@ -39,7 +37,7 @@ def quantize(
     calibration: Annotated[str | None, Option(help=TEXT_HELP)] = None,
     samples: Annotated[int | None, Option(help="Calibration windows. By default, 32.")] = None,
     seq_len: Annotated[int | None, Option(help="Tokens in each. By default, 512.")] = None,
-    format: Annotated[str | None, Option(help="compressed-tensors, gptq, awq, gguf, qworkbench or dense.")] = None,
+    format: Annotated[str | None, Option(help="Such as compressed-tensors or gguf.")] = None,
     runtime: Annotated[str | None, Option(help="Where it has to run: transformers, vllm or llama.cpp.")] = None,
     card_windows: Annotated[int, Option(min=0, help="Held-out windows to measure for the model card.")] = 4,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a checkpoint at --out.")] = False,
@@ -52,6 +50,8 @@ def quantize(
     as_json: Json = False,
 ) -> None:
     """Quantize a model and save it."""
+    from qworkbench.recipe.recipe import amended
+
     flags: dict[str, Any] = {"method": method, "grid": grid, "bits": bits, "symmetric": False if asymmetric else None}
     flags["target_bits"] = target_bits
     flags["group_size"] = None if group_size is None else _value(group_size)
@@ -82,7 +82,7 @@ def quantize(
     study = Study(model, device=process_group.device, dtype=dtype, trust_remote_code=trust_remote_code, **placing)
 
     started, tokens = time.perf_counter(), 0
-    if chosen._calibrated:
+    if chosen.calibrated:
         counts = {} if samples is None else {"samples": samples}
         tokens = at_most(study.calibrate(calibration, seq_len=seq_len, **counts), chosen.max_tokens).tokens
     elif (calibration, samples, seq_len) != (None, None, None):
@@ -149,6 +149,8 @@ def _setting(text: str) -> tuple[str, Any]:
 
 
 def _named_or_file(recipe: str) -> Mapping[str, Any]:
+    from qworkbench.recipe.recipe import NAMED_RECIPES, read_settings
+
     if recipe in NAMED_RECIPES:
         return NAMED_RECIPES[recipe]
     if not expanded(recipe).is_file():

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from qworkbench.core.errors import QWorkbenchWarning, some, warn
 from qworkbench.core.progress import OnProgress
-from qworkbench.pipeline.embeddings import embedding_conflicts
+from qworkbench.models.structure.patterns import covered
+from qworkbench.planning.embeddings import embedding_conflicts
 from qworkbench.planning.resolve import kept_layers
-from qworkbench.recipe import Recipe, covered
+from qworkbench.recipe import Recipe
 from qworkbench.study import Study
 from qworkbench.study.variant import Variant
 

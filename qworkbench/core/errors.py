@@ -5,7 +5,7 @@ import inspect
 import math
 import traceback
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from numbers import Integral, Real
 
 
@@ -103,3 +103,16 @@ def real_number(name: str, value: object, least: float, most: float = math.inf) 
             return number
     span = f"of {least:g} or more" if most == math.inf else f"from {least:g} to {most:g}"
     raise SettingError(f"{name} cannot be {value!r}.", f"Give a number {span}.")
+
+
+def switch(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise SettingError(f"{name} cannot be {value!r}.", "Give true or false, without quotes.")
+    return value
+
+
+def one_of(name: str, value: object, known: Collection[str]) -> str:
+    """In any letter case: llama.cpp writes Q4_K."""
+    if not isinstance(value, str) or value.strip().lower() not in known:
+        raise SettingError(f"{name} cannot be {value!r}.", choices(value, known))
+    return value.strip().lower()

@@ -16,8 +16,8 @@ from qworkbench.formats.spec import CheckpointSpec
 from qworkbench.grids.activations import Rounding
 from qworkbench.grids.packing import pack, unpack
 from qworkbench.grids.qparams import QuantizedWeight
+from qworkbench.grids.scheme import Scheme
 from qworkbench.models.structure.blocks import Layer
-from qworkbench.recipe import Scheme
 
 BITS = 4
 # A word's nibbles, lowest first, hold these of its eight outputs.

@@ -21,9 +21,9 @@ from qworkbench.grids.activations import Rounding
 from qworkbench.grids.levels import TABLES
 from qworkbench.grids.packing import pack, unpack, words_for
 from qworkbench.grids.qparams import QParams, QuantizedWeight
+from qworkbench.grids.scheme import Scheme
 from qworkbench.models.structure.blocks import Layer
 from qworkbench.models.structure.experts import experts_path, is_expert
-from qworkbench.recipe import Scheme
 
 BLOCK_SETTINGS = {
     "nvfp4": {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn", "zp_dtype": "torch.float8_e4m3fn"},

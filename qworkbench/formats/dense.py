@@ -3,8 +3,8 @@
 import torch
 
 from qworkbench.formats.format import Format
+from qworkbench.grids.scheme import Scheme
 from qworkbench.models.structure.blocks import Layer
-from qworkbench.recipe import Scheme
 
 
 class Dense(Format):

@@ -9,8 +9,8 @@ from torch import Tensor
 from qworkbench.formats.spec import CheckpointSpec
 from qworkbench.grids.activations import Rounding
 from qworkbench.grids.qparams import QuantizedWeight
+from qworkbench.grids.scheme import Scheme
 from qworkbench.models.structure.blocks import Layer
-from qworkbench.recipe import Scheme
 
 # vLLM makes one matrix of each of these sets, under this name.
 JOINED = {

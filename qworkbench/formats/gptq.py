@@ -20,9 +20,9 @@ from qworkbench.formats.spec import CheckpointSpec
 from qworkbench.grids.activations import Rounding
 from qworkbench.grids.packing import pack, unpack, words_for
 from qworkbench.grids.qparams import QParams, QuantizedWeight
+from qworkbench.grids.scheme import Scheme
 from qworkbench.models.structure.blocks import Layer
 from qworkbench.models.structure.experts import experts_path
-from qworkbench.recipe import Scheme
 
 
 class Gptq(PackedFormat):

@@ -24,9 +24,9 @@ from qworkbench.formats.spec import CheckpointSpec, simulate, simulation_of
 from qworkbench.grids.activations import Rounding
 from qworkbench.grids.packing import pack, unpack, words_for
 from qworkbench.grids.qparams import QParams, QuantizedWeight
+from qworkbench.grids.scheme import Scheme
 from qworkbench.models.loading.source import Source
 from qworkbench.models.structure.blocks import Layer
-from qworkbench.recipe import Scheme
 
 LAYOUT_VERSION = 1
 SIMULATION = "simulation"  # the stem of the two files that say how the model runs

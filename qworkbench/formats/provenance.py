@@ -64,9 +64,9 @@ class Provenance:
         """What a model with this history is, given whether it has packed layers."""
         if self.recipe is None:
             return "packed" if packed else "float"
-        if self.recipe._stack["solver"] == "float":
+        if not self.recipe.stack.solver.rounds:
             return "transformed"
-        return "packed" if packed and not self.recipe._simulations else "simulated"
+        return "packed" if packed and not self.recipe.simulations else "simulated"
 
     def write(self, folder: Path, format: str, kind: str, card: str) -> None:
         if self.recipe:

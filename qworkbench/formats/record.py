@@ -17,10 +17,11 @@ from qworkbench.data import calibration_set, conversations
 from qworkbench.formats.declared import DeclaredRounding
 from qworkbench.formats.provenance import Provenance
 from qworkbench.grids.activations import Rounding
+from qworkbench.grids.scheme import Scheme
 from qworkbench.layers.simulation import Preparation
 from qworkbench.models.structure.bases import Bases
 from qworkbench.models.structure.basis import Basis, OnPart, Rotation, Scaling
-from qworkbench.recipe import Recipe, Scheme
+from qworkbench.recipe import Recipe
 from qworkbench.results import arena, budget, layers, microscope, perplexity, speed, tokens
 from qworkbench.results.selection import Selection
 from qworkbench.results.sensitivity import Sensitivity

@@ -111,7 +111,7 @@ def format_notices(loaded: LoadedModel, provenance: Provenance, format: Format, 
 
 def _strands_unused(provenance: Provenance, format: Format) -> str:
     """Why the tensors that the model does not run cannot go with it; or nothing."""
-    if provenance.recipe and "rotation" in provenance.recipe._stack:
+    if provenance.recipe and provenance.recipe.stack.rotation:
         return "they would not fit the rotated model"
     return "GGUF has no place for them" if format is GGUF else ""
 

@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from qworkbench.grids.activations import Rounding
+from qworkbench.grids.scheme import Scheme
 from qworkbench.layers.embeddings import HalfHead, Lookup, is_tied, name_of
 from qworkbench.layers.packed_linear import PackedLinear, packed_layers
 from qworkbench.layers.simulation import PREFIX, prepare_attention, prepare_input, route_attention
@@ -16,7 +17,6 @@ from qworkbench.models.linear import is_linear
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure.blocks import ROUTERS_AND_GATES, Layer
 from qworkbench.models.structure.experts import experts_path, file_name
-from qworkbench.recipe import Scheme
 
 Contents = Mapping[Layer, Scheme]
 

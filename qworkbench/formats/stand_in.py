@@ -17,13 +17,13 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from qworkbench.formats.spec import CheckpointSpec
 from qworkbench.grids.activations import Rounding
 from qworkbench.grids.qparams import QuantizedWeight, min_max_grid
+from qworkbench.grids.scheme import Scheme
 from qworkbench.layers.embeddings import pack_embeddings
 from qworkbench.layers.packed_linear import PackedLinear
 from qworkbench.layers.simulation import Preparation, prepare_input
 from qworkbench.models.linear import bias_of, is_conv1d, set_weight, weight_of
 from qworkbench.models.loaded import shared_copy
 from qworkbench.models.structure.expert_split import with_split_experts
-from qworkbench.recipe import Scheme
 
 VOCABULARY = 256
 EXPERTS = 4

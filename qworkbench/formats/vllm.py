@@ -7,8 +7,8 @@ from qworkbench.formats import AWQ, COMPRESSED_TENSORS, DENSE, GPTQ
 from qworkbench.formats.format import JOINED, Format
 from qworkbench.formats.spec import CheckpointSpec
 from qworkbench.grids.activations import Rounding
+from qworkbench.grids.scheme import Scheme
 from qworkbench.models.structure.experts import experts_path
-from qworkbench.recipe import Scheme
 
 VLLM_GPTQ_BITS = (4, 8)
 MARLIN_GROUPS = (32, 64, 128)

@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from qworkbench.recipe import GRIDS
+from qworkbench.grids.scheme import GRIDS
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from qworkbench.core.errors import SettingError, choices, real_number, whole_num
 
 FLOAT_KINDS = ("fp8", "fp8_e5m2", "fp4")
 KINDS = (*(f"int{bits}" for bits in range(2, 17)), *FLOAT_KINDS)
+ZERO_FIT = "hqq"  # the way of fitting a range that gives fractional zero points
 STATIC_RANGES = ("max", "mean", "moving", "mse")
 
 
@@ -95,7 +96,7 @@ _SHARED: Mapping[str, Check] = {"heads": _COUNT, "codes": _codes, "float_zeros":
 _GRID: Mapping[str, Check] = {
     **_SHARED,
     **dict.fromkeys(["rows", "down"], _word("all", or_count=True)),
-    "fit": _word("minmax", "mse", "hqq"),
+    "fit": _word("minmax", "mse", ZERO_FIT),
     "via": _COUNT,
     **dict.fromkeys(["float_columns", "hqq_rounds"], partial(whole_number, least=0)),
     "hqq_norm": partial(real_number, least=0, most=1),

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from qworkbench.grids.levels import Integers, Table, levels_of
+from qworkbench.grids.scheme import GRIDS, Scheme
 from qworkbench.grids.super_blocks import LARGEST_HALF, in_whole_steps
-from qworkbench.recipe import GRIDS, Scheme
 
 # The block formats store a scale in one byte: a bare exponent, or a small float.
 # GGUF's are float16, and in its K grids a float16 times a whole number, which a float32 holds exactly.

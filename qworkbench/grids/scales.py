@@ -1,19 +1,17 @@
-"""Better scales than min-max: a search before the codes are chosen (the method "clip"), and a refit after."""
+"""Better scales than min-max: signed ones, a search among ratios, and a refit once the codes are chosen."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from qworkbench.grids.qparams import QParams, QuantizedWeight, group_range, min_max_grid, signed_scales, storable
-from qworkbench.recipe import Scheme
+from qworkbench.grids.scheme import Scheme
 
-CANDIDATES = 13
-# The widest and the narrowest multiple to try. The fewer the levels, the more it pays to clip the largest
-# weights. 4-bit floats are sparse at the top, so for them a wider range can pay too.
-INTEGER_SPANS = {2: (1.1, 0.4), 3: (1.1, 0.55)}
-TABLE_SPANS = {"fp4": (1.5, 0.8), "nvfp4": (1.5, 0.8), "mxfp4": (2.0, 0.5)}
-USUAL_SPAN = (1.1, 0.7)
+# The search of GPTQ's authors: shrink the range in steps of 1%, and judge errors by a power a little above 2.
+MSE_RATIOS = [1 - step / 100 for step in range(80)]
+MSE_POWER = 2.4
 # Each row has its own system of groups² numbers, so rows are refitted only this many numbers at a time.
 REFIT_ELEMENTS = 2**22
 
@@ -23,22 +21,6 @@ def full_range_grid(W: Tensor, scheme: Scheme, dtype: torch.dtype) -> QParams:
     if not scheme.symmetric or scheme.grid != "int":
         return min_max_grid(W, scheme, dtype)
     return QParams(scheme, storable(signed_scales(*group_range(W, scheme), scheme.bits), dtype))
-
-
-def search_grid(
-    W: Tensor, importance: Tensor, scheme: Scheme, dtype: torch.dtype, unit: float | None = None
-) -> QParams:
-    """For each group, the multiple of its scale with the least Σ importance × error². importance: (inputs,)."""
-    start = full_range_grid(W, scheme, dtype)
-    start = start if unit is None else start.with_unit(unit)
-    importance = (importance / importance.max()).view(start.scales.shape[1], -1)
-    span = TABLE_SPANS.get(scheme.grid) or INTEGER_SPANS.get(scheme.bits, USUAL_SPAN)
-    best, least = start.sizes, torch.full_like(start.sizes, torch.inf)
-    for multiple in [1.0, *torch.linspace(*span, CANDIDATES, dtype=torch.float64).tolist()]:
-        grid = start.resized(start.sizes * multiple)
-        loss = grid.errors(W).square_().mul_(importance).sum(-1)
-        best, least = torch.where(loss < least, grid.sizes, best), torch.minimum(loss, least)
-    return start.resized(best)
 
 
 def refit_scales(W: Tensor, H: Tensor, weight: QuantizedWeight) -> QuantizedWeight:
@@ -81,3 +63,13 @@ def _refitted(W: Tensor, H: Tensor, weight: QuantizedWeight) -> Tensor:
     d = sizes - grid.sizes
     gained = (d * ((BHB * d[:, None]).sum(-1) - 2 * gradient)).sum(1, keepdim=True) < 0
     return torch.where(gained, sizes, grid.sizes)
+
+
+def best_ratios(ratios: list[float], loss: Callable[[float], Tensor]) -> Tensor:
+    """For each element of the loss, the first ratio at which it is least."""
+    least = loss(ratios[0])
+    best = torch.full_like(least, ratios[0])
+    for ratio in ratios[1:]:
+        found = loss(ratio)
+        best, least = torch.where(found < least, ratio, best), torch.minimum(found, least)
+    return best

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from qworkbench.grids.packing import pack, unpack
 from qworkbench.grids.qparams import QParams, QuantizedWeight
-from qworkbench.recipe import Scheme
+from qworkbench.grids.scheme import Scheme
 
 TILE = 16
 RUN = 32

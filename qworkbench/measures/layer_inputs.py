@@ -23,10 +23,11 @@ MOST_WEIGHTS = 2**20
 
 @dataclass(frozen=True, eq=False)
 class LayerInputs:
-    """H and each channel's mean magnitude, from `tokens` calibration tokens; and inputs from held-out text."""
+    """H and each channel's mean and largest magnitude, from `tokens` calibration tokens; and held-out inputs."""
 
     H: Tensor
     magnitudes: Tensor
+    peaks: Tensor
     tokens: int
     held_out: Tensor
 
@@ -54,16 +55,19 @@ def gather_inputs(
     held_out: Sequence[Sequence[int]],
     report: OnProgress,
 ) -> LayerInputs:
-    hessian, magnitudes, kept = HessianSum(layer.inputs, model.device), [], []
+    hessian, magnitudes, peaks, kept = HessianSum(layer.inputs, model.device), [], [], []
     for done, X in enumerate(inputs_of(model, layer, [*calibration, *held_out])):
         if done < len(calibration):
             hessian.add(X)
             magnitudes.append(X.abs().sum(0))
+            peaks.append(X.abs().amax(0))
         else:
             kept.append(X)
         report(Progress("Reading", done + 1, len(calibration) + len(held_out), "samples"))
     tokens = sum(map(len, calibration))
-    return LayerInputs(hessian.total(), torch.stack(magnitudes).sum(0) / tokens, tokens, torch.cat(kept))
+    return LayerInputs(
+        hessian.total(), torch.stack(magnitudes).sum(0) / tokens, torch.stack(peaks).amax(0), tokens, torch.cat(kept)
+    )
 
 
 def some_rows(W: Tensor, most: int) -> Tensor:

@@ -10,21 +10,20 @@ from torch import Tensor
 
 from qworkbench.core.errors import SettingError
 from qworkbench.grids.qparams import min_max_grid
+from qworkbench.grids.scheme import Scheme
 from qworkbench.measures.layer_errors import relative_error
 from qworkbench.measures.layer_inputs import LayerInputs, some_rows
-from qworkbench.methods.awq import search_scales
 from qworkbench.methods.common.hessian import factor
+from qworkbench.methods.common.problem import InputSums, LayerSolver, ScalingProblem, Statistics
 from qworkbench.methods.gptq import gptq
 from qworkbench.models.structure.blocks import Layer, Structure
-from qworkbench.pipeline.solve import Solver, Statistics
-from qworkbench.planning.resolve import resolved, scheme_of
-from qworkbench.recipe import METHODS, Recipe
+from qworkbench.planning.resolve import resolved, scheme_of, solver_of
+from qworkbench.recipe import Recipe
+from qworkbench.recipe.settings import one_layer_stack
 from qworkbench.results.microscope import GptqStep, MethodTrial, Microscope
 
-# The others look beyond the layer: at the error of those before it, or at the output of its block.
-ONE_LAYER_METHODS = ("rtn", "clip", "hqq", "awq", "gptq", "descent")
 MAP_SIZE = (32, 48)
-AWQ_ROWS = 96  # its scales are chosen on this many outputs, which is enough to rank its twenty candidates
+SCALING_ROWS = 96  # channel scales are chosen on this many outputs, which is enough to rank AWQ's twenty candidates
 SALIENT_SHARE, RANDOM_DRAWS = 0.01, 5
 STEP_ROWS, STEP_COLUMNS = 24, 64
 
@@ -33,12 +32,7 @@ def layer_recipe(
     structure: Structure, layer: Layer, method: str, bits: int, group_size: int | str, symmetric: bool
 ) -> Recipe:
     """The settings, checked against this layer and spelt out."""
-    recipe = Recipe(method=method, bits=bits, group_size=group_size)
-    if others := [name for name in recipe._stack.values() if name not in ONE_LAYER_METHODS]:
-        raise SettingError(
-            f"{others[0]!r} needs more than one layer, so it cannot be tried here.",
-            f"Choose from {', '.join(ONE_LAYER_METHODS)}, or stack them, as in 'clip+gptq'.",
-        )
+    recipe = Recipe(method=one_layer_stack("tried here", method), bits=bits, group_size=group_size)
     if recipe.symmetric:  # hqq never is
         recipe = replace(recipe, symmetric=symmetric)
     return fitted(recipe, structure, layer)
@@ -62,8 +56,8 @@ def examine(layer: Layer, W: Tensor, inputs: LayerInputs, recipes: Sequence[Reci
     expected = X @ W.T
     sizes = expected.square().mean(1, keepdim=True).sqrt().clamp(min=1e-30)
     for recipe in recipes:
-        solver = Solver(recipe, dtype)
-        errors = _rounded(layer, W, inputs, solver) - W
+        solver = solver_of(recipe, dtype)
+        errors = _rounded(layer, W, inputs, solver, scheme_of(recipe, layer)) - W
         wrong = X @ errors.T
         trials[recipe.method] = MethodTrial(
             output_error=relative_error(expected + wrong, expected),
@@ -72,7 +66,7 @@ def examine(layer: Layer, W: Tensor, inputs: LayerInputs, recipes: Sequence[Reci
             output_map=_pooled((wrong / sizes).T),
         )
         notices += solver.notices
-    scheme = scheme_of(next((recipe for recipe in recipes if "hqq" not in recipe.method), recipes[0]), layer)
+    scheme = scheme_of(next((recipe for recipe in recipes if not recipe.stack.having("fits_zeros")), recipes[0]), layer)
     activation = (inputs.H.diagonal() / inputs.tokens).sqrt()
     salient = inputs.magnitudes.topk(max(1, round(SALIENT_SHARE * layer.inputs))).indices
     plain = min_max_grid(W, replace(scheme, float_zeros=False), dtype)
@@ -93,17 +87,18 @@ def examine(layer: Layer, W: Tensor, inputs: LayerInputs, recipes: Sequence[Reci
     )
 
 
-def _rounded(layer: Layer, W: Tensor, inputs: LayerInputs, solver: Solver) -> Tensor:
-    """The weight as the pipeline's own solver would round it. AWQ's scales are divided out again."""
-    recipe, H, t = solver.recipe, inputs.H, W.new_ones(W.shape[1])
-    scheme = scheme_of(recipe, layer)
-    if "scaling" in recipe._stack:
-        sample = [(some_rows(W, AWQ_ROWS), scheme)]
-        t = search_scales(sample, H, inputs.magnitudes, False, lambda sizes: sizes, solver.scale_dtype)
+def _rounded(layer: Layer, W: Tensor, inputs: LayerInputs, solver: LayerSolver, scheme: Scheme) -> Tensor:
+    """The weight as a job would round it. Any channel scales are divided out again."""
+    H, t, part = inputs.H, W.new_ones(W.shape[1]), replace(layer, outputs=len(W))
+    if scaling := solver.stack.scaling:
+        sample = [(some_rows(W, SCALING_ROWS), solver.fit_of(layer, scheme))]
+        found = scaling.scales(
+            ScalingProblem(layer.name, sample, lambda: InputSums(inputs.magnitudes, inputs.peaks, inputs.H))
+        )
+        t = t if found is None else found
         H = H / t / t[:, None]
-    part, statistics = replace(layer, outputs=len(W)), Statistics(H, None, {}) if solver.needs_hessian else None
-    every_row = torch.ones(len(W), dtype=torch.bool, device=W.device)
-    return solver.solve({part: W * t}, {part.name: scheme}, statistics, {part: every_row})[part].dequantize() / t
+    statistics = Statistics(H) if solver.stack.needs_hessian else None
+    return solver.solve({part: W * t}, {part.name: scheme}, statistics)[part].dequantize() / t
 
 
 def _protection(W: Tensor, X: Tensor, expected: Tensor, errors: Tensor, salient: Tensor) -> dict[str, float]:
@@ -137,7 +132,7 @@ def gptq_step(layer: Layer, W: Tensor, inputs: LayerInputs, recipe: Recipe, dtyp
     errors in its order, column k's own slip is (E R)_k, and the paper's update moves the rest by that times R⁻¹_k.
     """
     scheme = scheme_of(recipe, layer)
-    W, factored = some_rows(W, STEP_ROWS), factor(inputs.H, METHODS["gptq"].settings["damping"])
+    W, factored = some_rows(W, STEP_ROWS), factor(inputs.H, recipe.damping)
     order, R, grid = factored.order, factored.R, min_max_grid(W, scheme, dtype)
     slips = (W - gptq(W, factored, grid).dequantize())[:, order] @ R
     so_far = slips * (torch.arange(layer.inputs, device=W.device) < done)

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from qworkbench.core.errors import real_number, whole_number
 from qworkbench.grids.qparams import min_max_grid
+from qworkbench.grids.scheme import Scheme
 from qworkbench.models.structure.blocks import Layer
-from qworkbench.recipe import Scheme
 from qworkbench.results.microscope import GroupRounding
 
 CLIPS = [step / 50 for step in range(15, 51)]

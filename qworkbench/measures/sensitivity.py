@@ -14,9 +14,8 @@ from qworkbench.measures.swapping import Judge, run_trials
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure.bases import Bases
 from qworkbench.models.structure.blocks import Structure
-from qworkbench.models.structure.patterns import checked_pattern
+from qworkbench.models.structure.patterns import checked_pattern, matches
 from qworkbench.pipeline.sensitivity import estimate_sensitivity
-from qworkbench.recipe import matches
 from qworkbench.results.sensitivity import Sensitivity
 
 

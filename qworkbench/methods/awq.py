@@ -8,32 +8,108 @@ Candidates are judged by the layers' own output error, tr(E H Eᵀ), which takes
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qworkbench.grids.qparams import QParams
-from qworkbench.methods.common.ranges import Fit, best_ratios
-from qworkbench.recipe import Scheme
+from qworkbench.grids.scales import best_ratios
+from qworkbench.grids.scheme import Scheme
+from qworkbench.methods.common.awq_files import read_finding
+from qworkbench.methods.common.method import METHODS, ScalingMethod, is_file, setting
+from qworkbench.methods.common.problem import LayerProblem, ScalingProblem
+from qworkbench.methods.common.ranges import Fit
+from qworkbench.models.structure.blocks import Layer
+from qworkbench.models.structure.folds import Fold
 
 EXPONENTS = [step / 20 for step in range(20)]
 CLIP_RATIOS = [1 - step / 20 for step in range(10)]
 
 
+def clip_setting(default: str) -> Any:
+    about = "Clamp the weights to the best range, only narrow the grid, or neither"
+    return setting(default, "Clipping", about, choices=("clamp", "range", "none"), takes_file=True, of_ranges=True)
+
+
+@METHODS.add
+@dataclass(frozen=True)
+class AWQ(ScalingMethod):
+    name = "awq"
+    summary = "Scale up the weights that meet large activations, so they are rounded more finely"
+    paper = "Lin et al., 2023"
+    scales_by_hessian = True
+
+    awq_scales: str = setting(
+        "activations",
+        "Scale by",
+        "The activations' sizes alone, or those and the weights'",
+        choices=("activations", "both", "none"),
+        takes_file=True,
+    )
+    scale_shared_values: bool = setting(
+        True, "Scale shared values", "Scale v into o even where several query heads share a value head"
+    )
+    awq_clip: str = clip_setting("clamp")
+    mirrored_clip: bool = setting(
+        False, "Clip both ends alike", "Cut an asymmetric range at one distance from zero", of_ranges=True
+    )
+
+    @property
+    def needs_hessian(self) -> bool:
+        return self.awq_clip in ("clamp", "range")
+
+    def folds(self, possible: Sequence[Fold]) -> list[Fold] | None:
+        if self.awq_scales == "none":
+            return None
+        return [fold for fold in possible if self.scale_shared_values or len(fold.rows.unique()) == len(fold.rows)]
+
+    def scales(self, problem: ScalingProblem) -> Tensor | None:
+        W = problem.layers[0][0]
+        if is_file(self.awq_scales):
+            saved = read_finding(self.awq_scales, "scales", problem.name, W.shape[1:])
+            return None if saved is None else problem.share(saved.to(W.device))
+        inputs = problem.inputs()
+        assert inputs.H is not None
+        return search_scales(problem.layers, inputs.H, inputs.magnitudes, self.awq_scales == "both", problem.share)
+
+    def ranges(self, problem: LayerProblem, importance: Tensor | None) -> tuple[Tensor, QParams] | None:
+        W, fit, clamps = problem.W, problem.fit, self.awq_clip == "clamp"
+        clippable = (
+            torch.ones(len(W), dtype=torch.bool, device=W.device) if problem.clippable is None else problem.clippable
+        )
+        if is_file(self.awq_clip):
+            ratios = torch.cat([self._saved_clips(problem, layer) for layer in problem.layers], 1)
+        elif problem.statistics is None or not self.needs_hessian:
+            return None
+        elif fit.is_plain and not self.mirrored_clip:
+            grid = clipped_grid(W, problem.H, problem.plain(W), clippable)
+            return clamped(W, grid) if clamps else W, grid
+        else:
+            ratios = search_clips(W, problem.H, fit, clippable, self.mirrored_clip)
+        cut = clipped(W, fit, ratios)
+        return cut if clamps else W, problem.plain(cut)
+
+    def _saved_clips(self, problem: LayerProblem, layer: Layer) -> Tensor:
+        shape = (2, layer.outputs, problem.fit.scheme.groups(layer.inputs))
+        if (saved := read_finding(self.awq_clip, "clips", layer.name, shape)) is None:
+            problem.notify(f"{self.awq_clip} has nothing for {layer.name}, so it was not clipped.")
+        return problem.W.new_ones(shape) if saved is None else saved.to(problem.W)
+
+
 def search_scales(
-    layers: Sequence[tuple[Tensor, Scheme | Fit]],
+    fits: Sequence[tuple[Tensor, Fit]],
     H: Tensor,
     activations: Tensor,
     by_weights_too: bool,
     share: Callable[[Tensor], Tensor],
-    dtype: torch.dtype,
 ) -> Tensor:
     """The best t for layers that read one input. `activations` is each channel's mean magnitude.
 
     It tries t = activations^α, or with `by_weights_too`, t = activations^α / weights^(1 − α).
     `share` averages over channels that must have one t, as under grouped-query attention.
     """
-    fits = [(W, how if isinstance(how, Fit) else Fit(how, dtype)) for W, how in layers]
 
     def loss(t: Tensor) -> float:
         errors = (fit(W * t).errors(W * t).flatten(1) / t for W, fit in fits)

@@ -10,14 +10,78 @@ and quantize W* instead. The idea of a corrected target is that of QEP and Qrono
 that write into the residual stream, `pipeline.targets` chooses a Y that cancels the stream's drift too.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from qworkbench.grids.qparams import QuantizedWeight
-from qworkbench.grids.scales import refit_scales, search_grid
+from qworkbench.grids.qparams import QuantizedWeight, min_max_grid
+from qworkbench.grids.scales import refit_scales
+from qworkbench.grids.scheme import Scheme
+from qworkbench.methods.clip import search_grid
 from qworkbench.methods.common.hessian import Factor, damped
-from qworkbench.methods.gptq import gptq
-from qworkbench.recipe import Scheme
+from qworkbench.methods.common.method import METHODS, Method, RangeMethod, Solver, damping_setting, setting
+from qworkbench.methods.common.problem import LayerProblem
+from qworkbench.methods.common.row_shards import by_rows
+from qworkbench.methods.gptq import act_order_setting, gptq
+from qworkbench.models.finite import finite
+
+AMPLE_TOKENS_PER_INPUT = 10
+
+
+def textbook_move(W: Tensor, X: Tensor, Y: Tensor, ridge: float) -> Tensor:
+    """W*, straight from the formula. `move_weights` needs neither X nor an inverse."""
+    return W + (Y - X @ W.T).T @ X @ torch.linalg.inv(damped(X.T @ X, ridge))
+
+
+@METHODS.add
+@dataclass(frozen=True)
+class Corrected(Solver):
+    name = "corrected"
+    summary = "GPTQ aimed at the original model's outputs, so each layer cancels the error before it"
+    local = False
+    corrects = finds_scales = finds_ranges = True
+
+    act_order: bool = act_order_setting()
+    damping: float = damping_setting(0.1)
+    ridge: float = setting(
+        0.4,
+        "Ridge",
+        "How firmly the correction of earlier layers' errors is held back. Left alone, it rises for few tokens",
+    )
+
+    @classmethod
+    def clash(cls, other: type[Method]) -> str | None:
+        return "it searches for its own ranges" if issubclass(other, RangeMethod) else None
+
+    def automatic(self, tokens_per_input: float) -> dict[str, Any]:
+        """The move fits the calibration text, so the less text there is, the less it is trusted."""
+        shortfall = max(1.0, AMPLE_TOKENS_PER_INPUT / tokens_per_input)
+        return {
+            "ridge": round(self.ridge * shortfall ** (2 / 3), 2),
+            "damping": round(self.damping * shortfall**0.5, 2),
+        }
+
+    def solve(self, problem: LayerProblem) -> QuantizedWeight:
+        W, H, scheme, dtype = problem.W, problem.H, problem.fit.scheme, problem.fit.dtype
+        if problem.statistics and problem.statistics.cross_term:
+            G = finite(problem.statistics.cross_term(W, H), f"The original model's output at {problem.names}")
+            W = move_weights(W, G, problem.factor(self.ridge, self.act_order, setting="ridge"))
+        factored, unit = problem.factor(self.damping, self.act_order), min_max_grid(W, scheme, dtype).unit
+
+        def solve(aim: Tensor) -> QuantizedWeight:
+            return by_rows(
+                len(aim),
+                lambda rows: problem.refine(aim[rows], solve_rows(aim[rows], H, factored, scheme, dtype, unit)),
+            )
+
+        return self.in_turn(problem, W, solve)
+
+    def in_turn(self, problem: LayerProblem, W: Tensor, solve: Callable[[Tensor], QuantizedWeight]) -> QuantizedWeight:
+        """The order in which rows are solved. Here it is all at once."""
+        return solve(W)
 
 
 def move_weights(W: Tensor, G: Tensor, ridged: Factor) -> Tensor:
@@ -30,7 +94,7 @@ def move_weights(W: Tensor, G: Tensor, ridged: Factor) -> Tensor:
     return W + torch.linalg.solve_triangular(R, half, upper=True, left=False)[:, order.argsort()]
 
 
-def solve(
+def solve_rows(
     W: Tensor, H: Tensor, factor: Factor, scheme: Scheme, dtype: torch.dtype, unit: float | None = None
 ) -> QuantizedWeight:
     """Search the scales, run GPTQ on them, and refit them to the codes that it chose."""

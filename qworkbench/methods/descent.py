@@ -5,12 +5,38 @@ loss. Unlike GPTQ, this lets early columns answer for the errors of later ones. 
 scales are refitted.
 """
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from qworkbench.grids.qparams import QuantizedWeight
 from qworkbench.grids.scales import refit_scales
-from qworkbench.methods.common.column_loop import BATCH, Batch, round_columns
+from qworkbench.methods.common.column_loop import BATCH, Batch, nearest_in_column, round_columns
+from qworkbench.methods.common.hessian import damped
+from qworkbench.methods.common.method import METHODS, DescentMethod, damping_setting, setting
+
+
+def textbook_sweep(W: Tensor, H: Tensor, weight: QuantizedWeight) -> Tensor:
+    """One visit to each column. `sweep` gives the same far sooner."""
+    rounded, nearest = weight.dequantize(), nearest_in_column(weight.grid, W.shape[1])
+    for j in range(W.shape[1]):
+        rounded[:, j] = nearest(rounded[:, j] + (W - rounded) @ H[:, j] / H[j, j], j)
+    return rounded
+
+
+@METHODS.add
+@dataclass(frozen=True)
+class Descent(DescentMethod):
+    name = "descent"
+    summary = "Revisit each code and scale in turn, and keep any change that helps"
+
+    sweeps: int = setting(2, "Sweeps", "How many times descent visits every weight", least=1)
+    damping: float = damping_setting(0.01)
+
+    def refine(self, W: Tensor, H: Tensor, weight: QuantizedWeight) -> QuantizedWeight:
+        # It divides by H_jj, which is 0 for a silent channel unless there is some damping.
+        return descend(W, damped(H, max(self.damping, 1e-6)), weight, self.sweeps)
 
 
 def descend(W: Tensor, H: Tensor, weight: QuantizedWeight, sweeps: int) -> QuantizedWeight:

@@ -8,15 +8,76 @@ which needs no inverse of H. The grid is fixed beforehand ("static groups"), so 
 the columns, each group is still a run of neighbours and the checkpoint needs no group index.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from qworkbench.core.errors import SettingError
 from qworkbench.grids.qparams import QParams, QuantizedWeight
-from qworkbench.methods.common.column_loop import BATCH, Batch, round_columns
+from qworkbench.grids.scheme import GRIDS
+from qworkbench.methods.common.column_loop import BATCH, Batch, nearest_in_column, round_columns
 from qworkbench.methods.common.hessian import Factor
+from qworkbench.methods.common.method import METHODS, Solver, damping_setting, setting
+from qworkbench.methods.common.problem import LayerProblem, Rounded, Unpacked
 from qworkbench.methods.common.ranges import Fit
+
+if TYPE_CHECKING:
+    from qworkbench.recipe import Recipe
+
+
+def textbook_gptq(W: Tensor, H: Tensor, qparams: QParams) -> Tensor:
+    """The paper's algorithm, a column at a time, for a damped H. `gptq` gives the same far sooner."""
+    W, nearest = W.clone(), nearest_in_column(qparams, W.shape[1])
+    U = torch.linalg.cholesky(torch.linalg.inv(H), upper=True)
+    for j in range(W.shape[1]):
+        rounded = nearest(W[:, j], j)
+        error = (W[:, j] - rounded) / U[j, j]
+        W[:, j + 1 :] -= error[:, None] * U[j, j + 1 :]  # later columns make up for it
+        W[:, j] = rounded
+    return W
+
+
+def act_order_setting() -> Any:
+    return setting(True, "Largest inputs first", "act_order: round the columns with the largest inputs first")
+
+
+@METHODS.add
+@dataclass(frozen=True)
+class GPTQ(Solver):
+    name = "gptq"
+    summary = "Round column by column, and let later columns make up for the error"
+    paper = "Frantar et al., 2022"
+    holds_columns = True
+
+    act_order: bool = act_order_setting()
+    damping: float = damping_setting(0.01)
+    static_groups: bool = setting(
+        True, "Static groups", "Fix each group's scale beforehand, and not as its columns are reached"
+    )
+
+    @property
+    def scatters(self) -> bool:
+        return self.act_order and not self.static_groups
+
+    def check(self, recipe: "Recipe") -> None:
+        for layer in () if self.static_groups else recipe.kinds_of_layer:
+            if GRIDS[layer["grid"]].group_size:
+                raise SettingError(f"The groups of {layer['grid']!r} are static.", "Leave static_groups out.")
+
+    def solve(self, problem: LayerProblem) -> Rounded:
+        fit, floats = problem.fit, problem.fit.options.float_columns
+        if floats >= len(problem.H):
+            raise SettingError(
+                f"float_columns is {floats}, and {problem.names} has {len(problem.H)} inputs.", "Give fewer."
+            )
+        factored = problem.factor(self.damping, self.act_order, floats)
+        W, qparams = problem.ranges(factored.importance)
+        if floats or (not self.static_groups and fit.scheme.group_size):
+            values, groups = gptq_by_groups(W, factored, fit)
+            return Unpacked(values) if floats else problem.refine(W, side_by_side(groups, fit, factored.order))
+        return problem.by_rows(W, qparams, lambda rows, own: gptq(rows, factored, own))
 
 
 def gptq(W: Tensor, factor: Factor, grid: QParams) -> QuantizedWeight:

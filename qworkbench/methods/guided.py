@@ -11,15 +11,94 @@ We solve the rows in a few parts. With F = R Rᵀ for an upper triangular R, par
 which is GPTQ's rule again, down the rows.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
+from qworkbench.core.progress import OnProgress, Progress
+from qworkbench.data.chats import has_template
 from qworkbench.grids.qparams import QuantizedWeight
+from qworkbench.hardware.process_group import process_group
+from qworkbench.inference.self_calibration import chat_opening, write_windows
+from qworkbench.methods.common.gradients import trace_back
+from qworkbench.methods.common.hessian import HessianSum
+from qworkbench.methods.common.method import METHODS, seed_setting, setting
+from qworkbench.methods.common.problem import LayerProblem
+from qworkbench.methods.corrected import Corrected
+from qworkbench.models.finite import finite
+from qworkbench.models.hooks import rows, watching
+from qworkbench.models.loaded import LoadedModel, shared_copy
+from qworkbench.models.offload import is_streamed
+from qworkbench.models.structure.bases import Bases
+from qworkbench.models.structure.blocks import Layer, Structure
 
 # Rows in one part cannot help each other, which leaves one pair in eight unused. Each part costs a loop over columns.
 PARTS = 8
+# One random vector makes a noisy weight, so no token counts for more than this many average ones.
+HEAVIEST_TOKEN = 8.0
+
+
+@METHODS.add
+@dataclass(frozen=True)
+class Guided(Corrected):
+    name = "guided"
+    summary = "The corrected method, with each error weighed by how much it changes the model's predictions"
+    paper = "Tseng et al., 2025"
+
+    output_damping: float = setting(
+        0.5, "Row damping", "output_damping: the larger it is, the less one row makes up for another"
+    )
+    own_tokens: int = setting(0, "Own tokens", "How much more calibration text the model writes for itself")
+    seed: int = seed_setting()
+
+    def in_turn(self, problem: LayerProblem, W: Tensor, solve: Callable[[Tensor], QuantizedWeight]) -> QuantizedWeight:
+        known = problem.statistics.curvatures if problem.statistics else {}
+        if any(layer not in known for layer in problem.layers):
+            return solve(W)
+        return solve_in_parts(W, [known[layer] for layer in problem.layers], self.output_damping, solve)
+
+    def guidance(
+        self,
+        model: PreTrainedModel,
+        structure: Structure,
+        names: Sequence[str],
+        windows: Sequence[Tensor],
+        report: OnProgress,
+    ) -> "Guidance":
+        guidance = Guidance(model, structure, names, sum(map(len, windows)), self.seed)
+        for done, window in enumerate(windows):
+            report(Progress("Tracing errors", done, len(windows), "samples"))
+            guidance.add(window)
+        return guidance
+
+    @property
+    def extra_tokens(self) -> int:
+        return self.own_tokens
+
+    def extra_windows(self, original: LoadedModel, windows: Sequence[Sequence[int]], report: OnProgress) -> list[Any]:
+        def tick(tokens: int) -> None:
+            report(Progress("Writing text", min(tokens, self.own_tokens), self.own_tokens, "tokens"))
+
+        return write_windows(original, windows, self.own_tokens, self.seed, tick) if self.own_tokens else []
+
+    def conflicts(self, loaded: LoadedModel, structure: Structure) -> Iterator[str]:
+        if is_streamed(loaded.model):
+            yield "'guided' needs the whole model at once, and this one is streamed. Use method='corrected'."
+
+    def notices(self, loaded: LoadedModel, structure: Structure) -> Iterator[str]:
+        if self.own_tokens and has_template(loaded.tokenizer) and not chat_opening(loaded):
+            yield "The model will write no chats of its own: its template fails, or has too long an opening."
+
+    def memory(self, loaded: LoadedModel, structure: Structure, window: int) -> int:
+        """Every layer's curvature, and what one window's backward pass holds on to."""
+        curvatures = 4 * sum(structure.dense_layers[name].outputs ** 2 for name in mixed_linearly(structure))
+        outputs = sum(layer.outputs for layer in structure.dense_layers.values())
+        return curvatures + window * (2 * outputs + 3 * loaded.vocabulary) * loaded.model.dtype.itemsize
 
 
 def solve_in_parts(
@@ -70,3 +149,73 @@ class _Rows:
 
     def record(self, index: int, rounded: Tensor) -> None:
         self._errors[self.part(index)] = self._W[self.part(index)] - rounded
+
+
+def mixed_linearly(structure: Structure) -> set[str]:
+    """The layers whose outputs can make up for one another: the attention's, and those that end a branch.
+
+    Each hidden unit of the MLP goes through its own switch, so which errors cancel differs from token to token.
+    """
+    return {
+        layer.name
+        for block in structure.blocks
+        for linear_group in block.linear_groups
+        for layer in linear_group.layers
+        if linear_group.branch or layer.projection.startswith(f"{block.attention}.")
+    }
+
+
+class Guidance:
+    """For each layer that is named: how much each calibration token matters, and how its outputs' errors add up."""
+
+    def __init__(
+        self, model: PreTrainedModel, structure: Structure, names: Collection[str], tokens: int, seed: int
+    ) -> None:
+        self._model = shared_copy(model, for_gradients=True)
+        self._generator = torch.Generator().manual_seed(seed)
+        # Made beforehand: small tensors kept from amid a backward pass would stop its memory from being used again.
+        self._energies = {name: torch.zeros(tokens, device=model.device, dtype=torch.float32) for name in names}
+        self._traced = 0
+        self._curvatures = {
+            name: HessianSum(structure.dense_layers[name].outputs, model.device)
+            for name in mixed_linearly(structure).intersection(names)
+        }
+
+    def add(self, window: Tensor) -> None:
+        """Trace one window of token ids. Windows must come in the order in which the batches hold them."""
+
+        def observe(name: str, given: Tensor, output: Any) -> None:
+            output.register_hook(partial(self._record, name))
+
+        with watching({name: self._model.get_submodule(name) for name in self._energies}, observe):
+            trace_back(self._model, window, self._generator)
+        self._traced += len(window)
+
+    def token_weights(self, layers: Sequence[Layer]) -> Tensor:
+        """One for each calibration token, for layers that share an input. Their mean is about 1."""
+        energy = torch.stack([self._energies[layer.name] for layer in layers]).sum(0)
+        finite(energy, f"The gradient at {layers[0].name}")
+        mean = process_group().sum(energy.sum()) / process_group().sum(energy.new_tensor(len(energy)))
+        return (energy / mean).clamp(max=HEAVIEST_TOKEN) if mean else torch.ones_like(energy)
+
+    def curvatures(self, layers: Sequence[Layer], bases: Bases) -> dict[Layer, Tensor]:
+        """DᵀD for those layers that have one, in the basis that transforms have given their outputs."""
+        found = {}
+        for layer in layers:
+            if layer.name in self._curvatures:
+                basis = bases.output(layer.name)
+                found[layer] = basis.reader(basis.reader(process_group().sum(self._curvatures[layer.name].total())).T)
+        return found
+
+    def forget(self, layers: Sequence[Layer]) -> None:
+        for layer in layers:
+            self._energies.pop(layer.name, None)
+            self._curvatures.pop(layer.name, None)
+
+    def _record(self, name: str, gradient: Tensor) -> None:
+        D = rows(gradient).to(self._model.device)
+        energy = D.square().sum(1)
+        self._energies[name][self._traced : self._traced + len(energy)] = energy
+        if name in self._curvatures:
+            # The tokens' weights go into H, so here each counts only by the root of its own.
+            self._curvatures[name].add(D / energy.clamp(min=1e-30).pow(0.25)[:, None])

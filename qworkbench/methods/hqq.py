@@ -6,13 +6,15 @@ errors aside, and moves z to the mean of what is left.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from qworkbench.grids.options import GridOptions
 from qworkbench.grids.qparams import QParams
+from qworkbench.methods.common.method import METHODS, Method, RangeMethod, TuningMethod
+from qworkbench.methods.common.ranges import zero_dtype
 
 
 def fit_zeros(
@@ -34,6 +36,17 @@ def fit_zeros(
     return replace(grid, zeros=best.to(zero_dtype(grid.scales.dtype)))
 
 
-def zero_dtype(scale_dtype: torch.dtype) -> torch.dtype:
-    """A zero point needs no range, but does need the fraction that bfloat16 would round away."""
-    return torch.float16 if scale_dtype == torch.bfloat16 else scale_dtype
+@METHODS.add
+@dataclass(frozen=True)
+class HQQ(RangeMethod):
+    """Its zero points come with the plain grid, since the stack then asks `Fit` for them."""
+
+    name = "hqq"
+    summary = "Fit a fractional zero point to each group, from the weights alone"
+    paper = "Badri and Shaji, 2023"
+    calibrated = False
+    fits_zeros = groups_down = True
+
+    @classmethod
+    def clash(cls, other: type[Method]) -> str | None:
+        return "its zero points would be thrown away" if issubclass(other, TuningMethod) else None

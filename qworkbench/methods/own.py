@@ -8,25 +8,35 @@ It is a function `solver(W, H, nearest)`, which returns the rounded weights:
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from qworkbench.core.errors import SettingError
 from qworkbench.grids.qparams import QParams, QuantizedWeight
+from qworkbench.methods.common.column_loop import nearest_in_column
+from qworkbench.methods.common.method import METHODS, Solver
+from qworkbench.methods.common.problem import LayerProblem
 
 OwnSolver = Callable[[Tensor, Tensor, Callable[[Tensor, int], Tensor]], Tensor]
 
 
+@METHODS.add
+@dataclass(frozen=True)
+class Own(Solver):
+    name = "own"
+    summary = "A function of yours, given as study.quantize(recipe, solver=...)"
+    local = standalone = False
+    takes_function = True
+
+    def solve(self, problem: LayerProblem) -> QuantizedWeight:
+        W, qparams = problem.ranges()
+        return problem.refine(W, solve_with(problem.function, W, problem.H, qparams, problem.names))
+
+
 def solve_with(solver: OwnSolver, W: Tensor, H: Tensor, grid: QParams, names: str) -> QuantizedWeight:
-    size = W.shape[1] // grid.scales.shape[1]
-    scales, zeros = grid.sizes.T.contiguous(), grid.zero_codes.T.contiguous()
-
-    def nearest(values: Tensor, column: int) -> Tensor:
-        scale = scales[column // size]
-        return grid.levels.snap_(values.to(scale) / scale, zeros[column // size]).mul_(scale).to(values)
-
-    answer = solver(W.clone(), H.clone(), nearest)
+    answer = solver(W.clone(), H.clone(), nearest_in_column(grid, W.shape[1]))
     if not isinstance(answer, Tensor) or answer.shape != W.shape:
         found = f"a tensor of shape {tuple(answer.shape)}" if isinstance(answer, Tensor) else repr(answer)[:40]
         raise SettingError(f"For {names}, the solver returned {found}.", f"Return a tensor like W: {tuple(W.shape)}.")

@@ -8,13 +8,25 @@ Three more rotations cannot be folded, and have to run with the model ("online")
 units, across the attention's heads, and of queries and keys after rope.
 """
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from qworkbench.layers.simulation import Preparation, prepare_attention, prepare_input
 from qworkbench.methods.common.block_edit import BlockEdit, Probe, set_parameter
-from qworkbench.methods.common.hadamard import keeping_the_mean, mixing, random_orthogonal, random_rotation
+from qworkbench.methods.common.hadamard import (
+    has_hadamard,
+    keeping_the_mean,
+    mixing,
+    random_orthogonal,
+    random_rotation,
+)
+from qworkbench.methods.common.method import METHODS, RotationMethod, seed_setting, setting
+from qworkbench.models.loaded import LoadedModel
+from qworkbench.models.loading.source import loaders_of
 from qworkbench.models.structure.basis import Basis, OnPart, Scaling
 from qworkbench.models.structure.blocks import Structure
 from qworkbench.models.structure.folds import Fold, gain_offset
@@ -27,11 +39,54 @@ def can_rotate(structure: Structure) -> bool:
     return not unknown and all(linear_group.norm or linear_group.writes_stream for linear_group in linear_groups)
 
 
-class QuaRot:
-    def __init__(self, model: PreTrainedModel, structure: Structure, seed: int, hadamard: bool = True) -> None:
+@METHODS.add
+@dataclass(frozen=True)
+class QuaRot(RotationMethod):
+    name = "quarot"
+    summary = "Rotate the residual stream, which spreads outliers over all channels"
+    paper = "Ashkboos et al., 2024"
+
+    rotation: str = setting(
+        "hadamard",
+        "Rotation",
+        "A Hadamard matrix with random signs, or any orthogonal one",
+        choices=("hadamard", "random"),
+    )
+    online_rotations: bool = setting(
+        False, "Online rotations", "Also those that must run with the model. No standard format holds them"
+    )
+    seed: int = seed_setting()
+
+    @property
+    def simulations(self) -> list[str]:
+        return ["online rotations"] if self.online_rotations else []
+
+    def conflicts(self, loaded: LoadedModel, structure: Structure) -> Iterator[str]:
+        if not can_rotate(structure):
+            yield (
+                "'quarot' needs blocks whose layers all read the residual stream through a norm or add to it "
+                "directly, and this model's do not. Leave it out."
+            )
+        if len(loaders_of(loaded.model.config)) > 1:
+            yield (
+                "'quarot' would turn the language model away from what its vision tower writes. Leave it out, or give "
+                "Study the language model alone, as AutoModelForCausalLM loads it."
+            )
+
+    def notices(self, loaded: LoadedModel, structure: Structure) -> Iterator[str]:
+        if not has_hadamard(structure.width):
+            yield f"No Hadamard matrix of size {structure.width} is at hand, so part of the rotation is random."
+
+    def start(self, model: PreTrainedModel, structure: Structure) -> "Rotator":
+        return Rotator(model, structure, self)
+
+
+class Rotator:
+    def __init__(self, model: PreTrainedModel, structure: Structure, method: QuaRot) -> None:
+        hadamard, self._online = method.rotation == "hadamard", method.online_rotations
         self._model = model
         self._structure = structure
-        self.generator = torch.Generator().manual_seed(seed)
+        self.generator = torch.Generator().manual_seed(method.seed)
         self.stream = (random_rotation if hadamard else random_orthogonal)(structure.width, self.generator)
         if any(isinstance(module, nn.LayerNorm) for module in model.modules()):
             self.stream = keeping_the_mean(self.stream, structure.width)
@@ -77,8 +132,10 @@ class QuaRot:
                     edit.change_output(layer, self.stream)
         for fold in values:
             self._rotate_values(edit, fold)
+        if self._online:
+            self._add_online_rotations(edit)
 
-    def add_online_rotations(self, edit: BlockEdit) -> None:
+    def _add_online_rotations(self, edit: BlockEdit) -> None:
         size, attention = self._structure.head_size, edit.block.attention
         for layer in (
             linear_group.layers[0] for linear_group in edit.block.linear_groups if linear_group.writes_stream

@@ -43,3 +43,12 @@ def non_finite_error(
     if model.dtype == torch.float16:
         remedy = "float16 overflows above 65,504: load the model with dtype='bfloat16'."
     return NumericalError(cause, remedy)
+
+
+def finite(statistic: Tensor, what: str) -> Tensor:
+    if not statistic.isfinite().all():
+        raise NumericalError(
+            f"{what} holds NaN or infinite values.",
+            "If the model runs in float16, load it with dtype='bfloat16'. Otherwise check the layers before it.",
+        )
+    return statistic

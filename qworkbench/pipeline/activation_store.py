@@ -70,9 +70,3 @@ class ActivationStore:
         self._file = self._file or scratch_file()
         self._file.seek(self._starts[batch] * row_bytes)
         return self._file
-
-
-def holding_dtype(running: torch.dtype, stored: torch.dtype) -> torch.dtype:
-    """A bfloat16 model is made for bfloat16 activations, so it loses little by them when it runs wider for speed.
-    float16 is not used so, since it can overflow."""
-    return stored if stored == torch.bfloat16 else running

@@ -14,12 +14,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from qworkbench.grids.qparams import QuantizedWeight
+from qworkbench.grids.scheme import Scheme
 from qworkbench.hardware.process_group import process_group
 from qworkbench.layers.packed_linear import PackedLinear
 from qworkbench.layers.simulation import preparation_of, prepare_input
 from qworkbench.methods.common.block_edit import BlockEdit, set_parameter
-from qworkbench.methods.common.gradients import Guidance
 from qworkbench.methods.common.hessian import HessianSum
+from qworkbench.methods.common.problem import LayerSolver, Rounded, Statistics
+from qworkbench.methods.guided import Guidance
 from qworkbench.models.hooks import rows
 from qworkbench.models.linear import bias_of, set_weight, weight_of
 from qworkbench.models.structure.bases import Bases
@@ -29,11 +31,10 @@ from qworkbench.pipeline.activation_store import ActivationStore
 from qworkbench.pipeline.fake_quant import round_inputs, round_keys_and_values
 from qworkbench.pipeline.hidden_states import HiddenStates
 from qworkbench.pipeline.replay import Replay
-from qworkbench.pipeline.solve import Rounded, Solver, Statistics
 from qworkbench.pipeline.targets import CrossTerm, original_run
 from qworkbench.pipeline.transforms import Transforms
 from qworkbench.pipeline.tuning import Example, Tuner
-from qworkbench.recipe import Recipe, Scheme
+from qworkbench.recipe import Recipe
 
 
 @dataclass
@@ -44,9 +45,10 @@ class Tools:
     structure: Structure
     recipe: Recipe
     schemes: Mapping[str, Scheme]
-    solver: Solver
+    solver: LayerSolver
     transforms: Transforms | None
     bases: Bases
+    stored_dtype: torch.dtype
     guidance: Guidance | None = None
 
     def take_notices(self) -> list[str]:
@@ -95,8 +97,8 @@ class BlockQuantizer:
     ) -> None:
         self._tools, self._index, self._module, self._hidden_states = tools, index, module, hidden_states
         self._recipe, self._block, self._calls = tools.recipe, tools.structure.blocks[index], hidden_states.calls(index)
-        self._tuning_passes = (self._recipe.steps or 0) / 2
-        passes = len(self._block.linear_groups) + len(self._block.routed) + 2 + ("scaling" in self._recipe._stack)
+        self._tuning_passes = tuning.steps / 2 if (tuning := self._recipe.stack.tuning) else 0
+        passes = len(self._block.linear_groups) + len(self._block.routed) + 2 + (bool(self._recipe.stack.scaling))
         self._pace = Pace(tick, passes + self._tuning_passes)
         self._solved: dict[Layer, Rounded] = {}
         self._wanted = hidden_states.original.another()  # what the original makes of its own stream
@@ -114,11 +116,11 @@ class BlockQuantizer:
             round_keys_and_values(
                 tools.model, self._index, block, recipe.kv_cache, tools.structure.head_size, self._run_all
             )
-        unrounded = BlockEdit(block, module) if recipe.steps else None
+        unrounded = BlockEdit(block, module) if recipe.stack.tuning else None
 
         for linear_group in block.linear_groups:
             self._solve_linear_group(linear_group)
-        if not recipe._sees_own_block:
+        if not recipe.sees_own_block:
             self._install(self._solved)
             self._start_replay()
         if unrounded and self._solved:
@@ -128,10 +130,10 @@ class BlockQuantizer:
 
         if tools.transforms:
             packed = {f"{layer.projection}.weight" for layer in self._solved}
-            make_storable(module, tools.solver.scale_dtype, lambda name: name not in packed)
+            make_storable(module, tools.stored_dtype, lambda name: name not in packed)
         leaving = self._hidden_states.ours.another()
         for batch in self._batches():
-            leaving[batch] = self._replay.run(batch) if recipe._sees_earlier_blocks else self._wanted[batch]
+            leaving[batch] = self._replay.run(batch) if recipe.sees_earlier_blocks else self._wanted[batch]
         self._pack()
         self._hidden_states.ours, self._hidden_states.original = leaving, self._wanted
 
@@ -151,7 +153,7 @@ class BlockQuantizer:
             seen, output = original_run(
                 self._block, self._module, self._calls[batch], self._hidden_states.original[batch]
             )
-            for linear_group, reference in seen.items() if self._recipe._corrects else ():
+            for linear_group, reference in seen.items() if self._recipe.stack.solver.corrects else ():
                 if reference is output:
                     self._references[linear_group] = self._wanted
                 else:
@@ -159,7 +161,7 @@ class BlockQuantizer:
             self._wanted[batch] = output
 
     def _chosen(self, linear_group: LinearGroup) -> dict[Layer, nn.Module]:
-        rounds = self._recipe._stack["solver"] != "float"
+        rounds = self._recipe.stack.solver.rounds
         layers = [layer for layer in linear_group.layers if rounds and layer.name in self._tools.schemes]
         return {layer: self._module.get_submodule(layer.projection) for layer in layers}
 
@@ -173,14 +175,14 @@ class BlockQuantizer:
         self._pace.at(0)
         round_inputs(chosen, self._recipe, inputs)
         statistics = None
-        if chosen and self._tools.solver.needs_hessian:
+        if chosen and self._tools.solver.stack.needs_hessian:
             statistics = self._gather(linear_group, [*chosen], map(rows, inputs()))
         elif linear_group.branch:  # the replay needs such a stage's inputs to settle it
             deque(inputs(), maxlen=0)
         self._references.pop(linear_group, None)
 
         solved = self._solve(chosen, statistics)
-        if self._recipe._sees_own_block:
+        if self._recipe.sees_own_block:
             self._install(solved)
         self._replay.settle(linear_group, last=linear_group is self._block.linear_groups[-1] and not self._block.routed)
 
@@ -188,7 +190,7 @@ class BlockQuantizer:
         device, guidance = self._tools.model.device, self._tools.guidance
         hessian = HessianSum(chosen[0].inputs, device)
         bias = bias_of(self._module.get_submodule(chosen[0].projection))
-        cross_term = CrossTerm(linear_group, bias, device) if self._recipe._corrects else None
+        cross_term = CrossTerm(linear_group, bias, device) if self._recipe.stack.solver.corrects else None
         weights = guidance.token_weights(chosen) if guidance else None
         seen = 0
         for batch, X in enumerate(inputs):
@@ -202,7 +204,7 @@ class BlockQuantizer:
         if cross_term:
             cross_term.all_reduce()
         curvatures = guidance.curvatures(chosen, self._tools.bases) if guidance else {}
-        return Statistics(process_group().sum(hessian.total()), cross_term, curvatures)
+        return Statistics(process_group().sum(hessian.total()), cross_term.total if cross_term else None, curvatures)
 
     def _solve_experts(self) -> None:
         solver, starved = self._tools.solver, dict[str, int]()
@@ -214,11 +216,11 @@ class BlockQuantizer:
                 round_inputs(self._chosen(linear_group), self._recipe, lambda: iter(()))
             unseen = ((linear_group, None, 0) for linear_group in linear_groups)
             for linear_group, H, tokens in (
-                routed.hessians(linear_groups, self._module, self._run_all) if solver.needs_hessian else unseen
+                routed.hessians(linear_groups, self._module, self._run_all) if solver.stack.needs_hessian else unseen
             ):
                 self._pace.at(0)
-                self._install(self._solve(self._chosen(linear_group), None if H is None else Statistics(H, None, {})))
-                if H is None and solver.needs_hessian:
+                self._install(self._solve(self._chosen(linear_group), None if H is None else Statistics(H)))
+                if H is None and solver.stack.needs_hessian:
                     starved[linear_group.layers[0].projection.rpartition(".")[0]] = tokens
         if starved:
             solver.notices.append(routed.starved_notice(self._block.path, starved))
@@ -254,7 +256,8 @@ class BlockQuantizer:
             if tools.transforms
             else []
         )
-        tuner = Tuner(self._recipe, unrounded, start, folds)
+        assert self._recipe.stack.tuning
+        tuner = Tuner(self._recipe.stack.tuning, unrounded, start, folds, tools.solver.fit_of)
         edit, tuned = tuner.tune(examples, lambda done: self._pace.at(done * self._tuning_passes))
         if tuned is start:
             tools.solver.notices.append(f"Tuning did not improve {self._block.path}, so it was left as it was solved.")

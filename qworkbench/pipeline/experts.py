@@ -14,9 +14,8 @@ from qworkbench.hardware.process_group import process_group
 from qworkbench.methods.common.hessian import HessianSum
 from qworkbench.models.hooks import rows, watching
 from qworkbench.models.structure.blocks import LinearGroup
+from qworkbench.planning.memory import HESSIAN_BYTES
 
-# One pass over the calibration serves as many experts as have Hessians of this size in all.
-HESSIAN_BYTES = 2**29
 # With fewer tokens than this for each of its inputs, a solver would fit an expert to chance.
 LEAST_TOKENS_PER_INPUT = 0.25
 

@@ -15,10 +15,10 @@ from qworkbench.grids.options import RoundingOptions, rounding_options
 from qworkbench.grids.static_ranges import RangeMeter
 from qworkbench.hardware.process_group import process_group
 from qworkbench.layers.simulation import preparation_of, prepare_attention, prepare_input
+from qworkbench.models.finite import finite
 from qworkbench.models.hooks import rows
 from qworkbench.models.structure.blocks import PROBE_TOKENS, Block, Layer
 from qworkbench.models.structure.catcher import BlockInputCatcher
-from qworkbench.pipeline.solve import finite
 from qworkbench.planning.resolve import settings_of
 from qworkbench.recipe import Recipe
 

@@ -28,7 +28,7 @@ def proxy_sensitivities(
     little, blocks = at_most(calibration, PROXY_TOKENS), len(structure.blocks)
     plan = make_plan(proxy, original, structure, little, None)
     plan.check()
-    pipeline = SequentialPipeline(original, structure, plan, little if proxy._calibrated else None)
+    pipeline = SequentialPipeline(original, structure, plan, little if proxy.calibrated else None)
     pipeline.prepare(report)
     for index in range(blocks):
 

@@ -19,11 +19,11 @@ from transformers import PreTrainedModel
 from qworkbench.core.errors import ModelError
 from qworkbench.core.progress import OnProgress, Progress
 from qworkbench.methods.common.gradients import trace_back
+from qworkbench.models.finite import finite
 from qworkbench.models.hooks import first, rows
 from qworkbench.models.loaded import shared_copy
 from qworkbench.models.offload import is_streamed
 from qworkbench.models.structure.bases import Bases
-from qworkbench.pipeline.solve import finite
 
 
 @torch.inference_mode(False)

@@ -22,10 +22,8 @@ from qworkbench.formats.delta import describe_block, rebuild_block
 from qworkbench.hardware.devices import is_out_of_memory, release_memory
 from qworkbench.hardware.memory_maps import release_pages
 from qworkbench.hardware.process_group import process_group
-from qworkbench.inference.self_calibration import write_windows
 from qworkbench.layers.embeddings import is_tied
 from qworkbench.layers.simulation import route_attention
-from qworkbench.methods.common.gradients import Guidance
 from qworkbench.methods.own import OwnSolver
 from qworkbench.models.fingerprint import exact_digest
 from qworkbench.models.loaded import LoadedModel, shared_copy, working_copy
@@ -33,16 +31,15 @@ from qworkbench.models.offload import apply_offload, offload_of, set_offload
 from qworkbench.models.structure.bases import Bases
 from qworkbench.models.structure.blocks import Block, Structure
 from qworkbench.models.structure.catcher import BlockInputCatcher, batches
-from qworkbench.pipeline.activation_store import holding_dtype
 from qworkbench.pipeline.block import BlockQuantizer, Tools, make_storable
-from qworkbench.pipeline.embeddings import head_factor, planned_embeddings, quantize_embeddings
+from qworkbench.pipeline.embeddings import head_statistics, quantize_embeddings
 from qworkbench.pipeline.hidden_states import HiddenStates
 from qworkbench.pipeline.resume import ResumeState
-from qworkbench.pipeline.solve import Solver
 from qworkbench.pipeline.transforms import Transforms
+from qworkbench.planning.embeddings import planned_embeddings
+from qworkbench.planning.memory import holding_dtype
 from qworkbench.planning.plan import Plan
-from qworkbench.recipe import Recipe
-from qworkbench.recipe.settings import is_file
+from qworkbench.planning.resolve import solver_of
 
 
 class SequentialPipeline:
@@ -64,17 +61,19 @@ class SequentialPipeline:
         work_dir: Path | None = None,
     ) -> None:
         recipe, stored = plan.recipe, original.stored_dtype
-        model = self._model = shared_copy(original.model, for_gradients="tuning" in recipe._stack)
+        model = self._model = shared_copy(original.model, for_gradients=bool(recipe.stack.tuning))
         self._original, self._plan, self._calibration, self._work_dir = original, plan, calibration, work_dir
-        if recipe.kv_cache or recipe.online_rotations:
+        if recipe.kv_cache or recipe.stack.having("simulations"):
             route_attention(model)
-        transforms = Transforms(model, structure, recipe, plan.layers, stored) if recipe._transforms else None
+        transforms = Transforms(model, structure, recipe, plan.layers, stored) if recipe.transforms else None
         if transforms:
             inside = tuple(f"{block.path}." for block in structure.blocks)
             make_storable(model, stored, lambda name: not name.startswith(inside))
         bases = transforms.bases if transforms else Bases()
         schemes = {name: scheme for name, scheme in plan.layers.items() if name in structure.layers}
-        self._tools = Tools(model, structure, recipe, schemes, Solver(recipe, stored, own), transforms, bases)
+        self._tools = Tools(
+            model, structure, recipe, schemes, solver_of(recipe, stored, own), transforms, bases, stored
+        )
         self._hidden_states = HiddenStates([], model.device, model.dtype, "device")
         self.loaded = replace(original, model=model, location=None, load_seconds=None, bases=bases)
         self.notices = self._tools.take_notices()
@@ -93,12 +92,13 @@ class SequentialPipeline:
         hidden_states = self._hidden_states = HiddenStates(
             process_group().share(windows), model.device, dtype, self._plan.activations
         )
-        if recipe._stack["solver"] == "guided":
-            self._tools.guidance = self._traced([window for ids in hidden_states.ids for window in ids], report)
+        structure, own_windows = self._tools.structure, [window for ids in hidden_states.ids for window in ids]
+        names = [name for name in self._tools.schemes if name in structure.dense_layers]
+        self._tools.guidance = recipe.stack.solver.guidance(self._original.model, structure, names, own_windows, report)
 
         unrounded = BlockInputCatcher(model)
         self._quantize_embeddings(batches(windows, model.device), report)
-        aims_at_original = recipe._corrects or recipe.steps or not recipe._sees_earlier_blocks
+        aims_at_original = recipe.stack.solver.corrects or recipe.stack.tuning or not recipe.sees_earlier_blocks
         hidden_states.enter(model, unrounded if aims_at_original else None)
         if self.resume_state and self.resumed:
             self.resume_state.read_hidden_states(self.resumed, hidden_states)
@@ -160,14 +160,18 @@ class SequentialPipeline:
         return module
 
     def _open_resume_state(self, root: Path, report: OnProgress) -> None:
-        original = self._original
+        original, recipe = self._original, self._plan.recipe
         facts: dict[str, Any] = {
             "model": exact_digest(original.model, partial(_percent, report, "Hashing the model")),
-            "recipe": self._plan.recipe.to_dict(),
-            "order": list(self._plan.recipe.overrides),  # later ones win
-            "files": _files_named(self._plan.recipe),
+            "recipe": recipe.to_dict(),
+            "order": list(recipe.overrides),  # later ones win
+            "files": [
+                hashlib.sha256(read_bytes(expanded(path))).hexdigest()
+                for method in recipe.stack
+                for path in method.files
+            ],
             "text": self._calibration and self._calibration.hash,
-            "template": str(original.tokenizer.chat_template) if self._plan.recipe.own_tokens else None,
+            "template": str(original.tokenizer.chat_template) if recipe.stack.solver.extra_tokens else None,
             "computing": [original.model.device.type, str(original.model.dtype), str(original.stored_dtype)],
         }
         self.resume_state = ResumeState(root, facts, self._tools.bases.stream)
@@ -175,12 +179,7 @@ class SequentialPipeline:
 
     def _windows(self, report: OnProgress) -> list[tuple[int, ...]]:
         recipe, windows = self._plan.recipe, list(self._calibration.windows if self._calibration else ())
-        if wanted := recipe.own_tokens:
-
-            def tick(tokens: int) -> None:
-                report(Progress("Writing text", min(tokens, wanted), wanted, "tokens"))
-
-            windows += write_windows(self._original, windows, wanted, recipe.seed or 0, tick)
+        windows += recipe.stack.solver.extra_windows(self._original, windows, report)
         if 0 < len(windows) < process_group().size:
             raise SettingError(
                 f"There are {process_group().size} processes, and only {len(windows)} samples to share out.",
@@ -188,33 +187,20 @@ class SequentialPipeline:
             )
         return windows
 
-    def _traced(self, windows: list[Tensor], report: OnProgress) -> Guidance:
-        structure = self._tools.structure
-        names = [name for name in self._tools.schemes if name in structure.dense_layers]
-        guidance = Guidance(self._original.model, structure, names, sum(map(len, windows)), self._plan.recipe.seed or 0)
-        for done, window in enumerate(windows):
-            report(Progress("Tracing errors", done, len(windows), "samples"))
-            guidance.add(window)
-        return guidance
-
     def _quantize_embeddings(self, all_ids: list[Tensor], report: OnProgress) -> None:
         recipe = self._plan.recipe
         if not (ends := planned_embeddings(recipe, self._original.model)):
             return
         tick = partial(_percent, report, "Quantizing the vocabulary")
         tick(0)
-        catcher, basis, factored = BlockInputCatcher(self._original.model), self._tools.bases.stream, None
+        catcher, basis, statistics = BlockInputCatcher(self._original.model), self._tools.bases.stream, None
         if all_ids and (recipe.head_bits or is_tied(self._model)):
             hidden_states = (basis.apply(catcher.final_stream(ids).float()).to(self._model.dtype) for ids in all_ids)
-            factored = head_factor(self._model, hidden_states)
-        quantize_embeddings(self._model, ends, factored, self._original.stored_dtype, tick)
+            statistics = head_statistics(self._model, hidden_states)
+        self.notices += quantize_embeddings(
+            self._model, ends, recipe.head_method, statistics, self._original.stored_dtype, tick
+        )
 
 
 def _percent(report: OnProgress, task: str, fraction: float) -> None:
     report(Progress(task, 100 * fraction, 100, "%"))
-
-
-def _files_named(recipe: Recipe) -> list[str]:
-    """A hash of each file that a recipe starts from."""
-    paths = [expanded(str(setting)) for setting in (recipe.awq_scales, recipe.awq_clip) if is_file(setting)]
-    return [hashlib.sha256(read_bytes(path)).hexdigest() for path in paths]

@@ -1,6 +1,6 @@
 """Tune a whole block's rounding by gradient descent, so that its output comes closer to the original's.
 
-`quant.learned` has what is learned. This is the loop around it, which both methods share.
+The method says what is learned, and by which optimizer. This is the loop around that.
 """
 
 import math
@@ -13,18 +13,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qworkbench.grids.qparams import QuantizedWeight
+from qworkbench.grids.scheme import Scheme
 from qworkbench.hardware.process_group import process_group
 from qworkbench.methods.common.block_edit import BlockEdit
-from qworkbench.methods.common.soft_rounding import LearnedClipping, LearnedRounding, SignDescent
+from qworkbench.methods.common.method import TuningMethod
+from qworkbench.methods.common.ranges import Fit
 from qworkbench.models.structure.blocks import Layer
 from qworkbench.models.structure.catcher import Call
 from qworkbench.models.structure.folds import Fold
 from qworkbench.pipeline.fake_quant import unrounded
-from qworkbench.pipeline.solve import fit_of
-from qworkbench.recipe import Recipe
-
-# Sign descent needs a steadier gradient than Adam does, so AutoRound takes more windows for each step.
-WINDOWS_PER_STEP = {"omniquant": 1, "autoround": 8}
 
 
 @dataclass(frozen=True)
@@ -44,37 +41,39 @@ class Tuner:
     """`edit` holds the block's weights before rounding, and `start` the solver's answer to improve on."""
 
     def __init__(
-        self, recipe: Recipe, edit: BlockEdit, start: Mapping[Layer, QuantizedWeight], folds: Sequence[Fold]
+        self,
+        method: TuningMethod,
+        edit: BlockEdit,
+        start: Mapping[Layer, QuantizedWeight],
+        folds: Sequence[Fold],
+        fit_of: Callable[[Layer, Scheme], Fit],
     ) -> None:
-        self._recipe = recipe
-        self._method = recipe._stack["tuning"]
+        self._method = method
         self._edit = edit
         self._start = start
-        self._learned = {layer: self._learner(layer, weight) for layer, weight in start.items()}
+        self._learned = {
+            layer: method.learner(
+                edit.weight(layer), weight, replace(fit_of(layer, weight.grid.scheme), dtype=weight.grid.scales.dtype)
+            )
+            for layer, weight in start.items()
+        }
         self._log_scales = {
             fold: torch.zeros_like(fold.rows, dtype=torch.float32, requires_grad=True)
-            for fold in (folds if recipe.learn_scales else ())
+            for fold in (folds if method.transforms else ())
         }
 
     def tune(
         self, examples: Sequence[Example], tick: Callable[[float], None]
     ) -> tuple[BlockEdit, Mapping[Layer, QuantizedWeight]]:
         """The block with any learned scales folded in, and its weights. If tuning did not help, the start's."""
-        if self._recipe.augmented_loss:
+        if self._method.augments:
             examples = [self._augmented(example) for example in examples]
-        steps, rate = self._recipe.steps or 1, self._recipe.learning_rate or 0
+        steps = self._method.steps
         parameters = [parameter for learned in self._learned.values() for parameter in learned.parameters]
-        if self._method == "omniquant":
-            scale_rate = rate * (0.5 if self._recipe.scale_rate is None else self._recipe.scale_rate)
-            groups: list[dict] = [{"params": parameters}, {"params": list(self._log_scales.values()), "lr": scale_rate}]
-            optimizer: torch.optim.Optimizer = torch.optim.AdamW(
-                groups, rate, weight_decay=self._recipe.weight_decay or 0
-            )
-        else:
-            optimizer = SignDescent(parameters, rate)
+        optimizer = self._method.optimizer(parameters, [*self._log_scales.values()])
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
-        generator = torch.Generator().manual_seed(self._recipe.seed or 0)
-        count = math.ceil(WINDOWS_PER_STEP[self._method] / len(examples[0].entering))
+        generator = torch.Generator().manual_seed(self._method.seed)
+        count = math.ceil(self._method.windows_per_step / len(examples[0].entering))
 
         for step in range(steps):
             chosen = torch.randperm(len(examples), generator=generator)[:count].tolist()
@@ -94,13 +93,6 @@ class Tuner:
         if _loss(folded, tuned, examples) < _loss(self._edit, self._start, examples):
             return folded, tuned
         return self._edit, self._start
-
-    def _learner(self, layer: Layer, start: QuantizedWeight) -> LearnedClipping | LearnedRounding:
-        W = self._edit.weight(layer)
-        if self._method != "omniquant":
-            return LearnedRounding(W, start)
-        fit = fit_of(self._recipe, layer, start.grid.scheme, start.grid.scales.dtype)
-        return LearnedClipping(W, start, fit, self._recipe.learn_clipping is not False)
 
     def _augmented(self, example: Example) -> Example:
         """Aim also at what the float block makes of this input. Two squared errors pull twice, towards their mean."""

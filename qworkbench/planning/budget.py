@@ -11,12 +11,14 @@ from dataclasses import replace
 from typing import Any
 
 from qworkbench.core.errors import SettingError
+from qworkbench.grids.scheme import Scheme
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure.blocks import Layer, Structure
 from qworkbench.models.structure.experts import experts_path
-from qworkbench.pipeline.embeddings import planned_embeddings
+from qworkbench.models.structure.patterns import covered, matches
+from qworkbench.planning.embeddings import planned_embeddings
 from qworkbench.planning.resolve import kept_layers, resolved, scheme_of
-from qworkbench.recipe import Recipe, Scheme, covered, matches
+from qworkbench.recipe import Recipe
 from qworkbench.recipe.recipe import BUDGET_SETTINGS, WIDTHS
 
 PROXY_BITS = 4
@@ -35,17 +37,17 @@ def sensitivity_at(bits: int, sensitivity: float) -> float:
 def at_one_width(recipe: Recipe) -> Recipe:
     """The recipe without its budget."""
     plain: dict[str, Any] = {**dict.fromkeys(BUDGET_SETTINGS), "bits": PROXY_BITS}
-    calibrated = replace(recipe, **plain, max_tokens=None)._calibrated
+    calibrated = replace(recipe, **plain, max_tokens=None).calibrated
     return replace(recipe, **plain, max_tokens=recipe.max_tokens if calibrated else None)
 
 
 def proxy_recipe(recipe: Recipe) -> Recipe:
     """The same transforms and groups, with a quick solver. It corrects for no other layer, so each error is its own."""
-    stack = recipe._stack
-    solver = ["rtn"] if stack["solver"] == "rtn" else ["clip", "gptq"]
-    method = "+".join([*(stack[role] for role in ("rotation", "scaling") if role in stack), *solver])
+    stack = recipe.stack
+    transforms = [method.name for method in (stack.rotation, stack.scaling) if method]
+    solver, settings = (["clip", "gptq"], {"damping": 0.1}) if stack.solver.calibrated else ([stack.solver.name], {})
     kept: dict[str, Any] = {name: getattr(recipe, name) for name in ("group_size", "symmetric", "skip")}
-    return Recipe(method=method, bits=PROXY_BITS, damping=0.1 if "gptq" in solver else None, **kept)
+    return Recipe(method="+".join([*transforms, *solver]), bits=PROXY_BITS, method_settings=settings, **kept)
 
 
 def traced_windows(windows: Sequence[Sequence[int]]) -> list[Sequence[int]]:

@@ -6,12 +6,11 @@ from typing import Any
 from qworkbench.core.errors import choices, some
 from qworkbench.formats.spec import Contents
 from qworkbench.grids.options import rounding_options
-from qworkbench.methods.quarot import can_rotate
 from qworkbench.models.loaded import LoadedModel
-from qworkbench.models.loading.source import loaders_of
 from qworkbench.models.structure.blocks import Layer, Structure
+from qworkbench.models.structure.patterns import covered, matches
 from qworkbench.planning.resolve import settings_of
-from qworkbench.recipe import Recipe, covered, matches
+from qworkbench.recipe import Recipe
 from qworkbench.recipe.layers import layer_contradiction
 
 
@@ -26,23 +25,13 @@ def find_conflicts(recipe: Recipe, loaded: LoadedModel, structure: Structure, co
     if not contents:
         conflicts.append("The recipe skips every layer. Skip fewer.")
     grids = {scheme.grid for scheme in contents.values()}
-    in_fp8 = any(text.startswith("fp8") for text in (*recipe._activations, recipe.kv_cache or ""))
+    in_fp8 = any(text.startswith("fp8") for text in (*recipe.input_roundings, recipe.kv_cache or ""))
     if loaded.model.device.type == "mps" and (in_fp8 or grids & {"mxfp4", "nvfp4"}):
         conflicts.append("This recipe computes with 8-bit floats, which MPS lacks. Load the model with device='cpu'.")
     experts = [layer for block in structure.blocks for layer in block.expert_layers if layer in contents]
     if any(_needs_a_range(settings_of(recipe, layer)) for layer in experts):
         conflicts.append("An expert may see no token to fix a range by. Use a scale for each token, or skip 'experts'.")
-    if "rotation" in recipe._stack and not can_rotate(structure):
-        conflicts.append(
-            "'quarot' needs blocks whose layers all read the residual stream through a norm or add to it "
-            "directly, and this model's do not. Leave it out."
-        )
-    if "rotation" in recipe._stack and len(loaders_of(loaded.model.config)) > 1:
-        conflicts.append(
-            "'quarot' would turn the language model away from what its vision tower writes. Leave it out, or give "
-            "Study the language model alone, as AutoModelForCausalLM loads it."
-        )
-    return conflicts
+    return conflicts + [conflict for method in recipe.stack for conflict in method.conflicts(loaded, structure)]
 
 
 def _needs_a_range(settings: Mapping[str, Any]) -> bool:
@@ -74,7 +63,7 @@ def _pattern_conflicts(recipe: Recipe, loaded: LoadedModel, structure: Structure
 
 def _scheme_conflicts(recipe: Recipe, layers: Iterable[Layer]) -> list[str]:
     """Each override was checked by itself when the recipe was made. Here two may meet in one layer."""
-    problems = {layer_contradiction(settings_of(recipe, layer), recipe.method): layer.name for layer in layers}
+    problems = {layer_contradiction(settings_of(recipe, layer), recipe.stack): layer.name for layer in layers}
     return [
         f"The overrides for {name} contradict each other. {problem[0]}" for problem, name in problems.items() if problem
     ]

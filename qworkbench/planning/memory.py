@@ -10,13 +10,13 @@ from qworkbench.core.display import size
 from qworkbench.hardware.devices import free_memory, room
 from qworkbench.hardware.memory_maps import scratch_folder
 from qworkbench.hardware.process_group import process_group
-from qworkbench.methods.common.gradients import mixed_linearly
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.offload import is_streamed, offload_of
 from qworkbench.models.structure.blocks import Structure
-from qworkbench.pipeline.activation_store import holding_dtype
-from qworkbench.pipeline.experts import HESSIAN_BYTES
 from qworkbench.recipe import Recipe
+
+# One pass over the calibration serves as many experts as have Hessians of this size in all.
+HESSIAN_BYTES = 2**29
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def find_need(recipe: Recipe, loaded: LoadedModel, structure: Structure, amount:
     at_home = sum(offload_of(model.get_submodule(block.path)) is None for block in structure.blocks) / len(
         structure.blocks
     )
-    in_float = recipe._stack["solver"] == "float" or recipe._unpackable
+    in_float = not recipe.stack.solver.rounds or recipe.unpackable
     made = loaded.stored_bytes * model.dtype.itemsize // loaded.stored_dtype.itemsize if in_float else packed_bytes
     work = _working_memory(recipe, loaded, structure, amount) + int(at_home * made)
     held, free = _activations(recipe, loaded, structure, amount), room(model.device, loaded.max_memory)
@@ -57,8 +57,6 @@ def find_need(recipe: Recipe, loaded: LoadedModel, structure: Structure, amount:
         conflicts.append(
             f"The job needs about {size(work)}, and {model.device} has {size(free)} free. {remedy(recipe)}{streaming}"
         )
-    if streamed and (recipe._stack["solver"] == "guided" or recipe.own_tokens):
-        conflicts.append("'guided' needs the whole model at once, and this one is streamed. Use method='corrected'.")
     # Each streamed block is written twice: to be resumed from, and to be read as the variant runs.
     if on_disk := 2 * made * streamed + held * (home == "disk"):
         existing = next(folder for folder in (scratch_folder().absolute() / "any").parents if folder.exists())
@@ -71,7 +69,7 @@ def find_need(recipe: Recipe, loaded: LoadedModel, structure: Structure, amount:
 
 
 def remedy(recipe: Recipe) -> str:
-    own = "lower own_tokens, " if recipe.own_tokens else ""
+    own = "lower own_tokens, " if recipe.stack.solver.extra_tokens else ""
     return f"Calibrate on fewer or shorter samples, {own}remove variants, or use method='rtn'."
 
 
@@ -79,7 +77,7 @@ def _working_memory(recipe: Recipe, loaded: LoadedModel, structure: Structure, a
     """Only one block is worked on at a time, so depth comes into it only for a backward pass."""
     model, widest = loaded.model, structure.widest_input
     block = max(sum(layer.size for layer in each.all_layers) for each in structure.blocks)
-    squares = 4 if recipe._calibrated else 0  # H, and what is made on the way to its factor
+    squares = 4 if recipe.calibrated else 0  # H, and what is made on the way to its factor
     linear_group = max(
         (
             8 * sum(layer.size for layer in each.layers) + squares * each.layers[0].inputs ** 2
@@ -87,28 +85,27 @@ def _working_memory(recipe: Recipe, loaded: LoadedModel, structure: Structure, a
         ),
         default=0,
     )
-    float32_copies = linear_group + block * (3 * recipe._transforms + 12 * ("tuning" in recipe._stack))
-    if "rotation" in recipe._stack:  # the embeddings and the head, before and after
+    float32_copies = linear_group + block * (3 * recipe.transforms + 12 * (bool(recipe.stack.tuning)))
+    if recipe.stack.rotation:  # the embeddings and the head, before and after
         float32_copies += 4 * model.get_input_embeddings().weight.numel()
     need = 4 * float32_copies + block * (model.dtype.itemsize + 1)  # the block in hand, and its codes
-    if not recipe._calibrated:
+    if not recipe.calibrated:
         return need
     experts = max(
         (sum(s.layers[0].inputs ** 2 for s in wave) for b in structure.blocks for wave in b.routed), default=0
     )
     need += min(4 * experts, HESSIAN_BYTES) + 4 * 4 * amount.longest * widest
-    return need + (_guidance(loaded, structure, amount.longest) if recipe._stack["solver"] == "guided" else 0)
+    return need + sum(method.memory(loaded, structure, amount.longest) for method in recipe.stack)
 
 
 def _activations(recipe: Recipe, loaded: LoadedModel, structure: Structure, amount: Amount) -> int:
     """The stream, the attention's output and one wide input; and the original's side for a corrected target."""
-    per_token = structure.width * (6 if recipe._corrects else 3) + structure.widest_input
-    tokens = math.ceil(amount.tokens / process_group().size) if recipe._calibrated else 0
+    per_token = structure.width * (6 if recipe.stack.solver.corrects else 3) + structure.widest_input
+    tokens = math.ceil(amount.tokens / process_group().size) if recipe.calibrated else 0
     return tokens * per_token * holding_dtype(loaded.model.dtype, loaded.stored_dtype).itemsize
 
 
-def _guidance(loaded: LoadedModel, structure: Structure, window: int) -> int:
-    """Every layer's curvature, and what one window's backward pass holds on to."""
-    curvatures = 4 * sum(structure.dense_layers[name].outputs ** 2 for name in mixed_linearly(structure))
-    outputs = sum(layer.outputs for layer in structure.dense_layers.values())
-    return curvatures + window * (2 * outputs + 3 * loaded.vocabulary) * loaded.model.dtype.itemsize
+def holding_dtype(running: torch.dtype, stored: torch.dtype) -> torch.dtype:
+    """A bfloat16 model is made for bfloat16 activations, so it loses little by them when it runs wider for speed.
+    float16 is not used so, since it can overflow."""
+    return stored if stored == torch.bfloat16 else running

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from qworkbench.core.display import Shown, Table, size
 from qworkbench.core.errors import SettingError
-from qworkbench.recipe import Recipe, Scheme
+from qworkbench.grids.scheme import Scheme
+from qworkbench.recipe import Recipe
 
 
 class Readers(NamedTuple):

@@ -9,7 +9,6 @@ from qworkbench.core.display import size
 from qworkbench.core.errors import SettingError
 from qworkbench.data.calibration import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN
 from qworkbench.data.calibration_set import Calibration
-from qworkbench.data.chats import has_template
 from qworkbench.formats import find_format
 from qworkbench.formats.gguf import GGUF
 from qworkbench.formats.gguf.blocks import TYPES
@@ -18,20 +17,19 @@ from qworkbench.formats.runtimes import RUNTIMES, Target, readers_of
 from qworkbench.formats.spec import CheckpointSpec, Contents, float_layers
 from qworkbench.grids.activations import Rounding
 from qworkbench.grids.options import RoundingOptions, rounding_options
-from qworkbench.inference.self_calibration import chat_opening
 from qworkbench.layers.embeddings import is_tied
-from qworkbench.methods.common.hadamard import has_hadamard
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.offload import is_streamed
 from qworkbench.models.structure.blocks import Layer, Structure
-from qworkbench.pipeline.embeddings import embedding_conflicts, planned_embeddings, stays_tied, with_gguf_embeddings
+from qworkbench.models.structure.patterns import covered
 from qworkbench.planning.budget import at_one_width, pins, spend
 from qworkbench.planning.conflicts import find_conflicts
+from qworkbench.planning.embeddings import embedding_conflicts, planned_embeddings, stays_tied, with_gguf_embeddings
 from qworkbench.planning.memory import Amount, find_need
 from qworkbench.planning.plan import Plan, Readers
 from qworkbench.planning.resolve import AUTO_GROUPS, kept_layers, resolved, scheme_of, settings_of
 from qworkbench.planning.suggestions import nearest_fit, widths_for
-from qworkbench.recipe import Recipe, covered
+from qworkbench.recipe import Recipe
 from qworkbench.recipe.recipe import WIDTHS
 
 NOT_FOR_VLLM = "transformers loads that, but vLLM joins them into one matrix and does not."
@@ -49,7 +47,7 @@ def make_plan(
     if not isinstance(recipe, Recipe):
         raise SettingError(f"{recipe!r} is not a recipe.", "Write one like qw.Recipe(bits=4).")
     tokens = calibration.tokens if calibration else DEFAULT_SAMPLES * loaded.window_length(DEFAULT_SEQ_LEN)
-    tokens = min(tokens, recipe.max_tokens or tokens) + (recipe.own_tokens or 0)
+    tokens = min(tokens, recipe.max_tokens or tokens) + recipe.stack.solver.extra_tokens
     longest = max(map(len, calibration.windows)) if calibration else loaded.window_length(DEFAULT_SEQ_LEN)
     target = Target.named(format, runtime)
     planned = partial(_plan, loaded=loaded, structure=structure, amount=Amount(tokens, longest), target=target)
@@ -111,16 +109,15 @@ def _plan(
     recipe = resolved(asked, kept, amount.tokens / structure.widest_input)
     contents: Contents = {layer: scheme_of(recipe, layer) for layer in kept}
     ends = planned_embeddings(recipe, loaded.model)
-    packed = {} if recipe._stack["solver"] == "float" else ends if recipe._unpackable else {**contents, **ends}
+    packed = {} if not recipe.stack.solver.rounds else ends if recipe.unpackable else {**contents, **ends}
     spec = _foreseen(recipe, loaded, kept, packed)
     format = target.format_for(spec)
     conflicts = find_conflicts(recipe, loaded, structure, contents) + embedding_conflicts(recipe, loaded.model)
     notices = _fused_notices(structure, packed) if target.runtime is None and format in RUNTIMES["vllm"].formats else []
     notices += _recipe_notices(recipe, structure)
-    if recipe.own_tokens and has_template(loaded.tokenizer) and not chat_opening(loaded):
-        notices.append("The model will write no chats of its own: its template fails, or has too long an opening.")
+    notices += [notice for method in recipe.stack for notice in method.notices(loaded, structure)]
     added = 0
-    if "rotation" in recipe._stack and is_tied(loaded.model):
+    if recipe.stack.rotation and is_tied(loaded.model):
         added = loaded.model.get_input_embeddings().weight.numel()
         extra = size(added * loaded.stored_dtype.itemsize)
         notices.append(f"Rotating unties the head from the embeddings, which adds {extra}.")
@@ -173,16 +170,16 @@ def _at_any_widths(spec: CheckpointSpec, budget: Recipe, held: Sequence[int], st
 def _foreseen(recipe: Recipe, loaded: LoadedModel, kept: list[Layer], packed: Contents) -> CheckpointSpec:
     """Its roundings are stand-ins, which say only whether each is a plain one, and whether it is static."""
     names, roundings = {layer.name for layer in packed}, {}
-    for layer in kept if recipe._activations else ():
+    for layer in kept if recipe.input_roundings else ():
         own = settings_of(recipe, layer)
         if own["activations"] not in (None, "float"):
             options = rounding_options("activations", own["activations"])
             plain = options == RoundingOptions(options.kind)
             peak = 1.0 if own["static_activations"] else None
             roundings[layer.name] = Rounding(options.kind if plain else own["activations"], peak=peak)
-    extras = [words for words in recipe._simulations if "activations" not in words]
+    extras = [words for words in recipe.simulations if "activations" not in words]
     floats = [name for name in float_layers(loaded.model) if name not in names]
-    if recipe._scatters:
+    if recipe.scatters:
         packed = {layer: replace(s, scattered=bool(s.group_size) and not layer.role) for layer, s in packed.items()}
     model, tied = loaded.model, stays_tied(recipe, loaded.model)
     return CheckpointSpec(
@@ -191,9 +188,9 @@ def _foreseen(recipe: Recipe, loaded: LoadedModel, kept: list[Layer], packed: Co
 
 
 def _recipe_notices(recipe: Recipe, structure: Structure) -> Iterator[str]:
-    if recipe._simulations:
+    if recipe.simulations:
         yield (
-            f"Simulated: {', '.join(recipe._simulations)}. The loss in quality is real, but nothing gets faster or "
+            f"Simulated: {', '.join(recipe.simulations)}. The loss in quality is real, but nothing gets faster or "
             "smaller by it here."
         )
     if recipe.max_tokens and recipe.max_tokens < structure.widest_input:
@@ -201,8 +198,6 @@ def _recipe_notices(recipe: Recipe, structure: Structure) -> Iterator[str]:
             f"max_tokens is {recipe.max_tokens:,}, fewer than the {structure.widest_input:,} inputs of the widest "
             "layer, so the result will be poor. Raise it."
         )
-    if "rotation" in recipe._stack and not has_hadamard(structure.width):
-        yield f"No Hadamard matrix of size {structure.width} is at hand, so part of the rotation is random."
 
 
 def _fused_notices(structure: Structure, contents: Contents) -> list[str]:

@@ -4,14 +4,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from qworkbench.grids.options import grid_options
+import torch
+
+from qworkbench.grids.options import ZERO_FIT
+from qworkbench.grids.scheme import GRIDS, Scheme
+from qworkbench.methods.common.problem import LayerSolver
+from qworkbench.methods.common.ranges import Fit
 from qworkbench.models.structure.blocks import Layer, Structure
-from qworkbench.recipe import GRIDS, Recipe, Scheme, covered, matches
-from qworkbench.recipe.stack import stack_settings
+from qworkbench.models.structure.patterns import covered, matches
+from qworkbench.recipe import Recipe
 
 AUTO_GROUPS = (128, 64, 32)
-AMPLE_TOKENS_PER_INPUT = 10
-REGULARISER_POWERS = {"ridge": 2 / 3, "damping": 1 / 2}
 
 
 def kept_layers(recipe: Recipe, structure: Structure) -> list[Layer]:
@@ -29,35 +32,37 @@ def resolved(recipe: Recipe, layers: list[Layer], tokens_per_input: float) -> Re
         all_wide = all(settings_of(recipe, layer)["bits"] == 8 for layer in members)  # 8 bits gain little from groups
         return GRIDS[settings["grid"]].group_size or ("channel" if all_wide else next(fitting, "channel"))
 
-    recipe = _regularised(recipe, tokens_per_input)
     overrides = {pattern: dict(settings) for pattern, settings in recipe.overrides.items()}
     for pattern, settings in overrides.items():
         if "group_size" in settings:
             members = [layer for layer in layers if matches(pattern, layer.name)]
-            settings["group_size"] = group_size(recipe._layer_settings([settings]), members)
+            settings["group_size"] = group_size(recipe.layer_settings([settings]), members)
     own_size = [pattern for pattern, settings in overrides.items() if "group_size" in settings]
     others = [layer for layer in layers if not covered(layer.name, own_size)]
-    unset = {name: value for name, value in stack_settings(recipe._stack).items() if getattr(recipe, name) is None}
-    return replace(recipe, group_size=group_size(recipe._layer_settings([]), others), overrides=overrides, **unset)
-
-
-def _regularised(recipe: Recipe, tokens_per_input: float) -> Recipe:
-    """The corrected method fits the calibration text, so the less text there is, the less it is trusted."""
-    if not recipe._corrects:
-        return recipe
-    shortfall, usual = max(1.0, AMPLE_TOKENS_PER_INPUT / tokens_per_input), stack_settings(recipe._stack)
-    powers = {name: power for name, power in REGULARISER_POWERS.items() if getattr(recipe, name) is None}
-    raised: dict[str, Any] = {name: round(usual[name] * shortfall**power, 2) for name, power in powers.items()}
-    return replace(recipe, **raised)
+    automatic = {name: value for method in recipe.stack for name, value in method.automatic(tokens_per_input).items()}
+    spelt_out = recipe.stack.values | automatic | dict(recipe.method_settings)
+    return replace(
+        recipe, group_size=group_size(recipe.layer_settings([]), others), overrides=overrides, method_settings=spelt_out
+    )
 
 
 def settings_of(recipe: Recipe, layer: Layer) -> dict[str, Any]:
-    return recipe._layer_settings([own for pattern, own in recipe.overrides.items() if matches(pattern, layer.name)])
+    return recipe.layer_settings([own for pattern, own in recipe.overrides.items() if matches(pattern, layer.name)])
 
 
 def scheme_of(recipe: Recipe, layer: Layer) -> Scheme:
     own = settings_of(recipe, layer)
     group_size = None if own["group_size"] == "channel" else own["group_size"]
-    options = grid_options(own["grid_options"])
-    float_zeros = "hqq" in (*recipe._stack.values(), options.fit) or options.float_zeros
+    options = recipe.stack.grid_options(own["grid_options"])
+    float_zeros = options.fit == ZERO_FIT or options.float_zeros
     return Scheme(own["bits"], group_size, own["symmetric"], own["grid"], float_zeros)
+
+
+def fit_of(recipe: Recipe, layer: Layer, scheme: Scheme, dtype: torch.dtype) -> Fit:
+    return Fit(scheme, dtype, recipe.stack.grid_options(settings_of(recipe, layer)["grid_options"]))
+
+
+def solver_of(recipe: Recipe, dtype: torch.dtype, function: Any = None) -> LayerSolver:
+    return LayerSolver(
+        recipe.stack, lambda layer, scheme: fit_of(recipe, layer, scheme, dtype), function, recipe.unpackable
+    )

@@ -11,9 +11,11 @@ from qworkbench.formats.format import JOINED, Format
 from qworkbench.formats.gguf.blocks import FOR_INTEGERS, TYPES
 from qworkbench.formats.runtimes import RUNTIMES, Target
 from qworkbench.formats.vllm import VLLM_GPTQ_BITS
+from qworkbench.grids.scheme import GRIDS
 from qworkbench.models.structure.blocks import Layer, Structure
+from qworkbench.models.structure.patterns import covered, matches
 from qworkbench.planning.resolve import kept_layers, settings_of
-from qworkbench.recipe import GRIDS, Recipe, covered, matches
+from qworkbench.recipe import Recipe
 from qworkbench.recipe.recipe import WIDTHS, amended
 
 Change = Callable[[Recipe], Recipe]
@@ -68,7 +70,7 @@ def on_gguf_grids(recipe: Recipe) -> Recipe:
     """GGUF's own grids in place of plain integers, if it has one for each width. They cost no more, and are finer."""
 
     def moved(own: Mapping[str, Any]) -> dict[str, Any] | None:
-        layer = recipe._layer_settings([own])
+        layer = recipe.layer_settings([own])
         grid = FOR_INTEGERS.get(layer["bits"]) if layer["symmetric"] else "q4_1" if layer["bits"] == 4 else None
         grid = grid if layer["grid"] == "int" else layer["grid"] if layer["grid"] in TYPES else None
         return (
@@ -78,7 +80,7 @@ def on_gguf_grids(recipe: Recipe) -> Recipe:
         )
 
     own, overrides = moved({}), {pattern: moved(own) for pattern, own in recipe.overrides.items()}
-    if own is None or None in overrides.values() or recipe._stack["solver"] == "float":
+    if own is None or None in overrides.values() or not recipe.stack.solver.rounds:
         return recipe
     changes: dict[str, Any] = {"bits": None, "symmetric": None, "group_size": "auto", "overrides": overrides}
     with suppress(SettingError):  # those grids have no room for a budget, HQQ or grid options
@@ -96,8 +98,8 @@ def _changes(structure: Structure) -> list[Change]:
 
         return change
 
-    def without_hqq(recipe: Recipe) -> Recipe:
-        method = "+".join(name for name in recipe._stack.values() if name != "hqq")
+    def with_whole_zeros(recipe: Recipe) -> Recipe:
+        method = "+".join(method.name for method in recipe.stack if not method.fits_zeros)
         return amended({key: value for key, value in recipe.to_dict().items() if key != "version"}, {"method": method})
 
     def with_siblings(recipe: Recipe) -> Recipe:
@@ -115,7 +117,7 @@ def _changes(structure: Structure) -> list[Change]:
 
     return [
         lambda recipe: replace(recipe, overrides={}),
-        without_hqq,
+        with_whole_zeros,
         unset(activations=None, static_activations=False, static_range=None),
         unset(grid_options=None, static_groups=None),
         unset(grid="int"),

@@ -1,8 +1,5 @@
-"""A recipe says how to quantize. It knows no model: `pipeline.plan` fits it to one."""
+"""A recipe says how to quantize. It knows no model: `planning` fits it to one."""
 
-from qworkbench.grids.scheme import GRIDS, Scheme
-from qworkbench.models.structure.patterns import covered, matches
 from qworkbench.recipe.recipe import NAMED_RECIPES, Recipe
-from qworkbench.recipe.stack import METHODS, Method
 
-__all__ = ["GRIDS", "METHODS", "NAMED_RECIPES", "Method", "Recipe", "Scheme", "covered", "matches"]
+__all__ = ["NAMED_RECIPES", "Recipe"]

@@ -1,46 +1,57 @@
-"""Refuse the finer settings where the method would pass them over, or where they cannot both hold."""
+"""Refuse settings that cannot all hold, or that the methods would pass over."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qworkbench.core.errors import SettingError
-from qworkbench.grids.options import GridOptions, check_codes, check_static, grid_options, rounding_options
+from qworkbench.grids.options import ZERO_FIT, GridOptions, check_codes, check_static, grid_options, rounding_options
 from qworkbench.grids.scheme import GRIDS
-from qworkbench.recipe.stack import CORRECTING
+from qworkbench.methods.common.stack import Stack
+from qworkbench.recipe.layers import layer_contradiction
 
-_FIND_THEIR_OWN_SCALES = (*CORRECTING, "clip", "descent", "autoround")
+if TYPE_CHECKING:
+    from qworkbench.recipe.recipe import Recipe
 
 
-def refuse_idle_options(recipe: Any) -> None:
-    methods = set(recipe._stack.values())
-    for layer in recipe._kinds_of_layer:
+def refuse_contradictions(recipe: "Recipe") -> None:
+    stack = recipe.stack
+    if recipe.target_bits is None and (recipe.widths or recipe.fused_alike is not None):
+        raise SettingError("widths and fused_alike are for a budget, and there is none.", "Add target_bits.")
+    if recipe.target_bits and recipe.bits:
+        raise SettingError("target_bits chooses each layer's bits, so bits cannot be set too.", "Leave one out.")
+    if recipe.target_bits and (recipe.grid != "int" or not stack.solver.rounds):
+        raise SettingError("target_bits chooses among integer widths.", "Leave it out, or round to grid='int'.")
+    if recipe.static_activations and not recipe.activations:
+        raise SettingError("static_activations is set, and activations is not.", "Add activations='int8'.")
+    for layer in recipe.kinds_of_layer:
+        if problem := layer_contradiction(layer, stack):
+            raise SettingError(*problem)
         if layer["grid_options"]:
-            _check_grid(grid_options(layer["grid_options"]), layer, methods)
+            _check_grid(grid_options(layer["grid_options"]), layer, stack)
         if layer["static_activations"] and layer["activations"] not in (None, "float"):
             check_static("activations", rounding_options("activations", layer["activations"]))
-        if recipe.static_groups is False and GRIDS[layer["grid"]].group_size:
-            raise SettingError(f"The groups of {layer['grid']!r} are static.", "Leave static_groups out.")
-    if recipe.static_range and not any(layer["static_activations"] for layer in recipe._kinds_of_layer):
+    for method in stack:
+        method.check(recipe)
+    if recipe.static_range and not any(layer["static_activations"] for layer in recipe.kinds_of_layer):
         raise SettingError("static_range is set, and static_activations is not.", "Add static_activations=True.")
-    if recipe.propagate and (recipe._corrects or not recipe._calibrated):
-        raise SettingError(f"The method {recipe.method!r} has no use for propagate.", "Leave it out.")
-    if recipe.learn_clipping is False and recipe.learn_scales is False:
-        raise SettingError("'omniquant' is left with nothing to learn.", "Learn the clipping, the scales or both.")
-    if recipe.static_groups is False and "clip" in methods:
-        raise SettingError("'clip' searches for the ranges of static groups.", "Leave out static_groups.")
-    unusual = [*recipe._unpackable, *(["groups that follow act_order"] if recipe._scatters else [])]
-    if unusual and (later := methods & {"descent", "autoround"}):
+    if recipe.head_method and not (recipe.head_bits or recipe.embedding_bits):
+        raise SettingError("head_method is set, and the head stays in float.", "Add head_bits=8.")
+    idle = {"propagate": stack.solver.corrects or not recipe.calibrated, "max_tokens": not recipe.calibrated}
+    if name := next((name for name, is_idle in idle.items() if is_idle and getattr(recipe, name)), None):
+        raise SettingError(f"The method {recipe.method!r} has no use for {name}.", "Leave it out.")
+    unusual = [*recipe.unpackable, *(["groups that follow act_order"] if recipe.scatters else [])]
+    if unusual and (later := stack.having("revisits_codes")):
         raise SettingError(f"{min(later)!r} cannot work on {unusual[0]}.", "Leave one out.")
     if recipe.target_bits and (recipe.grid_options or unusual):
         raise SettingError("A budget is spent on ordinary grids.", "Leave out grid_options and static_groups.")
 
 
-def _check_grid(options: GridOptions, layer: Mapping[str, Any], methods: set[str]) -> None:
+def _check_grid(options: GridOptions, layer: Mapping[str, Any], stack: Stack) -> None:
     def refuse(cause: str, remedy: str) -> None:
         raise SettingError(f"grid_options cannot be {layer['grid_options']!r}: {cause}.", remedy)
 
-    fits_zeros = options.fit == "hqq" or "hqq" in methods
-    if own := methods & {*_FIND_THEIR_OWN_SCALES}:
+    fits_zeros = stack.grid_options(layer["grid_options"]).fit == ZERO_FIT
+    if own := stack.having("finds_scales"):
         refuse(f"{min(own)!r} finds its own scales", "Use a method such as 'rtn', 'gptq' or 'awq'.")
     if GRIDS[layer["grid"]].group_size:
         refuse(f"the grid {layer['grid']!r} is fixed by its standard", "Leave them out.")
@@ -50,15 +61,13 @@ def _check_grid(options: GridOptions, layer: Mapping[str, Any], methods: set[str
         check_codes(options.codes, layer["bits"], layer["symmetric"])
     if (options.float_zeros or fits_zeros) and layer["symmetric"]:
         refuse("a symmetric grid has no zero points", "Set symmetric=False.")
-    if options.fit == "mse" and "hqq" in methods:
-        refuse("'hqq' fits the grid in its own way", "Leave one out.")
+    if options.fit == "mse" and (own := stack.having("fits_zeros")):
+        refuse(f"{own[0]!r} fits the grid in its own way", "Leave one out.")
     if "hqq_" in layer["grid_options"] and not fits_zeros:
         refuse("nothing here is fitted by HQQ", "Use the method 'hqq', or add fit=hqq.")
-    if options.float_columns and "gptq" not in methods:
+    if options.float_columns and not stack.having("holds_columns"):
         refuse("only 'gptq' leaves columns in float", "Use that method.")
     if options.down and layer["group_size"] != "channel":
         refuse("groups cannot run both ways", "Set group_size='channel'.")
-    if options.down and methods - {"rtn", "hqq", "quarot", "smoothquant"}:
+    if options.down and not all(method.groups_down for method in stack):
         refuse("only 'rtn' and 'hqq' take groups down the columns", "Use one of those.")
-    if "omniquant" in methods and (options.via or options.fit != "minmax"):
-        refuse("'omniquant' learns its ranges from the weights as they are", "Leave out fit and via.")

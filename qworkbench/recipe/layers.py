@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qworkbench.grids.scheme import GRIDS
-from qworkbench.recipe.stack import parse_stack
+from qworkbench.methods.common.stack import Stack
 
 
-def symmetric_by_default(grid: str, stack: Mapping[str, str]) -> bool:
-    return "hqq" not in stack.values() if grid == "int" else not GRIDS[grid].offsets
+def symmetric_by_default(grid: str, stack: Stack) -> bool:
+    return not stack.having("fits_zeros") if grid == "int" else not GRIDS[grid].offsets
 
 
 def overridden(settings: Mapping[str, Any], overrides: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -23,15 +23,15 @@ def overridden(settings: Mapping[str, Any], overrides: Sequence[Mapping[str, Any
     return settings
 
 
-def layer_contradiction(layer: Mapping[str, Any], method: str) -> tuple[str, str] | None:
+def layer_contradiction(layer: Mapping[str, Any], stack: Stack) -> tuple[str, str] | None:
     """The cause and the remedy, if one layer's settings cannot all hold."""
     name, kind = layer["grid"], GRIDS[layer["grid"]]
     if kind.bits and layer["bits"] != kind.bits:
         return f"The grid {name!r} has {kind.bits} bits, not {layer['bits']}.", "Leave bits out, or use grid='int'."
     if kind.group_size and layer["group_size"] not in (kind.group_size, "auto"):
         return f"The grid {name!r} has groups of {kind.group_size}.", "Leave group_size out."
-    if "hqq" in parse_stack(method).values() and (layer["symmetric"] or name != "int"):
-        return "'hqq' fits the zero points of an asymmetric integer grid.", "Leave out symmetric and grid."
+    if (fitting := stack.having("fits_zeros")) and (layer["symmetric"] or name != "int"):
+        return f"{fitting[0]!r} fits the zero points of an asymmetric integer grid.", "Leave out symmetric and grid."
     if name != "int" and layer["symmetric"] == kind.offsets:
         return f"The grid {name!r} has {'offsets' if kind.offsets else 'no zero points'}.", "Leave symmetric out."
     return None

@@ -3,21 +3,21 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qworkbench.core.errors import SettingError, choices, whole_number
 from qworkbench.core.files import expanded, read_config, write_text
 from qworkbench.grids.options import grid_options, rounding_options
 from qworkbench.grids.scheme import GRIDS
-from qworkbench.recipe.contradictions import refuse_idle_options
-from qworkbench.recipe.layers import layer_contradiction, overridden, symmetric_by_default
+from qworkbench.methods.common.stack import Stack, method_settings
+from qworkbench.recipe.contradictions import refuse_contradictions
+from qworkbench.recipe.layers import overridden, symmetric_by_default
 from qworkbench.recipe.settings import LAYER_SETTINGS, check_keys, checked
-from qworkbench.recipe.stack import CORRECTING, METHODS, parse_stack, stack_name, stack_settings
 
 RECIPE_VERSION = 1
-METHOD_SETTINGS = {name for method in METHODS.values() for name in method.settings}
 BUDGET_SETTINGS = ("target_bits", "widths", "fused_alike")
 WIDTHS = (2, 3, 4, 5, 6, 8)
 _IDLE = {"grid_options": "", "activations": "float", "static_range": "max", "propagate": "all"}  # the same as None
@@ -28,16 +28,17 @@ NAMED_RECIPES: Mapping[str, Mapping[str, Any]] = {
 }
 
 
-class _RefusesUnknownSettings(type):
-    """Answers a misspelt keyword with the nearest real one, where Python would only say TypeError."""
+class _TakesMethodSettings(type):
+    """The methods' own settings are keywords like any other. A misspelt one is answered with the nearest real one."""
 
-    def __call__(cls, *args: Any, **settings: Any) -> Any:
-        check_keys(settings, cls.__annotations__, "A recipe")
-        return super().__call__(*args, **settings)
+    def __call__(cls, *args: Any, **given: Any) -> Any:
+        check_keys(given, [*cls.__annotations__, *method_settings()], "A recipe")
+        own = {name: given.pop(name) for name in given.keys() - cls.__annotations__.keys()}
+        return super().__call__(*args, **given | {"method_settings": {**given.get("method_settings", {}), **own}})
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Recipe(metaclass=_RefusesUnknownSettings):
+class Recipe(metaclass=_TakesMethodSettings):
     """How to quantize a model. docs/methods.md explains the methods and their settings.
 
     method: a name such as "gptq", or a stack such as "quarot+gptq+descent".
@@ -52,12 +53,15 @@ class Recipe(metaclass=_RefusesUnknownSettings):
     skip: patterns of layers to leave in float, such as "down_proj" or "layers.0".
     overrides: {pattern: {setting: value}}, for the settings of the grid and of activations. Later patterns win.
     head_bits, embedding_bits: quantize those too, to symmetric integers. If they are tied, either sets both.
+    head_method: what solves the head: any stack that needs only one layer. By default "clip+gptq".
     activations, kv_cache: such as "int8", "fp8" or "int4+asymmetric", to simulate rounding those as well.
     static_activations: one calibrated scale for each layer's input, in place of one for each token.
     static_range: how that is calibrated: "max" (the default), "mean", "moving" or "mse".
     propagate: which earlier rounding a layer's calibration input has been through: "all" (the default), that
         "between_blocks", that "within_blocks", or "none".
     max_tokens: use no more of the calibration than this.
+
+    Any other keyword, such as `damping`, is a setting of one of the methods. None takes that method's default.
     """
 
     method: str = "corrected"
@@ -73,103 +77,65 @@ class Recipe(metaclass=_RefusesUnknownSettings):
     overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
     head_bits: int | None = None
     embedding_bits: int | None = None
+    head_method: str | None = None
     activations: str | None = None
     static_activations: bool = False
     static_range: str | None = None
     kv_cache: str | None = None
     propagate: str | None = None
     max_tokens: int | None = None
+    method_settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
-    # The methods' own settings. None takes the method's default.
-    act_order: bool | None = None
-    damping: float | None = None
-    static_groups: bool | None = None
-    ridge: float | None = None
-    output_damping: float | None = None
-    own_tokens: int | None = None
-    rotation: str | None = None
-    online_rotations: bool | None = None
-    awq_scales: str | None = None
-    scale_shared_values: bool | None = None
-    awq_clip: str | None = None
-    mirrored_clip: bool | None = None
-    smoothing: float | None = None
-    sweeps: int | None = None
-    steps: int | None = None
-    learning_rate: float | None = None
-    learn_clipping: bool | None = None
-    learn_scales: bool | None = None
-    scale_rate: float | None = None
-    weight_decay: float | None = None
-    augmented_loss: bool | None = None
-    seed: int | None = None
+    if TYPE_CHECKING:  # the methods' settings are not known until they are registered
+
+        def __init__(self, **settings: Any) -> None: ...
 
     def __post_init__(self) -> None:
-        stack = parse_stack(self.method)
-        tidy: dict[str, Any] = {"method": stack_name(stack)}
+        stack, given = Stack(self.method), {k: v for k, v in self.method_settings.items() if v is not None}
+        if idle := sorted(given.keys() - stack.settings.keys()):
+            raise SettingError(f"The method {stack.name!r} has no use for {idle[0]}.", "Leave it out.")
+        given = {name: each.checked(name, given[name]) for name, each in stack.settings.items() if name in given}
+        tidy: dict[str, Any] = {"method": stack.name, "method_settings": given}
         for item in fields(self):
             value = getattr(self, item.name)
-            if item.name == "method" or (value is None and item.default is None):
-                continue
-            if item.name in METHOD_SETTINGS and item.name not in stack_settings(stack):
-                raise SettingError(f"The method {tidy['method']!r} has no use for {item.name}.", "Leave it out.")
-            tidy[item.name] = checked(item.name, value)
+            if item.name not in tidy and not (value is None and item.default is None):
+                tidy[item.name] = checked(item.name, value)
         if "target_bits" not in tidy:
             tidy.setdefault("bits", GRIDS[tidy["grid"]].bits or 4)
         tidy.setdefault("symmetric", symmetric_by_default(tidy["grid"], stack))
         tidy |= {name: None for name, idle in _IDLE.items() if tidy.get(name) == idle}
         for name, value in tidy.items():
             object.__setattr__(self, name, value)
-        self._refuse_contradictions()
+        refuse_contradictions(self)
 
-    def _refuse_contradictions(self) -> None:
-        if self.target_bits is None and (self.widths or self.fused_alike is not None):
-            raise SettingError("widths and fused_alike are for a budget, and there is none.", "Add target_bits.")
-        if self.target_bits and self.bits:
-            raise SettingError("target_bits chooses each layer's bits, so bits cannot be set too.", "Leave one out.")
-        if self.target_bits and (self.grid != "int" or self._stack["solver"] == "float"):
-            raise SettingError("target_bits chooses among integer widths.", "Leave it out, or round to grid='int'.")
-        for layer in self._kinds_of_layer:
-            if problem := layer_contradiction(layer, self.method):
-                raise SettingError(*problem)
-        if self.static_activations and not self.activations:
-            raise SettingError("static_activations is set, and activations is not.", "Add activations='int8'.")
-        refuse_idle_options(self)
-        if self._static and "omniquant" in self._stack.values() and self.learn_scales is not False:
-            raise SettingError(
-                "Static activation scales would be out of date once 'omniquant' had learned its own scales.",
-                "Set learn_scales=False, or use a scale for each token.",
-            )
-        rounded = [name for name in ("activations", "kv_cache", "head_bits", "embedding_bits") if getattr(self, name)]
-        if self._stack["solver"] == "float" and rounded:
-            raise SettingError("The method 'float' rounds nothing.", f"Leave out {' and '.join(rounded)}.")
-        if self.max_tokens and not self._calibrated:
-            raise SettingError(f"The method {self.method!r} has no use for max_tokens.", "Leave it out.")
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in method_settings():
+            raise AttributeError(f"A recipe has no setting {name!r}")
+        return self.method_settings.get(name)
+
+    @cached_property
+    def stack(self) -> Stack:
+        """The methods, with their settings."""
+        return Stack(self.method, self.method_settings)
 
     @property
-    def _stack(self) -> dict[str, str]:
-        return parse_stack(self.method)
+    def calibrated(self) -> bool:
+        centred = any(rounding_options("activations", text).centred for text in self.input_roundings)
+        return bool(self.static or centred or self.target_bits or self.stack.having("calibrated"))
 
     @property
-    def _calibrated(self) -> bool:
-        centred = any(rounding_options("activations", text).centred for text in self._activations)
-        return bool(self._static or centred or self.target_bits) or any(
-            METHODS[name].calibrated for name in self._stack.values()
-        )
-
-    @property
-    def _kinds_of_layer(self) -> list[dict[str, Any]]:
+    def kinds_of_layer(self) -> list[dict[str, Any]]:
         """The recipe's own settings for a layer, and those under each override."""
-        return [self._layer_settings([override]) for override in [{}, *self.overrides.values()]]
+        return [self.layer_settings([override]) for override in [{}, *self.overrides.values()]]
 
     @property
-    def _activations(self) -> list[str]:
+    def input_roundings(self) -> list[str]:
         """Each way in which some layer's input is rounded."""
         found = [self.activations, *(override.get("activations") for override in self.overrides.values())]
         return [text for text in dict.fromkeys(found) if text and text != "float"]
 
     @property
-    def _static(self) -> bool:
+    def static(self) -> bool:
         """Whether any range of activations, keys or values is calibrated."""
         cache = self.kv_cache and rounding_options("kv_cache", self.kv_cache).static
         return bool(
@@ -177,17 +143,17 @@ class Recipe(metaclass=_RefusesUnknownSettings):
         )
 
     @property
-    def _sees_own_block(self) -> bool:
+    def sees_own_block(self) -> bool:
         return self.propagate in (None, "within_blocks")
 
     @property
-    def _sees_earlier_blocks(self) -> bool:
+    def sees_earlier_blocks(self) -> bool:
         return self.propagate in (None, "between_blocks")
 
     @property
-    def _unpackable(self) -> list[str]:
+    def unpackable(self) -> list[str]:
         """Each reason why no packed layer can hold the rounded weights."""
-        options = [grid_options(layer["grid_options"]) for layer in self._kinds_of_layer]
+        options = [grid_options(layer["grid_options"]) for layer in self.kinds_of_layer]
         reasons = {
             "groups that run down the columns": any(each.down for each in options),
             "columns left in float": any(each.float_columns for each in options),
@@ -195,50 +161,41 @@ class Recipe(metaclass=_RefusesUnknownSettings):
         return [words for words, present in reasons.items() if present]
 
     @property
-    def _scatters(self) -> bool:
+    def scatters(self) -> bool:
         """Whether groups follow the order of solving, so that a checkpoint needs an index of them."""
-        grouped = any(layer["group_size"] != "channel" for layer in self._kinds_of_layer)
-        return grouped and self.static_groups is False and self.act_order is not False
+        grouped = any(layer["group_size"] != "channel" for layer in self.kinds_of_layer)
+        return grouped and bool(self.stack.having("scatters"))
 
     @property
-    def _corrects(self) -> bool:
-        return self._stack["solver"] in CORRECTING
-
-    @property
-    def _transforms(self) -> bool:
+    def transforms(self) -> bool:
         """Whether weights are scaled or rotated before they are rounded."""
-        learns = "omniquant" in self._stack.values() and self.learn_scales is not False
-        return "rotation" in self._stack or "scaling" in self._stack or learns
+        return bool(self.stack.having("transforms"))
 
     @property
-    def _simulations(self) -> list[str]:
+    def simulations(self) -> list[str]:
         """What happens as the model runs, beyond multiplying by its weights."""
-        parts = {
-            **{f"{text} activations": text for text in self._activations},
-            f"the {self.kv_cache} KV cache": self.kv_cache,
-            "online rotations": self.online_rotations,
-        }
-        return [words for words, present in parts.items() if present]
+        rounded = [f"{text} activations" for text in self.input_roundings]
+        rounded += [f"the {self.kv_cache} KV cache"] if self.kv_cache else []
+        return [*rounded, *(words for method in self.stack for words in method.simulations)]
 
-    def _layer_settings(self, overrides: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    def layer_settings(self, overrides: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """The settings for a layer that these overrides cover."""
         return overridden({name: getattr(self, name) for name in LAYER_SETTINGS}, overrides)
 
     def __repr__(self) -> str:
         """The Python that makes this recipe, without the settings that are at their defaults."""
-        usual = Recipe(method=self.method)
-        changed = [
-            item.name
-            for item in fields(self)
-            if getattr(self, item.name) != (item.default if item.name == "method" else getattr(usual, item.name))
-            or item.name == "bits"
-            if item.name != "bits" or self.bits
-        ]
-        return f"Recipe({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
+        usual = Recipe(method=self.method)._given() | {"method": Recipe.method, "bits": None}
+        changed = (f"{name}={value!r}" for name, value in self._given().items() if value != usual.get(name))
+        return f"Recipe({', '.join(changed)})"
+
+    def _given(self) -> dict[str, Any]:
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        own = given.pop("method_settings")
+        return given | own
 
     def to_dict(self) -> dict[str, Any]:
-        settings = {name: value for name, value in asdict(self).items() if value is not None}
-        return {"version": RECIPE_VERSION, **settings, "skip": list(self.skip)}
+        """Every setting that is not None, as `recipe.json` has it."""
+        return {"version": RECIPE_VERSION, **self._given(), "skip": list(self.skip)}
 
     def save(self, path: str | PathLike[str], *, overwrite: bool = False) -> Path:
         """Write it as JSON."""
@@ -264,21 +221,22 @@ def amended(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> Recipe:
     """
     base = Recipe(**settings)
     new = Recipe(method=changes.get("method", base.method))
-    staying = {name for method in {*base._stack.values()} & {*new._stack.values()} for name in METHODS[method].settings}
-    gone = METHOD_SETTINGS - (staying & {*stack_settings(new._stack)})
+    kept = {method.name for method in base.stack}
+    staying = {name for method in new.stack if method.name in kept for name in method.settings()}
+    gone = method_settings().keys() - (staying & new.stack.settings.keys())
     gone |= {"bits"} if changes.get("target_bits") else {*BUDGET_SETTINGS} if changes.get("bits") else set()
     if (grid := checked("grid", changes.get("grid", base.grid))) != base.grid:
         fixed = {"bits": GRIDS[grid].bits, "symmetric": GRIDS[grid].bits, "group_size": GRIDS[grid].group_size}
         gone |= {name for name, is_fixed in fixed.items() if is_fixed}
-    if "hqq" in {*new._stack.values()} - {*base._stack.values()}:
+    if new.stack.having("fits_zeros") and not base.stack.having("fits_zeros"):
         gone.add("symmetric")
-    if not (new._calibrated or base.static_activations or changes.get("target_bits", base.target_bits)):
+    if not (new.calibrated or base.static_activations or changes.get("target_bits", base.target_bits)):
         gone |= {"max_tokens", "propagate"}
     return Recipe(**{name: value for name, value in settings.items() if name not in gone} | dict(changes))
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    settings = read_config(path, ["version", *(item.name for item in fields(Recipe))])
+    settings = read_config(path, ["version", *(item.name for item in fields(Recipe)), *method_settings()])
     if not isinstance(settings, dict):
         raise SettingError(f"{path} does not hold a recipe.", 'Write an object such as {"bits": 4}.')
     version = whole_number(f"The version in {path}", settings.pop("version", RECIPE_VERSION), 1)

@@ -4,33 +4,20 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from qworkbench.core.errors import SettingError, choices, real_number, whole_number
+from qworkbench.core.errors import SettingError, choices, one_of, real_number, switch, whole_number
 from qworkbench.grids.options import STATIC_RANGES, grid_options, rounding_options, spelt
 from qworkbench.grids.scheme import GRIDS
+from qworkbench.methods.common.method import METHODS
+from qworkbench.methods.common.stack import Stack
 from qworkbench.models.structure.patterns import checked_pattern
 
 LAYER_SETTINGS = ("grid", "bits", "group_size", "symmetric", "grid_options", "activations", "static_activations")
 ROUNDINGS = ("int8", "int4", "fp8")
-CHOICES = {
-    "grid": tuple(GRIDS),
-    "static_range": STATIC_RANGES,
-    "propagate": ("all", "between_blocks", "within_blocks", "none"),
-    "rotation": ("hadamard", "random"),
-    "awq_scales": ("activations", "both", "none"),
-    "awq_clip": ("clamp", "range", "none"),
-}
 
 
 def checked(name: str, value: Any) -> Any:
     """The value in its one spelling, or an error that names the setting."""
-    if name in ("awq_scales", "awq_clip") and is_file(value):
-        return str(value)
-    return _one_of(name, value) if name in CHOICES else _CHECKS[name](name, value)
-
-
-def is_file(value: object) -> bool:
-    """AWQ's two settings may each name a file of what an earlier job found."""
-    return str(value).endswith(".safetensors")
+    return _CHECKS[name](name, value)
 
 
 def check_keys(given: Iterable[str], known: Iterable[str], owner: str) -> None:
@@ -39,17 +26,22 @@ def check_keys(given: Iterable[str], known: Iterable[str], owner: str) -> None:
             raise SettingError(f"{owner} has no setting {key!r}.", choices(key, known))
 
 
-def _one_of(name: str, value: Any) -> str:
-    value = value.strip().lower() if isinstance(value, str) else value  # llama.cpp writes Q4_K
-    if value not in CHOICES[name]:
-        raise SettingError(f"{name} cannot be {value!r}.", choices(value, CHOICES[name]))
-    return value
+def one_layer_stack(name: str, value: Any) -> str:
+    stack = Stack(value)
+    if others := [method.name for method in stack if not method.local]:
+        local = ", ".join(method.name for method in METHODS.values() if method.local)
+        raise SettingError(
+            f"{others[0]!r} needs more than one layer, so it cannot be {name}.",
+            f"Choose from {local}, or stack them, as in 'clip+gptq'.",
+        )
+    return stack.name
 
 
-def _switch(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise SettingError(f"{name} cannot be {value!r}.", "Give true or false, without quotes.")
-    return value
+def _head_method(name: str, value: Any) -> str:
+    stack = Stack(one_layer_stack("the head's method", value))
+    if unfit := stack.having("transforms") or stack.having("fits_zeros"):
+        raise SettingError(f"{unfit[0]!r} cannot be the head's method.", "Use another, such as 'clip+gptq'.")
+    return stack.name
 
 
 def _group_size(name: str, value: Any) -> int | str:
@@ -97,17 +89,13 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "group_size": _group_size,
     "target_bits": partial(real_number, least=2, most=16),
     "widths": _widths,
-    "fused_alike": _switch,
     "skip": _skip,
     "overrides": _overrides,
-    "smoothing": partial(real_number, least=0, most=1),
-    "own_tokens": partial(whole_number, least=0),
-    "seed": partial(whole_number, least=0, most=2**63 - 1),
-    **dict.fromkeys(["symmetric", "act_order", "online_rotations", "learn_scales", "static_activations"], _switch),
-    **dict.fromkeys(["static_groups", "scale_shared_values", "mirrored_clip"], _switch),
-    **dict.fromkeys(["learn_clipping", "augmented_loss"], _switch),
+    "head_method": _head_method,
+    "grid": lambda name, value: one_of(name, value, GRIDS),
+    "static_range": partial(one_of, known=STATIC_RANGES),
+    "propagate": partial(one_of, known=("all", "between_blocks", "within_blocks", "none")),
+    **dict.fromkeys(["symmetric", "static_activations", "fused_alike"], switch),
     **dict.fromkeys(["grid_options", "activations", "kv_cache"], _options),
-    **dict.fromkeys(["scale_rate", "weight_decay"], partial(real_number, least=0)),
-    **dict.fromkeys(["damping", "ridge", "output_damping", "learning_rate"], partial(real_number, least=0)),
-    **dict.fromkeys(["max_tokens", "sweeps", "steps"], partial(whole_number, least=1)),
+    "max_tokens": partial(whole_number, least=1),
 }

@@ -21,9 +21,10 @@ from qworkbench.measures.playground import round_group
 from qworkbench.measures.tokens import blame_layers, token_damage
 from qworkbench.models.linear import weight_of
 from qworkbench.models.structure.blocks import Layer
+from qworkbench.models.structure.patterns import covered
 from qworkbench.planning.budget import short_name
 from qworkbench.planning.resolve import scheme_of
-from qworkbench.recipe import Recipe, covered
+from qworkbench.recipe import Recipe
 from qworkbench.results.microscope import GptqStep, GroupRounding, Microscope
 from qworkbench.results.sensitivity import Sensitivity
 from qworkbench.results.tokens import Blame, Repair, TokenDamage
@@ -232,7 +233,7 @@ class Diagnosing(Measuring):
     # Bookkeeping
 
     def _widened(self, variant: Variant, blame: Blame, layers: Any, bits: int) -> tuple[Recipe, tuple[str, ...]]:
-        if (recipe := variant.recipe) is None or recipe._stack["solver"] == "float":
+        if (recipe := variant.recipe) is None or not recipe.stack.solver.rounds:
             raise SettingError(
                 f"{variant.name} has no recipe that rounds.", "Make a variant here with study.quantize()."
             )

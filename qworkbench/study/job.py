@@ -177,7 +177,7 @@ class Job:
             )
 
     def _new_pipeline(self) -> SequentialPipeline:
-        calibration = self._calibration if self.plan.recipe._calibrated else None
+        calibration = self._calibration if self.plan.recipe.calibrated else None
         with explaining_memory_errors("Remove some variants, or leave 'quarot' out."):
             return SequentialPipeline(
                 self._original, self._structure, self.plan, calibration, self._solver, self._work_dir

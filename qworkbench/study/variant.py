@@ -39,7 +39,7 @@ class Variant(Shown):
         self._name = name
         self._loaded = loaded
         self._provenance = provenance
-        if packed_layers(loaded.model) or (self.recipe and self.recipe._simulations):
+        if packed_layers(loaded.model) or (self.recipe and self.recipe.simulations):
             loaded.model.save_pretrained = _refuse_save_pretrained
 
     @property
@@ -169,7 +169,7 @@ def load(
     revision: a branch, tag or commit of a hub id.
     """
     loaded, provenance = read_checkpoint(at_revision(checkpoint, revision), device, dtype, trust_remote_code)
-    if provenance.recipe and provenance.recipe._transforms:
+    if provenance.recipe and provenance.recipe.transforms:
         loaded = replace(loaded, bases=None)
     is_pinned = "@" in str(checkpoint) and not expanded(checkpoint).exists()
     path = Path(re.sub("@[^/]*", "", str(checkpoint)) if is_pinned else checkpoint).resolve()

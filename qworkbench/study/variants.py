@@ -14,13 +14,14 @@ from qworkbench.data.calibration import at_most
 from qworkbench.data.calibration_set import Calibration
 from qworkbench.data.evaluation import Evaluation
 from qworkbench.data.overlap import OVERLAPS, overlap_notices
+from qworkbench.grids.scheme import GRIDS
 from qworkbench.hardware.devices import explaining_memory_errors
 from qworkbench.methods.own import OwnSolver
 from qworkbench.pipeline.proxy import proxy_sensitivities
 from qworkbench.planning.budget import pins, proxy_recipe, sensitivity_at, spend
 from qworkbench.planning.plan import Plan
 from qworkbench.planning.planner import make_plan
-from qworkbench.recipe import GRIDS, Recipe
+from qworkbench.recipe import Recipe
 from qworkbench.results.budget import Allocation
 from qworkbench.results.perplexity import Scores
 from qworkbench.study.core import Core
@@ -53,9 +54,9 @@ class VariantMethods(Core):
         """
         plan = self.plan(recipe)
         plan.check()
-        if solver is not None and plan.recipe._stack["solver"] != "own":
+        if solver is not None and not plan.recipe.stack.solver.takes_function:
             raise SettingError(f"The method {plan.recipe.method!r} has its own solver.", "Write Recipe(method='own').")
-        if plan.recipe._stack["solver"] == "own" and not callable(solver):
+        if plan.recipe.stack.solver.takes_function and not callable(solver):
             raise SettingError("The method 'own' needs a function.", "Call study.quantize(recipe, solver=function).")
         if work_dir is not None and (solver is not None or not isinstance(work_dir, str | PathLike)):
             raise SettingError(
@@ -67,7 +68,7 @@ class VariantMethods(Core):
         if name is not None:
             self._check_name(name)
         calibration = None
-        if plan.recipe._calibrated:
+        if plan.recipe.calibrated:
             calibration = at_most(self._calibration or self.calibrate(), plan.recipe.max_tokens)
         warn(plan.notices)
         return Job(
@@ -161,7 +162,7 @@ class VariantMethods(Core):
         return plan
 
     def _sensitivities_for(self, recipe: Recipe, calibration: Calibration, report: OnProgress) -> Mapping[str, float]:
-        key = (calibration.hash, proxy_recipe(self.plan(recipe).recipe), recipe._corrects)
+        key = (calibration.hash, proxy_recipe(self.plan(recipe).recipe), recipe.stack.solver.corrects)
         if key not in self._budget_sensitivities:
             with explaining_memory_errors("Remove some variants, or give each layer's bits yourself."):
                 self._budget_sensitivities = {
@@ -171,7 +172,7 @@ class VariantMethods(Core):
 
 
 def _default_name(recipe: Recipe) -> str:
-    if recipe._stack["solver"] == "float":
+    if not recipe.stack.solver.rounds:
         return recipe.method
     weights = (
         f"b{recipe.target_bits:g}" if recipe.target_bits else f"w{recipe.bits}" if recipe.grid == "int" else recipe.grid

@@ -110,7 +110,7 @@ class QuantizePanel(StudyPanel):
         self._pausing = stepping
 
     def _start(self, recipe: Recipe, name: str | None, progress: OnProgress) -> Iterator[None]:
-        if recipe._calibrated and self._study.calibration is None:
+        if recipe.calibrated and self._study.calibration is None:
             self._study.calibrate()
         self._job = self._study.start(recipe, name=name)
         yield from self._advance(self._job, progress)
@@ -195,7 +195,7 @@ class QuantizePanel(StudyPanel):
         else:
             self._form.show_automatic(plan.recipe)
             notices = list(plan.notices)
-            if plan.recipe._calibrated and self._study.calibration is None:
+            if plan.recipe.calibrated and self._study.calibration is None:
                 notices.append("No calibration text is chosen yet, so this run will use the default.")
             figures = markup.notices(plan.conflicts, "error") if plan.conflicts else _forecast(plan)
             advice = markup.hint(f"This one fits: {plan.suggestion!r}") if plan.suggestion else ""

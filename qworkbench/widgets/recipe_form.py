@@ -7,10 +7,11 @@ from typing import Any
 import ipywidgets as widgets
 
 from qworkbench.core.errors import SettingError
-from qworkbench.recipe import GRIDS, METHODS, NAMED_RECIPES, Recipe
-from qworkbench.recipe.recipe import METHOD_SETTINGS
-from qworkbench.recipe.settings import CHOICES, ROUNDINGS
-from qworkbench.recipe.stack import CORRECTING, parse_stack, stack_name, stack_settings
+from qworkbench.grids.scheme import GRIDS
+from qworkbench.methods.common.method import METHODS, Setting, Solver
+from qworkbench.methods.common.stack import Stack
+from qworkbench.recipe import NAMED_RECIPES, Recipe
+from qworkbench.recipe.settings import ROUNDINGS
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import (
     Action,
@@ -51,39 +52,12 @@ _PRESET_TIPS = {
     "default": "Each layer cancels the error of those before it",
     "best": "Loses the least, and takes several times as long",
 }
-_SETTING_LABELS = {
-    "act_order": ("Largest inputs first", "act_order: round the columns with the largest inputs first"),
-    "damping": ("Damping", "Added to the Hessian's diagonal, as a share of its mean"),
-    "static_groups": ("Static groups", "Fix each group's scale beforehand, and not as its columns are reached"),
-    "ridge": (
-        "Ridge",
-        "How firmly the correction of earlier layers' errors is held back. Left alone, it rises for few tokens",
-    ),
-    "output_damping": ("Row damping", "output_damping: the larger it is, the less one row makes up for another"),
-    "own_tokens": ("Own tokens", "How much more calibration text the model writes for itself"),
-    "rotation": ("Rotation", "A Hadamard matrix with random signs, or any orthogonal one"),
-    "online_rotations": ("Online rotations", "Also those that must run with the model. No standard format holds them"),
-    "awq_scales": ("Scale by", "The activations' sizes alone, or those and the weights'"),
-    "awq_clip": ("Clipping", "Clamp the weights to the best range, only narrow the grid, or neither"),
-    "scale_shared_values": ("Scale shared values", "Scale v into o even where several query heads share a value head"),
-    "mirrored_clip": ("Clip both ends alike", "Cut an asymmetric range at one distance from zero"),
-    "smoothing": ("Smoothing", "How much of the outliers the weights take, from 0 to 1"),
-    "sweeps": ("Sweeps", "How many times descent visits every weight"),
-    "steps": ("Steps", "Steps of gradient descent for each block"),
-    "learning_rate": ("Learning rate", "The size of the first step; it falls to zero"),
-    "learn_scales": ("Learn channel scales", "Besides the clipping"),
-    "learn_clipping": ("Learn clipping", "Otherwise it stays as it starts"),
-    "scale_rate": ("Scales' rate", "The channel scales' learning rate, as a multiple of the other"),
-    "weight_decay": ("Weight decay", "Of what is learned"),
-    "augmented_loss": ("Augmented loss", "Aim also at what the float block makes of the quantized input"),
-    "seed": ("Seed", "For the method's random choices"),
-}
 
 
 class RecipeForm(widgets.Box):
     def __init__(self, on_change: Action) -> None:
         self._on_change = on_change
-        alone = [name for name in METHODS if name not in ("float", "own")]
+        alone = [name for name, method in METHODS.items() if method.standalone]
         self._method = field(widgets.Dropdown, "Method", "How to choose each weight's level", options=alone)
         self._stacked = field(
             widgets.Text, "Stack with", f"More methods, from: {', '.join(METHODS)}", placeholder="awq, descent"
@@ -119,9 +93,9 @@ class RecipeForm(widgets.Box):
         self._options = field(widgets.Text, "Grid options", _OPTIONS_TIP, placeholder="none")
         # Each method has its own controls, since two methods may give one setting different defaults.
         self._settings = {
-            (name, key): _setting_field(key, value)
+            (name, key): _setting_field(each)
             for name, method in METHODS.items()
-            for key, value in method.settings.items()
+            for key, each in method.settings().items()
         }
         self._overrides = column()
         self._presets = {
@@ -147,12 +121,12 @@ class RecipeForm(widgets.Box):
     def read(self) -> Recipe:
         stack, fixed = self._stack(), self._not_ours_to_choose()
         given = {key: _typed(key, control) for key, control in self._controls_of(stack).items()}
-        changed = {key: value for key, value in given.items() if not _is_default(value, stack_settings(stack)[key])}
+        changed = {key: value for key, value in given.items() if not _is_default(value, stack.values[key])}
         overrides = [override.read() for override in self._overrides.children if override.pattern]
         if len(dict(overrides)) < len(overrides):
             raise SettingError("Two overrides have the same pattern.", "Merge them into one.")
         return Recipe(
-            method=stack_name(stack),
+            method=stack.name,
             **{key: control.value for key, control in self._plain.items() if key not in fixed},
             skip=[pattern.strip() for pattern in self._skip.value.split(",") if pattern.strip()],
             grid_options=self._options.value,
@@ -173,8 +147,8 @@ class RecipeForm(widgets.Box):
         try:
             stack = self._stack()
         except SettingError:
-            stack = parse_stack(self._method.value)  # the forecast says what is wrong
-        named = stack_name(stack).split("+")
+            stack = Stack(self._method.value)  # the forecast says what is wrong
+        named = stack.name.split("+")
         self._about.value = markup.hint(" ".join(f"{METHODS[name].summary}." for name in named))
         used, fixed = self._controls_of(stack).values(), self._not_ours_to_choose()
         for control in self._settings.values():
@@ -191,36 +165,37 @@ class RecipeForm(widgets.Box):
 
     def show_automatic(self, resolved: Recipe) -> None:
         """In each number's empty box, show what the plan chose for it."""
-        for key, control in self._controls_of(resolved._stack).items():
+        for key, control in self._controls_of(resolved.stack).items():
             if isinstance(control, widgets.Text):
                 control.placeholder = str(getattr(resolved, key))
 
     def _names(self) -> list[str]:
         return [self._method.value, *self._stacked.value.replace(",", " ").replace("+", " ").split()]
 
-    def _stack(self) -> dict[str, str]:
-        return parse_stack("+".join(self._names()))
+    def _stack(self) -> Stack:
+        return Stack("+".join(self._names()))
 
-    def _controls_of(self, stack: Mapping[str, str]) -> dict[str, widgets.Widget]:
-        owner = {key: name for name in reversed(list(stack.values())) for key in METHODS[name].settings}
-        return {key: self._settings[owner[key], key] for key in stack_settings(stack)}
+    def _controls_of(self, stack: Stack) -> dict[str, widgets.Widget]:
+        owner = {key: method.name for method in reversed([*stack]) for key in method.settings()}
+        return {key: self._settings[owner[key], key] for key in stack.settings}
 
     def _not_ours_to_choose(self) -> set[str]:
         """The settings that other choices have fixed, or made pointless. Their controls are hidden."""
-        grid, names = GRIDS[self._plain["grid"].value], self._names()
+        grid, methods = GRIDS[self._plain["grid"].value], [METHODS[name] for name in self._names() if name in METHODS]
         rounds_inputs = self._plain["activations"].value is not None
-        calibrated = any(METHODS[name].calibrated for name in names if name in METHODS)
+        calibrated = any(method.calibrated for method in methods)
         static = rounds_inputs and self._plain["static_activations"].value
         static |= any(override.read()[1].get("static_activations", False) for override in self._overrides.children)
         own_ranges = static or "static" in (self._plain["kv_cache"].value or "")
         fixed = {
             "bits": grid.bits,
             "group_size": grid.group_size,
-            "symmetric": grid.bits or "hqq" in names,
+            "symmetric": grid.bits or any(method.fits_zeros for method in methods),
             "static_activations": not rounds_inputs,
             "static_range": not static,
             "max_tokens": not calibrated,
-            "propagate": not (calibrated or own_ranges) or any(name in CORRECTING for name in names),
+            "propagate": not (calibrated or own_ranges)
+            or any(issubclass(method, Solver) and method.corrects for method in methods),
         }
         return {key for key, is_fixed in fixed.items() if is_fixed}
 
@@ -229,12 +204,12 @@ class RecipeForm(widgets.Box):
         self._method.value, *others = recipe.method.split("+")
         self._stacked.value = ", ".join(others)
         _select(self._plain["max_tokens"], recipe.max_tokens)
-        for key, control in self._controls_of(recipe._stack).items():
+        for key, control in self._controls_of(recipe.stack).items():
             given = getattr(recipe, key)
             if isinstance(control, widgets.Text):
                 control.value = "" if given is None else str(given)
             else:
-                _select(control, stack_settings(recipe._stack)[key] if given is None else given)
+                _select(control, recipe.stack.settings[key].default if given is None else given)
 
     def _add_override(self, pattern: str, settings: Mapping[str, Any]) -> None:
         self._overrides.children += (_Override(pattern, settings, self._on_change, self._drop_override),)
@@ -293,13 +268,13 @@ class _Override(widgets.Box):
 
 
 def _way_of_solving(recipe: Recipe) -> dict[str, Any]:
-    return {key: getattr(recipe, key) for key in ("method", "max_tokens", *METHOD_SETTINGS)}
+    return {key: getattr(recipe, key) for key in ("method", "max_tokens", "method_settings")}
 
 
-def _setting_field(key: str, default: Any) -> widgets.Widget:
-    label, tooltip = _SETTING_LABELS.get(key, (key, f"The recipe's {key}"))
-    if key in CHOICES:
-        return field(widgets.Dropdown, label, tooltip, options=CHOICES[key], value=default)
+def _setting_field(setting: Setting) -> widgets.Widget:
+    label, tooltip, default = setting.label, setting.about, setting.default
+    if setting.choices:
+        return field(widgets.Dropdown, label, tooltip, options=setting.choices, value=default)
     if isinstance(default, bool):
         return field(widgets.Checkbox, label, tooltip, value=default)
     if isinstance(default, int):

@@ -11,7 +11,7 @@ import qworkbench as qw
 from qworkbench.formats import FORMATS
 from qworkbench.kernels import dispatch
 from qworkbench.layers.packed_linear import packed_layers
-from qworkbench.recipe import METHODS
+from qworkbench.methods.common.method import METHODS
 from tests.support.families import FAMILIES, family_model
 from tests.support.helpers import assert_same_weights, logits, random_ids, study_of, use_every_measure
 from tests.support.tiny import tiny_model, tiny_tokenizer
@@ -37,8 +37,8 @@ def shared_study(family):
 @mock.patch.dict(dispatch.BACKENDS, clear=True)  # kernels take long to compile, and the next test runs them
 def test_each_method_that_applies_keeps_the_model_and_survives_a_save(family, tmp_path):
     study = shared_study(family)
-    for method in [name for name in METHODS if name not in ("float", "own")]:
-        quick = {name: 1 for name in ("steps", "sweeps") if name in METHODS[method].settings}
+    for method in [name for name in METHODS if METHODS[name].standalone]:
+        quick = {name: 1 for name in ("steps", "sweeps") if name in METHODS[method].settings()}
         recipe = qw.Recipe(method=method, bits=8, group_size=32, **quick)
         if method == "quarot" and family in CANNOT_ROTATE:
             assert "'quarot' needs" in study.plan(recipe).conflicts[0]

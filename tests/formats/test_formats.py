@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 import qworkbench as qw
 from qworkbench.formats import FORMATS
 from qworkbench.grids.qparams import QParams, QuantizedWeight
-from qworkbench.recipe import Scheme
+from qworkbench.grids.scheme import Scheme
 from tests.support.helpers import assert_same_weights, logits, plain_logits, random_ids, study_of, weights
 from tests.support.tiny import tiny_model
 

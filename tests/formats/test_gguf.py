@@ -14,8 +14,8 @@ import qworkbench as qw
 from qworkbench.data.builtin import read_builtin
 from qworkbench.formats.gguf import blocks, header, reader, vocabulary
 from qworkbench.grids.qparams import min_max_grid
-from qworkbench.grids.scales import search_grid
-from qworkbench.recipe import Scheme
+from qworkbench.grids.scheme import Scheme
+from qworkbench.methods.clip import search_grid
 from tests.support.helpers import assert_same_weights, logits, plain_logits, study_of, weights
 from tests.support.hub import mock_hub
 from tests.support.tiny import TEMPLATE, tiny_model, tiny_tokenizer

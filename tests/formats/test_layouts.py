@@ -12,8 +12,8 @@ import qworkbench as qw
 from qworkbench.formats import FORMATS, shards
 from qworkbench.formats.declared import declared_rounding
 from qworkbench.grids.packing import pack
+from qworkbench.grids.scheme import GRIDS
 from qworkbench.models.structure.blocks import Layer
-from qworkbench.recipe import GRIDS
 from tests.formats.test_formats import edit, every_code_and_zero, read_gptq_by_hand
 from tests.support.helpers import assert_same_weights, logits, plain_logits, study_of, weights
 from tests.support.tiny import tiny_model

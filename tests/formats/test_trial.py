@@ -12,9 +12,9 @@ from qworkbench.core.errors import CheckpointError
 from qworkbench.formats import COMPRESSED_TENSORS, trial
 from qworkbench.formats.compressed_tensors import CompressedTensors
 from qworkbench.formats.spec import CheckpointSpec, float_layers
+from qworkbench.grids.scheme import Scheme
 from qworkbench.models.structure.blocks import ROUTERS_AND_GATES, Layer
 from qworkbench.models.structure.experts import split_experts
-from qworkbench.recipe import Scheme
 from tests.support.families import family_model
 from tests.support.helpers import assert_same_weights, logits, plain_logits, study_of
 from tests.support.releases import RELEASES, release_model

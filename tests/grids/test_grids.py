@@ -7,15 +7,16 @@ from qworkbench.grids import scales
 from qworkbench.grids.activations import Rounding
 from qworkbench.grids.levels import TABLES
 from qworkbench.grids.qparams import min_max_grid
+from qworkbench.grids.scheme import Scheme
 from qworkbench.layers.packed_linear import PackedLinear
 from qworkbench.methods import awq
+from qworkbench.methods.autoround import LearnedRounding
 from qworkbench.methods.common.hadamard import has_hadamard, keeping_the_mean, mixing, random_rotation
 from qworkbench.methods.common.hessian import damped, factor
-from qworkbench.methods.common.soft_rounding import LearnedClipping, LearnedRounding
 from qworkbench.methods.descent import descend, sweep
 from qworkbench.methods.gptq import gptq
+from qworkbench.methods.omniquant import LearnedClipping
 from qworkbench.methods.smoothquant import smoothing_scales
-from qworkbench.recipe import Scheme
 from tests.methods.test_solvers import loss, problem
 from tests.support.kernel_cases import hqq_grid
 

@@ -9,13 +9,13 @@ from transformers import DynamicCache
 import qworkbench as qw
 from qworkbench.grids.activations import Rounding
 from qworkbench.grids.options import grid_options
+from qworkbench.grids.scheme import Scheme
 from qworkbench.grids.static_ranges import RangeMeter
 from qworkbench.layers.packed_linear import effective_weight, packed_layers
 from qworkbench.methods.common.hessian import damped, factor
+from qworkbench.methods.common.problem import LayerSolver
 from qworkbench.methods.common.ranges import Fit
 from qworkbench.methods.gptq import gptq, gptq_by_groups, side_by_side
-from qworkbench.pipeline import sequential
-from qworkbench.recipe import Scheme
 from tests.support.helpers import logits, plain_logits, random_ids, study_of
 
 DOWN = "model.layers.1.mlp.down_proj"
@@ -150,13 +150,13 @@ def test_recent_keys_stay_exact_alike_in_one_pass_and_in_decoding(attention):
 
 
 def test_propagate_says_which_errors_reach_a_layer(monkeypatch):
-    study, solve, seen = small(), sequential.Solver.solve, []
+    study, solve, seen = small(), LayerSolver.solve, []
 
     def recording(self, layers, schemes, statistics, clippable):
         seen.append(statistics.H)
         return solve(self, layers, schemes, statistics, clippable)
 
-    monkeypatch.setattr(sequential.Solver, "solve", recording)
+    monkeypatch.setattr(LayerSolver, "solve", recording)
     for propagate, expected in {
         "none": (0, 0),
         "between_blocks": (0, 1),

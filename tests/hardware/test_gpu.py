@@ -11,13 +11,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import qworkbench as qw
 from qworkbench.grids.levels import levels_of
+from qworkbench.grids.scheme import Scheme
 from qworkbench.inference import cuda_graph
 from qworkbench.kernels import reference
 from qworkbench.kernels.gpu import products, torch_op
 from qworkbench.kernels.gpu.torch_op import as_int4
 from qworkbench.kernels.tiles import Tiles
 from qworkbench.methods.common import column_loop
-from qworkbench.recipe import Scheme
 from tests.support.helpers import decoded_logits, logits, python, random_ids, study_of, unavailable
 from tests.support.kernel_cases import CASES, error_of, random, weight_of
 from tests.support.tiny import tiny_model

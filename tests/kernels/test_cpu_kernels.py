@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from qworkbench.grids.qparams import QParams, QuantizedWeight
+from qworkbench.grids.scheme import Scheme
 from qworkbench.kernels.cpu import jit, primitives, products, threads
 from qworkbench.kernels.cpu.jit import Processor
 from qworkbench.kernels.cpu.kernels import Packed, can_read, packed_kernel
 from qworkbench.kernels.tiles import Tiles
-from qworkbench.recipe import Scheme
 from tests.support.helpers import python
 from tests.support.kernel_cases import CASES, error_of, random, weight_of
 

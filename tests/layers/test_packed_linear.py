@@ -4,12 +4,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qworkbench as qw
+from qworkbench.grids.scheme import Scheme
 from qworkbench.kernels import dispatch as products
 from qworkbench.kernels import tiles
 from qworkbench.kernels.cpu import products as cpu
 from qworkbench.kernels.tiles import Tiles
 from qworkbench.layers.packed_linear import PackedLinear, packed_layers
-from qworkbench.recipe import Scheme
 from tests.support.helpers import logits, random_ids, study_of, weights
 from tests.support.kernel_cases import CASES, random, weight_of
 

@@ -7,14 +7,13 @@ import torch
 
 import qworkbench as qw
 from qworkbench.grids.qparams import min_max_grid
+from qworkbench.grids.scheme import Scheme
 from qworkbench.inference.self_calibration import opening_ids, write_windows
 from qworkbench.layers.packed_linear import packed_layers
 from qworkbench.methods import guided
 from qworkbench.methods.common import gradients as guidance
-from qworkbench.methods.common.gradients import Guidance
-from qworkbench.methods.guided import solve_in_parts
+from qworkbench.methods.guided import Guidance, solve_in_parts
 from qworkbench.models.structure.bases import Bases
-from qworkbench.recipe import Scheme
 from tests.methods.test_transforms import kls
 from tests.support.helpers import assert_same_weights, logits, random_ids, study_of
 from tests.support.tiny import FAMILIES, tiny_model

@@ -7,11 +7,12 @@ from hypothesis import strategies as st
 
 from qworkbench.grids.packing import pack, unpack
 from qworkbench.grids.qparams import min_max_grid
-from qworkbench.grids.scales import full_range_grid, refit_scales, search_grid
+from qworkbench.grids.scales import full_range_grid, refit_scales
+from qworkbench.grids.scheme import Scheme
 from qworkbench.methods import corrected
+from qworkbench.methods.clip import search_grid
 from qworkbench.methods.common.hessian import HessianSum, damped, factor
 from qworkbench.methods.gptq import gptq
-from qworkbench.recipe import Scheme
 
 FLOAT = torch.float32
 SCHEMES = [Scheme(4, 32, True), Scheme(3, 16, False), Scheme(2, None, True), Scheme(8, 32, False)]

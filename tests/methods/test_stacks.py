@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import qworkbench as qw
+from qworkbench.grids.scheme import GRIDS
 from qworkbench.layers.packed_linear import packed_layers
-from qworkbench.recipe import GRIDS, METHODS
+from qworkbench.methods.common.method import METHODS
 from tests.methods.test_transforms import kls, with_outliers
 from tests.support.helpers import assert_same_weights, logits, plain_logits, random_ids, study_of
 
@@ -40,9 +41,9 @@ def test_contradictions_are_explained(settings, message):
         qw.Recipe(**settings)
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if name not in ("float", "own")])
+@pytest.mark.parametrize("method", [name for name in METHODS if METHODS[name].standalone])
 def test_every_method_gives_a_working_checkpoint_that_its_recipe_makes_again(study, method, tmp_path):
-    recipe = qw.Recipe(method=method, bits=8, steps=3 if "steps" in METHODS[method].settings else None)
+    recipe = qw.Recipe(method=method, bits=8, steps=3 if "steps" in METHODS[method].settings() else None)
     variant = study.quantize(recipe)
     assert study.perplexity(windows=2)[variant.name].kl < 1e-3
     folder = variant.save(tmp_path / "out", format="dense" if method == "hqq" else None).path

@@ -12,10 +12,10 @@ from qworkbench.formats import assembly, shards
 from qworkbench.hardware import devices
 from qworkbench.hardware import memory_maps as mapped
 from qworkbench.hardware.memory_maps import is_mapped, mapped_tensors
+from qworkbench.methods.common.problem import LayerSolver
 from qworkbench.models.loading import placement
 from qworkbench.models.structure.catcher import BlockInputCatcher, Call
 from qworkbench.pipeline.hidden_states import HiddenStates
-from qworkbench.pipeline.solve import Solver
 from qworkbench.planning import memory
 from qworkbench.results.report import TITLES
 from tests.support.families import family_model
@@ -162,7 +162,7 @@ def test_when_no_batch_is_small_enough_the_error_says_what_to_change_and_the_stu
         raise OUT_OF_MEMORY
 
     with monkeypatch.context() as patch, pytest.raises(qw.QWorkbenchError, match=r"ran out of memory.*shorter samples"):
-        patch.setattr(Solver, "solve", fail)
+        patch.setattr(LayerSolver, "solve", fail)
         study.quantize()
     assert [*study.variants] == [first.name] and torch.equal(logits(study.model), before)
     assert_same_weights(study.quantize(), first)

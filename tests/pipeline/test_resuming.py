@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import qworkbench as qw
-from qworkbench.pipeline.solve import Solver
+from qworkbench.methods.common.problem import LayerSolver
 from tests.support.families import family_model
 from tests.support.helpers import ROOT, assert_same_weights, logits, study_of
 from tests.support.tiny import save_tiny
@@ -31,8 +31,10 @@ def stopped_after_one_block(study, recipe, work):
 @pytest.fixture
 def solved(monkeypatch):
     """The names of the layers that have been solved."""
-    names, solve = [], Solver.solve
-    monkeypatch.setattr(Solver, "solve", lambda *args: names.extend(layer.name for layer in args[1]) or solve(*args))
+    names, solve = [], LayerSolver.solve
+    monkeypatch.setattr(
+        LayerSolver, "solve", lambda *args: names.extend(layer.name for layer in args[1]) or solve(*args)
+    )
     return names
 
 

@@ -9,6 +9,7 @@ import qworkbench as qw
 from qworkbench.layers.packed_linear import packed_layers
 from qworkbench.methods import corrected
 from qworkbench.methods.common.hessian import damped, factor
+from qworkbench.methods.common.problem import LayerSolver
 from qworkbench.models.linear import bias_of, float_layer, weight_of
 from qworkbench.models.loaded import shared_copy
 from qworkbench.pipeline import sequential
@@ -74,13 +75,13 @@ def test_the_walks_shortcuts_give_what_whole_forward_passes_do(family, name, bef
 
 def test_statistics_do_not_depend_on_how_ragged_windows_are_batched(study, monkeypatch):
     study.calibrate([random_ids(1, length, seed)[0].tolist() for seed, length in enumerate([40, 9, 40, 9, 40, 23])])
-    solve, hessians = sequential.Solver.solve, []
+    solve, hessians = LayerSolver.solve, []
 
     def recording(self, layers, schemes, statistics, clippable):
         hessians.append(statistics.H)
         return solve(self, layers, schemes, statistics, clippable)
 
-    monkeypatch.setattr(sequential.Solver, "solve", recording)
+    monkeypatch.setattr(LayerSolver, "solve", recording)
     recipe = qw.Recipe(method="gptq", bits=8)
     study.start(recipe).step()
     monkeypatch.setattr(sequential, "batches", lambda windows, device: [torch.tensor([window]) for window in windows])

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import qworkbench as qw
+from qworkbench.grids.scheme import Scheme
 from qworkbench.planning import memory
 from qworkbench.planning.conflicts import find_conflicts
-from qworkbench.recipe import Scheme
 from tests.support.helpers import study_of
 
 

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from qworkbench import QWorkbenchError, Recipe
-from qworkbench.recipe import matches
+from qworkbench.models.structure.patterns import matches
 from qworkbench.recipe.recipe import amended
 
 
@@ -16,7 +16,7 @@ from qworkbench.recipe.recipe import amended
         ({"bits": 4.5}, "bits cannot be 4.5"),
         ({"bits": True}, "bits cannot be True"),
         ({"bitz": 4}, "no setting 'bitz'.*Did you mean 'bits'"),
-        ({"method": "GPTQ"}, "Did you mean 'gptq'"),
+        ({"method": "gtpq"}, "Did you mean 'gptq'"),
         ({"group_size": 0}, "group_size cannot be 0.*channel"),
         ({"symmetric": "false"}, "symmetric cannot be 'false'"),
         ({"damping": float("nan")}, "damping cannot be nan"),

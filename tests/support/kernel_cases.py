@@ -4,9 +4,9 @@ import torch
 
 from qworkbench.grids.options import GridOptions
 from qworkbench.grids.scales import full_range_grid
+from qworkbench.grids.scheme import Scheme
 from qworkbench.kernels.tiles import Tiles
 from qworkbench.methods.common.ranges import Fit
-from qworkbench.recipe import Scheme
 
 # The scheme, the dtype of its scales, and the layer's outputs and inputs.
 CASES = {

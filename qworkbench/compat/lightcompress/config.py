@@ -92,7 +92,7 @@ def read_config(path: Path, flags: Flags, structure: Structure | None = None, ba
     seed, calib = _seed(file), file.section("calib")
     recipe, findings = read_recipe(file, seed, structure, batches or calib.count("n_samples", 128))
     samples, save = None, file.section("save")
-    if recipe._calibrated or save.switch("save_lightllm_kv_calib"):
+    if recipe.calibrated or save.switch("save_lightllm_kv_calib"):
         samples = _samples(calib, flags.calibration, seed, lacks)
     else:
         calib.pass_over(*calib.keys)

@@ -10,10 +10,11 @@ from qworkbench.compat.lightcompress.quantizers import activation_settings, cach
 from qworkbench.compat.lightcompress.sections import REQUIRED, Section
 from qworkbench.core.errors import SettingError, choices, some
 from qworkbench.grids.options import grid_options, spelt
+from qworkbench.methods.common.stack import Stack
 from qworkbench.models.structure.blocks import Layer, Structure
+from qworkbench.models.structure.patterns import matches
 from qworkbench.planning.resolve import kept_layers, settings_of
-from qworkbench.recipe import Recipe, matches
-from qworkbench.recipe.stack import parse_stack, stack_settings
+from qworkbench.recipe import Recipe
 
 # By quant_out and true_sequential.
 _PROPAGATE = {(True, True): "all", (True, False): "between_blocks", (False, True): "within_blocks"}
@@ -57,7 +58,7 @@ def read_recipe(
         # Settings that no layer departs from are left out. The others are spelt out, since overrides may overlap.
         own = {key: value for key, value in layer.items() if any(other[key] != value for other in layers)}
         overrides |= dict.fromkeys(patterns, own | {"bits": layer["bits"]})
-    usual = stack_settings(parse_stack(reading.settings["method"]))
+    usual = Stack(reading.settings["method"]).values
     recipe = Recipe(
         **{key: value for key, value in reading.settings.items() if value != usual.get(key)},
         **layers[0],
@@ -66,7 +67,7 @@ def read_recipe(
         skip=list(dict.fromkeys(skip)),
         overrides=overrides,
     )
-    if recipe._calibrated:
+    if recipe.calibrated:
         seen = quant.switch("quant_out"), special.switch("true_sequential")
         recipe = replace(recipe, propagate=_PROPAGATE.get(seen, "none"))
     else:

@@ -118,9 +118,9 @@ def check_complete(config: Config) -> None:
 
 def _unheld(recipe: Recipe, format: str) -> Iterator[str]:
     """Two conflicts that have their own remedy in a config."""
-    for reason in recipe._unpackable:
+    for reason in recipe.unpackable:
         yield f"{format} cannot hold {reason}. Use save_fake."
-    if recipe._scatters and format != "gptq":
+    if recipe.scatters and format != "gptq":
         yield f"{format} cannot hold groups that follow actorder. Set static_groups: True."
 
 
@@ -128,10 +128,10 @@ def _left_out(switch: str, recipe: Recipe) -> list[str]:
     notices = []
     if switch == "save_trans" and recipe.online_rotations:
         notices.append("save_trans leaves out the online rotations, which an ordinary checkpoint cannot run.")
-    if switch == "save_trans" and not recipe._transforms:
+    if switch == "save_trans" and not recipe.transforms:
         notices.append(f"{recipe.method!r} only rounds, so save_trans holds the original weights. See save_fake.")
-    if switch == "save_fake" and recipe._simulations:
-        notices.append(f"save_fake holds the rounded weights, and runs without {' or '.join(recipe._simulations)}.")
+    if switch == "save_fake" and recipe.simulations:
+        notices.append(f"save_fake holds the rounded weights, and runs without {' or '.join(recipe.simulations)}.")
     if switch not in ("save_trans", "save_fake", "save_quant") and recipe.kv_cache:
         notices.append(f"{switch} leaves out the rounding of the KV cache, which is the runtime's to choose.")
     return notices

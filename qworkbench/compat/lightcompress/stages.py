@@ -11,19 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qworkbench.grids.scales import best_ratios
 from qworkbench.hardware.memory_maps import release_pages
 from qworkbench.layers.packed_linear import PackedLinear, effective_weight
 from qworkbench.layers.simulation import preparation_of, unroute_attention
 from qworkbench.methods import awq
-from qworkbench.methods.common.ranges import Fit, best_ratios
+from qworkbench.methods.common.method import METHODS
+from qworkbench.methods.common.ranges import Fit
 from qworkbench.models.linear import bias_of, float_layer, weight_of
 from qworkbench.models.loaded import shared_copy
 from qworkbench.models.offload import apply_offload, bring, offload_of
 from qworkbench.models.structure.bases import Bases
 from qworkbench.models.structure.blocks import Layer
-from qworkbench.pipeline.solve import fit_of
+from qworkbench.planning.resolve import fit_of
 from qworkbench.recipe import Recipe
-from qworkbench.recipe.stack import METHODS
 from qworkbench.study import Study
 from qworkbench.study.variant import Variant
 
@@ -39,8 +40,8 @@ def transformed(study: Study, variant: Variant, recipe: Recipe) -> Variant:
         if recipe.awq_clip == "clamp" and (found := _clips(W, variant, recipe, layer)):
             W = awq.clipped(W, *found)
         _set_float(model, layer, W)
-    methods = [recipe._stack[role] for role in ("rotation", "scaling") if role in recipe._stack]
-    kept = {*_GRID, "skip", *(name for method in methods for name in METHODS[method].settings)}
+    methods = [method.name for method in (recipe.stack.rotation, recipe.stack.scaling) if method]
+    kept = {*_GRID, "skip", *(name for method in methods for name in METHODS[method].settings())}
     kept -= {"awq_clip", "mirrored_clip", "online_rotations"}
     settings = {name: getattr(recipe, name) for name in kept}
     own = Recipe(method="+".join([*methods, "float"]), **settings) if methods else None
@@ -117,7 +118,7 @@ def _clips(W: Tensor, variant: Variant, recipe: Recipe, layer: Layer) -> tuple[F
 
 def _changed(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
     changed = replace(recipe, propagate=None, **changes)
-    return replace(changed, propagate=recipe.propagate) if changed._calibrated else changed
+    return replace(changed, propagate=recipe.propagate) if changed.calibrated else changed
 
 
 def _plain_copy(variant: Variant) -> Any:

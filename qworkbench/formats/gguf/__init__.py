@@ -8,8 +8,8 @@ from qworkbench.formats.gguf.architectures import architecture_conflicts
 from qworkbench.formats.gguf.blocks import TYPES, block_bytes, block_grid
 from qworkbench.formats.gguf.vocabulary import tokenizer_conflicts
 from qworkbench.formats.spec import CheckpointSpec
+from qworkbench.grids.scheme import Scheme
 from qworkbench.models.structure.blocks import Layer
-from qworkbench.recipe import Scheme
 
 GGUF_FILE = "model.gguf"
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from qworkbench.grids.packing import pack, unpack
 from qworkbench.grids.qparams import QParams, QuantizedWeight
+from qworkbench.grids.scheme import GRIDS, Scheme
 from qworkbench.grids.super_blocks import LEAST_HALF
-from qworkbench.recipe import GRIDS, Scheme
 
 # By grid: its number as a tensor's type, and as a whole file's.
 TYPES = {"q4_0": (2, 2), "q4_1": (3, 3), "q5_0": (6, 8), "q8_0": (8, 7), "q4_k": (12, 15), "q6_k": (14, 18)}

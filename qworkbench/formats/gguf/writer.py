@@ -22,6 +22,7 @@ from qworkbench.formats.gguf.tokenizer_check import fitted_tokenizer
 from qworkbench.formats.spec import stored_layers
 from qworkbench.formats.tensors import expect, float_part, float_tensors, same_weights
 from qworkbench.grids.qparams import QuantizedWeight, min_max_grid
+from qworkbench.grids.scheme import Scheme
 from qworkbench.grids.super_blocks import LEAST_HALF
 from qworkbench.hardware.memory_maps import release_pages
 from qworkbench.kernels.tiles import EXPANDED_AT_ONCE
@@ -39,7 +40,8 @@ from qworkbench.layers.embeddings import (
 from qworkbench.layers.packed_linear import PackedLinear, packed_layers
 from qworkbench.models.linear import is_conv1d, weight_of
 from qworkbench.models.loaded import LoadedModel, shared_copy
-from qworkbench.recipe import Recipe, Scheme, covered
+from qworkbench.models.structure.patterns import covered
+from qworkbench.recipe import Recipe
 
 EMBEDDING_GRID = "q8_0"
 

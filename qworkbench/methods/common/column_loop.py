@@ -1,5 +1,6 @@
 """The inner loop of GPTQ and of descent: round a batch of columns in turn, each making up for those before it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qworkbench.grids.levels import Integers, Table, levels_of
+from qworkbench.grids.qparams import QParams
 from qworkbench.kernels.reference import has_triton, trusted
 
 # Errors are passed on column by column within a batch, and by one matrix product between batches.
@@ -71,3 +73,18 @@ def _kernel_works(table: bool, device: torch.device) -> bool:
         return bool(((ours.errors - twins.errors).abs().amax(0) < 1e-3).float().mean() > 0.9)
 
     return trusted(f"The solver's kernel on {device}", agrees)
+
+
+def nearest_in_column(qparams: QParams, inputs: int) -> Callable[[Tensor, int], Tensor]:
+    """For a solver that is written plainly: from a column's values and its number, to the nearest that it can hold."""
+    size, scales, zeros = (
+        inputs // qparams.scales.shape[1],
+        qparams.sizes.T.contiguous(),
+        qparams.zero_codes.T.contiguous(),
+    )
+
+    def nearest(values: Tensor, column: int) -> Tensor:
+        scale = scales[column // size]
+        return qparams.levels.snap_(values.to(scale) / scale, zeros[column // size]).mul_(scale).to(values)
+
+    return nearest

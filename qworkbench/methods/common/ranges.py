@@ -4,7 +4,6 @@ With no options, this is `min_max_grid`. Rows that share a scale each hold a cop
 see an ordinary grid.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,14 +11,10 @@ import torch
 from torch import Tensor
 
 from qworkbench.grids.levels import Integers
-from qworkbench.grids.options import GridOptions
+from qworkbench.grids.options import ZERO_FIT, GridOptions
 from qworkbench.grids.qparams import QParams, group_range, min_max_grid, storable
-from qworkbench.methods.hqq import fit_zeros, zero_dtype
-from qworkbench.recipe import Scheme
-
-# The search of GPTQ's authors: shrink the range in steps of 1%, and judge errors by a power a little above 2.
-MSE_RATIOS = [1 - step / 100 for step in range(80)]
-MSE_POWER = 2.4
+from qworkbench.grids.scales import MSE_POWER, MSE_RATIOS, best_ratios
+from qworkbench.grids.scheme import Scheme
 
 
 @dataclass(frozen=True)
@@ -71,7 +66,9 @@ class Fit:
             ratios = best_ratios(MSE_RATIOS, loss)
             low, high = low * ratios, high * ratios
         grid = self.spanning(low, high)
-        if self.options.fit == "hqq":
+        if self.options.fit == ZERO_FIT:
+            from qworkbench.methods.hqq import fit_zeros  # which is a method too, and so imports this
+
             return fit_zeros(W, grid, low, self.options, lambda values: self.shared(values, "mean"))
         return grid
 
@@ -111,11 +108,6 @@ class Fit:
         return (W / steps).round_().mul_(steps)
 
 
-def best_ratios(ratios: list[float], loss: Callable[[float], Tensor]) -> Tensor:
-    """For each element of the loss, the first ratio at which it is least."""
-    least = loss(ratios[0])
-    best = torch.full_like(least, ratios[0])
-    for ratio in ratios[1:]:
-        found = loss(ratio)
-        best, least = torch.where(found < least, ratio, best), torch.minimum(found, least)
-    return best
+def zero_dtype(scale_dtype: torch.dtype) -> torch.dtype:
+    """A zero point needs no range, but does need the fraction that bfloat16 would round away."""
+    return torch.float16 if scale_dtype == torch.bfloat16 else scale_dtype

@@ -1,0 +1,59 @@
+"""Clipping: a narrower range cuts off a group's largest weights, and rounds all the others more finely."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from qworkbench.core.errors import SettingError
+from qworkbench.grids.qparams import QParams
+from qworkbench.grids.scales import full_range_grid
+from qworkbench.grids.scheme import Scheme
+from qworkbench.methods.common.hessian import damped
+from qworkbench.methods.common.method import METHODS, RangeMethod
+from qworkbench.methods.common.problem import LayerProblem
+
+if TYPE_CHECKING:
+    from qworkbench.recipe import Recipe
+
+CANDIDATES = 13
+# The widest and the narrowest multiple to try. The fewer the levels, the more it pays to clip the largest
+# weights. 4-bit floats are sparse at the top, so for them a wider range can pay too.
+INTEGER_SPANS = {2: (1.1, 0.4), 3: (1.1, 0.55)}
+TABLE_SPANS = {"fp4": (1.5, 0.8), "nvfp4": (1.5, 0.8), "mxfp4": (2.0, 0.5)}
+USUAL_SPAN = (1.1, 0.7)
+
+
+def search_grid(
+    W: Tensor, importance: Tensor, scheme: Scheme, dtype: torch.dtype, unit: float | None = None
+) -> QParams:
+    """For each group, the multiple of its scale with the least Σ importance × error². importance: (inputs,)."""
+    start = full_range_grid(W, scheme, dtype)
+    start = start if unit is None else start.with_unit(unit)
+    importance = (importance / importance.max()).view(start.scales.shape[1], -1)
+    span = TABLE_SPANS.get(scheme.grid) or INTEGER_SPANS.get(scheme.bits, USUAL_SPAN)
+    best, least = start.sizes, torch.full_like(start.sizes, torch.inf)
+    for multiple in [1.0, *torch.linspace(*span, CANDIDATES, dtype=torch.float64).tolist()]:
+        grid = start.resized(start.sizes * multiple)
+        loss = grid.errors(W).square_().mul_(importance).sum(-1)
+        best, least = torch.where(loss < least, grid.sizes, best), torch.minimum(loss, least)
+    return start.resized(best)
+
+
+@METHODS.add
+@dataclass(frozen=True)
+class Clip(RangeMethod):
+    name = "clip"
+    summary = "Search for each group's range, clipping its largest weights where that pays"
+    finds_scales = True
+
+    def check(self, recipe: "Recipe") -> None:
+        if recipe.stack.values.get("static_groups") is False:
+            raise SettingError("'clip' searches for the ranges of static groups.", "Leave out static_groups.")
+
+    def ranges(self, problem: LayerProblem, importance: Tensor | None) -> tuple[Tensor, QParams] | None:
+        if problem.statistics is None:
+            return None
+        importance = damped(problem.H, 0.01).diagonal() if importance is None else importance
+        return problem.W, search_grid(problem.W, importance, problem.fit.scheme, problem.fit.dtype)

@@ -1,0 +1,78 @@
+"""Which of the embeddings and the head a recipe quantizes, and on what grid."""
+
+from dataclasses import replace
+
+from transformers import PreTrainedModel
+
+from qworkbench.formats.gguf.blocks import FOR_INTEGERS, TYPES
+from qworkbench.formats.gguf.writer import float_embeddings
+from qworkbench.formats.spec import Contents
+from qworkbench.grids.scheme import GRIDS, Scheme
+from qworkbench.layers.embeddings import is_plain, is_tied, name_of
+from qworkbench.models.linear import weight_of
+from qworkbench.models.structure.blocks import Layer
+from qworkbench.models.structure.patterns import covered
+from qworkbench.planning.resolve import AUTO_GROUPS
+from qworkbench.recipe.recipe import Recipe
+
+
+def stays_tied(recipe: Recipe, model: PreTrainedModel) -> bool:
+    return is_tied(model) and not recipe.stack.rotation
+
+
+def planned_embeddings(recipe: Recipe, model: PreTrainedModel) -> Contents:
+    """The ends that a recipe quantizes. A tied pair is one matrix, which goes by the embeddings' name."""
+    widths = {"embeddings": recipe.embedding_bits, "head": recipe.head_bits}
+    if stays_tied(recipe, model):
+        widths = {"embeddings": recipe.embedding_bits or recipe.head_bits}
+    ends = {}
+    for end, bits in widths.items():
+        module = model.get_output_embeddings() if end == "head" else model.get_input_embeddings()
+        if bits and module is not None:
+            name, (outputs, inputs) = name_of(model, module), weight_of(module).shape
+            sizes = (size for size in (recipe.group_size, *AUTO_GROUPS) if isinstance(size, int) and inputs % size == 0)
+            ends[Layer(name, name, outputs, inputs, conv1d=False, role=end)] = _gguf_scheme(
+                recipe, bits, inputs
+            ) or Scheme(bits, next(sizes, None), True)
+    return ends
+
+
+def _gguf_scheme(recipe: Recipe, bits: int, inputs: int) -> Scheme | None:
+    """Beside blocks on one of GGUF's grids, the ends go on one too."""
+    grids = [recipe.grid, *FOR_INTEGERS.values(), "q6_k"] if recipe.grid in TYPES else []
+    fitting = (grid for grid in grids if GRIDS[grid].bits == bits and inputs % (GRIDS[grid].super_block or 32) == 0)
+    return next(map(Scheme.of_grid, fitting), None)
+
+
+def with_gguf_embeddings(recipe: Recipe, model: PreTrainedModel) -> Recipe:
+    """GGUF's default: 8 bits for each end that the recipe neither skips nor gives a width."""
+    if not recipe.stack.solver.rounds:
+        return recipe
+    ends, tied = float_embeddings(model, recipe), stays_tied(recipe, model)
+    if tied and (recipe.head_bits or recipe.embedding_bits):
+        return recipe
+    head = "head" in ends or (bool(ends) and is_tied(model) and not tied)  # a rotation unties them
+    return replace(
+        recipe,
+        embedding_bits=recipe.embedding_bits or (8 if "embeddings" in ends else None),
+        head_bits=recipe.head_bits or (8 if head else None),
+    )
+
+
+def embedding_conflicts(recipe: Recipe, model: PreTrainedModel) -> list[str]:
+    conflicts, tied = [], stays_tied(recipe, model)
+    if tied and recipe.head_bits and recipe.embedding_bits and recipe.head_bits != recipe.embedding_bits:
+        conflicts.append("This model's head and embeddings are one matrix, with one width. Set only head_bits.")
+    for setting, module in (
+        ("embedding_bits", model.get_input_embeddings()),
+        ("head_bits", model.get_output_embeddings()),
+    ):
+        wanted = (recipe.head_bits or recipe.embedding_bits) if tied else getattr(recipe, setting)
+        if wanted and module is not None and covered(name := name_of(model, module), recipe.skip):
+            conflicts.append(f"The recipe both skips {name} and gives it a width. Leave one out.")
+        if wanted and not is_plain(module):
+            conflicts.append(
+                f"This model's {type(module).__name__} does more than a plain layer, so it cannot be quantized. "
+                f"Leave out {'head_bits and embedding_bits' if tied else setting}."
+            )
+    return conflicts
