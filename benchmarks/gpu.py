@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 
 import qworkbench as qw
 from qworkbench.core.progress import silent
-from qworkbench.grids.scales import full_range_grid
+from qworkbench.grids.common.scales import full_range_qparams
 from qworkbench.hardware.devices import free_memory
 from qworkbench.inference.decoder import without_defaults
 from qworkbench.kernels.dispatch import product_for
@@ -59,7 +59,7 @@ def kernel_rows(shape: dict, device: torch.device, dtype: torch.dtype, schemes: 
             [(hidden, width), (width, hidden), (width, width)] if scheme is schemes[0] else [(hidden, width)]
         ):
             W = torch.randn(outputs, inputs, device=device)
-            tiles = Tiles.of(full_range_grid(W, scheme, dtype).round(W))
+            tiles = Tiles.of(full_range_qparams(W, scheme, dtype).round(W))
             size = tiles.words.nbytes + tiles.scales.nbytes
             layers = [
                 replace(tiles, words=tiles.words.clone(), scales=tiles.scales.clone())

@@ -82,8 +82,8 @@ def _kernels(device: Any) -> dict[str, str]:
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    from qworkbench.grids.qparams import min_max_grid
-    from qworkbench.grids.scheme import Scheme
+    from qworkbench.grids.common.qparams import min_max_qparams
+    from qworkbench.grids.common.scheme import Scheme
     from qworkbench.hardware.devices import place
     from qworkbench.inference.decoder_choice import choose_decoder
     from qworkbench.kernels.dispatch import product_for
@@ -97,7 +97,7 @@ def _kernels(device: Any) -> dict[str, str]:
         model = LlamaForCausalLM(config).eval().requires_grad_(False).to(dtype)
     mlp = model.model.layers[0].mlp
     W = mlp.down_proj.weight.float()
-    mlp.down_proj = PackedLinear(min_max_grid(W, Scheme(4, 128, True), dtype).round(W), None)
+    mlp.down_proj = PackedLinear(min_max_qparams(W, Scheme(4, 128, True), dtype).round(W), None)
     model.to(device)
     found = {
         use: product_for(mlp.down_proj.tiles, torch.zeros(rows, 256, dtype=dtype, device=device)).__name__

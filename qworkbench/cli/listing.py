@@ -8,8 +8,8 @@ from qworkbench.cli.options import Json, print_json
 def list_names(as_json: Json = False) -> None:
     """List the methods, grids and formats."""
     from qworkbench.core.display import Table
-    from qworkbench.formats import FORMATS
-    from qworkbench.grids.scheme import GRIDS
+    from qworkbench.formats.common.format import FORMATS
+    from qworkbench.grids.common.scheme import GRIDS
     from qworkbench.methods.common.method import METHODS
 
     kinds: dict[str, Any] = {"method": METHODS, "grid": GRIDS, "format": FORMATS}

@@ -7,7 +7,7 @@ import numpy as np
 
 from qworkbench.core.csv_files import Records
 from qworkbench.core.display import Plotted, Shown, Table
-from qworkbench.grids.scheme import Scheme
+from qworkbench.grids.common.scheme import Scheme
 
 OUTLIER_RATIO = 6.0
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
-from qworkbench.formats.spec import preparations_of, prepare, simulate, simulation_of
-from qworkbench.grids.packing import pack, unpack
-from qworkbench.grids.qparams import SCALE_DTYPES, QParams, QuantizedWeight
+from qworkbench.formats.common.spec import preparations_of, prepare, simulate, simulation_of
+from qworkbench.grids.common.packing import pack, unpack
+from qworkbench.grids.common.qparams import SCALE_DTYPES, QParams, QuantizedWeight
 from qworkbench.hardware.devices import DTYPES, dtype_name, narrowed
 from qworkbench.hardware.memory_maps import release_pages
 from qworkbench.layers.embeddings import HalfHead, Lookup, PackedHead, is_tied, pack_embeddings, restore_embeddings
@@ -138,16 +138,16 @@ def _same(ours: Tensor, theirs: Tensor | None) -> bool:
 
 def _packed(layer: Any) -> dict[str, Any]:
     weight = layer.quantized_weight()
-    grid = weight.grid
+    qparams = weight.qparams
     scales = (
-        grid.scales.float() if grid.scheme.grid in SCALE_DTYPES else grid.scales
+        qparams.scales.float() if qparams.scheme.grid in SCALE_DTYPES else qparams.scales
     )  # not every reader has 8-bit floats
     return {
-        "scheme": grid.scheme,
-        "codes": pack(weight.codes, grid.scheme.bits),
+        "scheme": qparams.scheme,
+        "codes": pack(weight.codes, qparams.scheme.bits),
         "scales": scales,
-        "zeros": grid.zeros,
-        "unit": grid.unit,
+        "zeros": qparams.zeros,
+        "unit": qparams.unit,
         "order": weight.order,
     }
 

@@ -7,7 +7,7 @@ version for symmetric grids, since every reader knows it, and the second version
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,12 +15,14 @@ import torch
 from torch import Tensor
 
 from qworkbench.core.errors import some
-from qworkbench.formats.format import JOINED, PackedFormat
-from qworkbench.formats.spec import CheckpointSpec
-from qworkbench.grids.activations import Rounding
-from qworkbench.grids.packing import pack, unpack, words_for
-from qworkbench.grids.qparams import QParams, QuantizedWeight
-from qworkbench.grids.scheme import Scheme
+from qworkbench.formats.common.format import FORMATS
+from qworkbench.formats.common.packed import PackedFormat
+from qworkbench.formats.common.spec import CheckpointSpec
+from qworkbench.formats.common.vllm import JOINED, llama4_limits
+from qworkbench.grids.common.activations import Rounding
+from qworkbench.grids.common.packing import pack, unpack, words_for
+from qworkbench.grids.common.qparams import QParams, QuantizedWeight
+from qworkbench.grids.common.scheme import Scheme
 from qworkbench.models.structure.blocks import Layer
 from qworkbench.models.structure.experts import experts_path
 
@@ -28,7 +30,10 @@ from qworkbench.models.structure.experts import experts_path
 class Gptq(PackedFormat):
     name = "gptq"
     summary = "The GPTQ layout: integers of 2, 3, 4 or 8 bits. It holds GPT-2"
+    rank, scatters = 1, True
+    runtimes = ("transformers", "vllm")
     bits = (2, 3, 4, 8)
+    vllm_bits: Sequence[int] = (4, 8)
     grids = ("int",)
     readers = ("optimum", "gptqmodel")
     joins_layers = True
@@ -56,6 +61,32 @@ class Gptq(PackedFormat):
             conflicts.append("The GPTQ layout cannot mix symmetric and asymmetric layers. Choose one kind.")
         return conflicts
 
+    def is_usual(self, spec: CheckpointSpec) -> bool:
+        return True
+
+    def why_chosen(self, spec: CheckpointSpec) -> list[str]:
+        conv1d = any(layer.conv1d for layer in spec.layers)
+        return ["Saved in the GPTQ layout, since compressed-tensors cannot hold Conv1D layers."] if conv1d else []
+
+    def stems(self, config: Mapping[str, Any]) -> list[str]:
+        """With AutoGPTQ's own."""
+        usual = f"gptq_model-{config.get('bits')}bit-{config.get('group_size')}g"
+        return [*super().stems(config), config.get("model_file_base_name") or usual, usual]
+
+    def vllm_limits(self, spec: CheckpointSpec) -> Iterator[str]:
+        schemes = spec.layers.values()
+        if not {scheme.group_size for scheme in schemes} <= {None, 32, 64, 128}:
+            yield "In the GPTQ layout, vLLM needs groups of 32, 64 or 128, or a channel. Change the group size."
+        if any(scheme.bits not in self.vllm_bits for scheme in schemes):
+            yield "vLLM reads the GPTQ layout only at 4 or 8 bits. Change the width."
+        if not all(scheme.symmetric for scheme in schemes):
+            yield "vLLM reads the GPTQ layout only with symmetric grids. Leave symmetric out, or use the format 'awq'."
+        if any(scheme.scattered for scheme in schemes):
+            yield "vLLM refuses groups that were scattered by desc_act. Quantize the original here."
+        if spec.family == "granitemoehybrid" and any(".mamba." in layer.name for layer in spec.layers):
+            yield "In the GPTQ layout, vLLM does not find this model's packed Mamba layers. Use compressed-tensors."
+        yield from llama4_limits(spec, spec.layers)
+
     def layer_bytes(self, layer: Layer, scheme: Scheme, dtype: torch.dtype) -> int:
         groups = scheme.groups(layer.inputs)
         codes = layer.outputs * words_for(layer.inputs, scheme.bits)
@@ -81,13 +112,13 @@ class Gptq(PackedFormat):
         }
 
     def encode(self, weight: QuantizedWeight, rounding: Rounding | None = None) -> dict[str, Tensor]:
-        grid, scheme, inputs = weight.grid, weight.grid.scheme, weight.codes.shape[1]
-        zeros = grid.zero_codes - (1 if scheme.symmetric else 0)
+        qparams, scheme, inputs = weight.qparams, weight.qparams.scheme, weight.codes.shape[1]
+        zeros = qparams.zero_codes - (1 if scheme.symmetric else 0)
         groups = torch.arange(inputs, dtype=torch.int32, device=zeros.device) // (scheme.group_size or inputs)
         return {
             "qweight": pack(weight.in_place(weight.codes), scheme.bits).T,
             "qzeros": pack(zeros.T.to(torch.uint8), scheme.bits),
-            "scales": half_scales(grid).T,
+            "scales": half_scales(qparams).T,
             "g_idx": weight.in_place(groups),
         }
 
@@ -112,9 +143,11 @@ class Gptq(PackedFormat):
         # Sorted, each group is a run of neighbours. If the last is short, all are cut into equal parts.
         order, size = group_of.argsort(stable=True), math.gcd(*group_of.bincount().tolist())
         parts, per_channel = group_of[order][::size], size == layer.inputs != config["group_size"]
-        grid = integer_grid(bits, None if per_channel else size, scales[:, parts], zeros[:, parts], config.get("sym"))
+        qparams = integer_grid(
+            bits, None if per_channel else size, scales[:, parts], zeros[:, parts], config.get("sym")
+        )
         codes = unpack(words.T, bits, layer.inputs)
-        return QuantizedWeight.reordered(codes, grid, order)
+        return QuantizedWeight.reordered(codes, qparams, order)
 
 
 def float_rules(spec: CheckpointSpec) -> dict[str, Any]:
@@ -122,9 +155,11 @@ def float_rules(spec: CheckpointSpec) -> dict[str, Any]:
     return {f"-:{_pattern(name)}": {} for name in spec.unpacked if name != "lm_head"}
 
 
-def half_scales(grid: QParams) -> Tensor:
+def half_scales(qparams: QParams) -> Tensor:
     """Readers expect float16. The rare scale outside its range stays as it is, rather than be rounded."""
-    return grid.scales.half() if torch.equal(grid.scales.half().float(), grid.scales.float()) else grid.scales
+    return (
+        qparams.scales.half() if torch.equal(qparams.scales.half().float(), qparams.scales.float()) else qparams.scales
+    )
 
 
 def integer_grid(bits: int, group_size: int | None, scales: Tensor, zeros: Tensor, said: bool | None = None) -> QParams:
@@ -154,4 +189,4 @@ def _pattern(name: str) -> str:
     return f"^{re.escape(parent + dot)}{ending}$"
 
 
-GPTQ = Gptq()
+GPTQ = FORMATS.add(Gptq())

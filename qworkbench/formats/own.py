@@ -18,13 +18,16 @@ from transformers import PreTrainedModel
 from qworkbench.core.errors import CheckpointError, first_line
 from qworkbench.core.files import read_json
 from qworkbench.formats import record
-from qworkbench.formats.format import PackedFormat
-from qworkbench.formats.shards import needed_file, read_shard
-from qworkbench.formats.spec import CheckpointSpec, simulate, simulation_of
-from qworkbench.grids.activations import Rounding
-from qworkbench.grids.packing import pack, unpack, words_for
-from qworkbench.grids.qparams import QParams, QuantizedWeight
-from qworkbench.grids.scheme import Scheme
+from qworkbench.formats.common.format import FORMATS
+from qworkbench.formats.common.packed import PackedFormat
+from qworkbench.formats.common.shards import needed_file, read_shard
+from qworkbench.formats.common.spec import CheckpointSpec, simulate, simulation_of
+from qworkbench.grids.common.activations import Rounding
+from qworkbench.grids.common.packing import pack, unpack, words_for
+from qworkbench.grids.common.qparams import QParams, QuantizedWeight
+from qworkbench.grids.common.scheme import Scheme
+from qworkbench.models.loaded import LoadedModel
+from qworkbench.models.loading.placement import LoadOptions
 from qworkbench.models.loading.source import Source
 from qworkbench.models.structure.blocks import Layer
 
@@ -37,9 +40,28 @@ class Own(PackedFormat):
     summary = "Our own layout, which holds every variant. Only qworkbench reads it"
     markers = ("codes",)
     stem = "qworkbench"
+    rank, scatters = 30, True
 
     def unheld(self, spec: CheckpointSpec) -> list[str]:
         return []
+
+    def is_usual(self, spec: CheckpointSpec) -> bool:
+        return True
+
+    def why_chosen(self, spec: CheckpointSpec) -> list[str]:
+        return ["No standard format holds this variant, so it is saved in our own layout, for qw.load alone."]
+
+    def write_weights(self, loaded: LoadedModel, spec: CheckpointSpec, folder: Path, hidden: bool = False) -> None:
+        super().write_weights(loaded, spec, folder)
+        if spec.simulations:
+            write_simulation(loaded.model, folder)
+
+    def read(self, source: Source, config: dict[str, Any], options: LoadOptions) -> LoadedModel:
+        check_version(source, config)
+        loaded = super().read(source, config, options)
+        if config.get("simulates"):
+            read_simulation(source, loaded.model)
+        return loaded
 
     def layer_bytes(self, layer: Layer, scheme: Scheme, dtype: torch.dtype) -> int:
         groups, kind = scheme.groups(layer.inputs), scheme.kind
@@ -60,12 +82,12 @@ class Own(PackedFormat):
         }
 
     def encode(self, weight: QuantizedWeight, rounding: Rounding | None = None) -> dict[str, Tensor]:
-        grid = weight.grid
+        qparams = weight.qparams
         tensors = {
-            "codes": pack(weight.codes, grid.scheme.bits),
-            "scales": grid.scales.view(torch.uint8) if grid.scheme.grid == "mxfp4" else grid.scales,
-            "zeros": grid.zeros,
-            "unit": None if grid.unit == 1 else torch.tensor(grid.unit, dtype=torch.float64),
+            "codes": pack(weight.codes, qparams.scheme.bits),
+            "scales": qparams.scales.view(torch.uint8) if qparams.scheme.grid == "mxfp4" else qparams.scales,
+            "zeros": qparams.zeros,
+            "unit": None if qparams.unit == 1 else torch.tensor(qparams.unit, dtype=torch.float64),
             "order": weight.order,
         }
         return {key: tensor for key, tensor in tensors.items() if tensor is not None}
@@ -79,9 +101,9 @@ class Own(PackedFormat):
             raise ValueError(f"its width is not that of {scheme.bits}-bit codes")
         scales = scales.view(torch.float8_e8m0fnu) if scheme.grid == "mxfp4" else scales
         unit = float(tensors["unit"]) if "unit" in tensors else 1.0
-        grid = QParams(scheme, scales, None if scheme.symmetric else tensors["zeros"], unit)
+        qparams = QParams(scheme, scales, None if scheme.symmetric else tensors["zeros"], unit)
         order = tensors["order"] if scheme.scattered else None
-        return QuantizedWeight(unpack(words, scheme.bits, layer.inputs), grid, order)
+        return QuantizedWeight(unpack(words, scheme.bits, layer.inputs), qparams, order)
 
 
 def check_version(source: Source, config: Mapping[str, Any]) -> None:
@@ -110,4 +132,4 @@ def read_simulation(source: Source, model: PreTrainedModel) -> None:
         ) from error
 
 
-OWN = Own()
+FORMATS.add(Own())

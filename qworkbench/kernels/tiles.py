@@ -15,9 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qworkbench.grids.packing import pack, unpack
-from qworkbench.grids.qparams import QParams, QuantizedWeight
-from qworkbench.grids.scheme import Scheme
+from qworkbench.grids.common.packing import pack, unpack
+from qworkbench.grids.common.qparams import QParams, QuantizedWeight
+from qworkbench.grids.common.scheme import Scheme
 
 TILE = 16
 RUN = 32
@@ -63,16 +63,16 @@ class Tiles:
 
     @classmethod
     def of(cls, weight: QuantizedWeight) -> "Tiles":
-        grid, (outputs, inputs) = weight.grid, weight.codes.shape
-        numbers = [tensor.float() for tensor in (grid.scales, grid.zeros) if tensor is not None]
+        qparams, (outputs, inputs) = weight.qparams, weight.codes.shape
+        numbers = [tensor.float() for tensor in (qparams.scales, qparams.zeros) if tensor is not None]
         held = next(
             (d for d in (torch.bfloat16, torch.float16) if all(torch.equal(n.to(d).float(), n) for n in numbers)),
             torch.float32,
         )
         scales, *zeros = (_interleaved(n.to(held).view(_INTEGERS[held.itemsize])) for n in numbers)
-        stored = grid.scales.dtype, torch.uint8 if grid.zeros is None else grid.zeros.dtype
-        layout = Layout(grid.scheme, outputs, inputs, grid.unit, held, stored)
-        return cls(layout, _interleaved(_words(weight.codes, grid.scheme.bits)), scales, zeros[0] if zeros else None)
+        stored = qparams.scales.dtype, torch.uint8 if qparams.zeros is None else qparams.zeros.dtype
+        layout = Layout(qparams.scheme, outputs, inputs, qparams.unit, held, stored)
+        return cls(layout, _interleaved(_words(weight.codes, qparams.scheme.bits)), scales, zeros[0] if zeros else None)
 
     def weight(self, rows: Tensor | None = None) -> QuantizedWeight:
         """The whole weight, or the rows at these indices."""
@@ -87,8 +87,8 @@ class Tiles:
             return by_row(tiled).view(layout.held).to(dtype)
 
         zeros = None if self.zeros is None else numbers(self.zeros, layout.stored[1])
-        grid = QParams(layout.scheme, numbers(self.scales, layout.stored[0]), zeros, layout.unit)
-        return QuantizedWeight(_codes(by_row(self.words), layout.scheme.bits, layout.inputs), grid)
+        qparams = QParams(layout.scheme, numbers(self.scales, layout.stored[0]), zeros, layout.unit)
+        return QuantizedWeight(_codes(by_row(self.words), layout.scheme.bits, layout.inputs), qparams)
 
     def part(self, start: int, stop: int) -> "Tiles":
         """Some outputs, without a copy. `start` is a multiple of 16."""

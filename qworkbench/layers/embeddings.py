@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from qworkbench.core.errors import ModelError
-from qworkbench.grids.qparams import QuantizedWeight
+from qworkbench.grids.common.qparams import QuantizedWeight
 from qworkbench.hardware.memory_maps import in_memory
 from qworkbench.kernels.tiles import EXPANDED_AT_ONCE, plus
 from qworkbench.layers.packed_linear import PackedLinear

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qworkbench.core.errors import ModelError
-from qworkbench.grids.qparams import QuantizedWeight
+from qworkbench.grids.common.qparams import QuantizedWeight
 from qworkbench.kernels.dispatch import product_for
 from qworkbench.kernels.tiles import Tiles
 from qworkbench.models.linear import bias_of, float_layer, weight_of
@@ -25,7 +25,7 @@ class PackedLinear(nn.Module):
         super().__init__()
         tiles = Tiles.of(weight)
         self.out_features, self.in_features = weight.codes.shape
-        self.scheme = weight.grid.scheme
+        self.scheme = weight.qparams.scheme
         self.conv1d = conv1d
         self._layout = tiles.layout
         self.register_buffer("words", tiles.words)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from qworkbench.grids.activations import Rounding
+from qworkbench.grids.common.activations import Rounding
 from qworkbench.models.structure.basis import Basis
 
 PREFIX = "qworkbench_"

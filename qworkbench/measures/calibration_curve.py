@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from qworkbench.core.progress import OnProgress, Progress
 from qworkbench.data.calibration_set import Calibration, CalibrationCurve, CurvePoint
 from qworkbench.data.evaluation import Evaluation
-from qworkbench.grids.qparams import min_max_grid
+from qworkbench.grids.common.qparams import min_max_qparams
 from qworkbench.measures.layer_errors import relative_error
 from qworkbench.measures.layer_inputs import inputs_of, sampled_weight
 from qworkbench.methods.common.hessian import HessianSum, factor
@@ -33,7 +33,7 @@ def calibration_curve(
 ) -> CalibrationCurve:
     W, scheme = sampled_weight(model, layer), scheme_of(recipe, layer)
     unseen = torch.cat(list(inputs_of(model, layer, [window.ids for window in held_out.windows])))
-    grid, curves = min_max_grid(W, scheme, dtype), {}
+    qparams, curves = min_max_qparams(W, scheme, dtype), {}
     total, done = sum(len(calibration.windows) for calibration in calibrations.values()), 0
     for name, calibration in calibrations.items():
         windows = _mixed(calibration.windows)
@@ -43,13 +43,13 @@ def calibration_curve(
             hessian.add(X)
             seen = torch.cat([seen, X])[:SEEN_TOKENS]
             if samples.bit_count() == 1 or samples == len(windows):
-                rounded = gptq(W, factor(hessian.total(), recipe.damping or 0), grid).dequantize()
+                rounded = gptq(W, factor(hessian.total(), recipe.damping or 0), qparams).dequantize()
                 errors = (relative_error(text @ rounded.T, text @ W.T) for text in (unseen, seen))
                 points.append(CurvePoint(samples, tokens, *errors))
             done += 1
             report(Progress("Reading", done, total, "samples"))
         curves[name] = tuple(points)
-    plain = relative_error(unseen @ grid.round(W).dequantize().T, unseen @ W.T)
+    plain = relative_error(unseen @ qparams.round(W).dequantize().T, unseen @ W.T)
     notices = (*held_out.notices, *(notice for each in calibrations.values() for notice in each.notices))
     return CalibrationCurve(layer.name, scheme, curves, plain, held_out.protocol.text, notices)
 

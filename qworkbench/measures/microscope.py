@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qworkbench.core.errors import SettingError
-from qworkbench.grids.qparams import min_max_grid
-from qworkbench.grids.scheme import Scheme
+from qworkbench.grids.common.qparams import min_max_qparams
+from qworkbench.grids.common.scheme import Scheme
 from qworkbench.measures.layer_errors import relative_error
 from qworkbench.measures.layer_inputs import LayerInputs, some_rows
 from qworkbench.methods.common.hessian import factor
@@ -69,7 +69,7 @@ def examine(layer: Layer, W: Tensor, inputs: LayerInputs, recipes: Sequence[Reci
     scheme = scheme_of(next((recipe for recipe in recipes if not recipe.stack.having("fits_zeros")), recipes[0]), layer)
     activation = (inputs.H.diagonal() / inputs.tokens).sqrt()
     salient = inputs.magnitudes.topk(max(1, round(SALIENT_SHARE * layer.inputs))).indices
-    plain = min_max_grid(W, replace(scheme, float_zeros=False), dtype)
+    plain = min_max_qparams(W, replace(scheme, float_zeros=False), dtype)
     return Microscope(
         layer=layer.name,
         shape=(layer.outputs, layer.inputs),
@@ -133,18 +133,18 @@ def gptq_step(layer: Layer, W: Tensor, inputs: LayerInputs, recipe: Recipe, dtyp
     """
     scheme = scheme_of(recipe, layer)
     W, factored = some_rows(W, STEP_ROWS), factor(inputs.H, recipe.damping)
-    order, R, grid = factored.order, factored.R, min_max_grid(W, scheme, dtype)
-    slips = (W - gptq(W, factored, grid).dequantize())[:, order] @ R
+    order, R, qparams = factored.order, factored.R, min_max_qparams(W, scheme, dtype)
+    slips = (W - gptq(W, factored, qparams).dequantize())[:, order] @ R
     so_far = slips * (torch.arange(layer.inputs, device=W.device) < done)
     moves = -torch.linalg.solve_triangular(R, so_far, upper=True, left=False)
 
     # What rounding the first j columns to nearest costs, if nothing makes up for it.
-    plain, H = grid.errors(W).flatten(1)[:, order], inputs.H[order][:, order]
+    plain, H = qparams.errors(W).flatten(1)[:, order], inputs.H[order][:, order]
     uncorrected = (plain * (2 * plain @ H.triu(1) + plain * H.diagonal())).sum(0).cumsum(0).clamp(min=0)
     signal = ((W @ inputs.H) * W).sum().clamp(min=1e-30)
     start = max(0, min(done - STEP_COLUMNS // 4, layer.inputs - STEP_COLUMNS))
     window = slice(start, start + STEP_COLUMNS)
-    steps = grid.sizes.repeat_interleave(layer.inputs // grid.sizes.shape[1], 1)[:, order]
+    steps = qparams.sizes.repeat_interleave(layer.inputs // qparams.sizes.shape[1], 1)[:, order]
     return GptqStep(
         layer=layer.name,
         scheme=scheme,

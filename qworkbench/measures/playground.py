@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from qworkbench.core.errors import real_number, whole_number
-from qworkbench.grids.qparams import min_max_grid
-from qworkbench.grids.scheme import Scheme
+from qworkbench.grids.common.qparams import min_max_qparams
+from qworkbench.grids.common.scheme import Scheme
 from qworkbench.models.structure.blocks import Layer
 from qworkbench.results.microscope import GroupRounding
 
@@ -24,11 +24,11 @@ def round_group(
     # One row for the clip that was asked for, and one for each clip of the curve.
     clips = torch.tensor([clip, *CLIPS], dtype=torch.float32)[:, None]
     copies = weights.expand(len(clips), -1)
-    full = min_max_grid(copies, scheme, dtype)
-    grid = full.resized(full.sizes * clips)
-    rounded = grid.round(copies).dequantize()
+    full = min_max_qparams(copies, scheme, dtype)
+    qparams = full.resized(full.sizes * clips)
+    rounded = qparams.round(copies).dequantize()
     errors = (rounded - copies).norm(dim=1) / weights.norm().clamp(min=1e-30)
-    levels = grid.levels.values(torch.arange(grid.levels.top + 1), grid.zero_codes[0, 0]) * grid.sizes[0, 0]
+    levels = qparams.levels.values(torch.arange(qparams.levels.top + 1), qparams.zero_codes[0, 0]) * qparams.sizes[0, 0]
     return GroupRounding(
         layer=layer.name,
         row=row,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qworkbench.grids.qparams import QParams, QuantizedWeight
+from qworkbench.grids.common.qparams import QParams, QuantizedWeight
 from qworkbench.methods.common.method import METHODS, TuningMethod, rate_setting
 from qworkbench.methods.common.ranges import Fit
 from qworkbench.methods.common.soft_rounding import soft_round
@@ -38,13 +38,13 @@ class LearnedRounding:
     WIDEST = 1.1
 
     def __init__(self, W: Tensor, start: QuantizedWeight) -> None:
-        self._grid, steps = start.grid, start.steps()
-        aim = start.grid.grouped(W) / start.grid.sizes[..., None]
-        spacing = start.grid.levels.spacing(steps + (aim - steps).sign() * 1e-3)
+        self._grid, steps = start.qparams, start.steps()
+        aim = start.qparams.grouped(W) / start.qparams.sizes[..., None]
+        spacing = start.qparams.levels.spacing(steps + (aim - steps).sign() * 1e-3)
         # A weight that the solver sent to a further level starts well inside that level's reach. On its
         # edge, the very first step would undo half of the solver's choices.
         slack = spacing * torch.full_like(aim, 0.25).masked_fill_((aim - steps).abs() <= spacing / 2, 0.499)
-        self._weights = (aim.clamp(steps - slack, steps + slack) * start.grid.sizes[..., None]).flatten(1)
+        self._weights = (aim.clamp(steps - slack, steps + slack) * start.qparams.sizes[..., None]).flatten(1)
         self._ratios = W.new_ones(2, *steps.shape[:2], requires_grad=True)
         self._offsets = torch.zeros_like(steps, requires_grad=True)
         self.parameters = [self._ratios, self._offsets]

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qworkbench.grids.qparams import QParams
-from qworkbench.grids.scales import best_ratios
-from qworkbench.grids.scheme import Scheme
+from qworkbench.grids.common.qparams import QParams
+from qworkbench.grids.common.scales import best_ratios
+from qworkbench.grids.common.scheme import Scheme
 from qworkbench.methods.common.awq_files import read_finding
 from qworkbench.methods.common.method import METHODS, ScalingMethod, is_file, setting
 from qworkbench.methods.common.problem import LayerProblem, ScalingProblem
@@ -84,8 +84,8 @@ class AWQ(ScalingMethod):
         elif problem.statistics is None or not self.needs_hessian:
             return None
         elif fit.is_plain and not self.mirrored_clip:
-            grid = clipped_grid(W, problem.H, problem.plain(W), clippable)
-            return clamped(W, grid) if clamps else W, grid
+            qparams = clipped_qparams(W, problem.H, problem.plain(W), clippable)
+            return clamped(W, qparams) if clamps else W, qparams
         else:
             ratios = search_clips(W, problem.H, fit, clippable, self.mirrored_clip)
         cut = clipped(W, fit, ratios)
@@ -133,11 +133,11 @@ def _relative_sizes(W: Tensor, scheme: Scheme) -> Tensor:
     return (groups / groups.amax(-1, keepdim=True).clamp(min=1e-30)).flatten(1)
 
 
-def clipped_grid(W: Tensor, H: Tensor, grid: QParams, clippable: Tensor) -> QParams:
+def clipped_qparams(W: Tensor, H: Tensor, qparams: QParams, clippable: Tensor) -> QParams:
     """Shrink each group's range to where its share of the output is least wrong. clippable: (outputs,)."""
-    loss = _group_loss(W, H, grid.scales.shape[1])
-    ratios = best_ratios(CLIP_RATIOS, lambda ratio: loss(grid.resized(grid.sizes * ratio)))
-    return grid.resized(torch.where(clippable[:, None], grid.sizes * ratios, grid.sizes))
+    loss = _group_loss(W, H, qparams.scales.shape[1])
+    ratios = best_ratios(CLIP_RATIOS, lambda ratio: loss(qparams.resized(qparams.sizes * ratio)))
+    return qparams.resized(torch.where(clippable[:, None], qparams.sizes * ratios, qparams.sizes))
 
 
 def search_clips(W: Tensor, H: Tensor, fit: Fit, clippable: Tensor, mirrored: bool) -> Tensor:
@@ -166,16 +166,16 @@ def _group_loss(W: Tensor, H: Tensor, groups: int) -> Callable[[QParams], Tensor
     size = W.shape[1] // groups
     blocks = H.view(groups, size, groups, size).diagonal(dim1=0, dim2=2).permute(2, 0, 1).contiguous()
 
-    def loss(grid: QParams) -> Tensor:
-        E = grid.errors(W).transpose(0, 1)
+    def loss(qparams: QParams) -> Tensor:
+        E = qparams.errors(W).transpose(0, 1)
         return ((E @ blocks) * E).sum(-1).T
 
     return loss
 
 
-def clamped(W: Tensor, grid: QParams) -> Tensor:
+def clamped(W: Tensor, qparams: QParams) -> Tensor:
     """The weights, cut off half a step beyond the ends of their grid."""
-    lowest, highest = grid.levels.bounds(grid.zero_codes[..., None])
-    steps = grid.grouped(W) / grid.sizes[..., None]
-    slack = grid.levels.spacing(steps) / 2
-    return (steps.clamp(lowest - slack, highest + slack) * grid.sizes[..., None]).flatten(1)
+    lowest, highest = qparams.levels.bounds(qparams.zero_codes[..., None])
+    steps = qparams.grouped(W) / qparams.sizes[..., None]
+    slack = qparams.levels.spacing(steps) / 2
+    return (steps.clamp(lowest - slack, highest + slack) * qparams.sizes[..., None]).flatten(1)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from qworkbench.core.errors import SettingError
-from qworkbench.grids.qparams import QParams
-from qworkbench.grids.scales import full_range_grid
-from qworkbench.grids.scheme import Scheme
+from qworkbench.grids.common.qparams import QParams
+from qworkbench.grids.common.scales import full_range_qparams
+from qworkbench.grids.common.scheme import Scheme
 from qworkbench.methods.common.hessian import damped
 from qworkbench.methods.common.method import METHODS, RangeMethod
 from qworkbench.methods.common.problem import LayerProblem
@@ -25,19 +25,19 @@ TABLE_SPANS = {"fp4": (1.5, 0.8), "nvfp4": (1.5, 0.8), "mxfp4": (2.0, 0.5)}
 USUAL_SPAN = (1.1, 0.7)
 
 
-def search_grid(
+def search_qparams(
     W: Tensor, importance: Tensor, scheme: Scheme, dtype: torch.dtype, unit: float | None = None
 ) -> QParams:
     """For each group, the multiple of its scale with the least Σ importance × error². importance: (inputs,)."""
-    start = full_range_grid(W, scheme, dtype)
+    start = full_range_qparams(W, scheme, dtype)
     start = start if unit is None else start.with_unit(unit)
     importance = (importance / importance.max()).view(start.scales.shape[1], -1)
     span = TABLE_SPANS.get(scheme.grid) or INTEGER_SPANS.get(scheme.bits, USUAL_SPAN)
     best, least = start.sizes, torch.full_like(start.sizes, torch.inf)
     for multiple in [1.0, *torch.linspace(*span, CANDIDATES, dtype=torch.float64).tolist()]:
-        grid = start.resized(start.sizes * multiple)
-        loss = grid.errors(W).square_().mul_(importance).sum(-1)
-        best, least = torch.where(loss < least, grid.sizes, best), torch.minimum(loss, least)
+        qparams = start.resized(start.sizes * multiple)
+        loss = qparams.errors(W).square_().mul_(importance).sum(-1)
+        best, least = torch.where(loss < least, qparams.sizes, best), torch.minimum(loss, least)
     return start.resized(best)
 
 
@@ -56,4 +56,4 @@ class Clip(RangeMethod):
         if problem.statistics is None:
             return None
         importance = damped(problem.H, 0.01).diagonal() if importance is None else importance
-        return problem.W, search_grid(problem.W, importance, problem.fit.scheme, problem.fit.dtype)
+        return problem.W, search_qparams(problem.W, importance, problem.fit.scheme, problem.fit.dtype)

@@ -17,10 +17,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qworkbench.grids.qparams import QuantizedWeight, min_max_grid
-from qworkbench.grids.scales import refit_scales
-from qworkbench.grids.scheme import Scheme
-from qworkbench.methods.clip import search_grid
+from qworkbench.grids.common.qparams import QuantizedWeight, min_max_qparams
+from qworkbench.grids.common.scales import refit_scales
+from qworkbench.grids.common.scheme import Scheme
+from qworkbench.methods.clip import search_qparams
 from qworkbench.methods.common.hessian import Factor, damped
 from qworkbench.methods.common.method import METHODS, Method, RangeMethod, Solver, damping_setting, setting
 from qworkbench.methods.common.problem import LayerProblem
@@ -69,7 +69,7 @@ class Corrected(Solver):
         if problem.statistics and problem.statistics.cross_term:
             G = finite(problem.statistics.cross_term(W, H), f"The original model's output at {problem.names}")
             W = move_weights(W, G, problem.factor(self.ridge, self.act_order, setting="ridge"))
-        factored, unit = problem.factor(self.damping, self.act_order), min_max_grid(W, scheme, dtype).unit
+        factored, unit = problem.factor(self.damping, self.act_order), min_max_qparams(W, scheme, dtype).unit
 
         def solve(aim: Tensor) -> QuantizedWeight:
             return by_rows(
@@ -98,5 +98,5 @@ def solve_rows(
     W: Tensor, H: Tensor, factor: Factor, scheme: Scheme, dtype: torch.dtype, unit: float | None = None
 ) -> QuantizedWeight:
     """Search the scales, run GPTQ on them, and refit them to the codes that it chose."""
-    weight = gptq(W, factor, search_grid(W, factor.importance, scheme, dtype, unit))
+    weight = gptq(W, factor, search_qparams(W, factor.importance, scheme, dtype, unit))
     return weight if factor.damping is None else refit_scales(W, damped(H, factor.damping), weight)

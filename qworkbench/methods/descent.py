@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qworkbench.grids.qparams import QuantizedWeight
-from qworkbench.grids.scales import refit_scales
+from qworkbench.grids.common.qparams import QuantizedWeight
+from qworkbench.grids.common.scales import refit_scales
 from qworkbench.methods.common.column_loop import BATCH, Batch, nearest_in_column, round_columns
 from qworkbench.methods.common.hessian import damped
 from qworkbench.methods.common.method import METHODS, DescentMethod, damping_setting, setting
@@ -19,7 +19,7 @@ from qworkbench.methods.common.method import METHODS, DescentMethod, damping_set
 
 def textbook_sweep(W: Tensor, H: Tensor, weight: QuantizedWeight) -> Tensor:
     """One visit to each column. `sweep` gives the same far sooner."""
-    rounded, nearest = weight.dequantize(), nearest_in_column(weight.grid, W.shape[1])
+    rounded, nearest = weight.dequantize(), nearest_in_column(weight.qparams, W.shape[1])
     for j in range(W.shape[1]):
         rounded[:, j] = nearest(rounded[:, j] + (W - rounded) @ H[:, j] / H[j, j], j)
     return rounded
@@ -47,11 +47,11 @@ def descend(W: Tensor, H: Tensor, weight: QuantizedWeight, sweeps: int) -> Quant
 
 
 def sweep(W: Tensor, H: Tensor, weight: QuantizedWeight) -> QuantizedWeight:
-    grid, width = weight.grid, W.shape[1]
-    size = width // grid.scales.shape[1]
+    qparams, width = weight.qparams, W.shape[1]
+    size = width // qparams.scales.shape[1]
     pull = H / H.diagonal()[:, None]
     # Transposed, so that each column of W is a contiguous row here.
-    scales, zeros = grid.sizes.T.contiguous(), grid.zero_codes.T.contiguous()
+    scales, zeros = qparams.sizes.T.contiguous(), qparams.zero_codes.T.contiguous()
     steps = weight.steps().flatten(1).T.contiguous()
     errors = (W - weight.dequantize()).T.contiguous()
     group_of = torch.arange(width, device=W.device) // size
@@ -61,6 +61,6 @@ def sweep(W: Tensor, H: Tensor, weight: QuantizedWeight) -> QuantizedWeight:
         # This is GPTQ's loop, with each column's error measured from where it stands now.
         now = steps[batch] * own[0]
         aims, drops = torch.addmm(now, pull[batch], errors, out=steps[batch]), torch.empty_like(now)
-        round_columns(Batch(aims, drops, now, *own, pull[batch, batch], grid.levels))
+        round_columns(Batch(aims, drops, now, *own, pull[batch, batch], qparams.levels))
         errors[batch] += drops
-    return grid.weight(steps.T)
+    return qparams.weight(steps.T)

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from qworkbench.core.errors import SettingError
-from qworkbench.grids.qparams import QParams, QuantizedWeight
-from qworkbench.grids.scheme import GRIDS
+from qworkbench.grids.common.qparams import QParams, QuantizedWeight
+from qworkbench.grids.common.scheme import GRIDS
 from qworkbench.methods.common.column_loop import BATCH, Batch, nearest_in_column, round_columns
 from qworkbench.methods.common.hessian import Factor
 from qworkbench.methods.common.method import METHODS, Solver, damping_setting, setting
@@ -80,11 +80,11 @@ class GPTQ(Solver):
         return problem.by_rows(W, qparams, lambda rows, own: gptq(rows, factored, own))
 
 
-def gptq(W: Tensor, factor: Factor, grid: QParams) -> QuantizedWeight:
+def gptq(W: Tensor, factor: Factor, qparams: QParams) -> QuantizedWeight:
     order, width = factor.order, W.shape[1]
     feedback = (factor.R / factor.R.diagonal()).T.contiguous()  # feedback[j, k] = R_kj / R_jj
-    group_of = order // (width // grid.scales.shape[1])
-    scales, zeros = grid.sizes.T, grid.zero_codes.T
+    group_of = order // (width // qparams.scales.shape[1])
+    scales, zeros = qparams.sizes.T, qparams.zero_codes.T
 
     # Transposed, so that each column of W is a contiguous row here.
     columns = W.T[order].contiguous()
@@ -93,8 +93,8 @@ def gptq(W: Tensor, factor: Factor, grid: QParams) -> QuantizedWeight:
         batch = slice(start, start + BATCH)
         aims = torch.addmm(columns[batch], feedback[batch, :start], errors[:start], out=steps[batch])
         own = scales[group_of[batch]], zeros[group_of[batch]]
-        round_columns(Batch(aims, errors[batch], columns[batch], *own, feedback[batch, batch], grid.levels))
-    return grid.weight(steps[order.argsort()].T.contiguous())
+        round_columns(Batch(aims, errors[batch], columns[batch], *own, feedback[batch, batch], qparams.levels))
+    return qparams.weight(steps[order.argsort()].T.contiguous())
 
 
 def gptq_by_groups(W: Tensor, factor: Factor, fit: Fit) -> tuple[Tensor, list[QuantizedWeight]]:
@@ -125,9 +125,9 @@ def gptq_by_groups(W: Tensor, factor: Factor, fit: Fit) -> tuple[Tensor, list[Qu
 
 def side_by_side(groups: list[QuantizedWeight], fit: Fit, order: Tensor) -> QuantizedWeight:
     """One weight, from groups that were solved with the columns in `order`."""
-    grids = [group.grid for group in groups]
-    zeros = [grid.zeros for grid in grids if grid.zeros is not None]
-    scales = torch.cat([grid.scales for grid in grids], 1)
-    grid = replace(grids[0], scheme=fit.scheme, scales=scales, zeros=torch.cat(zeros, 1) if zeros else None)
+    grids = [group.qparams for group in groups]
+    zeros = [qparams.zeros for qparams in grids if qparams.zeros is not None]
+    scales = torch.cat([qparams.scales for qparams in grids], 1)
+    qparams = replace(grids[0], scheme=fit.scheme, scales=scales, zeros=torch.cat(zeros, 1) if zeros else None)
     codes = torch.cat([group.codes for group in groups], 1)
-    return QuantizedWeight.reordered(codes[:, order.argsort()], grid, order)
+    return QuantizedWeight.reordered(codes[:, order.argsort()], qparams, order)

@@ -22,7 +22,7 @@ from transformers import PreTrainedModel
 
 from qworkbench.core.progress import OnProgress, Progress
 from qworkbench.data.chats import has_template
-from qworkbench.grids.qparams import QuantizedWeight
+from qworkbench.grids.common.qparams import QuantizedWeight
 from qworkbench.hardware.process_group import process_group
 from qworkbench.inference.self_calibration import chat_opening, write_windows
 from qworkbench.methods.common.gradients import trace_back

@@ -11,29 +11,29 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from qworkbench.grids.options import GridOptions
-from qworkbench.grids.qparams import QParams
+from qworkbench.grids.common.options import GridOptions
+from qworkbench.grids.common.qparams import QParams
 from qworkbench.methods.common.method import METHODS, Method, RangeMethod, TuningMethod
 from qworkbench.methods.common.ranges import zero_dtype
 
 
 def fit_zeros(
-    W: Tensor, grid: QParams, low: Tensor, options: GridOptions, share: Callable[[Tensor], Tensor]
+    W: Tensor, qparams: QParams, low: Tensor, options: GridOptions, share: Callable[[Tensor], Tensor]
 ) -> QParams:
     """`low` is where each group's range starts. `share` averages over rows that must have one zero point."""
-    groups, scale = grid.grouped(W), grid.sizes[..., None]
-    grid = replace(grid, zeros=-low / grid.sizes)
-    best, least, p, beta = grid.zero_codes, torch.inf, options.hqq_norm, options.hqq_beta
+    groups, scale = qparams.grouped(W), qparams.sizes[..., None]
+    qparams = replace(qparams, zeros=-low / qparams.sizes)
+    best, least, p, beta = qparams.zero_codes, torch.inf, options.hqq_norm, options.hqq_beta
     for _ in range(options.hqq_rounds):
-        steps = grid.nearest_steps(W)
+        steps = qparams.nearest_steps(W)
         errors = groups - steps * scale
         if (loss := float(errors.abs().mean())) >= least:
             break
-        best, least = grid.zero_codes, loss
+        best, least = qparams.zero_codes, loss
         set_aside = errors.sign() * (errors.abs() - errors.abs().pow(p - 1) / beta).clamp(min=0)
-        grid = replace(grid, zeros=grid.zero_codes + share((steps - (groups - set_aside) / scale).mean(-1)))
+        qparams = replace(qparams, zeros=qparams.zero_codes + share((steps - (groups - set_aside) / scale).mean(-1)))
         beta *= options.hqq_growth
-    return replace(grid, zeros=best.to(zero_dtype(grid.scales.dtype)))
+    return replace(qparams, zeros=best.to(zero_dtype(qparams.scales.dtype)))
 
 
 @METHODS.add

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from qworkbench.core.errors import SettingError
-from qworkbench.grids.options import grid_options
-from qworkbench.grids.qparams import QParams, QuantizedWeight
+from qworkbench.grids.common.options import grid_options
+from qworkbench.grids.common.qparams import QParams, QuantizedWeight
 from qworkbench.methods.awq import AWQ, clip_setting
 from qworkbench.methods.common.method import METHODS, DescentMethod, Method, Solver, TuningMethod, rate_setting, setting
 from qworkbench.methods.common.problem import LayerProblem
@@ -91,12 +91,14 @@ class LearnedClipping:
 
     def __init__(self, W: Tensor, start: QuantizedWeight, fit: Fit | None = None, learns: bool = True) -> None:
         """If it `learns` nothing, the clipping stays as it starts."""
-        self._fit, self._unit = fit or Fit(start.grid.scheme, start.grid.scales.dtype), start.grid.unit
+        self._fit, self._unit = fit or Fit(start.qparams.scheme, start.qparams.scales.dtype), start.qparams.unit
         # Start from any clipping that has been found already, or else from almost none: sigmoid(4) = 0.98.
         widest = self._widest(W)
-        self._start = (start.grid.sizes / widest.sizes).abs().repeat(2, 1, 1)
+        self._start = (start.qparams.sizes / widest.sizes).abs().repeat(2, 1, 1)
         if widest.zeros is not None:  # the two ends may have been clipped differently
-            found, whole = (torch.stack(grid.levels.bounds(grid.zero_codes)[::-1]) for grid in (start.grid, widest))
+            found, whole = (
+                torch.stack(qparams.levels.bounds(qparams.zero_codes)[::-1]) for qparams in (start.qparams, widest)
+            )
             self._start *= torch.where(whole == 0, 1, found / whole)
         self.parameters = [self._start.clamp(0.05, 0.982).logit().requires_grad_()] if learns else []
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from qworkbench.core.errors import SettingError
-from qworkbench.grids.qparams import QParams, QuantizedWeight
+from qworkbench.grids.common.qparams import QParams, QuantizedWeight
 from qworkbench.methods.common.column_loop import nearest_in_column
 from qworkbench.methods.common.method import METHODS, Solver
 from qworkbench.methods.common.problem import LayerProblem
@@ -35,13 +35,13 @@ class Own(Solver):
         return problem.refine(W, solve_with(problem.function, W, problem.H, qparams, problem.names))
 
 
-def solve_with(solver: OwnSolver, W: Tensor, H: Tensor, grid: QParams, names: str) -> QuantizedWeight:
-    answer = solver(W.clone(), H.clone(), nearest_in_column(grid, W.shape[1]))
+def solve_with(solver: OwnSolver, W: Tensor, H: Tensor, qparams: QParams, names: str) -> QuantizedWeight:
+    answer = solver(W.clone(), H.clone(), nearest_in_column(qparams, W.shape[1]))
     if not isinstance(answer, Tensor) or answer.shape != W.shape:
         found = f"a tensor of shape {tuple(answer.shape)}" if isinstance(answer, Tensor) else repr(answer)[:40]
         raise SettingError(f"For {names}, the solver returned {found}.", f"Return a tensor like W: {tuple(W.shape)}.")
     answer = answer.to(W)
-    weight = grid.round(answer.nan_to_num())
+    weight = qparams.round(answer.nan_to_num())
     if strays := int((~torch.isclose(answer, weight.dequantize(), rtol=1e-4, atol=1e-12)).sum()):
         raise SettingError(
             f"For {names}, {strays:,} of the solver's weights are not on the grid.",

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from qworkbench.grids.qparams import QuantizedWeight
-from qworkbench.grids.scheme import Scheme
+from qworkbench.grids.common.qparams import QuantizedWeight
+from qworkbench.grids.common.scheme import Scheme
 from qworkbench.hardware.process_group import process_group
 from qworkbench.layers.packed_linear import PackedLinear
 from qworkbench.layers.simulation import preparation_of, prepare_input

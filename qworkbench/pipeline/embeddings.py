@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from qworkbench.formats.spec import Contents
-from qworkbench.grids.qparams import QuantizedWeight
-from qworkbench.grids.scheme import Scheme
+from qworkbench.formats.common.spec import Contents
+from qworkbench.grids.common.qparams import QuantizedWeight
+from qworkbench.grids.common.scheme import Scheme
 from qworkbench.layers.embeddings import is_tied, pack_embeddings
 from qworkbench.methods.common.hessian import HessianSum
 from qworkbench.methods.common.problem import LayerProblem, Statistics

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from qworkbench.core.errors import ModelError, SettingError
-from qworkbench.grids.activations import Rounding
-from qworkbench.grids.options import RoundingOptions, rounding_options
-from qworkbench.grids.static_ranges import RangeMeter
+from qworkbench.grids.common.activations import Rounding
+from qworkbench.grids.common.options import RoundingOptions, rounding_options
+from qworkbench.grids.common.static_ranges import RangeMeter
 from qworkbench.hardware.process_group import process_group
 from qworkbench.layers.simulation import preparation_of, prepare_attention, prepare_input
 from qworkbench.models.finite import finite

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from qworkbench.grids.scheme import Scheme
+from qworkbench.grids.common.scheme import Scheme
 from qworkbench.hardware.process_group import process_group
 from qworkbench.methods.common.block_edit import BlockEdit, Probe, same_function, set_parameter, unproved
 from qworkbench.methods.common.hessian import HessianSum

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qworkbench.grids.qparams import QuantizedWeight
-from qworkbench.grids.scheme import Scheme
+from qworkbench.grids.common.qparams import QuantizedWeight
+from qworkbench.grids.common.scheme import Scheme
 from qworkbench.hardware.process_group import process_group
 from qworkbench.methods.common.block_edit import BlockEdit
 from qworkbench.methods.common.method import TuningMethod
@@ -53,7 +53,9 @@ class Tuner:
         self._start = start
         self._learned = {
             layer: method.learner(
-                edit.weight(layer), weight, replace(fit_of(layer, weight.grid.scheme), dtype=weight.grid.scales.dtype)
+                edit.weight(layer),
+                weight,
+                replace(fit_of(layer, weight.qparams.scheme), dtype=weight.qparams.scales.dtype),
             )
             for layer, weight in start.items()
         }
@@ -88,8 +90,8 @@ class Tuner:
         folded = self._folded()
         tuned = {}
         for layer, learned in self._learned.items():
-            _, grid, levels = learned(folded.weight(layer))
-            tuned[layer] = grid.weight(levels)
+            _, qparams, levels = learned(folded.weight(layer))
+            tuned[layer] = qparams.weight(levels)
         if _loss(folded, tuned, examples) < _loss(self._edit, self._start, examples):
             return folded, tuned
         return self._edit, self._start

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from qworkbench.core.errors import SettingError
-from qworkbench.grids.scheme import Scheme
+from qworkbench.grids.common.scheme import Scheme
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure.blocks import Layer, Structure
 from qworkbench.models.structure.experts import experts_path

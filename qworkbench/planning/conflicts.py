@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from qworkbench.core.errors import choices, some
-from qworkbench.formats.spec import Contents
-from qworkbench.grids.options import rounding_options
+from qworkbench.formats.common.spec import Contents
+from qworkbench.grids.common.options import rounding_options
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure.blocks import Layer, Structure
 from qworkbench.models.structure.patterns import covered, matches

@@ -1,13 +1,10 @@
 """Which of the embeddings and the head a recipe quantizes, and on what grid."""
 
-from dataclasses import replace
-
 from transformers import PreTrainedModel
 
+from qworkbench.formats.common.spec import Contents
 from qworkbench.formats.gguf.blocks import FOR_INTEGERS, TYPES
-from qworkbench.formats.gguf.writer import float_embeddings
-from qworkbench.formats.spec import Contents
-from qworkbench.grids.scheme import GRIDS, Scheme
+from qworkbench.grids.common.scheme import GRIDS, Scheme
 from qworkbench.layers.embeddings import is_plain, is_tied, name_of
 from qworkbench.models.linear import weight_of
 from qworkbench.models.structure.blocks import Layer
@@ -42,21 +39,6 @@ def _gguf_scheme(recipe: Recipe, bits: int, inputs: int) -> Scheme | None:
     grids = [recipe.grid, *FOR_INTEGERS.values(), "q6_k"] if recipe.grid in TYPES else []
     fitting = (grid for grid in grids if GRIDS[grid].bits == bits and inputs % (GRIDS[grid].super_block or 32) == 0)
     return next(map(Scheme.of_grid, fitting), None)
-
-
-def with_gguf_embeddings(recipe: Recipe, model: PreTrainedModel) -> Recipe:
-    """GGUF's default: 8 bits for each end that the recipe neither skips nor gives a width."""
-    if not recipe.stack.solver.rounds:
-        return recipe
-    ends, tied = float_embeddings(model, recipe), stays_tied(recipe, model)
-    if tied and (recipe.head_bits or recipe.embedding_bits):
-        return recipe
-    head = "head" in ends or (bool(ends) and is_tied(model) and not tied)  # a rotation unties them
-    return replace(
-        recipe,
-        embedding_bits=recipe.embedding_bits or (8 if "embeddings" in ends else None),
-        head_bits=recipe.head_bits or (8 if head else None),
-    )
 
 
 def embedding_conflicts(recipe: Recipe, model: PreTrainedModel) -> list[str]:

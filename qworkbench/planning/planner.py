@@ -9,14 +9,12 @@ from qworkbench.core.display import size
 from qworkbench.core.errors import SettingError
 from qworkbench.data.calibration import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN
 from qworkbench.data.calibration_set import Calibration
-from qworkbench.formats import find_format
-from qworkbench.formats.gguf import GGUF
-from qworkbench.formats.gguf.blocks import TYPES
-from qworkbench.formats.own import OWN
-from qworkbench.formats.runtimes import RUNTIMES, Target, readers_of
-from qworkbench.formats.spec import CheckpointSpec, Contents, float_layers
-from qworkbench.grids.activations import Rounding
-from qworkbench.grids.options import RoundingOptions, rounding_options
+from qworkbench.formats.common.format import FORMATS
+from qworkbench.formats.common.runtimes import VLLM, Target, readers_of
+from qworkbench.formats.common.saved import Readers
+from qworkbench.formats.common.spec import CheckpointSpec, Contents, float_layers
+from qworkbench.grids.common.activations import Rounding
+from qworkbench.grids.common.options import RoundingOptions, rounding_options
 from qworkbench.layers.embeddings import is_tied
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.offload import is_streamed
@@ -24,11 +22,11 @@ from qworkbench.models.structure.blocks import Layer, Structure
 from qworkbench.models.structure.patterns import covered
 from qworkbench.planning.budget import at_one_width, pins, spend
 from qworkbench.planning.conflicts import find_conflicts
-from qworkbench.planning.embeddings import embedding_conflicts, planned_embeddings, stays_tied, with_gguf_embeddings
+from qworkbench.planning.embeddings import embedding_conflicts, planned_embeddings, stays_tied
 from qworkbench.planning.memory import Amount, find_need
-from qworkbench.planning.plan import Plan, Readers
+from qworkbench.planning.plan import Plan
 from qworkbench.planning.resolve import AUTO_GROUPS, kept_layers, resolved, scheme_of, settings_of
-from qworkbench.planning.suggestions import nearest_fit, widths_for
+from qworkbench.planning.suggestions import nearest_fit
 from qworkbench.recipe import Recipe
 from qworkbench.recipe.recipe import WIDTHS
 
@@ -54,10 +52,10 @@ def make_plan(
     plan = planned(recipe)
     if not plan.conflicts:
         return plan
-    widths = widths_for(find_format(plan.format), target) if format or runtime or recipe.target_bits else range(2, 9)
+    widths = target.widths(FORMATS[plan.format]) if format or runtime or recipe.target_bits else range(2, 9)
     nearest = nearest_fit(recipe, structure, target, widths, lambda other: not planned(other).conflicts)
-    if nearest and target.format is GGUF:
-        nearest = with_gguf_embeddings(nearest, loaded.model)
+    if nearest and target.format:
+        nearest = target.format.adapt(nearest, loaded.model)
     return replace(plan, suggestion=nearest, _readers=Readers)
 
 
@@ -74,7 +72,7 @@ def _budget_plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amoun
             conflicts.append(str(error))
     if plan.streamed:
         conflicts.append("A budget needs the whole model at once, and this one is streamed. Give bits and overrides.")
-    held = widths_for(find_format(plan.format), target)
+    held = target.widths(FORMATS[plan.format])
     if not {*widths} <= {*held}:
         conflicts.append(f"{plan.format} holds only some of the budget's widths. Set widths={[*held]}.")
     budget: dict[str, Any] = {
@@ -86,7 +84,7 @@ def _budget_plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amoun
         "embedding_bits": asked.embedding_bits,
     }
     recipe = replace(plan.recipe, bits=None, overrides=asked.overrides, max_tokens=asked.max_tokens, **budget)
-    if not asked.fused_alike and find_format(plan.format) is not GGUF:
+    if not asked.fused_alike and FORMATS[plan.format] in VLLM.formats:
         (conflicts if target.runtime and target.runtime.joins_layers else notices).append(
             "Layers that vLLM joins into one matrix may get different widths. For vLLM, set fused_alike=True."
         )
@@ -103,8 +101,8 @@ def _plan(
 ) -> Plan:
     if asked.target_bits:
         return _budget_plan(asked, loaded, structure, amount, target)
-    if target.format is GGUF or asked.grid in TYPES:
-        asked = with_gguf_embeddings(asked, loaded.model)
+    for format in FORMATS.values():
+        asked = format.adapt(asked, loaded.model) if format is target.format or format.owns(asked.grid) else asked
     kept = kept_layers(asked, structure)
     recipe = resolved(asked, kept, amount.tokens / structure.widest_input)
     contents: Contents = {layer: scheme_of(recipe, layer) for layer in kept}
@@ -113,7 +111,7 @@ def _plan(
     spec = _foreseen(recipe, loaded, kept, packed)
     format = target.format_for(spec)
     conflicts = find_conflicts(recipe, loaded, structure, contents) + embedding_conflicts(recipe, loaded.model)
-    notices = _fused_notices(structure, packed) if target.runtime is None and format in RUNTIMES["vllm"].formats else []
+    notices = _fused_notices(structure, packed) if target.runtime is None and format in VLLM.formats else []
     notices += _recipe_notices(recipe, structure)
     notices += [notice for method in recipe.stack for notice in method.notices(loaded, structure)]
     added = 0
@@ -124,10 +122,9 @@ def _plan(
     if asked.group_size == "auto" and recipe.group_size == "channel" and any(s.bits < 8 for s in packed.values()):
         notices.append(f"None of the group sizes {AUTO_GROUPS} fits every layer, so each channel has one scale.")
     if budget:
-        spec = _at_any_widths(spec, budget, widths_for(format, target), structure)
+        spec = _at_any_widths(spec, budget, target.widths(format), structure)
     conflicts += target.conflicts(format, spec)
-    if not target.format and format is OWN:
-        notices.append("No standard format holds this variant, so it is saved in our own layout, for qw.load alone.")
+    notices += [] if target.format or format.runtimes else format.why_chosen(spec)
 
     dtype = loaded.stored_dtype
     weights = sum(layer.size for layer in packed)

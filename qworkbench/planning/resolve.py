@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from qworkbench.grids.options import ZERO_FIT
-from qworkbench.grids.scheme import GRIDS, Scheme
+from qworkbench.grids.common.options import ZERO_FIT
+from qworkbench.grids.common.scheme import GRIDS, Scheme
 from qworkbench.methods.common.problem import LayerSolver
 from qworkbench.methods.common.ranges import Fit
 from qworkbench.models.structure.blocks import Layer, Structure

@@ -6,12 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from qworkbench.core.errors import SettingError
-from qworkbench.formats import GGUF, GPTQ
-from qworkbench.formats.format import JOINED, Format
-from qworkbench.formats.gguf.blocks import FOR_INTEGERS, TYPES
-from qworkbench.formats.runtimes import RUNTIMES, Target
-from qworkbench.formats.vllm import VLLM_GPTQ_BITS
-from qworkbench.grids.scheme import GRIDS
+from qworkbench.formats.common.format import Format
+from qworkbench.formats.common.runtimes import Target
+from qworkbench.formats.common.vllm import JOINED
+from qworkbench.grids.common.scheme import GRIDS
 from qworkbench.models.structure.blocks import Layer, Structure
 from qworkbench.models.structure.patterns import covered, matches
 from qworkbench.planning.resolve import kept_layers, settings_of
@@ -34,7 +32,7 @@ def nearest_fit(
             with suppress(SettingError):  # another setting stands in its way
                 result = change(result)
         result = _mended(result, structure, widths)
-        return _in_whole_blocks(on_gguf_grids(result) if target.format is GGUF else result, structure)
+        return _in_whole_blocks(target.format.tailor(result) if target.format else result, structure)
 
     with suppress(SettingError):
         if fits(plain := changed([])):
@@ -49,43 +47,16 @@ def nearest_fit(
     return None
 
 
-def widths_for(format: Format, target: Target) -> Sequence[int]:
-    return VLLM_GPTQ_BITS if format is GPTQ and target.runtime is RUNTIMES["vllm"] else format.bits
-
-
 def tailored(recipe: Recipe, format: Format, target: Target) -> Recipe:
     """The recipe, with what it leaves open chosen to suit the target."""
     if recipe.target_bits:
-        widths = recipe.widths or [bits for bits in WIDTHS if bits in widths_for(format, target)]
+        widths = recipe.widths or [bits for bits in WIDTHS if bits in target.widths(format)]
         joins = format.joins_layers or (target.runtime and target.runtime.joins_layers)
         return replace(
             recipe, widths=widths, fused_alike=(joins or None) if recipe.fused_alike is None else recipe.fused_alike
         )
-    if format is GGUF and recipe.group_size in ("auto", 32):
-        return on_gguf_grids(recipe)
-    return recipe
-
-
-def on_gguf_grids(recipe: Recipe) -> Recipe:
-    """GGUF's own grids in place of plain integers, if it has one for each width. They cost no more, and are finer."""
-
-    def moved(own: Mapping[str, Any]) -> dict[str, Any] | None:
-        layer = recipe.layer_settings([own])
-        grid = FOR_INTEGERS.get(layer["bits"]) if layer["symmetric"] else "q4_1" if layer["bits"] == 4 else None
-        grid = grid if layer["grid"] == "int" else layer["grid"] if layer["grid"] in TYPES else None
-        return (
-            {key: own[key] for key in own.keys() - {"bits", "symmetric", "group_size"}} | {"grid": grid}
-            if grid
-            else None
-        )
-
-    own, overrides = moved({}), {pattern: moved(own) for pattern, own in recipe.overrides.items()}
-    if own is None or None in overrides.values() or not recipe.stack.solver.rounds:
-        return recipe
-    changes: dict[str, Any] = {"bits": None, "symmetric": None, "group_size": "auto", "overrides": overrides}
-    with suppress(SettingError):  # those grids have no room for a budget, HQQ or grid options
-        return replace(recipe, **changes, **own)
-    return recipe
+    own = format.tailor(recipe)
+    return own if recipe.group_size in ("auto", GRIDS[own.grid].group_size) else recipe
 
 
 def _changes(structure: Structure) -> list[Change]:

@@ -4,8 +4,15 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from qworkbench.core.errors import SettingError
-from qworkbench.grids.options import ZERO_FIT, GridOptions, check_codes, check_static, grid_options, rounding_options
-from qworkbench.grids.scheme import GRIDS
+from qworkbench.grids.common.options import (
+    ZERO_FIT,
+    GridOptions,
+    check_codes,
+    check_static,
+    grid_options,
+    rounding_options,
+)
+from qworkbench.grids.common.scheme import GRIDS
 from qworkbench.methods.common.stack import Stack
 from qworkbench.recipe.layers import layer_contradiction
 

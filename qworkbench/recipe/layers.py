@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from qworkbench.grids.scheme import GRIDS
+from qworkbench.grids.common.scheme import GRIDS
 from qworkbench.methods.common.stack import Stack
 
 

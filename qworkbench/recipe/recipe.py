@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from qworkbench.core.errors import SettingError, choices, whole_number
 from qworkbench.core.files import expanded, read_config, write_text
-from qworkbench.grids.options import grid_options, rounding_options
-from qworkbench.grids.scheme import GRIDS
+from qworkbench.grids.common.options import grid_options, rounding_options
+from qworkbench.grids.common.scheme import GRIDS
 from qworkbench.methods.common.stack import Stack, method_settings
 from qworkbench.recipe.contradictions import refuse_contradictions
 from qworkbench.recipe.layers import overridden, symmetric_by_default

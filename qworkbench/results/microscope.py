@@ -7,7 +7,7 @@ import numpy as np
 
 from qworkbench.core.csv_files import Records
 from qworkbench.core.display import Plotted, Table
-from qworkbench.grids.scheme import Scheme
+from qworkbench.grids.common.scheme import Scheme
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -14,7 +14,7 @@ from qworkbench.data.calibration import at_most
 from qworkbench.data.calibration_set import Calibration
 from qworkbench.data.evaluation import Evaluation
 from qworkbench.data.overlap import OVERLAPS, overlap_notices
-from qworkbench.grids.scheme import GRIDS
+from qworkbench.grids.common.scheme import GRIDS
 from qworkbench.hardware.devices import explaining_memory_errors
 from qworkbench.methods.own import OwnSolver
 from qworkbench.pipeline.proxy import proxy_sensitivities

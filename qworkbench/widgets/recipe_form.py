@@ -7,7 +7,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from qworkbench.core.errors import SettingError
-from qworkbench.grids.scheme import GRIDS
+from qworkbench.grids.common.scheme import GRIDS
 from qworkbench.methods.common.method import METHODS, Setting, Solver
 from qworkbench.methods.common.stack import Stack
 from qworkbench.recipe import NAMED_RECIPES, Recipe

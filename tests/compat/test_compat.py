@@ -14,7 +14,7 @@ import qworkbench as qw
 from qworkbench.compat.auto_gptq import AutoGPTQForCausalLM, BaseQuantizeConfig
 from qworkbench.compat.ipex_llm.optimize import load_low_bit, low_memory_init, optimize_model
 from qworkbench.compat.ipex_llm.transformers import AutoModelForCausalLM
-from qworkbench.grids.scheme import Scheme
+from qworkbench.grids.common.scheme import Scheme
 from qworkbench.layers.packed_linear import packed_layers
 from tests.support.helpers import ROOT, assert_same_weights, logits, python, random_ids
 from tests.support.tiny import save_tiny, tiny_model, tiny_tokenizer

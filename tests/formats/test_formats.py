@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import qworkbench as qw
-from qworkbench.formats import FORMATS
-from qworkbench.grids.qparams import QParams, QuantizedWeight
-from qworkbench.grids.scheme import Scheme
+from qworkbench.formats.common.format import FORMATS
+from qworkbench.grids.common.qparams import QParams, QuantizedWeight
+from qworkbench.grids.common.scheme import Scheme
 from tests.support.helpers import assert_same_weights, logits, plain_logits, random_ids, study_of, weights
 from tests.support.tiny import tiny_model
 
@@ -47,9 +47,9 @@ def test_compressed_tensors_own_unpacker_reads_every_code_and_zero_point(bits):
     weight = every_code_and_zero(bits)
     tensors, middle = FORMATS["compressed-tensors"].encode(weight), 2 ** (bits - 1)
     codes = unpack_from_int32(tensors["weight_packed"], bits, weight.codes.shape)
-    zeros = unpack_from_int32(tensors["weight_zero_point"], bits, weight.grid.zeros.shape, packed_dim=0)
+    zeros = unpack_from_int32(tensors["weight_zero_point"], bits, weight.qparams.zeros.shape, packed_dim=0)
     assert torch.equal(codes.int() + middle, weight.codes.int())
-    assert torch.equal(zeros.int() + middle, weight.grid.zeros.int())
+    assert torch.equal(zeros.int() + middle, weight.qparams.zeros.int())
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])

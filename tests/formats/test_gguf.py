@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 import qworkbench as qw
 from qworkbench.data.builtin import read_builtin
 from qworkbench.formats.gguf import blocks, header, reader, vocabulary
-from qworkbench.grids.qparams import min_max_grid
-from qworkbench.grids.scheme import Scheme
-from qworkbench.methods.clip import search_grid
+from qworkbench.grids.common.qparams import min_max_qparams
+from qworkbench.grids.common.scheme import Scheme
+from qworkbench.methods.clip import search_qparams
 from tests.support.helpers import assert_same_weights, logits, plain_logits, study_of, weights
 from tests.support.hub import mock_hub
 from tests.support.tiny import TEMPLATE, tiny_model, tiny_tokenizer
@@ -44,14 +44,14 @@ def file(tmp_path_factory):
 @pytest.mark.parametrize("grid", blocks.TYPES)
 def test_the_gguf_package_reads_the_solvers_own_weights(grid):
     W = awkward_weights()
-    weight = search_grid(W, torch.ones(512), Scheme.of_grid(grid), torch.bfloat16).round(W)
+    weight = search_qparams(W, torch.ones(512), Scheme.of_grid(grid), torch.bfloat16).round(W)
     data, ours = blocks.encode(weight), weight.dequantize()
     theirs = torch.from_numpy(gguf.dequantize(data.numpy(), their_type(grid)))
     assert ((theirs - ours).abs() <= 1e-6 * W.abs().amax(1, keepdim=True)).all()
     assert torch.equal(blocks.decode(grid, data).dequantize(), ours) and data.numel() == blocks.block_bytes(
         grid, 8, 512
     )
-    assert (ours - W)[5:].norm() < 2 * 2.0**-weight.grid.scheme.bits * W[5:].norm()
+    assert (ours - W)[5:].norm() < 2 * 2.0**-weight.qparams.scheme.bits * W[5:].norm()
 
 
 @pytest.mark.parametrize("grid", blocks.TYPES)
@@ -71,7 +71,7 @@ def test_any_blocks_are_read_as_the_gguf_package_reads_them_and_written_again(gr
 def test_the_textbook_grids_have_llama_cpps_scales(grid):
     W = awkward_weights()[5:]
     theirs = blocks.decode(grid, torch.from_numpy(gguf.quantize(W.numpy(), their_type(grid))))
-    assert torch.equal(min_max_grid(W, Scheme.of_grid(grid), torch.float32).scales, theirs.grid.scales)
+    assert torch.equal(min_max_qparams(W, Scheme.of_grid(grid), torch.float32).scales, theirs.qparams.scales)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import qworkbench as qw
-from qworkbench.formats import FORMATS
+from qworkbench.formats.common.format import FORMATS
 from qworkbench.formats.provenance import Provenance
 from tests.support.helpers import ROOT, assert_same_weights, logits, python, random_ids, study_of
 from tests.support.tiny import TEMPLATE, save_tiny, tiny_model
@@ -129,7 +129,7 @@ def test_a_checkpoint_that_reloads_wrongly_is_not_called_saved(study, tmp_path, 
     format = FORMATS["compressed-tensors"]
     encode = format.encode
     monkeypatch.setattr(
-        format, "encode", lambda weight, _: encode(weight) | {"weight_scale": weight.grid.scales * 1.01}
+        format, "encode", lambda weight, _: encode(weight) | {"weight_scale": weight.qparams.scales * 1.01}
     )
     with pytest.raises(qw.QWorkbenchError, match=r"differs from the variant in model\.layers\.0"):
         study.quantize(RTN).save(tmp_path / "out")

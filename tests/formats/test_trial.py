@@ -9,10 +9,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, CompressedTensorsConf
 
 import qworkbench as qw
 from qworkbench.core.errors import CheckpointError
-from qworkbench.formats import COMPRESSED_TENSORS, trial
+from qworkbench.formats.common import trial
+from qworkbench.formats.common.format import FORMATS
+from qworkbench.formats.common.spec import CheckpointSpec, float_layers
 from qworkbench.formats.compressed_tensors import CompressedTensors
-from qworkbench.formats.spec import CheckpointSpec, float_layers
-from qworkbench.grids.scheme import Scheme
+from qworkbench.grids.common.scheme import Scheme
 from qworkbench.models.structure.blocks import ROUTERS_AND_GATES, Layer
 from qworkbench.models.structure.experts import split_experts
 from tests.support.families import family_model
@@ -106,7 +107,7 @@ def test_a_writer_that_goes_wrong_is_caught_by_the_trial(study, monkeypatch):
 
     monkeypatch.setattr(trial, "_verdicts", {})
     monkeypatch.setattr(CompressedTensors, "encode", with_scales_reversed)
-    monkeypatch.setattr("qworkbench.formats.tensors._check_tensors", lambda *args: None)
+    monkeypatch.setattr("qworkbench.formats.common.tensors._check_tensors", lambda *args: None)
     assert "another model" in study.plan(runtime="transformers").conflicts[0]
 
 
@@ -158,4 +159,4 @@ def test_a_model_of_billions_is_tried_on_a_stand_in_of_a_few_millions(family):
     floats = sorted({*float_layers(model)} - {*names})
     spec = CheckpointSpec(config, tiny_tokenizer(), layers, floats, {}, (), type(model), torch.bfloat16)
     assert model.num_parameters() > 2e9 and trial.StandIn.of(spec).build()[1].num_parameters() < 1e7
-    assert trial.try_in_transformers(COMPRESSED_TENSORS, spec) == trial.Verdict(True, loader=loader)
+    assert trial.try_in_transformers(FORMATS["compressed-tensors"], spec) == trial.Verdict(True, loader=loader)

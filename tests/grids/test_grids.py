@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from qworkbench.grids import scales
-from qworkbench.grids.activations import Rounding
-from qworkbench.grids.levels import TABLES
-from qworkbench.grids.qparams import min_max_grid
-from qworkbench.grids.scheme import Scheme
+from qworkbench.grids.common import scales
+from qworkbench.grids.common.activations import Rounding
+from qworkbench.grids.common.levels import TABLES
+from qworkbench.grids.common.qparams import min_max_qparams
+from qworkbench.grids.common.scheme import Scheme
 from qworkbench.layers.packed_linear import PackedLinear
 from qworkbench.methods import awq
 from qworkbench.methods.autoround import LearnedRounding
@@ -36,7 +36,7 @@ def test_nf4_has_the_published_levels():
 
 def test_fp8_rounds_as_torchs_own_cast_does():
     W = problem()[0]
-    grid = min_max_grid(W, FP8, FLOAT)
+    grid = min_max_qparams(W, FP8, FLOAT)
     expected = (W / grid.sizes).clamp(-448, 448).to(torch.float8_e4m3fn).float() * grid.sizes
     assert torch.equal(grid.round(W).dequantize(), expected)
 
@@ -44,10 +44,10 @@ def test_fp8_rounds_as_torchs_own_cast_does():
 def test_the_block_formats_follow_their_scale_rules():
     W = torch.zeros(1, 64)
     W[0, :3], W[0, 32:34] = torch.tensor([7.0, 2.4, -0.3]), torch.tensor([-0.24, 0.1])
-    mx = min_max_grid(W, MXFP4, FLOAT)
+    mx = min_max_qparams(W, MXFP4, FLOAT)
     assert mx.sizes.tolist() == [[1, 2**-5]]
     assert mx.round(W).dequantize()[0, [0, 1, 2, 32, 33]].tolist() == [6, 2, -0.5, -6 / 32, 3 / 32]
-    nv = min_max_grid(W, NVFP4, FLOAT)
+    nv = min_max_qparams(W, NVFP4, FLOAT)
     assert nv.unit == pytest.approx(7 / (6 * 448))
     assert nv.scales.float()[0, [0, 2]].tolist() == [448, 15]  # 0.24 / 7 × 448 = 15.36
 
@@ -55,7 +55,7 @@ def test_the_block_formats_follow_their_scale_rules():
 @pytest.mark.parametrize(("scheme", "bits"), [(NF4, 4.5), (FP8, 8.1), (MXFP4, 4.25), (NVFP4, 4.5), (HQQ, 4)])
 def test_every_grid_is_really_packed_and_survives_a_cast(scheme, bits):
     W = problem()[0]
-    weight = (hqq_grid if scheme.float_zeros else min_max_grid)(W, scheme, torch.bfloat16).round(W)
+    weight = (hqq_grid if scheme.float_zeros else min_max_qparams)(W, scheme, torch.bfloat16).round(W)
     layer = PackedLinear(weight, None).to(torch.float16)
     assert layer.stored_bits == bits * W.numel()
     padded = layer.stored_bits * 32 / len(W)  # to whole tiles
@@ -68,8 +68,8 @@ def test_every_solver_works_on_every_grid(scheme):
     W, _, H = problem()
     W[0] = 0
     H = damped(H, 0.01)
-    grid = min_max_grid(W, scheme, FLOAT)
-    clipped = scales.search_grid(W, H.diagonal(), scheme, FLOAT)
+    grid = min_max_qparams(W, scheme, FLOAT)
+    clipped = scales.search_qparams(W, H.diagonal(), scheme, FLOAT)
     solved = gptq(W, factor(H, 0), clipped)
     descended = descend(W, H, solved, 2)
     losses = [loss(W, H, weight).sum() for weight in (grid.round(W), clipped.round(W), solved, descended)]
@@ -79,8 +79,8 @@ def test_every_solver_works_on_every_grid(scheme):
 
 def test_a_sweep_matches_plain_coordinate_descent():
     W, _, H = problem()
-    start = min_max_grid(W, ASYMMETRIC, FLOAT).round(W)
-    rounded, grid = start.dequantize(), start.grid
+    start = min_max_qparams(W, ASYMMETRIC, FLOAT).round(W)
+    rounded, grid = start.dequantize(), start.qparams
     for j in range(W.shape[1]):
         aims = rounded.clone()
         aims[:, j] += (W - rounded) @ H[:, j] / H[j, j]
@@ -90,7 +90,7 @@ def test_a_sweep_matches_plain_coordinate_descent():
 
 def test_refitting_a_few_rows_at_a_time_changes_nothing(monkeypatch):
     W, _, H = problem()
-    weight = min_max_grid(W, ASYMMETRIC, torch.bfloat16).round(W)
+    weight = min_max_qparams(W, ASYMMETRIC, torch.bfloat16).round(W)
     whole = scales.refit_scales(W, H, weight)
     monkeypatch.setattr(scales, "REFIT_ELEMENTS", 7 * 5**2)
     assert torch.equal(scales.refit_scales(W, H, weight).dequantize(), whole.dequantize())
@@ -103,7 +103,7 @@ def test_hqq_keeps_its_fractions_in_a_bfloat16_model():
 
 def test_hqq_beats_whole_zero_points_on_its_own_loss():
     W = problem(100)[0] * 0.05
-    fitted, plain = hqq_grid(W, HQQ, FLOAT), min_max_grid(W, ASYMMETRIC, FLOAT)
+    fitted, plain = hqq_grid(W, HQQ, FLOAT), min_max_qparams(W, ASYMMETRIC, FLOAT)
     assert torch.equal(fitted.sizes, plain.sizes) and (fitted.zeros != fitted.zeros.round()).any()
     assert fitted.errors(W).abs().pow(0.7).mean() < 0.96 * plain.errors(W).abs().pow(0.7).mean()
 
@@ -116,7 +116,7 @@ def test_awq_helps_and_is_never_worse_than_no_scaling(by_weights_too, misleading
     t = awq.search_scales([(W, INT3)], H, sizes, by_weights_too, lambda values: values, FLOAT)
 
     def error(t):
-        E = W - min_max_grid(W * t, INT3, FLOAT).round(W * t).dequantize() / t
+        E = W - min_max_qparams(W * t, INT3, FLOAT).round(W * t).dequantize() / t
         return ((E @ H) * E).sum()
 
     assert t.isfinite().all() and error(t) <= (1 if misleading else 0.9) * error(torch.ones(160))
@@ -125,8 +125,8 @@ def test_awq_helps_and_is_never_worse_than_no_scaling(by_weights_too, misleading
 def test_awq_clips_each_group_by_its_own_share_of_the_output():
     W, _, H = problem()
     within_groups = H * torch.block_diag(*[torch.ones(32, 32)] * 5)
-    grid = min_max_grid(W, INT3, FLOAT)
-    clipped = awq.clipped_grid(W, H, grid, torch.arange(24) >= 4)
+    grid = min_max_qparams(W, INT3, FLOAT)
+    clipped = awq.clipped_qparams(W, H, grid, torch.arange(24) >= 4)
     assert torch.equal(clipped.sizes[:4], grid.sizes[:4])
     assert (loss(W, within_groups, clipped.round(W))[4:] < loss(W, within_groups, grid.round(W))[4:]).all()
     cut = awq.clamped(W, clipped)
@@ -155,7 +155,7 @@ def test_rotations_of_any_width_are_orthogonal(width):
 @pytest.mark.parametrize("scheme", EVERY, ids=str)
 def test_learned_rounding_starts_from_the_solvers_answer_and_has_gradients(scheme):
     W, _, H = problem()
-    start = gptq(W, factor(H, 0.01), min_max_grid(W, scheme, torch.bfloat16))
+    start = gptq(W, factor(H, 0.01), min_max_qparams(W, scheme, torch.bfloat16))
     assert torch.equal(LearnedRounding(W, start)(W)[0], start.dequantize())
     for learned in (LearnedRounding(W, start), LearnedClipping(W, start)):
         rounded, grid, steps = learned(W)

@@ -7,10 +7,10 @@ import torch
 from transformers import DynamicCache
 
 import qworkbench as qw
-from qworkbench.grids.activations import Rounding
-from qworkbench.grids.options import grid_options
-from qworkbench.grids.scheme import Scheme
-from qworkbench.grids.static_ranges import RangeMeter
+from qworkbench.grids.common.activations import Rounding
+from qworkbench.grids.common.options import grid_options
+from qworkbench.grids.common.scheme import Scheme
+from qworkbench.grids.common.static_ranges import RangeMeter
 from qworkbench.layers.packed_linear import effective_weight, packed_layers
 from qworkbench.methods.common.hessian import damped, factor
 from qworkbench.methods.common.problem import LayerSolver

@@ -10,8 +10,8 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import qworkbench as qw
-from qworkbench.grids.levels import levels_of
-from qworkbench.grids.scheme import Scheme
+from qworkbench.grids.common.levels import levels_of
+from qworkbench.grids.common.scheme import Scheme
 from qworkbench.inference import cuda_graph
 from qworkbench.kernels import reference
 from qworkbench.kernels.gpu import products, torch_op

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from qworkbench.grids.qparams import QParams, QuantizedWeight
-from qworkbench.grids.scheme import Scheme
+from qworkbench.grids.common.qparams import QParams, QuantizedWeight
+from qworkbench.grids.common.scheme import Scheme
 from qworkbench.kernels.cpu import jit, primitives, products, threads
 from qworkbench.kernels.cpu.jit import Processor
 from qworkbench.kernels.cpu.kernels import Packed, can_read, packed_kernel

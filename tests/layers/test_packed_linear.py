@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qworkbench as qw
-from qworkbench.grids.scheme import Scheme
+from qworkbench.grids.common.scheme import Scheme
 from qworkbench.kernels import dispatch as products
 from qworkbench.kernels import tiles
 from qworkbench.kernels.cpu import products as cpu
@@ -31,7 +31,10 @@ def test_tiles_give_back_the_weight_whatever_its_size(bits, outputs, groups, siz
     for found, expected in [(tiled.weight(), weight), (tiled.weight(rows), weight.rows(rows))]:
         assert torch.equal(found.codes, expected.codes)
         torch.testing.assert_close(
-            [found.grid.scales, found.grid.zeros], [expected.grid.scales, expected.grid.zeros], rtol=0, atol=0
+            [found.qparams.scales, found.qparams.zeros],
+            [expected.qparams.scales, expected.qparams.zeros],
+            rtol=0,
+            atol=0,
         )
 
 

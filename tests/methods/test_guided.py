@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import qworkbench as qw
-from qworkbench.grids.qparams import min_max_grid
-from qworkbench.grids.scheme import Scheme
+from qworkbench.grids.common.qparams import min_max_qparams
+from qworkbench.grids.common.scheme import Scheme
 from qworkbench.inference.self_calibration import opening_ids, write_windows
 from qworkbench.layers.packed_linear import packed_layers
 from qworkbench.methods import guided
@@ -20,7 +20,7 @@ from tests.support.tiny import FAMILIES, tiny_model
 
 
 def nearest(W):
-    return min_max_grid(W, Scheme(4, 16, False), torch.float32).round(W)
+    return min_max_qparams(W, Scheme(4, 16, False), torch.float32).round(W)
 
 
 def curvature(size, generator):
@@ -101,9 +101,9 @@ def test_guidance_lowers_kl_on_held_out_text(family):
 
 
 def test_rows_that_are_solved_apart_still_share_a_unit(study):
-    variant = study.quantize(qw.Recipe(method="guided", grid="nvfp4"))
+    variant = study.quantize(qw.Recipe(method="guided", qparams="nvfp4"))
     layers = packed_layers(variant.model.model.layers[0].self_attn)
-    assert len({layers[f"{name}_proj"].quantized_weight().grid.unit for name in "qkv"}) == 1
+    assert len({layers[f"{name}_proj"].quantized_weight().qparams.unit for name in "qkv"}) == 1
     assert study.perplexity(windows=2)[variant.name].kl < 0.03
 
 

@@ -5,12 +5,12 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from qworkbench.grids.packing import pack, unpack
-from qworkbench.grids.qparams import min_max_grid
-from qworkbench.grids.scales import full_range_grid, refit_scales
-from qworkbench.grids.scheme import Scheme
+from qworkbench.grids.common.packing import pack, unpack
+from qworkbench.grids.common.qparams import min_max_qparams
+from qworkbench.grids.common.scales import full_range_qparams, refit_scales
+from qworkbench.grids.common.scheme import Scheme
 from qworkbench.methods import corrected
-from qworkbench.methods.clip import search_grid
+from qworkbench.methods.clip import search_qparams
 from qworkbench.methods.common.hessian import HessianSum, damped, factor
 from qworkbench.methods.gptq import gptq
 
@@ -34,15 +34,15 @@ def loss(W, H, weight):
     return ((E @ H) * E).sum(1)
 
 
-def papers_gptq(W, H, grid, damping, act_order):
+def papers_gptq(W, H, qparams, damping, act_order):
     """Algorithm 1 of the paper, one column at a time, in float64."""
     order = H.diagonal().argsort(descending=True) if act_order else torch.arange(len(H))
     U = torch.linalg.cholesky(torch.linalg.inv(damped(H.double(), damping)[order][:, order]), upper=True)
     W, codes = W.double()[:, order], torch.empty_like(W, dtype=torch.uint8)
     for j, column in enumerate(order.tolist()):
-        group = column // (grid.scheme.group_size or len(H))
-        scale, zero = grid.scales[:, group].double(), grid.zero_codes[:, group]
-        code = ((W[:, j] / scale).round() + zero).clamp(0, grid.levels.top)
+        group = column // (qparams.scheme.group_size or len(H))
+        scale, zero = qparams.scales[:, group].double(), qparams.zero_codes[:, group]
+        code = ((W[:, j] / scale).round() + zero).clamp(0, qparams.levels.top)
         codes[:, column] = code.to(torch.uint8)
         W[:, j + 1 :] -= torch.outer((W[:, j] - scale * (code - zero)) / U[j, j], U[j, j + 1 :])
     return codes
@@ -61,36 +61,36 @@ def test_packing_is_a_little_endian_bit_stream_and_loses_nothing(bits, count, ro
 @example(8, 8, False, 2.0**-8)  # scales below the normal range of float16
 def test_rounding_to_nearest_is_within_half_a_step(bits, group_size, symmetric, size):
     W = problem(4, 64)[0] * size
-    grid = min_max_grid(W, Scheme(bits, group_size, symmetric), FLOAT)
-    errors = grid.grouped(W - grid.round(W).dequantize()).abs()
+    qparams = min_max_qparams(W, Scheme(bits, group_size, symmetric), FLOAT)
+    errors = qparams.grouped(W - qparams.round(W).dequantize()).abs()
     # Storing a scale moves it by up to 2^-11, and so the furthest level by 2^(bits-11) steps.
-    assert (errors <= grid.scales[..., None] * (0.5 + 2.0 ** (bits - 11))).all()
+    assert (errors <= qparams.scales[..., None] * (0.5 + 2.0 ** (bits - 11))).all()
 
 
 @pytest.mark.parametrize("scheme", SCHEMES[:3])
 @pytest.mark.parametrize("act_order", [True, False])
 def test_gptq_matches_the_papers_algorithm_code_for_code(scheme, act_order):
     W, _, H = problem()
-    grid = min_max_grid(W, scheme, FLOAT)
-    ours = gptq(W, factor(H, 0.01, act_order), grid)
-    assert torch.equal(ours.codes, papers_gptq(W, H, grid, 0.01, act_order))
-    assert loss(W, H, ours).sum() < 0.7 * loss(W, H, grid.round(W)).sum()
+    qparams = min_max_qparams(W, scheme, FLOAT)
+    ours = gptq(W, factor(H, 0.01, act_order), qparams)
+    assert torch.equal(ours.codes, papers_gptq(W, H, qparams, 0.01, act_order))
+    assert loss(W, H, ours).sum() < 0.7 * loss(W, H, qparams.round(W)).sum()
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_uncorrelated_inputs_leave_nothing_to_make_up_for(scheme):
     W = problem()[0]
-    grid = min_max_grid(W, scheme, FLOAT)
-    assert torch.equal(gptq(W, factor(torch.eye(160), 0.01), grid).codes, grid.round(W).codes)
+    qparams = min_max_qparams(W, scheme, FLOAT)
+    assert torch.equal(gptq(W, factor(torch.eye(160), 0.01), qparams).codes, qparams.round(W).codes)
 
 
 @pytest.mark.parametrize("silent", [slice(10, 40), slice(None)])
 def test_columns_that_calibration_never_used_are_rounded_to_nearest(silent):
     W, X, _ = problem()
     X[:, silent] = 0
-    grid = min_max_grid(W, SCHEMES[0], FLOAT)
-    weight = gptq(W, factor(X.T @ X, 0.01), grid)
-    assert torch.equal(weight.codes[:, silent], grid.round(W).codes[:, silent])
+    qparams = min_max_qparams(W, SCHEMES[0], FLOAT)
+    weight = gptq(W, factor(X.T @ X, 0.01), qparams)
+    assert torch.equal(weight.codes[:, silent], qparams.round(W).codes[:, silent])
 
 
 def test_damping_is_raised_only_as_far_as_needed():
@@ -105,9 +105,9 @@ def test_damping_is_raised_only_as_far_as_needed():
 def test_zero_and_tiny_weights_stay_finite(scheme, dtype):
     W, _, H = problem()
     W[0], W[1, :32], W[2] = 0, 0, W[2] * 1e-9
-    for weight in (min_max_grid(W, scheme, dtype).round(W), corrected.solve(W, H, factor(H, 0.1), scheme, dtype)):
+    for weight in (min_max_qparams(W, scheme, dtype).round(W), corrected.solve(W, H, factor(H, 0.1), scheme, dtype)):
         rounded = weight.dequantize()
-        assert rounded.isfinite().all() and (weight.grid.scales != 0).all()
+        assert rounded.isfinite().all() and (weight.qparams.scales != 0).all()
         assert (rounded[0] == 0).all()
         if dtype != torch.float16:  # which cannot hold such weights to begin with
             assert (rounded[2] - W[2]).norm() < 0.5 * W[2].norm()
@@ -125,25 +125,25 @@ def test_the_hessian_summed_in_strips_is_the_whole_product():
 def test_the_scale_search_beats_its_starting_grid(scheme):
     W, _, H = problem()
     diagonal = torch.diag(H.diagonal())
-    searched = loss(W, diagonal, search_grid(W, H.diagonal(), scheme, FLOAT).round(W))
-    start = loss(W, diagonal, full_range_grid(W, scheme, FLOAT).round(W))
+    searched = loss(W, diagonal, search_qparams(W, H.diagonal(), scheme, FLOAT).round(W))
+    start = loss(W, diagonal, full_range_qparams(W, scheme, FLOAT).round(W))
     assert (searched <= start * 1.0001).all() and searched.sum() < 0.95 * start.sum()
 
 
 @pytest.mark.parametrize("scheme", SCHEMES[:3])
 def test_refitted_scales_are_the_least_squares_ones(scheme):
     W, X, H = problem()
-    before = min_max_grid(W, scheme, FLOAT).round(W)
+    before = min_max_qparams(W, scheme, FLOAT).round(W)
     after = refit_scales(W, H, before)
     assert torch.equal(after.codes, before.codes)
     B = torch.block_diag(*before.steps()[0]).T
     best = torch.linalg.lstsq(X @ B, X @ W[0]).solution
-    torch.testing.assert_close(after.grid.scales[0], best, rtol=2e-3, atol=0)
+    torch.testing.assert_close(after.qparams.scales[0], best, rtol=2e-3, atol=0)
 
 
 def test_refitting_never_raises_a_rows_loss_even_in_bfloat16():
     W, _, H = problem(200)
-    before = gptq(W, factor(H, 0.01), min_max_grid(W, Scheme(8, 32, True), torch.bfloat16))
+    before = gptq(W, factor(H, 0.01), min_max_qparams(W, Scheme(8, 32, True), torch.bfloat16))
     assert (loss(W, H, refit_scales(W, H, before)) <= loss(W, H, before) * 1.001).all()
 
 

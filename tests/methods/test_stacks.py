@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import qworkbench as qw
-from qworkbench.grids.scheme import GRIDS
+from qworkbench.grids.common.scheme import GRIDS
 from qworkbench.layers.packed_linear import packed_layers
 from qworkbench.methods.common.method import METHODS
 from tests.methods.test_transforms import kls, with_outliers

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import qworkbench as qw
-from qworkbench.grids.scheme import Scheme
+from qworkbench.grids.common.scheme import Scheme
 from qworkbench.planning import memory
 from qworkbench.planning.conflicts import find_conflicts
 from tests.support.helpers import study_of

@@ -2,9 +2,9 @@
 
 import torch
 
-from qworkbench.grids.options import GridOptions
-from qworkbench.grids.scales import full_range_grid
-from qworkbench.grids.scheme import Scheme
+from qworkbench.grids.common.options import GridOptions
+from qworkbench.grids.common.scales import full_range_qparams
+from qworkbench.grids.common.scheme import Scheme
 from qworkbench.kernels.tiles import Tiles
 from qworkbench.methods.common.ranges import Fit
 
@@ -36,7 +36,7 @@ def random(*shape, seed=0):
 
 def weight_of(scheme, dtype, outputs, inputs, device="cpu"):
     W = random(outputs, inputs).to(device)
-    return (hqq_grid if scheme.float_zeros else full_range_grid)(W, scheme, dtype).round(W)
+    return (hqq_grid if scheme.float_zeros else full_range_qparams)(W, scheme, dtype).round(W)
 
 
 def error_of(product, case, rows, dtype=torch.float32, device="cpu", with_bias=True):

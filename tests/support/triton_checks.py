@@ -49,7 +49,7 @@ def test_the_solvers_choose_the_same_codes_through_the_kernel(case, monkeypatch)
     for loop in (round_in_one_launch, column_loop.round_in_turn):
         for solver in (gptq, descent):
             monkeypatch.setattr(solver, "round_columns", loop)
-        solved = gptq.gptq(W, factor(H, 0.01), weight.grid), descent.sweep(W, damped(H, 0.01), weight)
+        solved = gptq.gptq(W, factor(H, 0.01), weight.qparams), descent.sweep(W, damped(H, 0.01), weight)
         found.append(torch.stack([each.codes for each in solved]))
     assert (found[0] == found[1]).all(-1).float().mean() > 0.95
     assert all((codes != weight.codes).any() for codes in found[0])

@@ -8,7 +8,7 @@ from transformers import DynamicCache
 
 from qworkbench.core.progress import OnProgress, Progress
 from qworkbench.data.calibration_set import Calibration
-from qworkbench.grids.activations import LARGEST
+from qworkbench.grids.common.activations import LARGEST
 from qworkbench.inference.decoder import cache_argument
 from qworkbench.models.finite import finite
 from qworkbench.models.structure.catcher import batches

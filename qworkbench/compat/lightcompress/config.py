@@ -11,7 +11,7 @@ from qworkbench.compat.lightcompress.samples import PREPROCS, Samples
 from qworkbench.compat.lightcompress.sections import Section, is_placeholder
 from qworkbench.core.errors import SettingError
 from qworkbench.core.files import CONFIG_BYTES, expanded, is_bare_name, plain_key, read_json, read_yaml
-from qworkbench.grids.options import rounding_options
+from qworkbench.grids.common.options import rounding_options
 from qworkbench.models.structure.blocks import Structure
 from qworkbench.recipe import Recipe
 

@@ -9,7 +9,7 @@ from qworkbench.compat.lightcompress.methods import METHODS, Reading, add_online
 from qworkbench.compat.lightcompress.quantizers import activation_settings, cache_setting, weight_settings
 from qworkbench.compat.lightcompress.sections import REQUIRED, Section
 from qworkbench.core.errors import SettingError, choices, some
-from qworkbench.grids.options import grid_options, spelt
+from qworkbench.grids.common.options import grid_options, spelt
 from qworkbench.methods.common.stack import Stack
 from qworkbench.models.structure.blocks import Layer, Structure
 from qworkbench.models.structure.patterns import matches

@@ -17,8 +17,8 @@ from qworkbench.compat.lightcompress.samples import calibrate
 from qworkbench.core.errors import CheckpointError, SettingError, warn
 from qworkbench.core.files import write_bytes
 from qworkbench.core.progress import OnProgress
-from qworkbench.formats.folder import check_destination, claimed
-from qworkbench.grids.options import rounding_options
+from qworkbench.formats.common.folder import check_destination, claimed
+from qworkbench.grids.common.options import rounding_options
 from qworkbench.methods.common.awq_files import findings_bytes
 from qworkbench.models.loading.source import Source
 from qworkbench.planning.plan import Plan

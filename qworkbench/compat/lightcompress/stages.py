@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qworkbench.grids.scales import best_ratios
+from qworkbench.grids.common.scales import best_ratios
 from qworkbench.hardware.memory_maps import release_pages
 from qworkbench.layers.packed_linear import PackedLinear, effective_weight
 from qworkbench.layers.simulation import preparation_of, unroute_attention
@@ -108,7 +108,7 @@ def _clips(W: Tensor, variant: Variant, recipe: Recipe, layer: Layer) -> tuple[F
     if not isinstance(module := variant.model.get_submodule(layer.name), PackedLinear):
         return None
     fit, mirrored = fit_of(recipe, layer, module.scheme, variant._loaded.stored_dtype), bool(recipe.mirrored_clip)
-    sizes = module.quantized_weight().grid.sizes.to(W.device)
+    sizes = module.quantized_weight().qparams.sizes.to(W.device)
 
     def distance(ratio: float) -> Tensor:
         return (fit(awq.clipped(W, fit, awq.end_ratios(W, fit, ratio, mirrored))).sizes - sizes).abs()

@@ -1,29 +1,48 @@
 """GGUF, llama.cpp's format: one file with the weights, the model's shape, its tokenizer and its chat template."""
 
+import re
+import shlex
+from os import PathLike
+from pathlib import Path
+
 import torch
+from transformers import PreTrainedModel
 
 from qworkbench.core.errors import some
-from qworkbench.formats.format import Format, unscattered
+from qworkbench.formats.common.format import FORMATS, Format
+from qworkbench.formats.common.spec import CheckpointSpec
 from qworkbench.formats.gguf.architectures import architecture_conflicts
 from qworkbench.formats.gguf.blocks import TYPES, block_bytes, block_grid
+from qworkbench.formats.gguf.defaults import (
+    float_embeddings,
+    on_gguf_grids,
+    with_gguf_embeddings,
+    with_packed_embeddings,
+)
+from qworkbench.formats.gguf.reader import find_gguf, read_gguf
 from qworkbench.formats.gguf.vocabulary import tokenizer_conflicts
-from qworkbench.formats.spec import CheckpointSpec
-from qworkbench.grids.scheme import Scheme
+from qworkbench.formats.gguf.writer import GGUF_FILE, write_gguf, write_gguf_weights
+from qworkbench.grids.common.scheme import Scheme
+from qworkbench.layers.packed_linear import packed_layers
+from qworkbench.models.loaded import LoadedModel
+from qworkbench.models.loading.placement import LoadOptions
+from qworkbench.models.loading.source import Source
 from qworkbench.models.structure.blocks import Layer
-
-GGUF_FILE = "model.gguf"
+from qworkbench.recipe.recipe import Recipe
 
 
 class Gguf(Format):
     name = "gguf"
     summary = "One GGUF file, with its tokenizer and chat template"
-    kind = "packed"
+    rank, holds_unused = 3, False
+    runtimes = ("transformers", "llama.cpp")
+    in_transformers = {"gguf_file": GGUF_FILE}  # noqa: RUF012 (it is never changed)
     bits = (4, 5, 8)
     grids = ("int", *TYPES)
     readers = ("gguf",)
 
     def conflicts(self, spec: CheckpointSpec) -> list[str]:
-        conflicts = [*super().conflicts(spec), *unscattered(self.name, spec), *architecture_conflicts(spec.config)]
+        conflicts = [*super().conflicts(spec), *architecture_conflicts(spec.config)]
         integers = {layer: s for layer, s in spec.layers.items() if s.grid == "int" and not s.float_zeros}
         if widths := sorted({str(scheme.bits) for scheme in integers.values() if scheme.bits not in self.bits}):
             conflicts.append(
@@ -45,5 +64,44 @@ class Gguf(Format):
             return scheme.stored_bits(layer.outputs, layer.inputs, 16) // 8
         return block_bytes(grid, layer.outputs, layer.inputs)
 
+    def is_usual(self, spec: CheckpointSpec) -> bool:
+        return any(self.owns(scheme.grid) for scheme in spec.layers.values())
 
-GGUF = Gguf()
+    def owns(self, grid: str) -> bool:
+        return grid in TYPES
+
+    def adapt(self, recipe: Recipe, model: PreTrainedModel) -> Recipe:
+        return with_gguf_embeddings(recipe, model)
+
+    def tailor(self, recipe: Recipe) -> Recipe:
+        return on_gguf_grids(recipe)
+
+    def prepare(self, loaded: LoadedModel, recipe: Recipe | None) -> LoadedModel:
+        return with_packed_embeddings(loaded, recipe)
+
+    def notices(self, loaded: LoadedModel, recipe: Recipe | None) -> list[str]:
+        if not packed_layers(loaded.model) or not (roles := float_embeddings(loaded.model, recipe)):
+            return []
+        return [
+            f"The file holds the {' and the '.join(roles)} in Q8_0, GGUF's default, and the variant has them in float. "
+            "To measure exactly what is saved, use one of GGUF's grids, such as grid='q4_0'."
+        ]
+
+    def write_weights(self, loaded: LoadedModel, spec: CheckpointSpec, folder: Path, hidden: bool = False) -> None:
+        write_gguf_weights(loaded, folder / GGUF_FILE)
+
+    def write(self, loaded: LoadedModel, spec: CheckpointSpec, folder: Path, hidden: bool) -> list[str]:
+        return write_gguf(loaded, folder)
+
+    def open(self, where: str | PathLike[str], options: LoadOptions) -> tuple[LoadedModel, Source, str] | None:
+        return (read_gguf(*found, options), *found) if (found := find_gguf(where)) else None
+
+    def commands(self, folder: str) -> list[str]:
+        name = re.sub(r"[^a-z0-9]+", "-", Path(folder).name.lower()).strip("-") or "model"
+        return [
+            f"In llama.cpp: llama-cli -m {shlex.quote(f'{folder}/{GGUF_FILE}')}",
+            f"In Ollama: ollama create {name} -f {shlex.quote(f'{folder}/Modelfile')}",
+        ]
+
+
+FORMATS.add(Gguf())

@@ -7,10 +7,10 @@ run has the low nibbles, and the second half the high ones. Any further bits are
 import torch
 from torch import Tensor
 
-from qworkbench.grids.packing import pack, unpack
-from qworkbench.grids.qparams import QParams, QuantizedWeight
-from qworkbench.grids.scheme import GRIDS, Scheme
-from qworkbench.grids.super_blocks import LEAST_HALF
+from qworkbench.grids.common.packing import pack, unpack
+from qworkbench.grids.common.qparams import QParams, QuantizedWeight
+from qworkbench.grids.common.scheme import GRIDS, Scheme
+from qworkbench.grids.common.super_blocks import LEAST_HALF
 
 # By grid: its number as a tensor's type, and as a whole file's.
 TYPES = {"q4_0": (2, 2), "q4_1": (3, 3), "q5_0": (6, 8), "q8_0": (8, 7), "q4_k": (12, 15), "q6_k": (14, 18)}
@@ -31,8 +31,8 @@ def block_bytes(grid: str, outputs: int, inputs: int) -> int:
 
 def encode(weight: QuantizedWeight) -> Tensor:
     """(outputs, bytes) of uint8."""
-    name, (outputs, inputs) = str(block_grid(weight.grid.scheme)), weight.codes.shape
-    scheme, grid = Scheme.of_grid(name), weight.grid
+    name, (outputs, inputs) = str(block_grid(weight.qparams.scheme)), weight.codes.shape
+    scheme, grid = Scheme.of_grid(name), weight.qparams
     block = scheme.kind.super_block or 32
     codes = weight.codes.reshape(-1, block)
     scales = grid.sizes.repeat_interleave(scheme.groups(inputs) // grid.sizes.shape[1], 1).reshape(len(codes), -1)

@@ -14,15 +14,15 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from qworkbench.core.errors import CheckpointError, QWorkbenchError, first_line, some, warn
 from qworkbench.core.files import expanded
-from qworkbench.formats.assembly import Overflow, assembled, packable_layers, packed_module, placed
+from qworkbench.formats.common.assembly import Overflow, assembled, packable_layers, packed_module, placed
+from qworkbench.formats.common.shards import needed_file
 from qworkbench.formats.gguf import blocks
-from qworkbench.formats.gguf.architectures import KEYS, ROPE_FACTORS, config_from, row_order, tensor_name
+from qworkbench.formats.gguf.architectures import KEYS, ROPE_FACTORS, config_from, row_order, tensor_names
 from qworkbench.formats.gguf.generation import generation_from
 from qworkbench.formats.gguf.header import Entry, read_header
 from qworkbench.formats.gguf.vocabulary import tokenizer_from
 from qworkbench.formats.provenance import PROVENANCE_FILE
-from qworkbench.formats.shards import needed_file
-from qworkbench.grids.qparams import QuantizedWeight
+from qworkbench.grids.common.qparams import QuantizedWeight
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.loading.placement import LoadOptions, arrange, is_streaming
 from qworkbench.models.loading.source import Source, in_library
@@ -122,7 +122,7 @@ def _model(
     with in_library(), torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(config)
     layers = {f"{layer.name}.weight": layer for layer in packable_layers(skeleton)}
-    packed, floats, unpacked = {}, {}, []
+    packed, floats, unpacked, tensor_name = {}, {}, [], tensor_names(config)
     for key, parameter in skeleton.named_parameters():
         theirs, layer = tensor_name(key), layers.get(key)
         entry = entries.pop(theirs)

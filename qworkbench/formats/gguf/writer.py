@@ -2,82 +2,31 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
-from qworkbench.formats.gguf import GGUF_FILE, blocks
-from qworkbench.formats.gguf.architectures import ROPE_FACTORS, describe, rope_factors, row_order, tensor_name
+from qworkbench.formats.common.spec import stored_layers
+from qworkbench.formats.common.tensors import expect, float_part, float_tensors, same_weights
+from qworkbench.formats.gguf import blocks
+from qworkbench.formats.gguf.architectures import ROPE_FACTORS, describe, rope_factors, row_order, tensor_names
 from qworkbench.formats.gguf.generation import SAMPLING, describe_generation
 from qworkbench.formats.gguf.header import read_header
 from qworkbench.formats.gguf.modelfile import write_modelfile
 from qworkbench.formats.gguf.reader import read_tensor
 from qworkbench.formats.gguf.source import describe_source
 from qworkbench.formats.gguf.tokenizer_check import fitted_tokenizer
-from qworkbench.formats.spec import stored_layers
-from qworkbench.formats.tensors import expect, float_part, float_tensors, same_weights
-from qworkbench.grids.qparams import QuantizedWeight, min_max_grid
-from qworkbench.grids.scheme import Scheme
-from qworkbench.grids.super_blocks import LEAST_HALF
+from qworkbench.grids.common.qparams import QuantizedWeight
+from qworkbench.grids.common.super_blocks import LEAST_HALF
 from qworkbench.hardware.memory_maps import release_pages
-from qworkbench.kernels.tiles import EXPANDED_AT_ONCE
-from qworkbench.layers.embeddings import (
-    HalfHead,
-    Head,
-    Lookup,
-    PackedHead,
-    install_embeddings,
-    is_plain,
-    is_tied,
-    name_of,
-    restore_embeddings,
-)
-from qworkbench.layers.packed_linear import PackedLinear, packed_layers
-from qworkbench.models.linear import is_conv1d, weight_of
-from qworkbench.models.loaded import LoadedModel, shared_copy
-from qworkbench.models.structure.patterns import covered
-from qworkbench.recipe import Recipe
+from qworkbench.layers.packed_linear import PackedLinear
+from qworkbench.models.linear import is_conv1d
+from qworkbench.models.loaded import LoadedModel
 
-EMBEDDING_GRID = "q8_0"
-
-
-def float_embeddings(model: PreTrainedModel, recipe: Recipe | None) -> list[str]:
-    """The ends that are in float and that GGUF's default applies to. A tied pair counts as the embeddings."""
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-    ends = {"embeddings": [embeddings, head]} if is_tied(model) else {"embeddings": [embeddings], "head": [head]}
-
-    def is_float(end: Any) -> bool:
-        end = end.table if isinstance(end, Lookup) else end
-        return isinstance(end, HalfHead) or is_plain(end)
-
-    skip = recipe.skip if recipe else ()
-    return [
-        name
-        for name, modules in ends.items()
-        if all(is_float(module) and not covered(name_of(model, module), skip) for module in modules)
-        and getattr(model.config, "hidden_size", 1) % 32 == 0
-    ]
-
-
-def with_packed_embeddings(loaded: LoadedModel, recipe: Recipe | None) -> LoadedModel:
-    """A copy whose float ends are rounded to nearest in Q8_0. A model with no packed layers is left as it is."""
-    if not packed_layers(loaded.model) or not (ends := float_embeddings(loaded.model, recipe)):
-        return loaded
-    model, tied = shared_copy(loaded.model), is_tied(loaded.model)
-    restore_embeddings(model, loaded.stored_dtype, HalfHead)
-    tables: dict[str, Head] = {}
-    for end in ends:
-        W = weight_of(model.get_output_embeddings() if end == "head" else model.get_input_embeddings())
-        parts = (part.float() for part in W.split(max(1, EXPANDED_AT_ONCE // W.shape[1])))
-        rounded = [min_max_grid(part, Scheme.of_grid(EMBEDDING_GRID), torch.float16).round(part) for part in parts]
-        tables[end] = PackedHead(QuantizedWeight.stacked(rounded), None)
-    install_embeddings(model, tables.get("embeddings"), tables.get("embeddings" if tied else "head"))
-    return replace(loaded, model=model)
+GGUF_FILE = "model.gguf"
 
 
 def write_gguf(loaded: LoadedModel, folder: Path) -> list[str]:
@@ -131,7 +80,7 @@ def write_gguf_weights(loaded: LoadedModel, path: Path, keys: Mapping[str, Any] 
 
 def _tensors(loaded: LoadedModel) -> dict[str, PackedLinear | Tensor]:
     """By llama.cpp's names. It reads only the layers' matrices in 16 bits."""
-    model = float_part(loaded)
+    model, tensor_name = float_part(loaded), tensor_names(loaded.model.config)
     tensors: dict[str, PackedLinear | Tensor] = {}
     for key, tensor in float_tensors(model).items():
         name, transposed = tensor_name(key), is_conv1d(model.get_submodule(key.rpartition(".")[0]))

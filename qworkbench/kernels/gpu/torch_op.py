@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from qworkbench.grids.qparams import QuantizedWeight
+from qworkbench.grids.common.qparams import QuantizedWeight
 from qworkbench.hardware.devices import free_memory
 from qworkbench.kernels.tiles import Layout, Tiles
 
@@ -51,11 +51,11 @@ def _repacked(tiles: Tiles) -> tuple[Tensor, int, Tensor]:
 
 def as_int4(weight: QuantizedWeight) -> tuple[Tensor, int, Tensor]:
     """The codes, group size and table with which the op's (code − 8) × scale + offset gives this weight."""
-    grid = weight.grid
-    our_group = weight.codes.shape[1] // grid.scales.shape[1]
+    qparams = weight.qparams
+    our_group = weight.codes.shape[1] // qparams.scales.shape[1]
     group = next(size for size in GROUPS if our_group % size == 0)
     # Moving narrower codes to the middle of 0..15 makes a symmetric grid's offset exactly 0.
-    shift = 8 - 2 ** (grid.scheme.bits - 1)
-    table = torch.stack([grid.sizes, (8 - shift - grid.zero_codes) * grid.sizes], -1)
+    shift = 8 - 2 ** (qparams.scheme.bits - 1)
+    table = torch.stack([qparams.sizes, (8 - shift - qparams.zero_codes) * qparams.sizes], -1)
     table = table.repeat_interleave(our_group // group, 1).transpose(0, 1).bfloat16().contiguous()
     return (weight.codes + shift).contiguous(), group, table

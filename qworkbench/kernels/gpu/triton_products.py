@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from qworkbench.grids.levels import Table, levels_of
+from qworkbench.grids.common.levels import Table, levels_of
 from qworkbench.hardware.devices import dtype_name
 from qworkbench.kernels.gpu import kernels
 from qworkbench.kernels.tiles import RUN, Tiles, plus

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from qworkbench.grids.levels import Table
+from qworkbench.grids.common.levels import Table
 from qworkbench.methods.common.column_loop import BATCH, Batch
 
 OUTPUTS = 32

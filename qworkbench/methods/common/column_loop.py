@@ -7,8 +7,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from qworkbench.grids.levels import Integers, Table, levels_of
-from qworkbench.grids.qparams import QParams
+from qworkbench.grids.common.levels import Integers, Table, levels_of
+from qworkbench.grids.common.qparams import QParams
 from qworkbench.kernels.reference import has_triton, trusted
 
 # Errors are passed on column by column within a batch, and by one matrix product between batches.

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from qworkbench.core.errors import one_of, real_number, switch, whole_number
 from qworkbench.core.progress import OnProgress
 from qworkbench.core.registry import Registry
-from qworkbench.grids.qparams import QParams, QuantizedWeight
+from qworkbench.grids.common.qparams import QParams, QuantizedWeight
 from qworkbench.methods.common.ranges import Fit
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure.blocks import Structure

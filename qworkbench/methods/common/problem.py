@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from qworkbench.core.errors import NumericalError, SettingError
-from qworkbench.grids.qparams import QParams, QuantizedWeight
-from qworkbench.grids.scales import full_range_grid
-from qworkbench.grids.scheme import Scheme
+from qworkbench.grids.common.qparams import QParams, QuantizedWeight
+from qworkbench.grids.common.scales import full_range_qparams
+from qworkbench.grids.common.scheme import Scheme
 from qworkbench.methods.common.hessian import Factor, factor
 from qworkbench.methods.common.ranges import Fit
 from qworkbench.methods.common.row_shards import by_rows
@@ -106,7 +106,7 @@ class LayerProblem:
     def plain(self, W: Tensor) -> QParams:
         """The scales that need no calibration."""
         if self.full_range or self.stack.having("full_range"):
-            return full_range_grid(W, self.fit.scheme, self.fit.dtype)
+            return full_range_qparams(W, self.fit.scheme, self.fit.dtype)
         return self.fit(W)
 
     def ranges(self, importance: Tensor | None = None) -> tuple[Tensor, QParams]:
@@ -140,7 +140,7 @@ class LayerProblem:
     ) -> QuantizedWeight:
         """Solve and refine. Rows are independent, so several processes each take some."""
         nearest = qparams.round(W)
-        return by_rows(len(W), lambda rows: self.refine(W[rows], solve(W[rows], nearest.rows(rows).grid)))
+        return by_rows(len(W), lambda rows: self.refine(W[rows], solve(W[rows], nearest.rows(rows).qparams)))
 
     def _down_the_columns(self) -> Unpacked:
         down, columns = self.fit.options.down, self.W.T.contiguous()

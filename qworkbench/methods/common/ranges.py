@@ -1,6 +1,6 @@
 """Fit a grid to weights without any calibration, in each of the ways that a recipe's `grid_options` allow.
 
-With no options, this is `min_max_grid`. Rows that share a scale each hold a copy of it, so kernels and formats
+With no options, this is `min_max_qparams`. Rows that share a scale each hold a copy of it, so kernels and formats
 see an ordinary grid.
 """
 
@@ -10,11 +10,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from qworkbench.grids.levels import Integers
-from qworkbench.grids.options import ZERO_FIT, GridOptions
-from qworkbench.grids.qparams import QParams, group_range, min_max_grid, storable
-from qworkbench.grids.scales import MSE_POWER, MSE_RATIOS, best_ratios
-from qworkbench.grids.scheme import Scheme
+from qworkbench.grids.common.levels import Integers
+from qworkbench.grids.common.options import ZERO_FIT, GridOptions
+from qworkbench.grids.common.qparams import QParams, group_range, min_max_qparams, storable
+from qworkbench.grids.common.scales import MSE_POWER, MSE_RATIOS, best_ratios
+from qworkbench.grids.common.scheme import Scheme
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Fit:
 
     def __call__(self, W: Tensor) -> QParams:
         if self.is_plain:
-            return min_max_grid(W, self.scheme, self.dtype)
+            return min_max_qparams(W, self.scheme, self.dtype)
         low, high = self.range(W)
         if self.options.fit == "mse":
 
@@ -65,12 +65,12 @@ class Fit:
 
             ratios = best_ratios(MSE_RATIOS, loss)
             low, high = low * ratios, high * ratios
-        grid = self.spanning(low, high)
+        qparams = self.spanning(low, high)
         if self.options.fit == ZERO_FIT:
             from qworkbench.methods.hqq import fit_zeros  # which is a method too, and so imports this
 
-            return fit_zeros(W, grid, low, self.options, lambda values: self.shared(values, "mean"))
-        return grid
+            return fit_zeros(W, qparams, low, self.options, lambda values: self.shared(values, "mean"))
+        return qparams
 
     def range(self, W: Tensor) -> tuple[Tensor, Tensor]:
         low, high = group_range(W, self.scheme)
@@ -93,7 +93,7 @@ class Fit:
             return NarrowQParams(scheme, scales, used=(middle + codes[0], middle + codes[1]))
         if scheme.symmetric:
             ends = torch.stack([low, high], -1).flatten(1)  # as if each group were its two ends alone
-            return replace(min_max_grid(ends, replace(scheme, group_size=2), self.dtype), scheme=scheme)
+            return replace(min_max_qparams(ends, replace(scheme, group_size=2), self.dtype), scheme=scheme)
         top = codes[1] - codes[0] if codes else 2**scheme.bits - 1
         scales = storable((high - low) / top, self.dtype)
         zeros = -low / scales.float()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qworkbench.grids.qparams import QuantizedWeight
+from qworkbench.grids.common.qparams import QuantizedWeight
 from qworkbench.hardware.process_group import process_group
 
 
@@ -30,6 +30,6 @@ def _from_member(weight: QuantizedWeight, rank: int) -> QuantizedWeight:
     def theirs(tensor: Tensor) -> Tensor:  # as bytes, since not every backend knows 8-bit floats
         return process_group().from_member(tensor.contiguous().view(torch.uint8), rank).view(tensor.dtype)
 
-    parts = {item.name: getattr(weight.grid, item.name) for item in fields(weight.grid)}
+    parts = {item.name: getattr(weight.qparams, item.name) for item in fields(weight.qparams)}
     tensors: dict[str, Any] = {name: theirs(part) for name, part in parts.items() if isinstance(part, Tensor)}
-    return QuantizedWeight(theirs(weight.codes), replace(weight.grid, **tensors))
+    return QuantizedWeight(theirs(weight.codes), replace(weight.qparams, **tensors))

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from qworkbench.grids.qparams import QParams
+from qworkbench.grids.common.qparams import QParams
 
 
 def _as_if(value: Tensor, smooth: Tensor) -> Tensor:
@@ -30,12 +30,12 @@ def soft_round(
         exact = below / sizes
         stored = (exact if base.scheme.float_zeros else exact.round()).detach().to(base.zeros.dtype)
         zero, base = _as_if(stored.float(), exact), replace(base, zeros=stored)
-    grid = base.resized(sizes.detach())
-    sizes, zero = _as_if(grid.sizes, sizes)[..., None], zero[..., None]
+    qparams = base.resized(sizes.detach())
+    sizes, zero = _as_if(qparams.sizes, sizes)[..., None], zero[..., None]
 
-    aim = grid.grouped(W) / sizes
+    aim = qparams.grouped(W) / sizes
     if offsets is not None:
         aim = aim + offsets * levels.spacing(aim.detach())
     lowest, highest = levels.bounds(zero)
     steps = levels.snap_(aim.detach().clone(), zero.detach())
-    return (_as_if(steps, aim.clamp(lowest, highest)) * sizes).flatten(1), grid, steps
+    return (_as_if(steps, aim.clamp(lowest, highest)) * sizes).flatten(1), qparams, steps

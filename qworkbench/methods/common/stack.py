@@ -6,7 +6,7 @@ from itertools import permutations
 from typing import Any
 
 from qworkbench.core.errors import SettingError
-from qworkbench.grids.options import ZERO_FIT, GridOptions, grid_options
+from qworkbench.grids.common.options import ZERO_FIT, GridOptions, grid_options
 from qworkbench.methods.common.method import (
     METHODS,
     ROLES,

@@ -3,7 +3,7 @@
 import ipywidgets as widgets
 
 from qworkbench.core.progress import silent
-from qworkbench.grids.scheme import GRIDS
+from qworkbench.grids.common.scheme import GRIDS
 from qworkbench.results.microscope import GroupRounding
 from qworkbench.study import Study
 from qworkbench.widgets import markup

@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from qworkbench.grids.scheme import GRIDS
+from qworkbench.grids.common.scheme import GRIDS
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from qworkbench.grids.levels import Integers, Table, levels_of
-from qworkbench.grids.scheme import GRIDS, Scheme
-from qworkbench.grids.super_blocks import LARGEST_HALF, in_whole_steps
+from qworkbench.grids.common.levels import Integers, Table, levels_of
+from qworkbench.grids.common.scheme import GRIDS, Scheme
+from qworkbench.grids.common.super_blocks import LARGEST_HALF, in_whole_steps
 
 # The block formats store a scale in one byte: a bare exponent, or a small float.
 # GGUF's are float16, and in its K grids a float16 times a whole number, which a float32 holds exactly.
@@ -100,15 +100,15 @@ class QuantizedWeight:
     """
 
     codes: Tensor
-    grid: QParams
+    qparams: QParams
     order: Tensor | None = None
 
     @classmethod
-    def reordered(cls, codes: Tensor, grid: QParams, order: Tensor) -> "QuantizedWeight":
+    def reordered(cls, codes: Tensor, qparams: QParams, order: Tensor) -> "QuantizedWeight":
         """From codes in the inputs' order, whose groups become runs of neighbours when taken in `order`."""
         if torch.equal(order, torch.arange(len(order), device=order.device)):
-            return cls(codes, grid)
-        return cls(codes[:, order], replace(grid, scheme=replace(grid.scheme, scattered=True)), order)
+            return cls(codes, qparams)
+        return cls(codes[:, order], replace(qparams, scheme=replace(qparams.scheme, scattered=True)), order)
 
     def in_place(self, columns: Tensor) -> Tensor:
         """Whatever runs along the columns of `codes`, in the inputs' order."""
@@ -116,15 +116,17 @@ class QuantizedWeight:
 
     def steps(self) -> Tensor:
         """Each weight's level, grouped, in units of the scale."""
-        return self.grid.levels.values(self.grid.grouped(self.codes), self.grid.zero_codes[..., None])
+        return self.qparams.levels.values(self.qparams.grouped(self.codes), self.qparams.zero_codes[..., None])
 
     def dequantize(self) -> Tensor:
-        return self.in_place(self.steps().mul_(self.grid.sizes[..., None]).flatten(1))
+        return self.in_place(self.steps().mul_(self.qparams.sizes[..., None]).flatten(1))
 
     def rows(self, index: Tensor | slice) -> "QuantizedWeight":
-        grid = self.grid
-        zeros = None if grid.zeros is None else _take(grid.zeros, index)
-        return replace(self, codes=self.codes[index], grid=replace(grid, scales=_take(grid.scales, index), zeros=zeros))
+        qparams = self.qparams
+        zeros = None if qparams.zeros is None else _take(qparams.zeros, index)
+        return replace(
+            self, codes=self.codes[index], qparams=replace(qparams, scales=_take(qparams.scales, index), zeros=zeros)
+        )
 
     def split(self, rows: list[int]) -> list["QuantizedWeight"]:
         """Part layers that were stacked to be solved as one matrix."""
@@ -133,11 +135,11 @@ class QuantizedWeight:
     @staticmethod
     def stacked(parts: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
         """The parts' grids must have one scheme and one unit."""
-        first, grids = parts[0].grid, [part.grid for part in parts]
-        scales = torch.cat([grid.scales.float() for grid in grids]).to(first.scales.dtype)
-        zeros = [grid.zeros for grid in grids if grid.zeros is not None]
-        grid = replace(first, scales=scales, zeros=torch.cat(zeros) if zeros else None)
-        return QuantizedWeight(torch.cat([part.codes for part in parts]), grid)
+        first, grids = parts[0].qparams, [part.qparams for part in parts]
+        scales = torch.cat([qparams.scales.float() for qparams in grids]).to(first.scales.dtype)
+        zeros = [qparams.zeros for qparams in grids if qparams.zeros is not None]
+        qparams = replace(first, scales=scales, zeros=torch.cat(zeros) if zeros else None)
+        return QuantizedWeight(torch.cat([part.codes for part in parts]), qparams)
 
 
 def _take(tensor: Tensor, index: Tensor | slice) -> Tensor:
@@ -172,7 +174,7 @@ def signed_scales(low: Tensor, high: Tensor, bits: int) -> Tensor:
     return torch.where(high > -low, high, low) / -(2 ** (bits - 1))
 
 
-def min_max_grid(W: Tensor, scheme: Scheme, dtype: torch.dtype) -> QParams:
+def min_max_qparams(W: Tensor, scheme: Scheme, dtype: torch.dtype) -> QParams:
     """Each kind's textbook grid: just wide enough to reach every weight of the group."""
     low, high = group_range(W, scheme)
     reach, levels = torch.maximum(-low, high), levels_of(scheme.grid, scheme.bits, W.device)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from qworkbench.grids.levels import levels_of
-from qworkbench.grids.scales import MSE_POWER, MSE_RATIOS, best_ratios
+from qworkbench.grids.common.levels import levels_of
+from qworkbench.grids.common.scales import MSE_POWER, MSE_RATIOS, best_ratios
 
 LARGEST = {"fp8": 448.0, "fp8_e5m2": 57344.0, "fp4": 6.0} | {f"int{b}": 2.0 ** (b - 1) - 1 for b in range(2, 17)}
 _FLOAT8 = {"fp8": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}

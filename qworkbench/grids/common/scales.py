@@ -6,8 +6,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qworkbench.grids.qparams import QParams, QuantizedWeight, group_range, min_max_grid, signed_scales, storable
-from qworkbench.grids.scheme import Scheme
+from qworkbench.grids.common.qparams import (
+    QParams,
+    QuantizedWeight,
+    group_range,
+    min_max_qparams,
+    signed_scales,
+    storable,
+)
+from qworkbench.grids.common.scheme import Scheme
 
 # The search of GPTQ's authors: shrink the range in steps of 1%, and judge errors by a power a little above 2.
 MSE_RATIOS = [1 - step / 100 for step in range(80)]
@@ -16,10 +23,10 @@ MSE_POWER = 2.4
 REFIT_ELEMENTS = 2**22
 
 
-def full_range_grid(W: Tensor, scheme: Scheme, dtype: torch.dtype) -> QParams:
+def full_range_qparams(W: Tensor, scheme: Scheme, dtype: torch.dtype) -> QParams:
     """Min-max, but with signed scales for symmetric integers, so that no level goes unused."""
     if not scheme.symmetric or scheme.grid != "int":
-        return min_max_grid(W, scheme, dtype)
+        return min_max_qparams(W, scheme, dtype)
     return QParams(scheme, storable(signed_scales(*group_range(W, scheme), scheme.bits), dtype))
 
 
@@ -29,40 +36,40 @@ def refit_scales(W: Tensor, H: Tensor, weight: QuantizedWeight) -> QuantizedWeig
     A row is ŵ = B s, where B (inputs, groups) holds each weight's level in its group's column.
     The best change d to the scales s solves (BᵀHB) d = BᵀH(w − ŵ).
     """
-    groups = weight.grid.scales.shape[1]
+    groups = weight.qparams.scales.shape[1]
     parts = W.split(max(1, REFIT_ELEMENTS // groups**2))
     weights = weight.split([len(part) for part in parts])
     sizes = torch.cat([_refitted(part, H, own) for part, own in zip(parts, weights, strict=True)])
-    refitted = replace(weight, grid=weight.grid.resized(sizes))
-    if not weight.grid.scheme.kind.offsets:
+    refitted = replace(weight, qparams=weight.qparams.resized(sizes))
+    if not weight.qparams.scheme.kind.offsets:
         return refitted
     # Storing the new offsets has moved the zero points a little, which the fit did not know of.
-    old, new = weight.grid, refitted.grid
+    old, new = weight.qparams, refitted.qparams
     before, after = (((E := W - each.dequantize()) @ H * E).sum(1, keepdim=True) for each in (weight, refitted))
     scales, zeros = new.scales.where(after < before, old.scales), new.zero_codes.where(after < before, old.zero_codes)
-    return replace(weight, grid=replace(old, scales=scales, zeros=zeros))
+    return replace(weight, qparams=replace(old, scales=scales, zeros=zeros))
 
 
 def _refitted(W: Tensor, H: Tensor, weight: QuantizedWeight) -> Tensor:
-    grid, steps = weight.grid, weight.steps()
+    qparams, steps = weight.qparams, weight.steps()
     rows, groups, size = steps.shape
     BHB = W.new_empty(rows, groups, groups)
     for g in range(groups):
         end = (g + 1) * size
         products = (steps[:, g] @ H[g * size : end, :end]).view(rows, g + 1, size)
         BHB[:, g, : g + 1] = BHB[:, : g + 1, g] = products.mul_(steps[:, : g + 1]).sum(-1)
-    gradient = (grid.grouped((W - weight.dequantize()) @ H) * steps).sum(-1)
+    gradient = (qparams.grouped((W - weight.dequantize()) @ H) * steps).sum(-1)
 
     # A group whose steps are all zero has no best scale. A 1 on the diagonal leaves it as it is.
     diagonal = BHB.diagonal(dim1=1, dim2=2)
     diagonal.add_(diagonal == 0)
     change, _ = torch.linalg.solve_ex(BHB, gradient)
-    sizes = grid.resized(grid.sizes + change).sizes
+    sizes = qparams.resized(qparams.sizes + change).sizes
 
     # Rounding the scales for storage can undo the gain. The loss changes by dᵀ(BᵀHB)d − 2 dᵀ gradient.
-    d = sizes - grid.sizes
+    d = sizes - qparams.sizes
     gained = (d * ((BHB * d[:, None]).sum(-1) - 2 * gradient)).sum(1, keepdim=True) < 0
-    return torch.where(gained, sizes, grid.sizes)
+    return torch.where(gained, sizes, qparams.sizes)
 
 
 def best_ratios(ratios: list[float], loss: Callable[[float], Tensor]) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qworkbench.grids.activations import Rounding
+from qworkbench.grids.common.activations import Rounding
 
 BINS = 2048
 MOMENTUM = 0.01

@@ -1,0 +1,1 @@
+"""What all grids share. `grid` says what a grid provides, and `qparams` holds what one has fitted."""
