@@ -63,9 +63,9 @@ def quantize(
     chosen = replace(chosen, skip=(*chosen.skip, *(skip or [])))
 
     from qworkbench.data.calibration import at_most
-    from qworkbench.formats import find_format
-    from qworkbench.formats.folder import check_destination, check_place, claimed
-    from qworkbench.formats.runtimes import Target
+    from qworkbench.formats.common.folder import check_destination, check_place, claimed
+    from qworkbench.formats.common.format import FORMATS
+    from qworkbench.formats.common.runtimes import Target
     from qworkbench.models.loading.source import Source
     from qworkbench.pipeline.resume import discard
     from qworkbench.planning.suggestions import tailored
@@ -87,10 +87,10 @@ def quantize(
         tokens = at_most(study.calibrate(calibration, seq_len=seq_len, **counts), chosen.max_tokens).tokens
     elif (calibration, samples, seq_len) != (None, None, None):
         warn([f"The method {chosen.method!r} needs no calibration, so {calibration or 'the text'} is not read."])
-    chosen = tailored(chosen, find_format(study.plan(chosen, format=format, runtime=runtime).format), target)
+    chosen = tailored(chosen, FORMATS[study.plan(chosen, format=format, runtime=runtime).format], target)
     plan = study.plan(chosen, format=format, runtime=runtime)
     plan.check()
-    if chosen.target_bits and plan.format == "gguf":  # only a plan with every width has the ends that GGUF adds
+    if chosen.target_bits and FORMATS[plan.format].adapt(chosen, study.model) != chosen:  # that is no part of a budget
         chosen = study.allocate(chosen).recipe
         plan = study.plan(chosen, format=format, runtime=runtime)
     chosen = replace(chosen, head_bits=plan.recipe.head_bits, embedding_bits=plan.recipe.embedding_bits)
@@ -99,7 +99,7 @@ def quantize(
     seconds = time.perf_counter() - started
     if card_windows:
         try:
-            study.perplexity(variant, seq_len=study._original.window_length(CARD_SEQ_LEN), windows=card_windows)
+            study.perplexity(variant, seq_len=study.original.window_length(CARD_SEQ_LEN), windows=card_windows)
         except QWorkbenchError as error:  # no reason to lose the work
             warn([f"The model card has no figures. {error.cause}"])
     if not process_group.leads:

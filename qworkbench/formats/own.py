@@ -15,9 +15,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from qworkbench.core import record
 from qworkbench.core.errors import CheckpointError, first_line
 from qworkbench.core.files import read_json
-from qworkbench.formats import record
 from qworkbench.formats.common.format import FORMATS
 from qworkbench.formats.common.packed import PackedFormat
 from qworkbench.formats.common.shards import needed_file, read_shard

@@ -9,13 +9,12 @@ import ipywidgets as widgets
 from qworkbench.core.display import Table, size
 from qworkbench.core.errors import SettingError
 from qworkbench.core.progress import OnProgress
-from qworkbench.formats import FORMATS, default_format
-from qworkbench.formats.format import Format
-from qworkbench.formats.runtimes import RUNTIMES, Runtime, not_checked
-from qworkbench.formats.save import format_notices, saved_kind
-from qworkbench.formats.spec import CheckpointSpec, spec_of
-from qworkbench.formats.usage import usage
-from qworkbench.planning.plan import Saved
+from qworkbench.formats.common.format import FORMATS, Format, default_format
+from qworkbench.formats.common.runtimes import RUNTIMES, Runtime, not_checked
+from qworkbench.formats.common.save import format_notices, saved_kind
+from qworkbench.formats.common.saved import Saved
+from qworkbench.formats.common.spec import CheckpointSpec, spec_of
+from qworkbench.formats.common.usage import usage
 from qworkbench.study import Study
 from qworkbench.study.variant import Variant
 from qworkbench.widgets import markup
@@ -114,19 +113,19 @@ class SavePanel(StudyPanel):
         name = self._format.value
         model = Path(self._study.summary.name).name
         self._folder.placeholder = re.sub(r"[^\w.-]+", "-", f"{model}-{variant.name}").strip("-.")
-        format, spec = FORMATS[name], spec_of(variant._loaded)
-        conflicts, kind = format.conflicts(spec), saved_kind(variant._provenance, format, spec)
+        format, spec = FORMATS[name], spec_of(variant.loaded)
+        conflicts, kind = format.conflicts(spec), saved_kind(variant.provenance, format, spec)
         self._go.disabled = self._busy or bool(conflicts)
         self._about.value = markup.badge(kind) + markup.hint(_UNROUNDED.get(kind, format.summary))
         if conflicts:
             self._verdicts.value = markup.notices(conflicts, "error")
         else:
             # The badge has said what kind it is, and the tiles say what keeps a runtime from reading it.
-            notices = [] if kind in _UNROUNDED else format_notices(variant._loaded, variant._provenance, format, spec)
+            notices = [] if kind in _UNROUNDED else format_notices(variant.loaded, variant.provenance, format, spec)
             self._verdicts.value = _verdicts(format, spec) + markup.notices(notices)
             self._usage.value = markup.code(usage(self._destination, format, spec), "To load it elsewhere")
         show(self._usage, not conflicts)
-        self._overview.value = _overview(variants, self._study._colours)
+        self._overview.value = _overview(variants, self._study.colours)
         save = call("save", self._destination, format=name, overwrite=self._overwrite.value or None)
         self._show_python(f"study.variants[{variant.name!r}].{save}")
 
@@ -134,7 +133,7 @@ class SavePanel(StudyPanel):
         """Start from the format that this variant gets by default."""
         self._offered_for = variant
         if variant is not None:
-            self._format.value = default_format(spec_of(variant._loaded)).name
+            self._format.value = default_format(spec_of(variant.loaded)).name
 
 
 def _verdicts(format: Format, spec: CheckpointSpec) -> str:
@@ -158,19 +157,14 @@ def _overview(variants: Mapping[str, Variant], colours: Mapping[str, int]) -> st
     """For each variant, the formats in which each runtime runs it."""
     rows = []
     for name, variant in variants.items():
-        spec = spec_of(variant._loaded)
+        spec = spec_of(variant.loaded)
         held = [format for format in FORMATS.values() if not format.conflicts(spec)]
         cells = []
         for runtime in RUNTIMES.values():
-            read = [
-                format.name + (" (not checked)" if not_checked(runtime, format, spec) else "")
-                for format in held
-                if not runtime.conflicts(format, spec)
-            ]
-            packed = [each for each in read if each != "dense" and spec.layers]
-            cells.append(
-                ", ".join(packed) or ("only as dense" if "dense" in read and spec.layers else ", ".join(read)) or "–"
-            )
+            read = [format for format in held if not runtime.conflicts(format, spec)]
+            packed = [format for format in read if format.kind == "packed" and spec.layers]
+            names = ", ".join(f.name + " (not checked)" * bool(not_checked(runtime, f, spec)) for f in packed or read)
+            cells.append(f"only as {names}" if names and spec.layers and not packed else names or "–")
         rows.append((name, *cells))
     header = ("variant", *(f"In {runtime.title}" for runtime in RUNTIMES.values()))
     return markup.text("Where each variant will run, and in which formats", "label") + markup.table(

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import qworkbench as qw
-from qworkbench.formats.folder import check_destination, claimed, staged
+from qworkbench.formats.common.folder import check_destination, claimed, staged
 from qworkbench.formats.provenance import Provenance
 from tests.support.helpers import ROOT
 
@@ -57,7 +57,7 @@ def test_a_save_that_ends_after_another_was_checked_is_not_replaced(study, tmp_p
         save(checked, "first")
         return checked
 
-    monkeypatch.setattr("qworkbench.formats.save.check_destination", check_and_lose_the_race)
+    monkeypatch.setattr("qworkbench.formats.common.save.check_destination", check_and_lose_the_race)
     with pytest.raises(qw.QWorkbenchError, match="exists"):
         study.quantize(RTN).save(tmp_path / "out")
     assert (tmp_path / "out" / "inner" / "weights").read_text() == "first"

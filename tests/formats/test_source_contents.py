@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 import qworkbench as qw
 from qworkbench.core.errors import CheckpointError, ModelError
-from qworkbench.formats import shards
+from qworkbench.formats.common import shards
 from tests.support.families import LLAMA_3_ROPE
 from tests.support.helpers import logits, plain_logits
 from tests.support.releases import release_model, vision_model
@@ -82,7 +82,7 @@ def test_tensors_that_the_model_does_not_run_are_kept_through_two_saves(format, 
 
 
 @pytest.mark.parametrize(
-    ("settings", "why"), [({"grid": "q8_0"}, "GGUF has no"), ({"method": "quarot+rtn"}, "rotated")]
+    ("settings", "why"), [({"grid": "q8_0"}, "gguf has no"), ({"method": "quarot+rtn"}, "rotated")]
 )
 def test_tensors_that_cannot_go_along_are_named(settings, why, tmp_path):
     add_tensors(source := save_tiny(tmp_path / "source"), {"mtp.fc.weight": torch.ones(8, 64)})

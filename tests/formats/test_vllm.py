@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import qworkbench as qw
-from qworkbench.formats import find_format
-from qworkbench.formats.spec import spec_of
-from qworkbench.formats.vllm import vllm_limits
+from qworkbench.formats.common.format import FORMATS
+from qworkbench.formats.common.spec import spec_of
+from qworkbench.formats.common.vllm import vllm_limits
 from tests.interop.vllm_cases import CASES, CT
 from tests.support.helpers import logits, plain_logits
 from tests.support.releases import release_model
@@ -25,7 +25,7 @@ def variant_of(model, **settings):
 
 
 def config_of(family, format, **settings):
-    return find_format(format).config(spec_of(variant_of(release_model(family), **settings)._loaded))
+    return FORMATS.find(format).config(spec_of(variant_of(release_model(family), **settings).loaded))
 
 
 def covers(entries, name):
@@ -63,7 +63,7 @@ def rule_for(config, name):
 )
 def test_its_limits_are_those_of_its_loaders(name, words):
     case = CASES[name]
-    limits = [*vllm_limits(find_format(case.format), spec_of(variant_of(case.model(), **case.settings)._loaded))]
+    limits = [*vllm_limits(FORMATS.find(case.format), spec_of(variant_of(case.model(), **case.settings).loaded))]
     assert [words in limit for limit in limits] == [True] * (not case.runs) and case.runs == (words is None)
 
 
@@ -102,7 +102,7 @@ def test_skipped_experts_are_saved_one_by_one_and_everyone_reads_them(family, ex
     expected = plain_logits(variant.model)
     for found in (logits(AutoModelForCausalLM.from_pretrained(saved.path)), plain_logits(qw.load(saved.path).model)):
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-3)
-    awq = find_format("awq").config(spec_of(variant._loaded))
+    awq = FORMATS.find("awq").config(spec_of(variant.loaded))
     assert experts in awq["modules_to_not_convert"] and rule_for(awq, experts) is False
 
 
@@ -116,5 +116,5 @@ def test_granites_router_and_mamba_layers_go_by_vllms_names(tmp_path):
 
 def test_a_budget_for_vllm_gives_a_blocks_experts_one_width():
     budget = {"target_bits": 6.5, "fused_alike": True, "overrides": {"0.mlp.experts.0.down_proj": {"bits": 8}}}
-    spec = spec_of(variant_of(release_model("mixtral"), **budget)._loaded)
-    assert len({*spec.layers.values()}) > 1 and not [*vllm_limits(find_format(CT), spec)]
+    spec = spec_of(variant_of(release_model("mixtral"), **budget).loaded)
+    assert len({*spec.layers.values()}) > 1 and not [*vllm_limits(FORMATS.find(CT), spec)]

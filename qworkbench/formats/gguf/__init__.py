@@ -19,9 +19,10 @@ from qworkbench.formats.gguf.defaults import (
     with_gguf_embeddings,
     with_packed_embeddings,
 )
+from qworkbench.formats.gguf.header import GGUF_FILE
 from qworkbench.formats.gguf.reader import find_gguf, read_gguf
 from qworkbench.formats.gguf.vocabulary import tokenizer_conflicts
-from qworkbench.formats.gguf.writer import GGUF_FILE, write_gguf, write_gguf_weights
+from qworkbench.formats.gguf.writer import write_gguf, write_gguf_weights
 from qworkbench.grids.common.scheme import Scheme
 from qworkbench.layers.packed_linear import packed_layers
 from qworkbench.models.loaded import LoadedModel

@@ -1,7 +1,7 @@
 """What llama.cpp calls each family's settings and tensors."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -22,21 +22,6 @@ _LIKE_LLAMA = _SHARED | {
 _LIKE_GPT2 = _SHARED | {"feed_forward_length": "n_inner", "attention.layer_norm_epsilon": "layer_norm_epsilon"}
 KEYS = {"llama": _LIKE_LLAMA, "qwen2": _LIKE_LLAMA, "qwen3": _LIKE_LLAMA, "gpt2": _LIKE_GPT2}
 
-# By the end of a module's name.
-NAMES = {
-    **{"embed_tokens": "token_embd", "wte": "token_embd", "wpe": "position_embd", "lm_head": "output"},
-    **{"norm": "output_norm", "ln_f": "output_norm"},
-    **{"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm", "ln_1": "attn_norm", "ln_2": "ffn_norm"},
-    **{"q_proj": "attn_q", "k_proj": "attn_k", "v_proj": "attn_v", "o_proj": "attn_output"},
-    **{"q_norm": "attn_q_norm", "k_norm": "attn_k_norm", "c_attn": "attn_qkv", "attn.c_proj": "attn_output"},
-    **{
-        "gate_proj": "ffn_gate",
-        "up_proj": "ffn_up",
-        "down_proj": "ffn_down",
-        "c_fc": "ffn_up",
-        "mlp.c_proj": "ffn_down",
-    },
-}
 ROPE_FACTORS = "rope_freqs.weight"
 # llama.cpp takes these for granted, and the file has no key for them.
 _ASSUMED = {
@@ -68,12 +53,13 @@ def architecture_conflicts(config: PreTrainedConfig) -> list[str]:
     return [f"gguf is not written for a model with {' and '.join(odd)}. Use another format."] if odd else []
 
 
-def tensor_name(name: str) -> str:
-    """From one such as "model.layers.3.mlp.up_proj.weight" to "blk.3.ffn_up.weight"."""
-    module, _, part = name.rpartition(".")
-    theirs = next(theirs for ours, theirs in NAMES.items() if f".{module}".endswith(f".{ours}"))
-    block = re.search(r"\.(\d+)\.", name)
-    return f"blk.{block[1]}.{theirs}.{part}" if block else f"{theirs}.{part}"
+def tensor_names(config: PreTrainedConfig) -> Callable[[str], str]:
+    """From one such as "model.layers.3.mlp.up_proj.weight" to "blk.3.ffn_up.weight", by llama.cpp's own table."""
+    from gguf import MODEL_ARCH_NAMES, TensorNameMap
+
+    family = next(family for family, name in MODEL_ARCH_NAMES.items() if name == config.model_type)
+    table = TensorNameMap(family, config.num_hidden_layers)
+    return lambda name: table[name.rpartition(".")[0]] + name[name.rindex(".") :]
 
 
 def row_order(name: str, rows: int, config: PreTrainedConfig) -> Tensor | None:

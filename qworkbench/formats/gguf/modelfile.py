@@ -7,9 +7,9 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from qworkbench.formats.gguf import GGUF_FILE
 from qworkbench.formats.gguf.generation import ALL_STOPS_KEY, SAMPLING
 from qworkbench.formats.gguf.go_template import UNWRITTEN, go_template
+from qworkbench.formats.gguf.header import GGUF_FILE
 from qworkbench.formats.gguf.vocabulary import TEMPLATE_KEY
 from qworkbench.models.loaded import LoadedModel
 

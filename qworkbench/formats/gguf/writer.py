@@ -14,7 +14,7 @@ from qworkbench.formats.common.tensors import expect, float_part, float_tensors,
 from qworkbench.formats.gguf import blocks
 from qworkbench.formats.gguf.architectures import ROPE_FACTORS, describe, rope_factors, row_order, tensor_names
 from qworkbench.formats.gguf.generation import SAMPLING, describe_generation
-from qworkbench.formats.gguf.header import read_header
+from qworkbench.formats.gguf.header import GGUF_FILE, read_header
 from qworkbench.formats.gguf.modelfile import write_modelfile
 from qworkbench.formats.gguf.reader import read_tensor
 from qworkbench.formats.gguf.source import describe_source
@@ -25,8 +25,6 @@ from qworkbench.hardware.memory_maps import release_pages
 from qworkbench.layers.packed_linear import PackedLinear
 from qworkbench.models.linear import is_conv1d
 from qworkbench.models.loaded import LoadedModel
-
-GGUF_FILE = "model.gguf"
 
 
 def write_gguf(loaded: LoadedModel, folder: Path) -> list[str]:

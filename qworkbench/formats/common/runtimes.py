@@ -1,27 +1,31 @@
 """Where a checkpoint will run. A runtime reads some formats, and not all that each of them can hold."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from qworkbench.core.errors import SettingError, choices
-from qworkbench.formats import AWQ, COMPRESSED_TENSORS, DENSE, GGUF, GPTQ, default_format, find_format
-from qworkbench.formats.format import Format
-from qworkbench.formats.spec import CheckpointSpec
-from qworkbench.formats.trial import try_in_transformers
-from qworkbench.formats.vllm import vllm_limits
+from qworkbench.formats.common.format import FORMATS, Format, default_format
+from qworkbench.formats.common.packed import PackedFormat
+from qworkbench.formats.common.saved import Readers
+from qworkbench.formats.common.spec import CheckpointSpec
+from qworkbench.formats.common.trial import try_in_transformers
+from qworkbench.formats.common.vllm import vllm_limits
 from qworkbench.models.structure.experts import is_expert
-from qworkbench.planning.plan import Readers
 
 
 @dataclass(frozen=True)
 class Runtime:
-    """`formats` are those that it reads, the best first. `limits` gives each thing in one of them that it refuses."""
+    """`limits` gives each thing that it refuses, in a format that it knows. `how` says why we believe that it runs."""
 
+    name: str
     title: str
     how: str
-    formats: tuple[Format, ...]
     limits: Callable[[Format, CheckpointSpec], Iterator[str]] = lambda format, spec: iter(())
     joins_layers: bool = False
+
+    @property
+    def formats(self) -> list[Format]:
+        return [format for format in FORMATS.values() if self.name in format.runtimes]
 
     def conflicts(self, format: Format, spec: CheckpointSpec) -> list[str]:
         if format not in self.formats:
@@ -32,26 +36,23 @@ class Runtime:
 def _limits_of_transformers(format: Format, spec: CheckpointSpec) -> Iterator[str]:
     if format.conflicts(spec) or (verdict := try_in_transformers(format, spec)).runs is not False:
         return
-    remedy = "Use the format 'dense'" if format is not GGUF else "Use another format"
-    if format is not GGUF and spec.has_packed_embeddings:
+    remedy = "Use the format 'dense'" if isinstance(format, PackedFormat) else "Use another format"
+    if isinstance(format, PackedFormat) and spec.has_packed_embeddings:
         remedy = "Leave the embeddings, and a head that is tied to them, in float, or use the format 'dense'"
     elif any(is_expert(layer.name) for layer in spec.layers):
         remedy = "It does best with all experts on one symmetric grid, or skipped. Or use the format 'dense'"
     yield f"{verdict.reason} {remedy}."
 
 
-RUNTIMES = {
-    "transformers": Runtime(
-        "transformers",
-        "A small stand-in was saved like this, loaded there and compared.",
-        (COMPRESSED_TENSORS, GPTQ, AWQ, GGUF, DENSE),
-        _limits_of_transformers,
-    ),
-    "vllm": Runtime(
-        "vLLM", "By the rules of its own loaders.", (COMPRESSED_TENSORS, GPTQ, AWQ, DENSE), vllm_limits, True
-    ),
-    "llama.cpp": Runtime("llama.cpp", "With its tokenizer and chat template.", (GGUF,)),
-}
+TRANSFORMERS = Runtime(
+    "transformers",
+    "transformers",
+    "A small stand-in was saved like this, loaded there and compared.",
+    _limits_of_transformers,
+)
+VLLM = Runtime("vllm", "vLLM", "By the rules of its own loaders.", vllm_limits, joins_layers=True)
+LLAMA_CPP = Runtime("llama.cpp", "llama.cpp", "With its tokenizer and chat template.")
+RUNTIMES = {runtime.name: runtime for runtime in (TRANSFORMERS, VLLM, LLAMA_CPP)}
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Target:
         reader = None if runtime is None else RUNTIMES[runtime.lower()]
         if format is None and reader and len(reader.formats) == 1:
             return cls(reader.formats[0], reader)
-        return cls(None if format is None else find_format(format), reader)
+        return cls(None if format is None else FORMATS.find(format), reader)
 
     def format_for(self, spec: CheckpointSpec) -> Format:
         """For a runtime, the usual format if it runs there, or else the packed one that comes nearest."""
@@ -78,16 +79,20 @@ class Target:
             return self.format or default_format(spec)
         if (usual := default_format(spec)) in self.runtime.formats and not self.conflicts(usual, spec):
             return usual
-        packed = [format for format in self.runtime.formats if format not in (DENSE, GGUF)] or [GGUF]
-        return min(packed, key=lambda format: len(format.conflicts(spec)))
+        packed = [format for format in self.runtime.formats if isinstance(format, PackedFormat)]
+        return min(packed or self.runtime.formats, key=lambda format: len(format.conflicts(spec)))
 
     def conflicts(self, format: Format, spec: CheckpointSpec) -> list[str]:
         return format.conflicts(spec) + (self.runtime.conflicts(format, spec) if self.runtime else [])
 
+    def widths(self, format: Format) -> Sequence[int]:
+        """Those of plain integers that it can take in this format."""
+        return (format.vllm_bits if self.runtime is VLLM else None) or format.bits
+
 
 def not_checked(runtime: Runtime, format: Format, spec: CheckpointSpec) -> str:
     """Why a runtime that has no conflict may yet not read this checkpoint; or nothing."""
-    verdict = try_in_transformers(format, spec) if runtime is RUNTIMES["transformers"] else None
+    verdict = try_in_transformers(format, spec) if runtime is TRANSFORMERS else None
     return verdict.reason if verdict and verdict.runs is None else ""
 
 

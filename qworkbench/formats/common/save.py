@@ -1,6 +1,5 @@
 """Save a variant: write it out of sight, reload it, check it against the one in memory, then show it."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,20 +10,19 @@ from transformers import PreTrainedModel
 from qworkbench.core.errors import CheckpointError, some
 from qworkbench.data.tokens import encode
 from qworkbench.formats.card import model_card
-from qworkbench.formats.folder import check_destination, staged
-from qworkbench.formats.format import Format, PackedFormat
-from qworkbench.formats.gguf import GGUF
-from qworkbench.formats.gguf.writer import float_embeddings, with_packed_embeddings, write_gguf
-from qworkbench.formats.load import read_checkpoint
-from qworkbench.formats.own import OWN
+from qworkbench.formats.common.folder import check_destination, staged
+from qworkbench.formats.common.format import Format
+from qworkbench.formats.common.load import read_checkpoint
+from qworkbench.formats.common.packed import PackedFormat
+from qworkbench.formats.common.runtimes import TRANSFORMERS, Target, readers_of
+from qworkbench.formats.common.saved import Saved
+from qworkbench.formats.common.shards import UNSEEN_STEM
+from qworkbench.formats.common.source_files import copy_source_files
+from qworkbench.formats.common.spec import CheckpointSpec, spec_of
+from qworkbench.formats.common.tensors import expect, same_floats
+from qworkbench.formats.common.trial import is_installed, try_in_transformers
+from qworkbench.formats.common.usage import usage
 from qworkbench.formats.provenance import Provenance
-from qworkbench.formats.runtimes import RUNTIMES, Target, readers_of
-from qworkbench.formats.shards import UNSEEN_STEM
-from qworkbench.formats.source_files import copy_source_files
-from qworkbench.formats.spec import CheckpointSpec, spec_of
-from qworkbench.formats.tensors import expect, same_floats, write_tensors
-from qworkbench.formats.trial import is_installed, try_in_transformers
-from qworkbench.formats.usage import usage
 from qworkbench.hardware.devices import explaining_memory_errors, free_memory
 from qworkbench.hardware.memory_maps import check_unchanged
 from qworkbench.layers.embeddings import hold_embeddings
@@ -32,7 +30,6 @@ from qworkbench.layers.packed_linear import bits_per_weight
 from qworkbench.models.finite import non_finite_error
 from qworkbench.models.loaded import LoadedModel, moved_copy
 from qworkbench.models.offload import is_streamed
-from qworkbench.planning.plan import Saved
 
 PROBE_TEXT = "A checkpoint is only saved once it has been loaded again and has read this sentence."
 _UNPACKED = {
@@ -56,16 +53,15 @@ def write_checkpoint(
         raise CheckpointError(f"This variant cannot be saved as {format.name}{reader}.", " ".join(conflicts))
     destination = check_destination(folder, loaded.folder, overwrite)
     kind = saved_kind(provenance, format, spec)
-    notices = [*_choice_notices(format, spec)] if format_name is None else []
+    notices = format.why_chosen(spec) if format_name is None else []
     notices += format_notices(loaded, provenance, format, spec)
     check_unchanged((*loaded.model.parameters(), *loaded.unused.values()))
     if _strands_unused(provenance, format):
         loaded = replace(loaded, unused={})
         spec = replace(spec, carried=())
-    in_transformers = RUNTIMES["transformers"]
-    if format in in_transformers.formats and format is not GGUF and target.runtime is None:
-        notices += _transformers_notices(format, spec)
-    unseen = isinstance(format, PackedFormat) and format is not OWN and try_in_transformers(format, spec).misread
+    tried = isinstance(format, PackedFormat) and format in TRANSFORMERS.formats
+    notices += _transformers_notices(format, spec) if tried and target.runtime is None else []
+    hidden = tried and try_in_transformers(format, spec).misread
 
     def summary(place: Path, name: str) -> Saved:
         total = sum(path.stat().st_size for path in place.rglob("*") if path.is_file())
@@ -79,12 +75,9 @@ def write_checkpoint(
         torch.no_grad(),
         explaining_memory_errors(remedy),
     ):
-        if format is GGUF:
-            measured, loaded = loaded, with_packed_embeddings(loaded, provenance.recipe)
-            provenance = provenance if loaded is measured else replace(provenance, quality=None)
-            notices += write_gguf(loaded, stage)
-        else:
-            write_tensors(loaded, format, spec, stage, UNSEEN_STEM if unseen else None)
+        measured, loaded = loaded, format.prepare(loaded, provenance.recipe)
+        provenance = provenance if loaded is measured else replace(provenance, quality=None)
+        notices += format.write(loaded, spec, stage, hidden)
         loaded.tokenizer.save_pretrained(stage)
         notices += copy_source_files(loaded, stage, str((provenance.calibration or {}).get("text", "")))
         bits = bits_per_weight(loaded.model) if format.kind == "packed" else None
@@ -101,19 +94,14 @@ def format_notices(loaded: LoadedModel, provenance: Provenance, format: Format, 
         notices.append(f"Left out of the source's tensors, since {why}: {some(sorted(loaded.unused))}.")
     if kind in _UNPACKED and not (format.kind == "packed" and spec.layers):
         notices.append(_UNPACKED[kind])
-    if format is GGUF and spec.layers and (ends := float_embeddings(loaded.model, provenance.recipe)):
-        notices.append(
-            f"The file holds the {' and the '.join(ends)} in Q8_0, GGUF's default, and the variant has them in float. "
-            "To measure exactly what is saved, use one of GGUF's grids, such as grid='q4_0'."
-        )
-    return notices
+    return notices + format.notices(loaded, provenance.recipe)
 
 
 def _strands_unused(provenance: Provenance, format: Format) -> str:
     """Why the tensors that the model does not run cannot go with it; or nothing."""
     if provenance.recipe and provenance.recipe.stack.rotation:
         return "they would not fit the rotated model"
-    return "GGUF has no place for them" if format is GGUF else ""
+    return "" if format.holds_unused else f"{format.name} has no place for them"
 
 
 def _transformers_notices(format: Format, spec: CheckpointSpec) -> list[str]:
@@ -124,17 +112,10 @@ def _transformers_notices(format: Format, spec: CheckpointSpec) -> list[str]:
     return [f"{verdict.reason} qw.load reads it."] if verdict.runs is False or untried else []
 
 
-def _choice_notices(format: Format, spec: CheckpointSpec) -> Iterator[str]:
-    if format.name == "gptq" and any(layer.conv1d for layer in spec.layers):
-        yield "Saved in the GPTQ layout, since compressed-tensors cannot hold Conv1D layers."
-    if format is OWN:
-        yield "No standard format holds this variant, so it is in our own layout. Only qworkbench reads it."
-
-
 def saved_kind(provenance: Provenance, format: Format, spec: CheckpointSpec) -> str:
     """Activations that are only simulated here are real in the runtimes that read a standard format."""
     packed = format.kind == "packed" and bool(spec.layers)
-    return "packed" if packed and format is not OWN else provenance.kind(packed)
+    return "packed" if packed and format.runtimes else provenance.kind(packed)
 
 
 def _check_predictions(loaded: LoadedModel, folder: Path, exact: bool) -> None:

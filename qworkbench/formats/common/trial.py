@@ -1,7 +1,7 @@
 """Find out whether stock transformers reads a layout: save a small stand-in, load it there, and compare logits."""
 
 import io
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from importlib import import_module
@@ -15,13 +15,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from qworkbench.core.errors import first_line
-from qworkbench.formats.compressed_tensors import COMPRESSED_TENSORS
-from qworkbench.formats.format import Format, PackedFormat
-from qworkbench.formats.gguf import GGUF, GGUF_FILE
-from qworkbench.formats.gguf.writer import write_gguf_weights
-from qworkbench.formats.spec import CheckpointSpec, spec_of
-from qworkbench.formats.stand_in import VOCABULARY, StandIn
-from qworkbench.formats.tensors import write_tensors
+from qworkbench.formats.common.format import Format
+from qworkbench.formats.common.packed import PackedFormat
+from qworkbench.formats.common.spec import CheckpointSpec, spec_of
+from qworkbench.formats.common.stand_in import VOCABULARY, StandIn
 from qworkbench.models.hooks import moved
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.loading.source import has_own_code, in_library, loaders_of
@@ -83,19 +80,13 @@ def _trial(stand_in: StandIn, format: Format, spec: CheckpointSpec) -> Verdict:
         torch.default_generator.manual_seed(0)
         packed, rounded = stand_in.build()
         loaded = LoadedModel(packed, spec.tokenizer, "stand-in", stand_in.dtype)
-        if format is GGUF:
-            write_gguf_weights(loaded, Path(folder) / GGUF_FILE)
-        else:
-            write_tensors(loaded, format, spec_of(loaded), Path(folder))
+        format.write_weights(loaded, spec_of(loaded), Path(folder))
         inputs = _spread_tokens(loaded)
         expected, most = _logits(rounded, inputs), ROUGH_AGREEMENT if spec.roundings else AGREEMENT
-        options: dict[str, Any] = {"trust_remote_code": has_own_code(spec.architecture)}
-        options |= {"gguf_file": GGUF_FILE} if format is GGUF else {}
+        options = {"trust_remote_code": has_own_code(spec.architecture), **format.in_transformers}
         verdicts = [_load(loader, folder, options, inputs, expected, most) for loader in loaders_of(spec.config)]
-        if format is COMPRESSED_TENSORS and not any(verdict.runs for verdict in verdicts):  # what people try next
-            options["config"] = transformers.AutoConfig.from_pretrained(folder, **options)
-            options["config"].quantization_config["dequantize"] = True
-            expanded = _load(loaders_of(spec.config)[0], folder, options, inputs, expected, most)
+        if not any(verdict.runs for verdict in verdicts) and (other := format.second_try(folder, options)):
+            expanded = _load(loaders_of(spec.config)[0], folder, other, inputs, expected, most)
             verdicts += [expanded] if expanded.misread else []
     # One wrong way to load it is one too many, and one right way is enough.
     return min(verdicts, key=lambda verdict: (not verdict.misread, not verdict.runs))
@@ -110,7 +101,7 @@ def _spread_tokens(loaded: LoadedModel) -> dict[str, Tensor]:
 
 
 def _load(
-    loader: str, folder: str, options: dict[str, Any], inputs: dict[str, Tensor], expected: Tensor, most: float
+    loader: str, folder: str, options: Mapping[str, Any], inputs: dict[str, Tensor], expected: Tensor, most: float
 ) -> Verdict:
     try:
         model, report = getattr(transformers, loader).from_pretrained(folder, output_loading_info=True, **options)

@@ -1,0 +1,119 @@
+"""What a checkpoint format has to provide."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from qworkbench.core.registry import Registry
+from qworkbench.formats.common.spec import CheckpointSpec
+from qworkbench.grids.common.scheme import Scheme
+from qworkbench.models.loaded import LoadedModel
+from qworkbench.models.loading.placement import LoadOptions
+from qworkbench.models.loading.source import Source
+from qworkbench.models.structure.blocks import Layer
+from qworkbench.recipe.recipe import Recipe
+
+FORMATS: Registry["Format"] = Registry("format", "qworkbench.formats", lambda format: format.rank)
+USE_OURS = "use the format 'qworkbench'"
+
+
+class Format:
+    """It judges what it is asked to hold, writes it and reads it. Most are a `PackedFormat`, which does the I/O."""
+
+    name: str
+    summary: str
+    kind = "packed"  # or "simulated", where rounded weights are stored as floats
+    rank = 10  # its place in lists, and among the formats that may be chosen unasked
+    bits: Sequence[int] = range(2, 9)  # the widths of the plain integers that it holds
+    grids: Sequence[str] | None = None  # None: all of them
+    scatters = False  # whether it has an index of groups, as `desc_act` needs
+    holds_unused = True  # the source's tensors that the model does not run
+    joins_layers = False  # whether it is mostly read by runtimes that make one matrix of q, k and v
+    runtimes: Sequence[str] = ()  # those that know it, by the names that `runtime=` takes
+    readers: Sequence[str] = ()  # the packages that transformers needs for it
+    in_transformers: Mapping[str, str] = {}  # what `from_pretrained` has to be told
+    vllm_bits: Sequence[int] | None = None  # if vLLM takes fewer widths than it holds
+    vllm_least_group = 16
+
+    def conflicts(self, spec: CheckpointSpec) -> list[str]:
+        """Each reason why this cannot be held, with its remedy."""
+        conflicts = []
+        if unheld := self.unheld(spec):
+            conflicts.append(f"{self.name} cannot hold {' or '.join(unheld)}. Leave that out, or {USE_OURS}.")
+        if self.grids is not None:
+            if others := sorted({scheme.grid for scheme in spec.layers.values()} - {*self.grids}):
+                conflicts.append(f"{self.name} has no grid {' or '.join(others)}. Change the grid, or {USE_OURS}.")
+            if any(scheme.float_zeros for scheme in spec.layers.values()):
+                conflicts.append(f"{self.name} cannot hold fractional zero points. Use whole ones, or {USE_OURS}.")
+        if not self.scatters and any(scheme.scattered for scheme in spec.layers.values()):
+            conflicts.append(f"{self.name} cannot hold groups that were scattered by desc_act. Use the format 'gptq'.")
+        return conflicts
+
+    def unheld(self, spec: CheckpointSpec) -> list[str]:
+        """What it cannot say of how the model runs."""
+        return spec.simulations
+
+    def layer_bytes(self, layer: Layer, scheme: Scheme, dtype: torch.dtype) -> int:
+        raise NotImplementedError
+
+    def is_usual(self, spec: CheckpointSpec) -> bool:
+        """Whether it may be chosen for this when no format is named."""
+        return False
+
+    def why_chosen(self, spec: CheckpointSpec) -> list[str]:
+        """A notice, if it would be a surprise that it was chosen."""
+        return []
+
+    def owns(self, grid: str) -> bool:
+        """Whether a recipe on this grid is meant for this format."""
+        return False
+
+    def adapt(self, recipe: Recipe, model: PreTrainedModel) -> Recipe:
+        """The recipe, with whatever this format does to a model unasked. So that is measured too."""
+        return recipe
+
+    def tailor(self, recipe: Recipe) -> Recipe:
+        """The recipe, on this format's own grids if they can take the place of plain integers."""
+        return recipe
+
+    def prepare(self, loaded: LoadedModel, recipe: Recipe | None) -> LoadedModel:
+        """The model as it will be stored. A variant whose recipe was adapted is left as it is."""
+        return loaded
+
+    def notices(self, loaded: LoadedModel, recipe: Recipe | None) -> list[str]:
+        """What `prepare` would change."""
+        return []
+
+    def write_weights(self, loaded: LoadedModel, spec: CheckpointSpec, folder: Path, hidden: bool = False) -> None:
+        """As much as it takes to load the model, read back and compared. If `hidden`, transformers must not find it."""
+        raise NotImplementedError
+
+    def write(self, loaded: LoadedModel, spec: CheckpointSpec, folder: Path, hidden: bool) -> list[str]:
+        """The weights, and whatever else the format has. Returns a notice for each thing that it could not carry."""
+        self.write_weights(loaded, spec, folder, hidden)
+        return []
+
+    def open(self, where: str | PathLike[str], options: LoadOptions) -> tuple[LoadedModel, Source, str] | None:
+        """For a format that no config.json announces: the model, its place and its file, if `where` means one."""
+        return None
+
+    def second_try(self, folder: str, options: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        """The options with which people load it in transformers once the plain way has failed."""
+        return None
+
+    def vllm_limits(self, spec: CheckpointSpec) -> Iterator[str]:
+        """What vLLM refuses or misreads in this format alone."""
+        return iter(())
+
+    def commands(self, folder: str) -> list[str]:
+        """How to run it from a shell."""
+        return []
+
+
+def default_format(spec: CheckpointSpec) -> Format:
+    """The first usual format that holds all of it."""
+    return next(format for format in FORMATS.values() if format.is_usual(spec) and not format.conflicts(spec))

@@ -1,0 +1,52 @@
+"""Open a checkpoint. Packed layers are never expanded, so it takes about as much memory as disk."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from os import PathLike
+from typing import Any
+
+from qworkbench.core.errors import CheckpointError, warn
+from qworkbench.core.files import read_json
+from qworkbench.formats.common.format import FORMATS
+from qworkbench.formats.common.packed import PackedFormat
+from qworkbench.formats.provenance import Provenance
+from qworkbench.models.loaded import LoadedModel
+from qworkbench.models.loading.file_checks import HEADER_BYTES
+from qworkbench.models.loading.original import open_source, unread_quantization
+from qworkbench.models.loading.placement import Device, Dtype, LoadOptions
+from qworkbench.models.loading.source import Source
+
+
+def read_checkpoint(
+    where: str | PathLike[str], device: Device, dtype: Dtype, trust_remote_code: bool, stream: bool | None = None
+) -> tuple[LoadedModel, Provenance]:
+    began, options = time.perf_counter(), LoadOptions(device, dtype, stream)
+    if found := next(filter(None, (format.open(where, options) for format in FORMATS.values())), None):
+        return replace(found[0], load_seconds=time.perf_counter() - began), Provenance.read(*found[1:])
+    source = Source.at(where, trust_remote_code)
+    quantization, provenance = quantization_of(source), Provenance.read(source)
+    if not quantization:
+        loaded, summary = open_source(source, None, options)
+        warn(summary.notices)
+        return loaded, provenance
+    return replace(read_packed(source, quantization, options), load_seconds=time.perf_counter() - began), provenance
+
+
+def read_packed(source: Source, quantization: dict[str, Any], options: LoadOptions) -> LoadedModel:
+    if not isinstance(format := FORMATS.get(str(quantization.get("quant_method"))), PackedFormat):
+        raise CheckpointError(*unread_quantization(source.name, quantization.get("quant_method")).args)
+    return format.read(source, quantization, options)
+
+
+def quantization_of(source: Source) -> dict[str, Any]:
+    """AutoGPTQ kept its settings in a file of their own, and at first in no other place."""
+    config = getattr(source.config, "quantization_config", None)
+    for format in FORMATS.values():
+        name = format.config_file if isinstance(format, PackedFormat) else None
+        if not config and name and (path := source.file(name)):
+            config = read_json(path, HEADER_BYTES)
+            config = {"quant_method": format.name, **config} if isinstance(config, dict) else config
+    if config and not isinstance(config, Mapping):
+        raise CheckpointError(f"The quantization config of {source.name} is not an object.", "Copy it again.")
+    return dict(config or {})
