@@ -77,14 +77,15 @@ def test_every_control_has_a_label_and_a_tooltip_and_works_by_keyboard(page, ser
     screen.sees("3 bits in groups of 32")
     screen.field("Symmetric").press("Space")
     screen.sees("symmetric=False")
-    # If the notebook took the arrow keys, the focus would leave on every press. A busy machine may lose it once.
-    kept = []
+    menu = screen.field("Layer")
     for key in ("ArrowDown", "ArrowUp", "ArrowDown"):
-        screen.field("Layer").press(key)
-        screen.sees("study.playground('model.layers.")
-        page.wait_for_timeout(500)
-        kept.append(screen.field("Layer").evaluate("menu => menu === document.activeElement"))
-    assert sum(kept) >= 2
+        before = menu.input_value()
+        menu.press(key)
+        expect(menu).not_to_have_value(before)
+        screen.sees(f"study.playground('{menu.input_value()}'")  # the kernel has answered this very press
+        page.wait_for_timeout(500)  # time for the notebook to move the focus, if it took the key too
+        focused = page.evaluate("document.activeElement.outerHTML.slice(0, 160)")
+        assert menu.evaluate("menu => menu === document.activeElement"), f"{key} moved the focus to {focused}"
 
 
 # Machado, Oliveira and Fernandes (2009), at full severity, on linear RGB.
