@@ -20,14 +20,13 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 
 import qworkbench as qw
 from qworkbench.core.progress import silent
-from qworkbench.grids.common.scales import full_range_qparams
+from qworkbench.grids.common.scheme import Scheme
 from qworkbench.hardware.devices import free_memory
 from qworkbench.inference.decoder import without_defaults
 from qworkbench.kernels.dispatch import product_for
 from qworkbench.kernels.gpu.products import seconds
 from qworkbench.kernels.tiles import Tiles
 from qworkbench.measures.speed import Schedule, time_model
-from qworkbench.recipe import Scheme
 from qworkbench.results.speed import Workload
 
 # Those of Llama 3.2 1B and Llama 3.1 8B.
@@ -59,10 +58,10 @@ def kernel_rows(shape: dict, device: torch.device, dtype: torch.dtype, schemes: 
             [(hidden, width), (width, hidden), (width, width)] if scheme is schemes[0] else [(hidden, width)]
         ):
             W = torch.randn(outputs, inputs, device=device)
-            tiles = Tiles.of(full_range_qparams(W, scheme, dtype).round(W))
-            size = tiles.words.nbytes + tiles.scales.nbytes
+            tiles = Tiles.of(scheme.kind.full_range(W, scheme, dtype).round(W))
+            size = tiles.words.nbytes + tiles.numbers["scales"].nbytes
             layers = [
-                replace(tiles, words=tiles.words.clone(), scales=tiles.scales.clone())
+                replace(tiles, words=tiles.words.clone(), numbers={k: n.clone() for k, n in tiles.numbers.items()})
                 for _ in range(BEYOND_CACHE // size + 1)
             ]
             for rows in (1, 16):
@@ -105,7 +104,7 @@ def decode_rows(study: qw.Study) -> Iterator[str]:
     theirs = stock_rate(study)
     yield f"decode, stock transformers: {theirs:.1f} tokens/s"
     variant = study.quantize(qw.Recipe(method="rtn"), progress=silent)
-    (timing,) = time_model("4 bits", variant._loaded, Schedule([Workload(PROMPT, NEW)]), lambda _: None)
+    (timing,) = time_model("4 bits", variant.loaded, Schedule([Workload(PROMPT, NEW)]), lambda _: None)
     study.remove(variant)
     rate = timing.decode_tokens_per_s
     yield f"decode, 4 bits, {timing.path} path: {rate:.1f} tokens/s, {rate / theirs:.1f} × stock"

@@ -9,7 +9,7 @@ def list_names(as_json: Json = False) -> None:
     """List the methods, grids and formats."""
     from qworkbench.core.display import Table
     from qworkbench.formats.common.format import FORMATS
-    from qworkbench.grids.common.scheme import GRIDS
+    from qworkbench.grids import GRIDS
     from qworkbench.methods.common.method import METHODS
 
     kinds: dict[str, Any] = {"method": METHODS, "grid": GRIDS, "format": FORMATS}

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from qworkbench.formats.common.spec import preparations_of, prepare, simulate, simulation_of
-from qworkbench.grids.common.packing import pack, unpack
-from qworkbench.grids.common.qparams import SCALE_DTYPES, QParams, QuantizedWeight
+from qworkbench.formats.common.stored_weight import check_shapes, tensors_of, weight_from
+from qworkbench.grids.common.qparams import QuantizedWeight
 from qworkbench.hardware.devices import DTYPES, dtype_name, narrowed
 from qworkbench.hardware.memory_maps import release_pages
 from qworkbench.layers.embeddings import HalfHead, Lookup, PackedHead, is_tied, pack_embeddings, restore_embeddings
@@ -28,7 +28,7 @@ _INCIDENTAL = ("_name_or_path", "dtype", "transformers_version", "architectures"
 
 
 def describe_variant(variant: LoadedModel, original: LoadedModel, folder: Path) -> dict[str, Any]:
-    """What `formats.record` can store. A tokenizer or a config of the variant's own is written into `folder`."""
+    """What `core.record` can store. A tokenizer or a config of the variant's own is written into `folder`."""
     model = shared_copy(variant.model)
     restore_embeddings(model, model.dtype, HalfHead)
     own_config = _settings(model) != _settings(original.model)
@@ -137,31 +137,12 @@ def _same(ours: Tensor, theirs: Tensor | None) -> bool:
 
 
 def _packed(layer: Any) -> dict[str, Any]:
-    weight = layer.quantized_weight()
-    qparams = weight.qparams
-    scales = (
-        qparams.scales.float() if qparams.scheme.grid in SCALE_DTYPES else qparams.scales
-    )  # not every reader has 8-bit floats
-    return {
-        "scheme": qparams.scheme,
-        "codes": pack(weight.codes, qparams.scheme.bits),
-        "scales": scales,
-        "zeros": qparams.zeros,
-        "unit": qparams.unit,
-        "order": weight.order,
-    }
+    return {"scheme": layer.scheme, **tensors_of(layer.quantized_weight())}
 
 
 def _unpacked(record: Mapping[str, Any], old: nn.Module) -> QuantizedWeight:
-    """Kernels trust a layer's shapes, so they are checked against those of the float layer that it replaces."""
-    scheme, scales, zeros = record["scheme"], record["scales"], record["zeros"]
+    """`old` is the float layer that it replaces."""
     outputs, inputs = weight_of(old).shape
-    codes, groups = unpack(record["codes"], scheme.bits, inputs), (outputs, scheme.groups(inputs))
-    shapes = codes.shape, scales.shape, None if zeros is None else zeros.shape
-    if shapes != ((outputs, inputs), groups, None if scheme.symmetric else groups) or inputs % groups[1]:
-        raise ValueError("a packed layer has the wrong shape")
-    return QuantizedWeight(
-        codes,
-        QParams(scheme, scales.to(SCALE_DTYPES.get(scheme.grid, scales.dtype)), zeros, record["unit"]),
-        record.get("order"),
-    )
+    weight = weight_from(record["scheme"], record, inputs)
+    check_shapes(weight, outputs, inputs)
+    return weight

@@ -22,16 +22,17 @@ from qworkbench.formats.common.format import FORMATS
 from qworkbench.formats.common.packed import PackedFormat
 from qworkbench.formats.common.shards import needed_file, read_shard
 from qworkbench.formats.common.spec import CheckpointSpec, simulate, simulation_of
+from qworkbench.formats.common.stored_weight import tensors_of, weight_from
 from qworkbench.grids.common.activations import Rounding
-from qworkbench.grids.common.packing import pack, unpack, words_for
-from qworkbench.grids.common.qparams import QParams, QuantizedWeight
+from qworkbench.grids.common.packing import words_for
+from qworkbench.grids.common.qparams import QuantizedWeight
 from qworkbench.grids.common.scheme import Scheme
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.loading.placement import LoadOptions
 from qworkbench.models.loading.source import Source
 from qworkbench.models.structure.blocks import Layer
 
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2  # `stored_weight` reads version 1 too
 SIMULATION = "simulation"  # the stem of the two files that say how the model runs
 
 
@@ -65,10 +66,11 @@ class Own(PackedFormat):
 
     def layer_bytes(self, layer: Layer, scheme: Scheme, dtype: torch.dtype) -> int:
         groups, kind = scheme.groups(layer.inputs), scheme.kind
-        scale = 4 if kind.super_block else (kind.scale_bits or 8 * dtype.itemsize) // 8
-        zero = 0 if scheme.symmetric else 4 if kind.offsets else dtype.itemsize if scheme.float_zeros else 1
-        unit = 8 if scheme.grid == "nvfp4" else 0
-        return layer.outputs * (4 * words_for(layer.inputs, scheme.bits) + groups * (scale + zero)) + unit
+        scale = (kind.scale_dtype or dtype).itemsize
+        zero = 0 if scheme.symmetric else scale if kind.offsets or scheme.float_zeros else 1
+        steps = (4 if kind.offsets else 2) * layer.inputs // kind.super_block if kind.super_block else 0
+        codes = 4 * words_for(layer.inputs // kind.dim, scheme.code_bits)
+        return layer.outputs * (codes + groups * (scale + zero) + steps) + 8 * kind.has_unit
 
     def config(self, spec: CheckpointSpec) -> dict[str, Any]:
         members: dict[Scheme, list[str]] = {}
@@ -82,28 +84,13 @@ class Own(PackedFormat):
         }
 
     def encode(self, weight: QuantizedWeight, rounding: Rounding | None = None) -> dict[str, Tensor]:
-        qparams = weight.qparams
-        tensors = {
-            "codes": pack(weight.codes, qparams.scheme.bits),
-            "scales": qparams.scales.view(torch.uint8) if qparams.scheme.grid == "mxfp4" else qparams.scales,
-            "zeros": qparams.zeros,
-            "unit": None if qparams.unit == 1 else torch.tensor(qparams.unit, dtype=torch.float64),
-            "order": weight.order,
-        }
-        return {key: tensor for key, tensor in tensors.items() if tensor is not None}
+        return tensors_of(weight)
 
     def decode(self, layer: Layer, tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> QuantizedWeight:
         schemes = [Scheme(**group["scheme"]) for group in config["groups"] if layer.name in group["layers"]]
         if not schemes:
             raise ValueError("no group of the config covers it")
-        scheme, words, scales = schemes[0], tensors["codes"], tensors["scales"]
-        if words.shape[1] != words_for(layer.inputs, scheme.bits):
-            raise ValueError(f"its width is not that of {scheme.bits}-bit codes")
-        scales = scales.view(torch.float8_e8m0fnu) if scheme.grid == "mxfp4" else scales
-        unit = float(tensors["unit"]) if "unit" in tensors else 1.0
-        qparams = QParams(scheme, scales, None if scheme.symmetric else tensors["zeros"], unit)
-        order = tensors["order"] if scheme.scattered else None
-        return QuantizedWeight(unpack(words, scheme.bits, layer.inputs), qparams, order)
+        return weight_from(schemes[0], tensors, layer.inputs)
 
 
 def check_version(source: Source, config: Mapping[str, Any]) -> None:

@@ -8,7 +8,7 @@ codes, and the high halves one of the odd codes. So a shift and a mask turn a wo
 codes as 16-bit integers, ready to multiply. A *run* of 32 codes of b bits fills exactly b words.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -29,7 +29,7 @@ class Layout:
     """All that there is to know of a tiled weight, but for its numbers.
 
     held: the dtype of the scales and zero points in memory, the narrowest that changes none of them.
-    stored: the dtypes that they came in, and go back to.
+    stored: each tensor of the `QParams` by name, with the dtype that it came in, and goes back to.
     """
 
     scheme: Scheme
@@ -37,7 +37,7 @@ class Layout:
     inputs: int
     unit: float
     held: torch.dtype
-    stored: tuple[torch.dtype, torch.dtype]
+    stored: tuple[tuple[str, torch.dtype], ...]
 
     @property
     def group(self) -> int:
@@ -45,57 +45,57 @@ class Layout:
 
     @property
     def is_regular(self) -> bool:
-        """Whether its sizes are ones that kernels can step through."""
-        return self.inputs % RUN == 0 and self.group % 16 == 0
+        """Whether it has a code for each weight, and sizes that kernels can step through."""
+        return self.scheme.kind.dim == 1 and self.inputs % RUN == 0 and self.group % 16 == 0
+
+    def held_as(self, name: str) -> torch.dtype:
+        return torch.float16 if name.startswith("super") else self.held
 
 
 @dataclass(frozen=True)
 class Tiles:
-    """words: (tiles, words, 16) of int32. scales, zeros: (tiles, groups, 16).
+    """words: (tiles, words, 16) of int32. numbers: the tensors of the `QParams`, each (tiles, its columns, 16).
 
-    Scales and zeros are held as integers with the same bits, because `model.to(dtype)` would round floats again.
+    Those are held as integers with the same bits, because `model.to(dtype)` would round floats again.
     """
 
     layout: Layout
     words: Tensor
-    scales: Tensor
-    zeros: Tensor | None
+    numbers: Mapping[str, Tensor]
 
     @classmethod
     def of(cls, weight: QuantizedWeight) -> "Tiles":
-        qparams, (outputs, inputs) = weight.qparams, weight.codes.shape
-        numbers = [tensor.float() for tensor in (qparams.scales, qparams.zeros) if tensor is not None]
-        held = next(
-            (d for d in (torch.bfloat16, torch.float16) if all(torch.equal(n.to(d).float(), n) for n in numbers)),
-            torch.float32,
-        )
-        scales, *zeros = (_interleaved(n.to(held).view(_INTEGERS[held.itemsize])) for n in numbers)
-        stored = qparams.scales.dtype, torch.uint8 if qparams.zeros is None else qparams.zeros.dtype
-        layout = Layout(qparams.scheme, outputs, inputs, qparams.unit, held, stored)
-        return cls(layout, _interleaved(_words(weight.codes, qparams.scheme.bits)), scales, zeros[0] if zeros else None)
+        scheme, tensors = weight.qparams.scheme, weight.qparams.tensors
+        floats = [tensor.float() for tensor in tensors.values()]
+        exact = (d for d in (torch.bfloat16, torch.float16) if all(torch.equal(n.to(d).float(), n) for n in floats))
+        held = torch.int8 if scheme.kind.super_block else next(exact, torch.float32)
+        stored = tuple((name, tensor.dtype) for name, tensor in tensors.items())
+        layout = Layout(scheme, *weight.shape, weight.qparams.unit, held, stored)
+        numbers = {name: n.to(layout.held_as(name)) for name, n in zip(tensors, floats, strict=True)}
+        tiled = {name: _interleaved(n.view(_INTEGERS[n.itemsize])) for name, n in numbers.items()}
+        return cls(layout, _interleaved(_words(weight.codes, scheme.code_bits)), tiled)
 
     def weight(self, rows: Tensor | None = None) -> QuantizedWeight:
         """The whole weight, or the rows at these indices."""
-        layout = self.layout
+        layout, scheme = self.layout, self.layout.scheme
 
         def by_row(tiled: Tensor) -> Tensor:
             if rows is None:
                 return tiled.transpose(1, 2).flatten(0, 1)[: layout.outputs].contiguous()
             return tiled[rows // TILE, :, rows % TILE].contiguous()
 
-        def numbers(tiled: Tensor, dtype: torch.dtype) -> Tensor:
-            return by_row(tiled).view(layout.held).to(dtype)
-
-        zeros = None if self.zeros is None else numbers(self.zeros, layout.stored[1])
-        qparams = QParams(layout.scheme, numbers(self.scales, layout.stored[0]), zeros, layout.unit)
-        return QuantizedWeight(_codes(by_row(self.words), layout.scheme.bits, layout.inputs), qparams)
+        tensors = {
+            name: by_row(self.numbers[name]).view(layout.held_as(name)).to(dtype) for name, dtype in layout.stored
+        }
+        codes = _codes(by_row(self.words), scheme.code_bits, layout.inputs // scheme.kind.dim)
+        return QuantizedWeight(codes, QParams(scheme, unit=layout.unit, **tensors))
 
     def part(self, start: int, stop: int) -> "Tiles":
         """Some outputs, without a copy. `start` is a multiple of 16."""
         stop = min(stop, self.layout.outputs)
         own = slice(start // TILE, -(-stop // TILE))
-        zeros = None if self.zeros is None else self.zeros[own]
-        return Tiles(replace(self.layout, outputs=stop - start), self.words[own], self.scales[own], zeros)
+        numbers = {name: tiled[own] for name, tiled in self.numbers.items()}
+        return Tiles(replace(self.layout, outputs=stop - start), self.words[own], numbers)
 
     def plain_product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """The twin of every kernel: expand the weight, and multiply."""
@@ -116,7 +116,7 @@ def plus(y: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y + bias
 
 
-_INTEGERS = {2: torch.int16, 4: torch.int32}
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 def _interleaved(by_row: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """A linear layer whose weight stays packed in memory."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -17,37 +16,35 @@ class PackedLinear(nn.Module):
     """Stands in for `nn.Linear`, or for GPT-2's `Conv1D` if `conv1d` is set."""
 
     words: Tensor
-    scale_bits: Tensor
-    zero_bits: Tensor | None
     order: Tensor | None
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None, conv1d: bool = False) -> None:
         super().__init__()
         tiles = Tiles.of(weight)
-        self.out_features, self.in_features = weight.codes.shape
+        self.out_features, self.in_features = weight.shape
         self.scheme = weight.qparams.scheme
         self.conv1d = conv1d
         self._layout = tiles.layout
-        self.register_buffer("words", tiles.words)
-        self.register_buffer("scale_bits", tiles.scales)
-        self.register_buffer("zero_bits", tiles.zeros)
-        self.register_buffer("order", weight.order)
-        self._shapes = _shapes((tiles.words, tiles.scales, tiles.zeros))
+        for name, tensor in {"words": tiles.words, **tiles.numbers, "order": weight.order}.items():
+            self.register_buffer(name, tensor)
+        self._shapes = _shapes(tiles)
         self.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
 
     @property
     def tiles(self) -> Tiles:
-        buffers = (self.words, self.scale_bits, self.zero_bits)
-        if _shapes(buffers) != self._shapes:  # kernels are given addresses, and would read past the end
+        tiles = Tiles(self._layout, self.words, {name: getattr(self, name) for name, _ in self._layout.stored})
+        if _shapes(tiles) != self._shapes:  # kernels are given addresses, and would read past the end
             raise ModelError(
                 "A packed layer's integers have been cast or replaced, as `.type()` does.",
                 "Load or make the variant again, and change its dtype with `.to()`.",
             )
-        return Tiles(self._layout, *buffers)
+        return tiles
 
     @property
     def stored_bits(self) -> int:
-        return self.scheme.stored_bits(self.out_features, self.in_features, 8 * self._layout.stored[0].itemsize)
+        return self.scheme.stored_bits(
+            self.out_features, self.in_features, 8 * dict(self._layout.stored)["scales"].itemsize
+        )
 
     def quantized_weight(self) -> QuantizedWeight:
         return replace(self.tiles.weight(), order=self.order)
@@ -66,8 +63,8 @@ class PackedLinear(nn.Module):
         return f"{self.in_features} → {self.out_features}, {self.scheme}, bias={self.bias is not None}"
 
 
-def _shapes(buffers: Iterable[Tensor | None]) -> list[object]:
-    return [None if buffer is None else (buffer.dtype, buffer.shape, buffer.is_contiguous()) for buffer in buffers]
+def _shapes(tiles: Tiles) -> list[object]:
+    return [(each.dtype, each.shape, each.is_contiguous()) for each in (tiles.words, *tiles.numbers.values())]
 
 
 def packed_layers(model: nn.Module) -> dict[str, PackedLinear]:

@@ -43,7 +43,9 @@ def calibration_curve(
             hessian.add(X)
             seen = torch.cat([seen, X])[:SEEN_TOKENS]
             if samples.bit_count() == 1 or samples == len(windows):
-                rounded = gptq(W, factor(hessian.total(), recipe.damping or 0), qparams).dequantize()
+                rounded = gptq(
+                    W, factor(hessian.total(), recipe.damping or 0, dim=scheme.kind.dim), qparams
+                ).dequantize()
                 errors = (relative_error(text @ rounded.T, text @ W.T) for text in (unseen, seen))
                 points.append(CurvePoint(samples, tokens, *errors))
             done += 1

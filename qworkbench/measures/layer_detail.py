@@ -7,7 +7,6 @@ import torch
 from transformers import PreTrainedModel
 
 from qworkbench.data.evaluation import Evaluation
-from qworkbench.grids.common.levels import levels_of
 from qworkbench.layers.packed_linear import PackedLinear, effective_weight
 from qworkbench.measures.layer_errors import bases_of, counterpart, input_basis, unrounded_weight, weight_error
 from qworkbench.measures.layer_inputs import inputs_of
@@ -41,9 +40,8 @@ def describe_layer(
         qparams, scheme = module.quantized_weight().qparams, module.scheme
         group, sizes, zeros = scheme.group_size or layer.inputs, qparams.sizes.cpu(), qparams.zero_codes.cpu()
         middle = W.new_tensor(2 ** (scheme.bits - 1))
-        kind = levels_of(scheme.grid, scheme.bits, W.device)
-        codes = torch.arange(kind.top + 1)
-        levels, group_levels = kind.values(codes, middle), kind.values(codes, zeros[0, 0]) * sizes[0, 0]
+        kind = scheme.kind.levels(scheme.bits, W.device)
+        levels, group_levels = kind.listed(middle), kind.listed(zeros[0, 0]) * sizes[0, 0]
         # Measured from the middle code, so that groups with different zero points line up too.
         values = qparams.grouped(W[:, order]) / sizes[..., None] + (zeros - middle)[..., None]
         margin = 0.15 * float(levels[-1] - levels[0])

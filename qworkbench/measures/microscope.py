@@ -132,7 +132,7 @@ def gptq_step(layer: Layer, W: Tensor, inputs: LayerInputs, recipe: Recipe, dtyp
     errors in its order, column k's own slip is (E R)_k, and the paper's update moves the rest by that times R⁻¹_k.
     """
     scheme = scheme_of(recipe, layer)
-    W, factored = some_rows(W, STEP_ROWS), factor(inputs.H, recipe.damping)
+    W, factored = some_rows(W, STEP_ROWS), factor(inputs.H, recipe.damping, dim=scheme.kind.dim)
     order, R, qparams = factored.order, factored.R, min_max_qparams(W, scheme, dtype)
     slips = (W - gptq(W, factored, qparams).dequantize())[:, order] @ R
     so_far = slips * (torch.arange(layer.inputs, device=W.device) < done)

@@ -28,7 +28,7 @@ def round_group(
     qparams = full.resized(full.sizes * clips)
     rounded = qparams.round(copies).dequantize()
     errors = (rounded - copies).norm(dim=1) / weights.norm().clamp(min=1e-30)
-    levels = qparams.levels.values(torch.arange(qparams.levels.top + 1), qparams.zero_codes[0, 0]) * qparams.sizes[0, 0]
+    levels = qparams.levels.listed(qparams.zero_codes[0, 0]) * qparams.sizes[0, 0]
     return GroupRounding(
         layer=layer.name,
         row=row,

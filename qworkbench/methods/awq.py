@@ -18,6 +18,7 @@ from qworkbench.grids.common.qparams import QParams
 from qworkbench.grids.common.scales import best_ratios
 from qworkbench.grids.common.scheme import Scheme
 from qworkbench.methods.common.awq_files import read_finding
+from qworkbench.methods.common.hessian import diagonal_blocks
 from qworkbench.methods.common.method import METHODS, ScalingMethod, is_file, setting
 from qworkbench.methods.common.problem import LayerProblem, ScalingProblem
 from qworkbench.methods.common.ranges import Fit
@@ -163,8 +164,7 @@ def clipped(W: Tensor, fit: Fit, ratios: Tensor) -> Tensor:
 
 
 def _group_loss(W: Tensor, H: Tensor, groups: int) -> Callable[[QParams], Tensor]:
-    size = W.shape[1] // groups
-    blocks = H.view(groups, size, groups, size).diagonal(dim1=0, dim2=2).permute(2, 0, 1).contiguous()
+    blocks = diagonal_blocks(H, W.shape[1] // groups)
 
     def loss(qparams: QParams) -> Tensor:
         E = qparams.errors(W).transpose(0, 1)

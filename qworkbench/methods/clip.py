@@ -8,7 +8,6 @@ from torch import Tensor
 
 from qworkbench.core.errors import SettingError
 from qworkbench.grids.common.qparams import QParams
-from qworkbench.grids.common.scales import full_range_qparams
 from qworkbench.grids.common.scheme import Scheme
 from qworkbench.methods.common.hessian import damped
 from qworkbench.methods.common.method import METHODS, RangeMethod
@@ -18,21 +17,16 @@ if TYPE_CHECKING:
     from qworkbench.recipe import Recipe
 
 CANDIDATES = 13
-# The widest and the narrowest multiple to try. The fewer the levels, the more it pays to clip the largest
-# weights. 4-bit floats are sparse at the top, so for them a wider range can pay too.
-INTEGER_SPANS = {2: (1.1, 0.4), 3: (1.1, 0.55)}
-TABLE_SPANS = {"fp4": (1.5, 0.8), "nvfp4": (1.5, 0.8), "mxfp4": (2.0, 0.5)}
-USUAL_SPAN = (1.1, 0.7)
 
 
 def search_qparams(
     W: Tensor, importance: Tensor, scheme: Scheme, dtype: torch.dtype, unit: float | None = None
 ) -> QParams:
     """For each group, the multiple of its scale with the least Σ importance × error². importance: (inputs,)."""
-    start = full_range_qparams(W, scheme, dtype)
+    start = scheme.kind.full_range(W, scheme, dtype)
     start = start if unit is None else start.with_unit(unit)
     importance = (importance / importance.max()).view(start.scales.shape[1], -1)
-    span = TABLE_SPANS.get(scheme.grid) or INTEGER_SPANS.get(scheme.bits, USUAL_SPAN)
+    span = scheme.kind.search_span(scheme.bits)
     best, least = start.sizes, torch.full_like(start.sizes, torch.inf)
     for multiple in [1.0, *torch.linspace(*span, CANDIDATES, dtype=torch.float64).tolist()]:
         qparams = start.resized(start.sizes * multiple)

@@ -13,7 +13,7 @@ from torch import Tensor
 from qworkbench.grids.common.qparams import QuantizedWeight
 from qworkbench.grids.common.scales import refit_scales
 from qworkbench.methods.common.column_loop import BATCH, Batch, nearest_in_column, round_columns
-from qworkbench.methods.common.hessian import damped
+from qworkbench.methods.common.hessian import damped, diagonal_blocks, over_diagonal
 from qworkbench.methods.common.method import METHODS, DescentMethod, damping_setting, setting
 
 
@@ -47,9 +47,9 @@ def descend(W: Tensor, H: Tensor, weight: QuantizedWeight, sweeps: int) -> Quant
 
 
 def sweep(W: Tensor, H: Tensor, weight: QuantizedWeight) -> QuantizedWeight:
-    qparams, width = weight.qparams, W.shape[1]
+    qparams, width, dim = weight.qparams, W.shape[1], weight.qparams.scheme.kind.dim
     size = width // qparams.scales.shape[1]
-    pull = H / H.diagonal()[:, None]
+    pull = over_diagonal(H, dim)
     # Transposed, so that each column of W is a contiguous row here.
     scales, zeros = qparams.sizes.T.contiguous(), qparams.zero_codes.T.contiguous()
     steps = weight.steps().flatten(1).T.contiguous()
@@ -61,6 +61,7 @@ def sweep(W: Tensor, H: Tensor, weight: QuantizedWeight) -> QuantizedWeight:
         # This is GPTQ's loop, with each column's error measured from where it stands now.
         now = steps[batch] * own[0]
         aims, drops = torch.addmm(now, pull[batch], errors, out=steps[batch]), torch.empty_like(now)
-        round_columns(Batch(aims, drops, now, *own, pull[batch, batch], qparams.levels))
+        metrics = diagonal_blocks(H[batch, batch], dim) if dim > 1 else None
+        round_columns(Batch(aims, drops, now, *own, pull[batch, batch], qparams.levels, metrics))
         errors[batch] += drops
     return qparams.weight(steps.T)

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from qworkbench.core.errors import SettingError
+from qworkbench.grids import GRIDS
 from qworkbench.grids.common.qparams import QParams, QuantizedWeight
-from qworkbench.grids.common.scheme import GRIDS
 from qworkbench.methods.common.column_loop import BATCH, Batch, nearest_in_column, round_columns
-from qworkbench.methods.common.hessian import Factor
+from qworkbench.methods.common.hessian import Factor, diagonal_blocks, over_diagonal
 from qworkbench.methods.common.method import METHODS, Solver, damping_setting, setting
 from qworkbench.methods.common.problem import LayerProblem, Rounded, Unpacked
 from qworkbench.methods.common.ranges import Fit
@@ -81,8 +81,9 @@ class GPTQ(Solver):
 
 
 def gptq(W: Tensor, factor: Factor, qparams: QParams) -> QuantizedWeight:
-    order, width = factor.order, W.shape[1]
-    feedback = (factor.R / factor.R.diagonal()).T.contiguous()  # feedback[j, k] = R_kj / R_jj
+    """On a grid of vectors, read j as a run of columns and R_jj as its block. `factor` has to keep those together."""
+    order, width, dim = factor.order, W.shape[1], qparams.scheme.kind.dim
+    feedback = over_diagonal(factor.R.T, dim)  # feedback[j, k] = R_kj / R_jj
     group_of = order // (width // qparams.scales.shape[1])
     scales, zeros = qparams.sizes.T, qparams.zero_codes.T
 
@@ -93,7 +94,8 @@ def gptq(W: Tensor, factor: Factor, qparams: QParams) -> QuantizedWeight:
         batch = slice(start, start + BATCH)
         aims = torch.addmm(columns[batch], feedback[batch, :start], errors[:start], out=steps[batch])
         own = scales[group_of[batch]], zeros[group_of[batch]]
-        round_columns(Batch(aims, errors[batch], columns[batch], *own, feedback[batch, batch], qparams.levels))
+        metrics = (R := diagonal_blocks(factor.R[batch, batch], dim)) @ R.mT if dim > 1 else None
+        round_columns(Batch(aims, errors[batch], columns[batch], *own, feedback[batch, batch], qparams.levels, metrics))
     return qparams.weight(steps[order.argsort()].T.contiguous())
 
 
@@ -125,9 +127,5 @@ def gptq_by_groups(W: Tensor, factor: Factor, fit: Fit) -> tuple[Tensor, list[Qu
 
 def side_by_side(groups: list[QuantizedWeight], fit: Fit, order: Tensor) -> QuantizedWeight:
     """One weight, from groups that were solved with the columns in `order`."""
-    grids = [group.qparams for group in groups]
-    zeros = [qparams.zeros for qparams in grids if qparams.zeros is not None]
-    scales = torch.cat([qparams.scales for qparams in grids], 1)
-    qparams = replace(grids[0], scheme=fit.scheme, scales=scales, zeros=torch.cat(zeros, 1) if zeros else None)
-    codes = torch.cat([group.codes for group in groups], 1)
-    return QuantizedWeight.reordered(codes[:, order.argsort()], qparams, order)
+    whole = QuantizedWeight.stacked(groups, axis=1)
+    return QuantizedWeight.reordered(whole.codes[:, order.argsort()], replace(whole.qparams, scheme=fit.scheme), order)

@@ -5,6 +5,7 @@ It is a function `solver(W, H, nearest)`, which returns the rounded weights:
     W: the float weights, (outputs, inputs). It is a copy, and may be changed.
     H: XᵀX for the layer's calibration input X, (inputs, inputs), with no damping. A copy too.
     nearest(values, column): for `values` of (outputs,), the nearest that this column's grid can hold.
+        Where one code stands for several weights, give those columns together, and the number of the first.
 """
 
 from collections.abc import Callable

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from qworkbench.core.errors import SettingError
+from qworkbench.grids import GRIDS
 from qworkbench.grids.common.scheme import Scheme
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure.blocks import Layer, Structure
@@ -58,14 +59,16 @@ def traced_windows(windows: Sequence[Sequence[int]]) -> list[Sequence[int]]:
 
 def pins(recipe: Recipe, layers: Sequence[Layer]) -> set[str]:
     """The layers whose width an override fixes."""
-    fixing = [pattern for pattern, own in recipe.overrides.items() if "bits" in own or own.get("grid", "int") != "int"]
+    fixing = [
+        pattern for pattern, own in recipe.overrides.items() if "bits" in own or not GRIDS[own.get("grid", "int")].plain
+    ]
     return {layer.name for layer in layers if covered(layer.name, fixing)}
 
 
 def spend(
     recipe: Recipe, loaded: LoadedModel, structure: Structure, sensitivities: Mapping[str, float] | None
 ) -> Recipe:
-    """An ordinary recipe, with an override for each layer that differs. With no `sensitivities`, all weights count alike."""
+    """An ordinary recipe, with an override for each layer that differs. Without `sensitivities`, all count alike."""
     layers, scale_bits = kept_layers(recipe, structure), 8 * loaded.stored_dtype.itemsize
     plain = at_one_width(recipe)
     sized = resolved(plain, layers, 1)

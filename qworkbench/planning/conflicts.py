@@ -24,9 +24,9 @@ def find_conflicts(recipe: Recipe, loaded: LoadedModel, structure: Structure, co
         )
     if not contents:
         conflicts.append("The recipe skips every layer. Skip fewer.")
-    grids = {scheme.grid for scheme in contents.values()}
+    byte_scales = any(scheme.kind.scale_bits == 8 and not scheme.kind.super_block for scheme in contents.values())
     in_fp8 = any(text.startswith("fp8") for text in (*recipe.input_roundings, recipe.kv_cache or ""))
-    if loaded.model.device.type == "mps" and (in_fp8 or grids & {"mxfp4", "nvfp4"}):
+    if loaded.model.device.type == "mps" and (in_fp8 or byte_scales):
         conflicts.append("This recipe computes with 8-bit floats, which MPS lacks. Load the model with device='cpu'.")
     experts = [layer for block in structure.blocks for layer in block.expert_layers if layer in contents]
     if any(_needs_a_range(settings_of(recipe, layer)) for layer in experts):

@@ -3,8 +3,8 @@
 from transformers import PreTrainedModel
 
 from qworkbench.formats.common.spec import Contents
-from qworkbench.formats.gguf.blocks import FOR_INTEGERS, TYPES
-from qworkbench.grids.common.scheme import GRIDS, Scheme
+from qworkbench.grids import GRIDS
+from qworkbench.grids.common.scheme import Scheme
 from qworkbench.layers.embeddings import is_plain, is_tied, name_of
 from qworkbench.models.linear import weight_of
 from qworkbench.models.structure.blocks import Layer
@@ -36,8 +36,9 @@ def planned_embeddings(recipe: Recipe, model: PreTrainedModel) -> Contents:
 
 def _gguf_scheme(recipe: Recipe, bits: int, inputs: int) -> Scheme | None:
     """Beside blocks on one of GGUF's grids, the ends go on one too."""
-    grids = [recipe.grid, *FOR_INTEGERS.values(), "q6_k"] if recipe.grid in TYPES else []
-    fitting = (grid for grid in grids if GRIDS[grid].bits == bits and inputs % (GRIDS[grid].super_block or 32) == 0)
+    own = GRIDS[recipe.grid]
+    others = sorted((grid for grid in GRIDS.values() if grid.gguf and grid.integer), key=lambda grid: grid.gguf or ())
+    fitting = (grid.name for grid in (own, *others) if own.gguf and grid.bits == bits and inputs % grid.block == 0)
     return next(map(Scheme.of_grid, fitting), None)
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from qworkbench.grids import GRIDS
 from qworkbench.grids.common.options import ZERO_FIT
-from qworkbench.grids.common.scheme import GRIDS, Scheme
+from qworkbench.grids.common.scheme import Scheme
 from qworkbench.methods.common.problem import LayerSolver
 from qworkbench.methods.common.ranges import Fit
 from qworkbench.models.structure.blocks import Layer, Structure

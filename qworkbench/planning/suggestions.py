@@ -9,7 +9,7 @@ from qworkbench.core.errors import SettingError
 from qworkbench.formats.common.format import Format
 from qworkbench.formats.common.runtimes import Target
 from qworkbench.formats.common.vllm import JOINED
-from qworkbench.grids.common.scheme import GRIDS
+from qworkbench.grids import GRIDS
 from qworkbench.models.structure.blocks import Layer, Structure
 from qworkbench.models.structure.patterns import covered, matches
 from qworkbench.planning.resolve import kept_layers, settings_of
@@ -18,7 +18,6 @@ from qworkbench.recipe.recipe import WIDTHS, amended
 
 Change = Callable[[Recipe], Recipe]
 # What takes the place of a K grid in a layer that is not whole super-blocks.
-WITHOUT_SUPER_BLOCKS = {"q4_k": "q4_0", "q6_k": "q8_0"}
 
 
 def nearest_fit(
@@ -104,7 +103,7 @@ def _changes(structure: Structure) -> list[Change]:
 
 def _at_widths(recipe: Recipe, widths: Sequence[int]) -> Recipe:
     def nearest(own: Mapping[str, Any]) -> dict[str, Any]:
-        if not own.get("bits") or own.get("grid", recipe.grid) != "int":
+        if not own.get("bits") or not GRIDS[own.get("grid", recipe.grid)].plain:
             return {}
         return {"bits": min(widths, key=lambda bits: (abs(bits - own["bits"]), -bits))}
 
@@ -140,8 +139,8 @@ def _in_whole_blocks(recipe: Recipe, structure: Structure) -> Recipe:
     """K grids stay where the width allows them."""
     overrides = dict(recipe.overrides)
     for layer in kept_layers(recipe, structure):
-        grid = settings_of(recipe, layer)["grid"]
-        if layer.inputs % (GRIDS[grid].super_block or 1):
+        grid = GRIDS[settings_of(recipe, layer)["grid"]]
+        if grid.fallback and layer.inputs % grid.block:
             overrides.pop(layer.projection, None)  # the later of two patterns wins
-            overrides[layer.projection] = {"grid": WITHOUT_SUPER_BLOCKS[grid]}
+            overrides[layer.projection] = {"grid": grid.fallback}
     return replace(recipe, overrides=overrides)

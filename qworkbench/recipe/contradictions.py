@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from qworkbench.core.errors import SettingError
+from qworkbench.grids import GRIDS
 from qworkbench.grids.common.options import (
     ZERO_FIT,
     GridOptions,
@@ -12,7 +13,6 @@ from qworkbench.grids.common.options import (
     grid_options,
     rounding_options,
 )
-from qworkbench.grids.common.scheme import GRIDS
 from qworkbench.methods.common.stack import Stack
 from qworkbench.recipe.layers import layer_contradiction
 
@@ -26,7 +26,7 @@ def refuse_contradictions(recipe: "Recipe") -> None:
         raise SettingError("widths and fused_alike are for a budget, and there is none.", "Add target_bits.")
     if recipe.target_bits and recipe.bits:
         raise SettingError("target_bits chooses each layer's bits, so bits cannot be set too.", "Leave one out.")
-    if recipe.target_bits and (recipe.grid != "int" or not stack.solver.rounds):
+    if recipe.target_bits and (not GRIDS[recipe.grid].plain or not stack.solver.rounds):
         raise SettingError("target_bits chooses among integer widths.", "Leave it out, or round to grid='int'.")
     if recipe.static_activations and not recipe.activations:
         raise SettingError("static_activations is set, and activations is not.", "Add activations='int8'.")
@@ -62,7 +62,7 @@ def _check_grid(options: GridOptions, layer: Mapping[str, Any], stack: Stack) ->
         refuse(f"{min(own)!r} finds its own scales", "Use a method such as 'rtn', 'gptq' or 'awq'.")
     if GRIDS[layer["grid"]].group_size:
         refuse(f"the grid {layer['grid']!r} is fixed by its standard", "Leave them out.")
-    if options.codes and layer["grid"] != "int":
+    if options.codes and not GRIDS[layer["grid"]].plain:
         refuse("only integers have codes to choose among", "Leave codes out.")
     if options.codes and layer["bits"]:
         check_codes(options.codes, layer["bits"], layer["symmetric"])

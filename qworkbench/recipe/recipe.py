@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from qworkbench.core.errors import SettingError, choices, whole_number
 from qworkbench.core.files import expanded, read_config, write_text
+from qworkbench.core.record import stored
+from qworkbench.grids import GRIDS
 from qworkbench.grids.common.options import grid_options, rounding_options
-from qworkbench.grids.common.scheme import GRIDS
 from qworkbench.methods.common.stack import Stack, method_settings
 from qworkbench.recipe.contradictions import refuse_contradictions
 from qworkbench.recipe.layers import overridden, symmetric_by_default
@@ -37,6 +38,7 @@ class _TakesMethodSettings(type):
         return super().__call__(*args, **given | {"method_settings": {**given.get("method_settings", {}), **own}})
 
 
+@stored("recipe")
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Recipe(metaclass=_TakesMethodSettings):
     """How to quantize a model. docs/methods.md explains the methods and their settings.
@@ -192,6 +194,13 @@ class Recipe(metaclass=_TakesMethodSettings):
         given = {name: value for name, value in asdict(self).items() if value is not None}
         own = given.pop("method_settings")
         return given | own
+
+    def to_record(self) -> dict[str, Any]:
+        return self.to_dict()
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> "Recipe":
+        return cls(**{key: value for key, value in record.items() if key != "version"})
 
     def to_dict(self) -> dict[str, Any]:
         """Every setting that is not None, as `recipe.json` has it."""

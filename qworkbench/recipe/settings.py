@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from qworkbench.core.errors import SettingError, choices, one_of, real_number, switch, whole_number
+from qworkbench.grids import GRIDS
 from qworkbench.grids.common.options import STATIC_RANGES, grid_options, rounding_options, spelt
-from qworkbench.grids.common.scheme import GRIDS
 from qworkbench.methods.common.method import METHODS
 from qworkbench.methods.common.stack import Stack
 from qworkbench.models.structure.patterns import checked_pattern

@@ -13,6 +13,7 @@ from qworkbench.core.progress import OnProgress, reporting
 from qworkbench.data.calibration import at_most, make_calibration
 from qworkbench.data.calibration_set import CalibrationCurve
 from qworkbench.data.evaluation import make_evaluation
+from qworkbench.grids import GRIDS
 from qworkbench.hardware.devices import explaining_memory_errors
 from qworkbench.measures import microscope, sensitivity
 from qworkbench.measures.calibration_curve import calibration_curve
@@ -54,9 +55,9 @@ class Diagnosing(Measuring):
         """One group of real weights, rounded to nearest. `clip` narrows the grid. It needs no calibration."""
         chosen = self._layer(layer)
         recipe = Recipe(method="rtn", grid=grid, bits=bits, group_size=group_size, symmetric=symmetric)
-        scheme = scheme_of(microscope.fitted(recipe, self._structure, chosen), chosen)
+        scheme = scheme_of(microscope.fitted(recipe, self.structure, chosen), chosen)
         W = weight_of(self.model.get_submodule(chosen.name))
-        return self._keep("playground", round_group(chosen, W, row, group, scheme, clip, self._original.stored_dtype))
+        return self._keep("playground", round_group(chosen, W, row, group, scheme, clip, self.original.stored_dtype))
 
     def microscope(
         self,
@@ -73,12 +74,10 @@ class Diagnosing(Measuring):
         names: Any = methods if isinstance(methods, list | tuple) else [methods]
         if not names:
             raise SettingError("There is no method to try.", "Name one, such as 'gptq'.")
-        recipes = [
-            microscope.layer_recipe(self._structure, chosen, name, bits, group_size, symmetric) for name in names
-        ]
-        with self._lock, reporting(progress) as report:
+        recipes = [microscope.layer_recipe(self.structure, chosen, name, bits, group_size, symmetric) for name in names]
+        with self.lock, reporting(progress) as report:
             W, inputs = sampled_weight(self.model, chosen), self._inputs_of(chosen, report)
-            result = microscope.examine(chosen, W, inputs, recipes, self._original.stored_dtype)
+            result = microscope.examine(chosen, W, inputs, recipes, self.original.stored_dtype)
             warn(result.notices)
             return self._keep("microscope", result)
 
@@ -93,13 +92,13 @@ class Diagnosing(Measuring):
     ) -> GptqStep:
         """A few of a layer's outputs once GPTQ has rounded so many columns, and pushed their error onto the rest."""
         chosen = self._layer(layer)
-        recipe = microscope.layer_recipe(self._structure, chosen, "gptq", bits, group_size, True)
+        recipe = microscope.layer_recipe(self.structure, chosen, "gptq", bits, group_size, True)
         whole_number("columns", columns, 0, chosen.inputs)
-        with self._lock, reporting(progress) as report:
+        with self.lock, reporting(progress) as report:
             W, inputs, dtype = (
                 sampled_weight(self.model, chosen),
                 self._inputs_of(chosen, report),
-                self._original.stored_dtype,
+                self.original.stored_dtype,
             )
             return self._keep("gptq_step", microscope.gptq_step(chosen, W, inputs, recipe, dtype, columns))
 
@@ -114,16 +113,16 @@ class Diagnosing(Measuring):
     ) -> CalibrationCurve:
         """A layer's held-out error against the number of calibration samples. `against` is a second text to try."""
         chosen = self._layer(layer)
-        recipe = microscope.layer_recipe(self._structure, chosen, "gptq", bits, group_size, True)
-        with self._lock, reporting(progress) as report:
+        recipe = microscope.layer_recipe(self.structure, chosen, "gptq", bits, group_size, True)
+        with self.lock, reporting(progress) as report:
             own = self._calibration or self.calibrate()
             texts = {own.text: own}
             if against is not None:
                 longest = max(2, *map(len, own.windows))
-                other = make_calibration(against, self._original, chosen.inputs, len(own.windows), longest)
+                other = make_calibration(against, self.original, chosen.inputs, len(own.windows), longest)
                 texts[other.text + " (the second text)" * (other.text in texts)] = other
             curve = calibration_curve(
-                self.model, chosen, texts, self._held_out, recipe, self._original.stored_dtype, report
+                self.model, chosen, texts, self.held_out, recipe, self.original.stored_dtype, report
             )
             warn(curve.notices)
             return self._keep("calibration_curve", curve)
@@ -145,24 +144,24 @@ class Diagnosing(Measuring):
         measure: "blocks", "layers" or layer patterns, for which KL is also measured, with only each quantized and
         with all but each. What was found for this variant and text before is kept. It selects the variant.
         """
-        units = sensitivity.units_of(measure, self._structure)
-        sample = make_evaluation(text, self._original, self._original.window_length(256, seq_len), None, windows)
-        with self._lock, reporting(progress) as report, explaining_memory_errors("Lower seq_len."):
+        units = sensitivity.units_of(measure, self.structure)
+        sample = make_evaluation(text, self.original, self.original.window_length(256, seq_len), None, windows)
+        with self.lock, reporting(progress) as report, explaining_memory_errors("Lower seq_len."):
             name, selected = self._variant_name(variant), self.selection.variant
             sample = self._checked(sample, [self._variants[name]])
             warn(sample.notices)
             if (last := self._latest.get("sensitivity")) is not None:
                 self._sensitivities[self._variants[last.variant]] = last
-            model, result = self._variants[name]._loaded, self._sensitivities.get(self._variants[name])
+            model, result = self._variants[name].loaded, self._sensitivities.get(self._variants[name])
             if result is None or result.protocol != sample.protocol:
                 result = sensitivity.estimate(
-                    self.model, model, self._structure, sample, name, self._colours[name], report
+                    self.model, model, self.structure, sample, name, self.colours[name], report
                 )
             if self.selection.variant == selected:  # else a click has chosen another meanwhile
                 self._selection = replace(self._selection, variant=name)
             result = self._keep("sensitivity", replace(result, variant=name))
             try:
-                for fuller in sensitivity.measuring(result, self.model, model, self._structure, sample, units, report):
+                for fuller in sensitivity.measuring(result, self.model, model, self.structure, sample, units, report):
                     result = fuller
             finally:  # a long run that is stopped keeps what it has measured
                 self._keep("sensitivity", result)
@@ -170,9 +169,9 @@ class Diagnosing(Measuring):
 
     def tokens(self, text: Any, variant: Variant | str | None = None) -> TokenDamage:
         """The KL at each token of a string, a list of messages, or an answer that `chat` gave."""
-        with self._lock, explaining_memory_errors("Give a shorter text."):
+        with self.lock, explaining_memory_errors("Give a shorter text."):
             name = self._variant_name(variant)
-            damage = token_damage(self._original, self._variants[name].model, text, name, self._colours[name])
+            damage = token_damage(self.original, self._variants[name].model, text, name, self.colours[name])
             if getattr(self._latest.get("tokens"), "ids", None) != damage.ids:
                 self._selection = replace(self._selection, token=None)
             self._selection = replace(self._selection, variant=name)
@@ -183,17 +182,17 @@ class Diagnosing(Measuring):
 
         That token and the first of those layers become the selection.
         """
-        with self._lock, reporting(progress) as report:
+        with self.lock, reporting(progress) as report:
             damage: TokenDamage = self._needs("tokens", "study.tokens(text)")
             chosen = self._selection.token
             place = next(each for each in (token, chosen, damage.worst[0]) if each is not None)
             place = whole_number("token", place, damage.first, len(damage.ids) - 1)
-            variant = self._variants[damage.variant]._loaded
-            blame = blame_layers(self.model, variant, self._structure, damage, place, report)
+            variant = self._variants[damage.variant].loaded
+            blame = blame_layers(self.model, variant, self.structure, damage, place, report)
             now = self._selection.token  # a click may have chosen another meanwhile
             self._selection = replace(self._selection, layer=blame.ranking[0], token=place if now == chosen else now)
             self._keep("blame", blame)
-            self._announce("selection")
+            self.announce("selection")
             return blame
 
     def repair(
@@ -205,15 +204,15 @@ class Diagnosing(Measuring):
         progress: OnProgress | None = None,
     ) -> Repair:
         """Make the last `blame`'s variant again, with its worst layers or those named at `bits`, and measure it."""
-        with self._lock, reporting(progress) as report:
+        with self.lock, reporting(progress) as report:
             blame: Blame = self._needs("blame", "study.blame()")
             old = self._variants[blame.variant]
             recipe, widened = self._widened(old, blame, layers, whole_number("bits", bits, 2, 8))
             new = self.quantize(recipe, name=name or self._free_name(f"{old.name}-repaired"), progress=report)
-            after = token_damage(self._original, new.model, blame.damage, new.name, self._colours[new.name])
+            after = token_damage(self.original, new.model, blame.damage, new.name, self.colours[new.name])
             points = self._points([old.name, new.name], report)
             notices = []
-            if (old._provenance.calibration or {}).get("hash") != (new._provenance.calibration or {}).get("hash"):
+            if (old.provenance.calibration or {}).get("hash") != (new.provenance.calibration or {}).get("hash"):
                 notices.append(f"{old.name} had another calibration, so the wider layers are not the only difference.")
             warn(notices)
             result = Repair(
@@ -240,27 +239,29 @@ class Diagnosing(Measuring):
         narrow = [
             name
             for name in blame.ranking
-            if name in self._structure.layers
-            if not covered(name, recipe.skip) and scheme_of(recipe, self._structure.layers[name]).bits < bits
+            if name in self.structure.layers
+            if not covered(name, recipe.skip) and scheme_of(recipe, self.structure.layers[name]).bits < bits
         ]
         if isinstance(layers, str | list | tuple):
-            named = [self._structure.layer(each).name for each in ([layers] if isinstance(layers, str) else layers)]
+            named = [self.structure.layer(each).name for each in ([layers] if isinstance(layers, str) else layers)]
             if wide := [name for name in named if name not in narrow]:
                 raise SettingError(f"{wide[0]} has {bits} bits or more already.", "Name another, or give more bits.")
         else:
             named = [name for name in narrow if blame.repairs[name] > 0][: whole_number("layers", layers, 1)]
         if not named:
             experts = " Experts are not tried: widen them with overrides." * any(
-                b.routed for b in self._structure.blocks
+                b.routed for b in self.structure.blocks
             )
             raise SettingError(
                 f"No layer below {bits} bits repairs this token.", f"Give more bits, or try another token.{experts}"
             )
         overrides = dict(recipe.overrides)
         for name in named:
-            pattern = short_name(name, self._structure)
+            pattern = short_name(name, self.structure)
             grid = (
-                {} if recipe.grid == scheme_of(recipe, self._structure.layers[name]).grid == "int" else {"grid": "int"}
+                {}
+                if GRIDS[recipe.grid].plain and scheme_of(recipe, self.structure.layers[name]).kind.plain
+                else {"grid": "int"}
             )
             overrides[pattern] = {**overrides.pop(pattern, {}), **grid, "bits": bits}  # moved to the end, where it wins
         return replace(recipe, overrides=overrides), tuple(named)
@@ -271,7 +272,7 @@ class Diagnosing(Measuring):
         return self._latest[kind]
 
     def _layer(self, pattern: str | None) -> Layer:
-        return self._structure.layer(str(self.selection.layer) if pattern is None else pattern)
+        return self.structure.layer(str(self.selection.layer) if pattern is None else pattern)
 
     def _variant_name(self, variant: Variant | str | None) -> str:
         if variant == ORIGINAL:
@@ -285,12 +286,12 @@ class Diagnosing(Measuring):
         calibration = self._calibration or self.calibrate()
         linear_group = next(
             linear_group
-            for block in self._structure.blocks
+            for block in self.structure.blocks
             for linear_group in block.linear_groups
             if layer in linear_group.layers
         )
         if (inputs := self._layer_inputs.pop(linear_group, None)) is None:
-            windows = at_most(calibration, MICROSCOPE_TOKENS_PER_INPUT * self._structure.widest_input).windows
-            inputs = gather_inputs(self.model, layer, windows, [w.ids for w in self._held_out.windows], report)
+            windows = at_most(calibration, MICROSCOPE_TOKENS_PER_INPUT * self.structure.widest_input).windows
+            inputs = gather_inputs(self.model, layer, windows, [w.ids for w in self.held_out.windows], report)
         self._layer_inputs = dict([*self._layer_inputs.items(), (linear_group, inputs)][-KEPT_LAYER_INPUTS:])
         return inputs

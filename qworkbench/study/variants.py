@@ -14,7 +14,7 @@ from qworkbench.data.calibration import at_most
 from qworkbench.data.calibration_set import Calibration
 from qworkbench.data.evaluation import Evaluation
 from qworkbench.data.overlap import OVERLAPS, overlap_notices
-from qworkbench.grids.common.scheme import GRIDS
+from qworkbench.grids import GRIDS
 from qworkbench.hardware.devices import explaining_memory_errors
 from qworkbench.methods.own import OwnSolver
 from qworkbench.pipeline.proxy import proxy_sensitivities
@@ -37,7 +37,7 @@ class VariantMethods(Core):
 
         format, runtime: where the variant is to go. A runtime is "transformers", "vllm" or "llama.cpp".
         """
-        return make_plan(recipe, self._original, self._structure, self._calibration, format, runtime)
+        return make_plan(recipe, self.original, self.structure, self._calibration, format, runtime)
 
     def start(
         self,
@@ -76,10 +76,10 @@ class VariantMethods(Core):
             colour=self._free_colour(),
             plan=plan,
             calibration=calibration,
-            original=self._original,
-            structure=self._structure,
-            held_out=lambda: self._held_out,
-            lock=self._lock,
+            original=self.original,
+            structure=self.structure,
+            held_out=lambda: self.held_out,
+            lock=self.lock,
             on_finish=self.add,
             solver=solver,
             work_dir=None if work_dir is None else expanded(work_dir).absolute(),
@@ -103,19 +103,19 @@ class VariantMethods(Core):
         if not plan.recipe.target_bits:
             raise SettingError("This recipe has no budget to spend.", "Write one like qw.Recipe(target_bits=3.75).")
         plan.check()
-        with self._lock, reporting(progress) as report:
+        with self.lock, reporting(progress) as report:
             calibration = self._calibration or self.calibrate()
             sensitivities = self._sensitivities_for(recipe, calibration, report)
-            spent = spend(recipe, self._original, self._structure, sensitivities)
+            spent = spend(recipe, self.original, self.structure, sensitivities)
             final = self.plan(spent)
-            layers = [self._structure.layers[name] for name in sensitivities]
+            layers = [self.structure.layers[name] for name in sensitivities]
             widths = {name: final.layers[name].bits for name in sensitivities}
             result = Allocation(
                 recipe=spent,
                 target_bits=plan.recipe.target_bits,
                 bits_per_weight=final.bits_per_weight,
                 bytes=final.bytes,
-                blocks=self._structure.layout,
+                blocks=self.structure.layout,
                 widths=widths,
                 harm={name: sensitivity_at(bits, sensitivities[name]) for name, bits in widths.items()},
                 pinned=tuple(sorted(pins(recipe, layers))),
@@ -135,13 +135,13 @@ class VariantMethods(Core):
         for name, variant in self._variants.items():
             if name in scores and self._is_held_out(text, variant):
                 unknown = [] if variant.recipe else [UNKNOWN_CALIBRATION]
-                variant._provenance = variant._provenance.measured(scores[name], scores[ORIGINAL], caveats + unknown)
+                variant.provenance = variant.provenance.measured(scores[name], scores[ORIGINAL], caveats + unknown)
         return self._keep("perplexity", scores)
 
     def _is_held_out(self, text: Evaluation, variant: Variant) -> bool:
         if seen := self._seen_by(variant):
             return not overlap_notices(seen, text)
-        if not (used := variant._provenance.calibration):
+        if not (used := variant.provenance.calibration):
             return True
         return text.protocol.text == "WikiText-2 test" and used["text"].startswith(
             ("WikiText-2 train", "WikiText-2 valid")
@@ -149,15 +149,15 @@ class VariantMethods(Core):
 
     def _seen_by(self, variant: Variant) -> Calibration | None:
         """A checkpoint has only the hash of its calibration, which may be that of the study's."""
-        made = variant._provenance
+        made = variant.provenance
         if made.seen or not (made.calibration and self._calibration):
             return made.seen
         ours = at_most(self._calibration, made.recipe.max_tokens if made.recipe else None)
         return ours if ours.hash == made.calibration["hash"] else None
 
     def _spent(self, recipe: Any, calibration: Any, report: OnProgress) -> Plan:
-        spent = spend(recipe, self._original, self._structure, self._sensitivities_for(recipe, calibration, report))
-        plan = make_plan(spent, self._original, self._structure, calibration, None)
+        spent = spend(recipe, self.original, self.structure, self._sensitivities_for(recipe, calibration, report))
+        plan = make_plan(spent, self.original, self.structure, calibration, None)
         plan.check()
         return plan
 
@@ -166,7 +166,7 @@ class VariantMethods(Core):
         if key not in self._budget_sensitivities:
             with explaining_memory_errors("Remove some variants, or give each layer's bits yourself."):
                 self._budget_sensitivities = {
-                    key: proxy_sensitivities(*key[1:], self._original, self._structure, calibration, report)
+                    key: proxy_sensitivities(*key[1:], self.original, self.structure, calibration, report)
                 }
         return self._budget_sensitivities[key]
 
@@ -175,9 +175,13 @@ def _default_name(recipe: Recipe) -> str:
     if not recipe.stack.solver.rounds:
         return recipe.method
     weights = (
-        f"b{recipe.target_bits:g}" if recipe.target_bits else f"w{recipe.bits}" if recipe.grid == "int" else recipe.grid
+        f"b{recipe.target_bits:g}"
+        if recipe.target_bits
+        else f"w{recipe.bits}"
+        if GRIDS[recipe.grid].plain
+        else recipe.grid
     )
-    says_all = recipe.grid != "int" and GRIDS[recipe.grid].integer  # as GGUF's names do
+    says_all = GRIDS[recipe.grid].gguf  # as GGUF's names do
     parts = [
         recipe.method,
         weights if recipe.group_size == "channel" or says_all else f"{weights}g{recipe.group_size}",

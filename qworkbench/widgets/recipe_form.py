@@ -7,7 +7,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from qworkbench.core.errors import SettingError
-from qworkbench.grids.common.scheme import GRIDS
+from qworkbench.grids import GRIDS
 from qworkbench.methods.common.method import METHODS, Setting, Solver
 from qworkbench.methods.common.stack import Stack
 from qworkbench.recipe import NAMED_RECIPES, Recipe
@@ -31,11 +31,11 @@ _GROUPS = [("Automatic", "auto"), *((str(n), n) for n in (16, 32, 64, 128, 256))
 _GRIDS = [("Symmetric", True), ("Asymmetric", False)]
 _GROUP_TIP = "How many weights share a scale. Smaller groups are more accurate, and take more room."
 _GRID_TIP = "An asymmetric grid also stores a zero point for each group"
-LEVELS = [("Integers" if name == "int" else name.upper(), name) for name in GRIDS]
 LEVELS_TIP = "The values that a weight may take"
 _ROUNDINGS = [("Float", None), *((name, name) for name in ROUNDINGS)]
 _EMBEDDING_BITS = [("Float", None), *((f"{bits} bits", bits) for bits in (8, 6, 5, 4))]
 _HEAD_TIP = "Every token reads the whole head, so a narrower one decodes faster. Tied embeddings go with it"
+_HEAD_METHOD_TIP = "What solves the head and the embeddings. By default, clipping and then GPTQ"
 _EMBEDDINGS_TIP = "Narrower embeddings make the model smaller. A tied head goes with them"
 _TOKENS = [("All", None), *((f"{n:,}", n) for n in (2048, 4096, 8192, 16384))]
 _OPTIONS_TIP = "Finer points, joined by +, such as rows=all or fit=mse. The manual's page on methods lists them"
@@ -54,6 +54,10 @@ _PRESET_TIPS = {
 }
 
 
+def grid_choices() -> list[tuple[str, str]]:
+    return [("Integers" if grid.plain else name.upper(), name) for name, grid in GRIDS.items()]
+
+
 class RecipeForm(widgets.Box):
     def __init__(self, on_change: Action) -> None:
         self._on_change = on_change
@@ -62,14 +66,17 @@ class RecipeForm(widgets.Box):
         self._stacked = field(
             widgets.Text, "Stack with", f"More methods, from: {', '.join(METHODS)}", placeholder="awq, descent"
         )
+        local = [name for name, method in METHODS.items() if method.local and issubclass(method, Solver)]
+        head_methods = [("Automatic", None), *((name, name) for name in local)]
         main = {
             "bits": field(widgets.ToggleButtons, "Bits", "Bits for each weight", options=_BITS),
             "group_size": field(widgets.Dropdown, "Group size", _GROUP_TIP, options=_GROUPS),
             "symmetric": field(widgets.Dropdown, "Grid", _GRID_TIP, options=_GRIDS),
         }
         rare = {
-            "grid": field(widgets.Dropdown, "Levels", LEVELS_TIP, options=LEVELS),
+            "grid": field(widgets.Dropdown, "Levels", LEVELS_TIP, options=grid_choices()),
             "head_bits": field(widgets.Dropdown, "Head", _HEAD_TIP, options=_EMBEDDING_BITS, index=0),
+            "head_method": field(widgets.Dropdown, "Head's method", _HEAD_METHOD_TIP, options=head_methods, index=0),
             "embedding_bits": field(widgets.Dropdown, "Embeddings", _EMBEDDINGS_TIP, options=_EMBEDDING_BITS, index=0),
             "max_tokens": field(widgets.Dropdown, "Tokens to use", "Fewer is faster", options=_TOKENS, index=0),
             "kv_cache": field(widgets.Dropdown, "KV cache", "Simulate rounding it", options=_ROUNDINGS, index=0),
@@ -191,6 +198,7 @@ class RecipeForm(widgets.Box):
             "bits": grid.bits,
             "group_size": grid.group_size,
             "symmetric": grid.bits or any(method.fits_zeros for method in methods),
+            "head_method": not (self._plain["head_bits"].value or self._plain["embedding_bits"].value),
             "static_activations": not rounds_inputs,
             "static_range": not static,
             "max_tokens": not calibrated,
@@ -239,7 +247,7 @@ class _Override(widgets.Box):
             placeholder="v_proj",
         )
         self._settings = {
-            "grid": menu("Their levels", LEVELS_TIP, list(LEVELS)),
+            "grid": menu("Their levels", LEVELS_TIP, grid_choices()),
             "bits": menu("Their bits", "Bits for each of their weights", [(str(n), n) for n in _BITS]),
             "group_size": menu("Their group size", _GROUP_TIP, _GROUPS),
             "symmetric": menu("Their grid", _GRID_TIP, _GRIDS),

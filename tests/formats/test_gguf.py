@@ -41,7 +41,7 @@ def file(tmp_path_factory):
     return study_of().quantize(Q4_0).save(tmp_path_factory.mktemp("gguf") / "out").path / "model.gguf"
 
 
-@pytest.mark.parametrize("grid", blocks.TYPES)
+@pytest.mark.parametrize("grid", blocks.gguf_grids())
 def test_the_gguf_package_reads_the_solvers_own_weights(grid):
     W = awkward_weights()
     weight = search_qparams(W, torch.ones(512), Scheme.of_grid(grid), torch.bfloat16).round(W)
@@ -54,7 +54,7 @@ def test_the_gguf_package_reads_the_solvers_own_weights(grid):
     assert (ours - W)[5:].norm() < 2 * 2.0**-weight.qparams.scheme.bits * W[5:].norm()
 
 
-@pytest.mark.parametrize("grid", blocks.TYPES)
+@pytest.mark.parametrize("grid", blocks.gguf_grids())
 def test_any_blocks_are_read_as_the_gguf_package_reads_them_and_written_again(grid):
     size, generator = gguf.GGML_QUANT_SIZES[their_type(grid)][1], torch.Generator().manual_seed(0)
     data = torch.randint(256, (64, size), dtype=torch.uint8, generator=generator)

@@ -12,8 +12,8 @@ import qworkbench as qw
 from qworkbench.formats.common import shards
 from qworkbench.formats.common.format import FORMATS
 from qworkbench.formats.compressed_tensors.activations import declared_rounding
+from qworkbench.grids import GRIDS
 from qworkbench.grids.common.packing import pack
-from qworkbench.grids.common.scheme import GRIDS
 from qworkbench.models.structure.blocks import Layer
 from tests.formats.test_formats import edit, every_code_and_zero, read_gptq_by_hand
 from tests.support.helpers import assert_same_weights, logits, plain_logits, study_of, weights

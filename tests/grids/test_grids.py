@@ -3,17 +3,19 @@
 import pytest
 import torch
 
+from qworkbench.grids import GRIDS
 from qworkbench.grids.common import scales
 from qworkbench.grids.common.activations import Rounding
-from qworkbench.grids.common.levels import TABLES
 from qworkbench.grids.common.qparams import min_max_qparams
 from qworkbench.grids.common.scheme import Scheme
 from qworkbench.layers.packed_linear import PackedLinear
 from qworkbench.methods import awq
 from qworkbench.methods.autoround import LearnedRounding
+from qworkbench.methods.clip import search_qparams
 from qworkbench.methods.common.hadamard import has_hadamard, keeping_the_mean, mixing, random_rotation
 from qworkbench.methods.common.hessian import damped, factor
-from qworkbench.methods.descent import descend, sweep
+from qworkbench.methods.common.ranges import Fit
+from qworkbench.methods.descent import descend, sweep, textbook_sweep
 from qworkbench.methods.gptq import gptq
 from qworkbench.methods.omniquant import LearnedClipping
 from qworkbench.methods.smoothquant import smoothing_scales
@@ -31,7 +33,7 @@ EVERY = [INT3, ASYMMETRIC, NF4, FP8, MXFP4, NVFP4]
 def test_nf4_has_the_published_levels():
     below = [-1, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911]
     above = [0.0796, 0.1609, 0.2461, 0.3379, 0.4407, 0.5626, 0.7230, 1]
-    assert TABLES["nf4"].tolist() == pytest.approx([*below, 0, *above], abs=1e-4)
+    assert GRIDS["nf4"].table.tolist() == pytest.approx([*below, 0, *above], abs=1e-4)
 
 
 def test_fp8_rounds_as_torchs_own_cast_does():
@@ -69,7 +71,7 @@ def test_every_solver_works_on_every_grid(scheme):
     W[0] = 0
     H = damped(H, 0.01)
     grid = min_max_qparams(W, scheme, FLOAT)
-    clipped = scales.search_qparams(W, H.diagonal(), scheme, FLOAT)
+    clipped = search_qparams(W, H.diagonal(), scheme, FLOAT)
     solved = gptq(W, factor(H, 0), clipped)
     descended = descend(W, H, solved, 2)
     losses = [loss(W, H, weight).sum() for weight in (grid.round(W), clipped.round(W), solved, descended)]
@@ -80,12 +82,7 @@ def test_every_solver_works_on_every_grid(scheme):
 def test_a_sweep_matches_plain_coordinate_descent():
     W, _, H = problem()
     start = min_max_qparams(W, ASYMMETRIC, FLOAT).round(W)
-    rounded, grid = start.dequantize(), start.qparams
-    for j in range(W.shape[1]):
-        aims = rounded.clone()
-        aims[:, j] += (W - rounded) @ H[:, j] / H[j, j]
-        rounded[:, j] = grid.round(aims).dequantize()[:, j]
-    assert torch.equal(sweep(W, H, start).dequantize(), rounded)
+    assert torch.equal(sweep(W, H, start).dequantize(), textbook_sweep(W, H, start))
 
 
 def test_refitting_a_few_rows_at_a_time_changes_nothing(monkeypatch):
@@ -113,7 +110,7 @@ def test_hqq_beats_whole_zero_points_on_its_own_loss():
 def test_awq_helps_and_is_never_worse_than_no_scaling(by_weights_too, misleading):
     W, X, H = problem()
     sizes = X.abs().mean(0) ** (-40 if misleading else 1)
-    t = awq.search_scales([(W, INT3)], H, sizes, by_weights_too, lambda values: values, FLOAT)
+    t = awq.search_scales([(W, Fit(INT3, FLOAT))], H, sizes, by_weights_too, lambda values: values)
 
     def error(t):
         E = W - min_max_qparams(W * t, INT3, FLOAT).round(W * t).dequantize() / t

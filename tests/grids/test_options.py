@@ -64,7 +64,7 @@ def test_options_have_one_spelling():
     assert (
         recipe
         == qw.Recipe(method="rtn", grid_options="rows=4+fit=mse", activations="int8")
-        == eval(repr(recipe), vars(qw))
+        == eval(repr(recipe), {"Recipe": qw.Recipe})
     )
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import qworkbench as qw
-from qworkbench.grids.common.levels import levels_of
+from qworkbench.grids import GRIDS
 from qworkbench.grids.common.scheme import Scheme
 from qworkbench.inference import cuda_graph
 from qworkbench.kernels import reference
@@ -71,7 +71,7 @@ def test_the_triton_kernels_compile_for_real_devices(triton, capability, shared_
         error_of(triton_products.triton_product, case, rows, dtype)
     error_of(triton_products.expanded_product, "int4", 2, brain)
     for grid in ("int", "nf4"):
-        round_in_one_launch(column_loop.Batch(*[random(64, 64)] * 6, levels_of(grid, 4, torch.device("cpu"))))
+        round_in_one_launch(column_loop.Batch(*[random(64, 64)] * 6, GRIDS[grid].levels(4, torch.device("cpu"))))
 
     assert {kernel.name for kernel in compiled} == {"one_row", "many_rows", "add_splits", "expand", "round_batch"}
     for kernel in compiled:
@@ -161,7 +161,7 @@ def test_cuda_quantizes_and_decodes_with_no_fallback(dtype):
         warnings.filterwarnings("error", ".*(slower way|Triton is not)")
         variant = study.quantize(qw.Recipe(method="gptq+descent", head_bits=8))
         assert {reply.path for reply in study.chat("Hello", max_new_tokens=8).values()} == {"cuda_graph"}
-        found, expected = decoded_logits(variant._loaded.kept[0].decoder, ids, 5), logits(variant.model, ids)[0, 4:]
+        found, expected = decoded_logits(variant.loaded.kept[0].decoder, ids, 5), logits(variant.model, ids)[0, 4:]
     assert (found - expected).norm() < 0.05 * expected.norm()
 
 

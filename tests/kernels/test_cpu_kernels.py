@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from qworkbench.grids import GRIDS
 from qworkbench.grids.common.qparams import QParams, QuantizedWeight
 from qworkbench.grids.common.scheme import Scheme
 from qworkbench.kernels.cpu import jit, primitives, products, threads
@@ -58,7 +59,7 @@ def test_each_processor_gets_its_dot_product_instruction(target, instruction, ro
     if "sse2" not in HERE.features:
         pytest.skip("these are x86 processors")
     assert (
-        packed_kernel(Packed(4, 64, "int", False, torch.bfloat16), rows, target).assembly().count(instruction)
+        packed_kernel(Packed(4, 64, GRIDS["int"], False, torch.bfloat16), rows, target).assembly().count(instruction)
         >= 32 * rows
     )
 

@@ -11,7 +11,6 @@ from qworkbench.grids.common.scheme import Scheme
 from qworkbench.inference.self_calibration import opening_ids, write_windows
 from qworkbench.layers.packed_linear import packed_layers
 from qworkbench.methods import guided
-from qworkbench.methods.common import gradients as guidance
 from qworkbench.methods.guided import Guidance, solve_in_parts
 from qworkbench.models.structure.bases import Bases
 from tests.methods.test_transforms import kls
@@ -61,7 +60,7 @@ def test_the_backward_pass_predicts_the_kl_of_a_small_error(study, monkeypatch):
     name, window, probes = "model.layers.0.self_attn.o_proj", random_ids(1, 6), 200
     gradients = []
     monkeypatch.setattr(Guidance, "_record", lambda self, name, gradient: gradients.append(gradient))
-    traced = Guidance(study.model, study._structure, [name], tokens=6 * probes, seed=0)
+    traced = Guidance(study.model, study.structure, [name], tokens=6 * probes, seed=0)
     for _ in range(probes):
         traced.add(window[0])
 
@@ -74,18 +73,18 @@ def test_the_backward_pass_predicts_the_kl_of_a_small_error(study, monkeypatch):
 
 
 def test_a_curvature_follows_its_layer_into_a_new_basis(study):
-    layer = study._structure.layers["model.layers.0.mlp.down_proj"]
+    layer = study.structure.layers["model.layers.0.mlp.down_proj"]
     rotated = study.quantize(qw.Recipe(method="quarot+float"))
     found = []
-    for model, bases in [(study.model, rotated._loaded.bases), (rotated.model, Bases())]:
-        traced = Guidance(model, study._structure, [layer.name], tokens=24, seed=0)
+    for model, bases in [(study.model, rotated.loaded.bases), (rotated.model, Bases())]:
+        traced = Guidance(model, study.structure, [layer.name], tokens=24, seed=0)
         traced.add(random_ids(1, 24)[0])
         found.append(traced.curvatures([layer], bases)[layer])
     assert (found[0] - found[1]).norm() < 1e-3 * found[1].norm()
 
 
 def test_the_hidden_units_of_the_mlp_are_solved_apart(study):
-    found = {name.split(".")[-1] for name in guidance.mixed_linearly(study._structure)}
+    found = {name.split(".")[-1] for name in guided.mixed_linearly(study.structure)}
     assert found == {"q_proj", "k_proj", "v_proj", "o_proj", "down_proj"}
 
 
@@ -101,7 +100,7 @@ def test_guidance_lowers_kl_on_held_out_text(family):
 
 
 def test_rows_that_are_solved_apart_still_share_a_unit(study):
-    variant = study.quantize(qw.Recipe(method="guided", qparams="nvfp4"))
+    variant = study.quantize(qw.Recipe(method="guided", grid="nvfp4"))
     layers = packed_layers(variant.model.model.layers[0].self_attn)
     assert len({layers[f"{name}_proj"].quantized_weight().qparams.unit for name in "qkv"}) == 1
     assert study.perplexity(windows=2)[variant.name].kl < 0.03
@@ -111,7 +110,7 @@ def test_rows_that_are_solved_apart_still_share_a_unit(study):
 def test_the_model_writes_chats_and_goes_on_from_the_calibration(family, chats):
     study = study_of(family)
     given, state = study.calibration.windows, torch.get_rng_state()
-    windows = write_windows(study._original, given, 1024, 0, lambda tokens: None)
+    windows = write_windows(study.original, given, 1024, 0, lambda tokens: None)
     assert [len(window) for window in windows] == [128] * 8 and len(set(windows)) == 8
     assert torch.equal(torch.get_rng_state(), state)
     assert sum(window[:48] in {own[:48] for own in given} for window in windows) == 8 - chats
@@ -182,7 +181,7 @@ def test_the_model_writes_prose_alone_if_it_cannot_open_a_chat(template):
     study.tokenizer.chat_template = template
     given = study.calibration.windows
     assert "will write no chats" in study.plan(qw.Recipe.named("best")).notices[0]
-    windows = write_windows(study._original, given, 512, 0, lambda tokens: None)
+    windows = write_windows(study.original, given, 512, 0, lambda tokens: None)
     assert {window[:48] for window in windows} <= {own[:48] for own in given} and len(windows) == 4
 
 

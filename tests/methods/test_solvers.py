@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 from qworkbench.grids.common.packing import pack, unpack
 from qworkbench.grids.common.qparams import min_max_qparams
-from qworkbench.grids.common.scales import full_range_qparams, refit_scales
+from qworkbench.grids.common.scales import refit_scales
 from qworkbench.grids.common.scheme import Scheme
 from qworkbench.methods import corrected
 from qworkbench.methods.clip import search_qparams
 from qworkbench.methods.common.hessian import HessianSum, damped, factor
-from qworkbench.methods.gptq import gptq
+from qworkbench.methods.gptq import gptq, textbook_gptq
 
 FLOAT = torch.float32
 SCHEMES = [Scheme(4, 32, True), Scheme(3, 16, False), Scheme(2, None, True), Scheme(8, 32, False)]
@@ -35,22 +35,18 @@ def loss(W, H, weight):
 
 
 def papers_gptq(W, H, qparams, damping, act_order):
-    """Algorithm 1 of the paper, one column at a time, in float64."""
+    """The textbook version in float64, with the columns in the order of solving, and a scale for each."""
     order = H.diagonal().argsort(descending=True) if act_order else torch.arange(len(H))
-    U = torch.linalg.cholesky(torch.linalg.inv(damped(H.double(), damping)[order][:, order]), upper=True)
-    W, codes = W.double()[:, order], torch.empty_like(W, dtype=torch.uint8)
-    for j, column in enumerate(order.tolist()):
-        group = column // (qparams.scheme.group_size or len(H))
-        scale, zero = qparams.scales[:, group].double(), qparams.zero_codes[:, group]
-        code = ((W[:, j] / scale).round() + zero).clamp(0, qparams.levels.top)
-        codes[:, column] = code.to(torch.uint8)
-        W[:, j + 1 :] -= torch.outer((W[:, j] - scale * (code - zero)) / U[j, j], U[j, j + 1 :])
-    return codes
+    groups = order // (qparams.scheme.group_size or len(H))
+    by_column = qparams.mapped(lambda tensor: tensor[:, groups])
+    rounded = textbook_gptq(W.double()[:, order], damped(H.double(), damping)[order][:, order], by_column)
+    return qparams.round(rounded[:, order.argsort()].float()).codes
 
 
-@given(st.integers(2, 8), st.integers(1, 70), st.integers(1, 3), st.integers(0, 99))
+@given(st.integers(2, 18), st.integers(1, 70), st.integers(1, 3), st.integers(0, 99))
 def test_packing_is_a_little_endian_bit_stream_and_loses_nothing(bits, count, rows, seed):
-    codes = torch.randint(2**bits, (rows, count), generator=torch.Generator().manual_seed(seed), dtype=torch.uint8)
+    codes = torch.randint(2**bits, (rows, count), generator=torch.Generator().manual_seed(seed), dtype=torch.int32)
+    codes = codes.to(torch.uint8) if bits <= 8 else codes
     words = pack(codes, bits)
     assert torch.equal(unpack(words, bits, count), codes)
     stream = sum(code << (i * bits) for i, code in enumerate(codes[-1].tolist()))
@@ -105,7 +101,10 @@ def test_damping_is_raised_only_as_far_as_needed():
 def test_zero_and_tiny_weights_stay_finite(scheme, dtype):
     W, _, H = problem()
     W[0], W[1, :32], W[2] = 0, 0, W[2] * 1e-9
-    for weight in (min_max_qparams(W, scheme, dtype).round(W), corrected.solve(W, H, factor(H, 0.1), scheme, dtype)):
+    for weight in (
+        min_max_qparams(W, scheme, dtype).round(W),
+        corrected.solve_rows(W, H, factor(H, 0.1), scheme, dtype),
+    ):
         rounded = weight.dequantize()
         assert rounded.isfinite().all() and (weight.qparams.scales != 0).all()
         assert (rounded[0] == 0).all()
@@ -126,7 +125,7 @@ def test_the_scale_search_beats_its_starting_grid(scheme):
     W, _, H = problem()
     diagonal = torch.diag(H.diagonal())
     searched = loss(W, diagonal, search_qparams(W, H.diagonal(), scheme, FLOAT).round(W))
-    start = loss(W, diagonal, full_range_qparams(W, scheme, FLOAT).round(W))
+    start = loss(W, diagonal, scheme.kind.full_range(W, scheme, FLOAT).round(W))
     assert (searched <= start * 1.0001).all() and searched.sum() < 0.95 * start.sum()
 
 
@@ -154,3 +153,4 @@ def test_the_moved_weights_are_the_ridge_regression():
     ridge = 0.4 * H.diagonal().mean()
     expected = torch.linalg.solve(H + ridge * torch.eye(160), X.T @ Y + ridge * W.T).T
     torch.testing.assert_close(moved, expected, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(moved, corrected.textbook_move(W, X, Y, 0.4), rtol=1e-3, atol=1e-3)

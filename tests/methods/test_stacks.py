@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import qworkbench as qw
-from qworkbench.grids.common.scheme import GRIDS
+from qworkbench.grids import GRIDS
 from qworkbench.layers.packed_linear import packed_layers
 from qworkbench.methods.common.method import METHODS
 from tests.methods.test_transforms import kls, with_outliers
@@ -86,7 +86,7 @@ def test_tuning_that_does_harm_is_dropped_aloud(study):
 def test_the_fast_recipe_uses_part_of_the_calibration(study):
     study.calibrate(random_ids(64, 128))
     variant = study.quantize(qw.Recipe.named("fast"))
-    assert variant._provenance.calibration["tokens"] == 2048 < study.calibration.tokens
+    assert variant.provenance.calibration["tokens"] == 2048 < study.calibration.tokens
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])

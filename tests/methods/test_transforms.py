@@ -37,13 +37,13 @@ FOLDS = {family: 3 if family in ("gpt2", "gpt_neox") else 4 for family in ALL}
 @pytest.mark.parametrize("family", ALL)
 def test_every_fold_that_is_exact_is_found_and_keeps_the_logits(family, monkeypatch):
     study = study_of(family, **ALL[family])
-    uneven = lambda layers, H, sizes, both, share, dtype: share(torch.linspace(0.3, 3, len(H)))  # noqa: E731
-    monkeypatch.setattr("qworkbench.pipeline.transforms.search_scales", uneven)
+    uneven = lambda layers, H, sizes, both, share: share(torch.linspace(0.3, 3, len(H)))  # noqa: E731
+    monkeypatch.setattr("qworkbench.methods.awq.search_scales", uneven)
     variant = study.quantize(qw.Recipe(method="awq+float"))
     assert relative_change(variant, study) < 1e-5
     scaled = [
-        linear_group.layers[0].name in variant._loaded.bases.inputs
-        for linear_group in study._structure.blocks[1].linear_groups
+        linear_group.layers[0].name in variant.loaded.bases.inputs
+        for linear_group in study.structure.blocks[1].linear_groups
     ]
     assert sum(scaled) == FOLDS[family]
 

@@ -8,7 +8,7 @@ import torch
 import qworkbench as qw
 from qworkbench.layers.packed_linear import packed_layers
 from qworkbench.methods import corrected
-from qworkbench.methods.common.hessian import damped, factor
+from qworkbench.methods.common.hessian import factor
 from qworkbench.methods.common.problem import LayerSolver
 from qworkbench.models.linear import bias_of, float_layer, weight_of
 from qworkbench.models.loaded import shared_copy
@@ -51,9 +51,10 @@ def plain_corrected_layer(study, variant, name, before_at, after_at):
     if before_at:
         Y = seen(study.model, after_at) - seen(variant.model, before_at)
     H = X.T @ X
-    target = W + (Y - float_layer(W, bias_of(layer), False)(X)).T @ X @ damped(H, variant.recipe.ridge).inverse()
+    bias = float_layer(W, bias_of(layer), False)(torch.zeros_like(X))
+    target = corrected.textbook_move(W, X, Y - bias, variant.recipe.ridge)
     scheme = variant.model.get_submodule(name).scheme
-    return corrected.solve(target, H, factor(H, variant.recipe.damping), scheme, torch.float32)
+    return corrected.solve_rows(target, H, factor(H, variant.recipe.damping), scheme, torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,7 @@ def plain_corrected_layer(study, variant, name, before_at, after_at):
         ("gpt2", "transformer.h.1.mlp.c_fc", None, None),
     ],
 )
-def test_the_walks_shortcuts_give_what_whole_forward_passes_do(family, name, before_at, after_at):
+def test_the_pipelines_shortcuts_give_what_whole_forward_passes_do(family, name, before_at, after_at):
     study = study_of(family)
     variant = study.quantize(qw.Recipe(bits=3, group_size=32))
     expected = plain_corrected_layer(study, variant, name, before_at, after_at)

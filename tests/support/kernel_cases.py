@@ -3,7 +3,6 @@
 import torch
 
 from qworkbench.grids.common.options import GridOptions
-from qworkbench.grids.common.scales import full_range_qparams
 from qworkbench.grids.common.scheme import Scheme
 from qworkbench.kernels.tiles import Tiles
 from qworkbench.methods.common.ranges import Fit
@@ -23,6 +22,9 @@ CASES = {
     "mxfp4": (Scheme(4, 32, True, "mxfp4"), torch.bfloat16, 16, 64),
     "nvfp4": (Scheme(4, 16, True, "nvfp4"), torch.bfloat16, 16, 64),
     "fp8": (Scheme(8, 32, True, "fp8"), torch.bfloat16, 16, 64),
+    "q4_1": (Scheme.of_grid("q4_1"), torch.bfloat16, 20, 96),
+    "q4_k": (Scheme.of_grid("q4_k"), torch.bfloat16, 20, 768),
+    "q6_k": (Scheme.of_grid("q6_k"), torch.bfloat16, 32, 512),
 }
 
 
@@ -36,13 +38,13 @@ def random(*shape, seed=0):
 
 def weight_of(scheme, dtype, outputs, inputs, device="cpu"):
     W = random(outputs, inputs).to(device)
-    return (hqq_grid if scheme.float_zeros else full_range_qparams)(W, scheme, dtype).round(W)
+    return (hqq_grid if scheme.float_zeros else scheme.kind.full_range)(W, scheme, dtype).round(W)
 
 
 def error_of(product, case, rows, dtype=torch.float32, device="cpu", with_bias=True):
     """How far a product is from the exact one, relative to its size."""
     weight = weight_of(*CASES[case], device)
-    outputs, inputs = weight.codes.shape
+    outputs, inputs = weight.shape
     x, bias = random(rows, inputs, seed=1).to(device, dtype), (5 * random(outputs, seed=2)).to(device, dtype)
     expected = x.float() @ weight.dequantize().T + with_bias * bias.float()
     y = product(Tiles.of(weight), x, bias if with_bias else None)

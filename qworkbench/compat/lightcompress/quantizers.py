@@ -6,8 +6,8 @@ from typing import Any
 from qworkbench.compat.lightcompress.sections import REQUIRED, Section
 from qworkbench.core.errors import SettingError
 from qworkbench.core.files import plain_key
+from qworkbench.grids import GRIDS
 from qworkbench.grids.common.options import GridOptions, RoundingOptions, check_codes, spelt
-from qworkbench.grids.common.scheme import GRIDS
 
 FLOATS = {"e4m3": "fp8", "e5m2": "fp8_e5m2", "e2m1": "fp4"}
 GRANULARITIES = ("per_tensor", "per_channel", "per_group", "per_token", "per_head", "per_block")

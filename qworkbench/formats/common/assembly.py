@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from qworkbench.core.errors import warn
+from qworkbench.formats.common.stored_weight import check_shapes
 from qworkbench.grids.common.qparams import QuantizedWeight
 from qworkbench.hardware.devices import explaining_memory_errors
 from qworkbench.hardware.memory_maps import release_pages
@@ -38,14 +39,9 @@ def packed_module(layer: Layer, weight: QuantizedWeight) -> PackedLinear:
     qparams, scheme = weight.qparams, weight.qparams.scheme
     if scheme.bits not in range(2, 9) or scheme.bits != (scheme.kind.bits or scheme.bits):
         raise ValueError(f"its grid cannot have {scheme.bits} bits")
-    if scheme.group_size is not None and (scheme.group_size < 1 or layer.inputs % scheme.group_size):
-        raise ValueError(f"groups of {scheme.group_size} do not divide its inputs")
-    shapes = {qparams.scales.shape, qparams.scales.shape if qparams.zeros is None else qparams.zeros.shape}
-    if weight.codes.shape != (layer.outputs, layer.inputs) or shapes != {(layer.outputs, scheme.groups(layer.inputs))}:
-        raise ValueError("the shapes of its tensors do not match the config")
-    if not qparams.scales.is_floating_point() or not (
-        qparams.sizes.isfinite().all() and qparams.zero_codes.isfinite().all()
-    ):
+    check_shapes(weight, layer.outputs, layer.inputs)
+    is_typed = qparams.scales.is_floating_point() != bool(scheme.kind.super_block)
+    if not (is_typed and qparams.sizes.isfinite().all() and qparams.zero_codes.isfinite().all()):
         raise ValueError("its scales are not finite")
     if int(weight.codes.max()) > qparams.levels.top:
         raise ValueError("some of its codes stand for no level")

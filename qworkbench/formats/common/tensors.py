@@ -100,8 +100,8 @@ def float_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
 
 
 def same_weights(ours: QuantizedWeight, theirs: QuantizedWeight, slack: float = 0) -> bool:
-    (outputs, inputs), step = ours.codes.shape, max(1, COMPARED_AT_ONCE // ours.codes.shape[1])
-    return theirs.codes.shape == (outputs, inputs) and all(
+    (outputs, inputs), step = ours.shape, max(1, COMPARED_AT_ONCE // ours.shape[1])
+    return theirs.shape == (outputs, inputs) and all(
         torch.allclose(ours.rows(rows).dequantize().cpu(), theirs.rows(rows).dequantize(), rtol=0, atol=slack)
         for rows in (slice(start, start + step) for start in range(0, outputs, step))
     )

@@ -60,11 +60,11 @@ def unlike_sets(spec: CheckpointSpec) -> list[tuple[str, ...]]:
 
 def _of_kernels(format: Format, spec: CheckpointSpec) -> Iterator[str]:
     schemes = {layer.name: scheme for layer, scheme in spec.layers.items() if layer.role != "embeddings"}
-    groups = {scheme.group_size for scheme in schemes.values() if scheme.grid == "int" and scheme.group_size}
+    groups = {scheme.group_size for scheme in schemes.values() if scheme.kind.plain and scheme.group_size}
     least = 32 if spec.roundings else format.vllm_least_group
     if any(size < least or size.bit_count() > 1 for size in groups):
         yield f"vLLM's integer kernels need groups that are powers of two, from {least} up. Change the group size."
-    if any(scheme.grid == "fp8" and scheme.group_size for scheme in schemes.values()):
+    if any(_is_float8(scheme) and scheme.group_size for scheme in schemes.values()):
         yield "vLLM has no kernel for FP8 weights in groups. Set group_size='channel'."
     if not all(_go_together(schemes[name], r) for name, r in spec.roundings.items() if name in schemes):
         yield (
@@ -73,13 +73,18 @@ def _of_kernels(format: Format, spec: CheckpointSpec) -> Iterator[str]:
         )
 
 
+def _is_float8(scheme: Scheme) -> bool:
+    return scheme.bits == 8 and not scheme.kind.integer
+
+
 def _go_together(scheme: Scheme, rounding: Rounding) -> bool:
-    packed = scheme.grid == "int" and not (scheme.bits == 8 and scheme.symmetric)  # the others are stored as int8
+    packed = scheme.kind.plain and not (scheme.bits == 8 and scheme.symmetric)  # the others are stored as int8
     return _is_w8a8(scheme, rounding) or (packed and rounding.kind == "int8" and rounding.peak is None)
 
 
 def _is_w8a8(scheme: Scheme, rounding: Rounding) -> bool:
-    return (rounding.kind, scheme) in (("int8", Scheme(8, None, True)), ("fp8", Scheme(8, None, True, "fp8")))
+    per_channel = scheme == Scheme(8, None, True, scheme.grid)
+    return per_channel and rounding.kind == ("int8" if scheme.kind.plain else scheme.grid)
 
 
 def _of_experts(spec: CheckpointSpec) -> Iterator[str]:
@@ -95,7 +100,7 @@ def _of_experts(spec: CheckpointSpec) -> Iterator[str]:
             "vLLM rounds experts' activations only beside symmetric 8-bit weights of the same kind, with one scale per "
             "channel. Use those, or leave activations out."
         )
-    if any(scheme.grid == "fp8" and not rounding for scheme, rounding in packed):
+    if any(_is_float8(scheme) and not rounding for scheme, rounding in packed):
         yield "vLLM runs FP8 experts only with FP8 activations. Set activations='fp8', or change the grid."
 
 
@@ -110,5 +115,5 @@ def _of_embeddings(spec: CheckpointSpec) -> Iterator[str]:
         yield "vLLM cannot tie a head to packed embeddings. Leave both in float."
     elif family not in TAKE_PACKED_EMBEDDINGS:
         yield f"vLLM is not known to read packed embeddings in a {family}. Leave them in float."
-    elif scheme.grid != "int" or not scheme.symmetric or 32 % scheme.bits:
+    elif not scheme.kind.plain or not scheme.symmetric or 32 % scheme.bits:
         yield "vLLM reads packed embeddings only as symmetric integers of 2, 4 or 8 bits. Change their width."

@@ -20,8 +20,8 @@ from qworkbench.formats.common.packed import PackedFormat
 from qworkbench.formats.common.spec import CheckpointSpec
 from qworkbench.formats.common.vllm import TAKE_STACKED_EXPERTS, llama4_limits
 from qworkbench.formats.compressed_tensors.activations import can_declare, declaration, declared_rounding, input_tensors
+from qworkbench.grids import GRIDS
 from qworkbench.grids.common.activations import Rounding
-from qworkbench.grids.common.levels import TABLES
 from qworkbench.grids.common.packing import pack, unpack, words_for
 from qworkbench.grids.common.qparams import QParams, QuantizedWeight
 from qworkbench.grids.common.scheme import Scheme
@@ -74,8 +74,8 @@ class CompressedTensors(PackedFormat):
         yield from llama4_limits(spec, [layer for layer, scheme in spec.layers.items() if not scheme.symmetric])
 
     def layer_bytes(self, layer: Layer, scheme: Scheme, dtype: torch.dtype) -> int:
-        if scheme.grid != "int":
-            unit = 4 if scheme.grid == "nvfp4" else 0
+        if not scheme.kind.plain:
+            unit = 4 * scheme.kind.has_unit
             return scheme.stored_bits(layer.outputs, layer.inputs, 8 * dtype.itemsize) // 8 + unit
         groups = scheme.groups(layer.inputs)
         words = layer.outputs * words_for(layer.inputs, scheme.bits)
@@ -119,12 +119,12 @@ class CompressedTensors(PackedFormat):
     def encode(self, weight: QuantizedWeight, rounding: Rounding | None = None) -> dict[str, Tensor]:
         codes, qparams, scheme = weight.codes, weight.qparams, weight.qparams.scheme
         tensors = {"weight_scale": qparams.scales, **input_tensors(rounding)}
-        if scheme.grid == "fp8":
+        if scheme.bits == 8 and not scheme.kind.plain:
             return tensors | {"weight": _signed(codes, scheme).view(torch.float8_e4m3fn)}
-        if scheme.grid != "int":
+        if not scheme.kind.plain:
             nibbles = _signed(codes, scheme)
             tensors["weight_packed"] = nibbles[:, ::2] | nibbles[:, 1::2] << 4
-            if scheme.grid == "mxfp4":
+            if not scheme.kind.has_unit:
                 return tensors | {"weight_scale": qparams.scales.view(torch.uint8)}
             return tensors | {"weight_global_scale": torch.tensor([1 / qparams.unit], dtype=torch.float32)}
         if _layout(scheme, rounding) == "int-quantized":
@@ -150,12 +150,12 @@ class CompressedTensors(PackedFormat):
         elif bits == 4 and size in (16, 32) and symmetric:
             kind, words = "nvfp4" if size == 16 else "mxfp4", tensors["weight_packed"]
             codes = _counted(unpack(words, bits, 2 * words.shape[1]), kind, bits)
-            unit = 1 / float(tensors["weight_global_scale"]) if kind == "nvfp4" else 1.0
+            unit = 1 / float(tensors["weight_global_scale"]) if GRIDS[kind].has_unit else 1.0
         else:
             raise ValueError(f"its {bits}-bit weights of the type {settings.get('type')!r} are not read")
         if scales.dtype == torch.uint8:  # a bare exponent
             scales = scales.view(torch.float8_e8m0fnu)
-            scales = scales if kind == "mxfp4" else scales.float()
+            scales = scales if GRIDS[kind].scale_dtype == scales.dtype else scales.float()
 
         def spread(numbers: Tensor) -> Tensor:
             """A scale for a whole tensor, or for a block of it, becomes one for each of its rows."""
@@ -184,7 +184,7 @@ class CompressedTensors(PackedFormat):
 
 def _group(targets: list[str], scheme: Scheme, rounding: Rounding | None) -> dict[str, Any]:
     weights = {
-        "type": "int" if scheme.grid == "int" else "float",
+        "type": "int" if scheme.kind.plain else "float",
         "num_bits": scheme.bits,
         "symmetric": scheme.symmetric,
         "strategy": "group" if scheme.group_size else "channel",
@@ -218,18 +218,18 @@ def _with_text_only_names(names: list[str]) -> list[str]:
 def _layout(scheme: Scheme, rounding: Rounding | None) -> str:
     if scheme.grid in BLOCK_SETTINGS:
         return f"{scheme.grid}-pack-quantized"
-    if scheme.grid == "fp8":
+    if scheme.bits == 8 and not scheme.kind.plain:
         return "float-quantized" if rounding else "naive-quantized"
     return "int-quantized" if rounding and scheme.bits == 8 and scheme.symmetric else "pack-quantized"
 
 
 def _signed(codes: Tensor, scheme: Scheme) -> Tensor:
-    steps = codes.short() - len(TABLES[scheme.grid]) // 2
+    steps = codes.short() - scheme.kind.levels(scheme.bits, codes.device).top // 2
     return (steps.abs() + (steps < 0) * 2 ** (scheme.bits - 1)).to(torch.uint8)
 
 
 def _counted(signed: Tensor, grid: str, bits: int) -> Tensor:
-    middle, sizes = len(TABLES[grid]) // 2, signed & (2 ** (bits - 1) - 1)
+    middle, sizes = GRIDS[grid].levels(bits, signed.device).top // 2, signed & (2 ** (bits - 1) - 1)
     if (sizes > middle).any():
         raise ValueError("some of its weights are NaN")
     return torch.where(signed == sizes, middle + sizes, middle - sizes)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from qworkbench.core.record import stored
+from qworkbench.grids import GRIDS
 from qworkbench.grids.common.activations import LARGEST, Rounding
-from qworkbench.grids.common.levels import TABLES, Table
 
 # The roundings of ours that it can express, with their type there and their largest level.
 WRITTEN = {"int8": ("int", LARGEST["int8"]), "fp8": ("float", LARGEST["fp8"])}
@@ -83,12 +83,12 @@ class DeclaredRounding(Rounding):
 
     def __call__(self, x: Tensor) -> Tensor:
         runs, floats = x.detach().float().reshape(-1, self.run or x.numel()), self.kind.startswith("fp")
-        top = float(TABLES[self.kind][-1]) if floats else 2 ** (self.width - 1) - 1
+        top = LARGEST[self.kind] if floats else 2 ** (self.width - 1) - 1
         bottom = -top if floats else -top - 1
         scale, zero = (self.step, self.offset) if self.step else self._grid(runs, bottom, top)
         steps = (runs / scale + zero).clamp_(bottom, top)
         if self.kind == "fp4":
-            steps = Table(TABLES["fp4"].to(x.device)).snap_(steps, steps)
+            steps = GRIDS[self.kind].levels(4, x.device).snap_(steps, steps)
         else:
             steps = steps.to(torch.float8_e4m3fn).float() if floats else steps.round_()
         rounded = ((steps - zero) * scale).view(x.shape).to(x.dtype)

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from qworkbench.core.errors import some
 from qworkbench.formats.common.format import FORMATS, Format
 from qworkbench.formats.common.spec import CheckpointSpec
 from qworkbench.formats.gguf.architectures import architecture_conflicts
-from qworkbench.formats.gguf.blocks import TYPES, block_bytes, block_grid
+from qworkbench.formats.gguf.blocks import block_bytes, block_grid, gguf_grids
 from qworkbench.formats.gguf.defaults import (
     float_embeddings,
     on_gguf_grids,
@@ -23,6 +24,7 @@ from qworkbench.formats.gguf.header import GGUF_FILE
 from qworkbench.formats.gguf.reader import find_gguf, read_gguf
 from qworkbench.formats.gguf.vocabulary import tokenizer_conflicts
 from qworkbench.formats.gguf.writer import write_gguf, write_gguf_weights
+from qworkbench.grids import GRIDS
 from qworkbench.grids.common.scheme import Scheme
 from qworkbench.layers.packed_linear import packed_layers
 from qworkbench.models.loaded import LoadedModel
@@ -39,16 +41,19 @@ class Gguf(Format):
     runtimes = ("transformers", "llama.cpp")
     in_transformers = {"gguf_file": GGUF_FILE}  # noqa: RUF012 (it is never changed)
     bits = (4, 5, 8)
-    grids = ("int", *TYPES)
     readers = ("gguf",)
+
+    @property
+    def grids(self) -> Sequence[str]:  # type: ignore[override]
+        return ("int", *gguf_grids())
 
     def conflicts(self, spec: CheckpointSpec) -> list[str]:
         conflicts = [*super().conflicts(spec), *architecture_conflicts(spec.config)]
-        integers = {layer: s for layer, s in spec.layers.items() if s.grid == "int" and not s.float_zeros}
+        integers = {layer: s for layer, s in spec.layers.items() if s.kind.plain and not s.float_zeros}
         if widths := sorted({str(scheme.bits) for scheme in integers.values() if scheme.bits not in self.bits}):
             conflicts.append(
                 f"gguf holds plain integers of 4, 5 or 8 bits, not {some(widths)}. Change the width, or use one of "
-                f"its own grids: {', '.join(TYPES)}."
+                f"its own grids: {', '.join(gguf_grids())}."
             )
         if not all(scheme.symmetric for scheme in integers.values()):
             conflicts.append("gguf would have to round whole zero points into its offsets. Use grid='q4_1'.")
@@ -69,7 +74,7 @@ class Gguf(Format):
         return any(self.owns(scheme.grid) for scheme in spec.layers.values())
 
     def owns(self, grid: str) -> bool:
-        return grid in TYPES
+        return GRIDS[grid].gguf is not None
 
     def adapt(self, recipe: Recipe, model: PreTrainedModel) -> Recipe:
         return with_gguf_embeddings(recipe, model)

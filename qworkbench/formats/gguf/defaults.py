@@ -9,7 +9,8 @@ import torch
 from transformers import PreTrainedModel
 
 from qworkbench.core.errors import SettingError
-from qworkbench.formats.gguf.blocks import FOR_INTEGERS, TYPES
+from qworkbench.formats.gguf.blocks import integers_grid
+from qworkbench.grids import GRIDS
 from qworkbench.grids.common.qparams import QuantizedWeight, min_max_qparams
 from qworkbench.grids.common.scheme import Scheme
 from qworkbench.kernels.tiles import EXPANDED_AT_ONCE
@@ -38,8 +39,8 @@ def on_gguf_grids(recipe: Recipe) -> Recipe:
 
     def moved(own: Mapping[str, Any]) -> dict[str, Any] | None:
         layer = recipe.layer_settings([own])
-        grid = FOR_INTEGERS.get(layer["bits"]) if layer["symmetric"] else "q4_1" if layer["bits"] == 4 else None
-        grid = grid if layer["grid"] == "int" else layer["grid"] if layer["grid"] in TYPES else None
+        kind = GRIDS[layer["grid"]]
+        grid = integers_grid(layer["bits"], layer["symmetric"]) if kind.plain else kind.gguf and kind.name
         return (
             {key: own[key] for key in own.keys() - {"bits", "symmetric", "group_size"}} | {"grid": grid}
             if grid

@@ -27,7 +27,6 @@ from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.loading.placement import LoadOptions, arrange, is_streaming
 from qworkbench.models.loading.source import Source, in_library
 
-_GRIDS = {number: grid for grid, (number, _) in blocks.TYPES.items()}
 _DTYPES = {number: dtype for dtype, (number, _) in blocks.FLOAT_TYPES.items()}
 
 
@@ -96,8 +95,9 @@ def read_tensor(entry: Entry, order: Tensor | None) -> QuantizedWeight | Tensor:
     data = data if order is None else data[order.argsort()]
     if entry.type in _DTYPES:
         return data
-    if entry.type in _GRIDS and data.dim() == 2:
-        return blocks.decode(_GRIDS[entry.type], data)
+    grids = {number: grid for grid, (number, _) in blocks.gguf_grids().items()}
+    if entry.type in grids and data.dim() == 2:
+        return blocks.decode(grids[entry.type], data)
     from gguf import GGMLQuantizationType, dequantize
 
     return torch.from_numpy(dequantize(data.numpy(), GGMLQuantizationType(entry.type)))

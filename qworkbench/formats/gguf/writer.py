@@ -19,8 +19,7 @@ from qworkbench.formats.gguf.modelfile import write_modelfile
 from qworkbench.formats.gguf.reader import read_tensor
 from qworkbench.formats.gguf.source import describe_source
 from qworkbench.formats.gguf.tokenizer_check import fitted_tokenizer
-from qworkbench.grids.common.qparams import QuantizedWeight
-from qworkbench.grids.common.super_blocks import LEAST_HALF
+from qworkbench.grids.common.qparams import LEAST_HALF, QuantizedWeight
 from qworkbench.hardware.memory_maps import release_pages
 from qworkbench.layers.packed_linear import PackedLinear
 from qworkbench.models.linear import is_conv1d
@@ -46,7 +45,7 @@ def write_gguf_weights(loaded: LoadedModel, path: Path, keys: Mapping[str, Any] 
     for name, tensor in tensors.items():
         if isinstance(tensor, PackedLinear):
             grid, shape = str(blocks.block_grid(tensor.scheme)), (tensor.out_features, tensor.in_features)
-            (number, as_a_file), size = blocks.TYPES[grid], blocks.block_bytes(grid, shape[0], shape[1])
+            (number, as_a_file), size = blocks.gguf_grids()[grid], blocks.block_bytes(grid, shape[0], shape[1])
         else:
             (number, as_a_file), size, shape = blocks.FLOAT_TYPES[tensor.dtype], tensor.nbytes, tuple(tensor.shape)
         writer.add_tensor_info(name, shape, np.dtype(np.float32), size, GGMLQuantizationType(number))
@@ -70,7 +69,7 @@ def write_gguf_weights(loaded: LoadedModel, path: Path, keys: Mapping[str, Any] 
         ours, theirs = tensors[name], read_tensor(entry, row_order(name, entry.shape[0], config))
         if isinstance(ours, PackedLinear) and isinstance(theirs, QuantizedWeight):
             # A plain integer's scale may be too small for any float16. Its weights are then all but 0.
-            slack = 64 * LEAST_HALF if ours.scheme.grid == "int" else 0
+            slack = 64 * LEAST_HALF if ours.scheme.kind.plain else 0
             expect(same_weights(ours.quantized_weight(), theirs, slack), name)
         else:
             expect(isinstance(ours, Tensor) and isinstance(theirs, Tensor) and torch.equal(ours, theirs), name)

@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from qworkbench.grids.common.levels import levels_of
+from qworkbench.core.record import stored
+from qworkbench.grids import GRIDS
 from qworkbench.grids.common.scales import MSE_POWER, MSE_RATIOS, best_ratios
 
 LARGEST = {"fp8": 448.0, "fp8_e5m2": 57344.0, "fp4": 6.0} | {f"int{b}": 2.0 ** (b - 1) - 1 for b in range(2, 17)}
 _FLOAT8 = {"fp8": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
+@stored("Rounding")
 @dataclass(frozen=True)
 class Rounding:
     """By default symmetric, with one scale for each vector along the last axis.
@@ -70,7 +72,7 @@ class Rounding:
         scale = (high / most).clamp(min=1e-30)
         steps = (x / scale).clamp_(least, most)
         if self.kind == "fp4":
-            return levels_of("fp4", 4, x.device).snap_(steps, steps).mul_(scale)
+            return GRIDS[self.kind].levels(4, x.device).snap_(steps, steps).mul_(scale)
         return (steps.to(_FLOAT8[self.kind]).float() if self.kind in _FLOAT8 else steps.round_()).mul_(scale)
 
     def _grouped(self, x: Tensor) -> Tensor:

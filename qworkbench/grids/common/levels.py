@@ -1,26 +1,26 @@
 """The levels that a weight may take, in units of its group's scale.
 
-Solvers only ever ask for the nearest level, so they work on every kind of grid without a branch.
+Solvers only ever ask for the nearest level, so they work on every grid.
 """
 
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 from torch import Tensor
 
-from qworkbench.grids.common.scheme import GRIDS
+DISTANCES_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True)
 class Integers:
-    """code − zero, for each code from 0 to `top`."""
+    """code − zero, for each code from `least` to `top`."""
 
     top: int
+    least: int = 0
 
     def snap_(self, x: Tensor, zero: Tensor) -> Tensor:
         """Move each x to its nearest level, in place."""
-        return x.add_(zero).round_().clamp_(0, self.top).sub_(zero)
+        return x.add_(zero).round_().clamp_(self.least, self.top).sub_(zero)
 
     def codes(self, levels: Tensor, zero: Tensor) -> Tensor:
         return (levels + zero).round_().clamp_(0, self.top).to(torch.uint8)
@@ -28,8 +28,12 @@ class Integers:
     def values(self, codes: Tensor, zero: Tensor) -> Tensor:
         return codes.float().sub_(zero)
 
+    def listed(self, zero: Tensor) -> Tensor:
+        """Every level, for one zero point."""
+        return torch.arange(self.least, self.top + 1, device=zero.device) - zero
+
     def bounds(self, zero: Tensor) -> tuple[Tensor, Tensor]:
-        return -zero, self.top - zero
+        return self.least - zero, self.top - zero
 
     def spacing(self, x: Tensor) -> Tensor | float:
         return 1.0
@@ -55,6 +59,9 @@ class Table:
     def values(self, codes: Tensor, zero: Tensor) -> Tensor:
         return self.levels[codes.int()]
 
+    def listed(self, zero: Tensor) -> Tensor:
+        return self.levels
+
     def bounds(self, zero: Tensor) -> tuple[Tensor, Tensor]:
         return self.levels[0], self.levels[-1]
 
@@ -63,23 +70,31 @@ class Table:
         return self.levels.diff()[torch.bucketize(x.contiguous(), self.levels[1:-1])]
 
 
-def _mirrored(sizes: Tensor) -> Tensor:
+@dataclass(frozen=True)
+class Codebook(Table):
+    """One code for each run of neighbours along the last axis. vectors: (codes, dim). `levels` are their entries."""
+
+    vectors: Tensor
+
+    @property
+    def top(self) -> int:
+        return len(self.vectors) - 1
+
+    def codes(self, levels: Tensor, zero: Tensor, metric: Tensor | None = None) -> Tensor:
+        """For each x, the vector v with the least (x − v) M (x − v)ᵀ. The `metric` M is by default the identity."""
+        pulled = self.vectors if metric is None else self.vectors @ metric
+        halves = (pulled * self.vectors).sum(1) / 2
+        parts = levels.reshape(-1, pulled.shape[1]).split(max(1, DISTANCES_AT_ONCE // len(pulled)))
+        found = torch.cat([torch.addmm(halves, x, pulled.T, alpha=-1).argmin(1) for x in parts])
+        return found.view(*levels.shape[:-1], -1).to(torch.uint8 if self.top < 256 else torch.int32)
+
+    def values(self, codes: Tensor, zero: Tensor) -> Tensor:
+        return self.vectors[codes.int()].flatten(-2)
+
+
+Levels = Integers | Table
+
+
+def mirrored(sizes: Tensor) -> Tensor:
+    """A table, from its levels of 0 and above."""
     return torch.cat([-sizes[1:].flip(0), sizes])
-
-
-def _normal_float() -> Tensor:
-    """NF4 (Dettmers et al., QLoRA): evenly spaced quantiles of a normal, 7 below zero and 8 above."""
-    outermost = 1 - (1 / 30 + 1 / 32) / 2
-    below, above = (torch.special.ndtri(torch.linspace(0.5, outermost, n, dtype=torch.float64)) for n in (8, 9))
-    return (torch.cat([-below[1:].flip(0), above]) / above[-1]).float()
-
-
-_E2M1 = _mirrored(torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32))
-_E4M3 = _mirrored(torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float())
-_E5M2 = _mirrored(torch.arange(124, dtype=torch.uint8).view(torch.float8_e5m2).float())
-TABLES = {"nf4": _normal_float(), "fp8": _E4M3, "fp8_e5m2": _E5M2, "fp4": _E2M1, "mxfp4": _E2M1, "nvfp4": _E2M1}
-
-
-@cache
-def levels_of(grid: str, bits: int, device: torch.device) -> Integers | Table:
-    return Integers(2**bits - 1) if GRIDS[grid].integer else Table(TABLES[grid].to(device))

@@ -1,6 +1,6 @@
 """Codes of b bits, laid end to end: code i of a row starts at bit i × b of a little-endian stream.
 
-This is the layout of compressed-tensors and (transposed) of GPTQ checkpoints. `runtime.tiles` builds on it.
+This is the layout of compressed-tensors and (transposed) of GPTQ checkpoints. `kernels.tiles` builds on it.
 """
 
 import math
@@ -21,7 +21,9 @@ def _run(bits: int) -> tuple[int, int]:
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
-    """(rows, count) of uint8 to (rows, words) of int32."""
+    """(rows, count) to (rows, words) of int32. Codes are uint8, or int32 if they have more than 8 bits."""
+    if bits > 8:
+        return pack((codes[..., None] >> torch.arange(bits).to(codes) & 1).flatten(1).to(torch.uint8), 1)
     rows, count = codes.shape
     run_codes, run_bytes = _run(bits)
     runs = F.pad(codes, (0, -count % 32)).reshape(rows, -1, run_codes)
@@ -35,6 +37,9 @@ def pack(codes: Tensor, bits: int) -> Tensor:
 
 
 def unpack(words: Tensor, bits: int, count: int) -> Tensor:
+    if bits > 8:
+        digits = unpack(words, 1, count * bits).unflatten(1, (count, bits)).int()
+        return (digits << torch.arange(bits).to(digits)).sum(-1, dtype=torch.int32)
     run_codes, run_bytes = _run(bits)
     stream = words.flatten().view(torch.uint8).view(len(words), -1)
     if stream.shape[1] % run_bytes:

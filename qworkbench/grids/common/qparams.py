@@ -1,75 +1,76 @@
-"""A grid is the set of values that each weight may take: its group's scale times one of a few levels.
+"""What a grid has fitted to a layer, and the codes that were chosen on it. Both are kept as a file stores them.
 
-Each run of `group_size` weights in a row has its own scale. Rounding every weight to the nearest level
-of the min-max grid is the method "rtn".
+Each run of `group_size` weights in a row has its own scale.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from qworkbench.grids.common.levels import Integers, Table, levels_of
-from qworkbench.grids.common.scheme import GRIDS, Scheme
-from qworkbench.grids.common.super_blocks import LARGEST_HALF, in_whole_steps
+from qworkbench.grids.common.levels import Levels
+from qworkbench.grids.common.scheme import Scheme
 
-# The block formats store a scale in one byte: a bare exponent, or a small float.
-# GGUF's are float16, and in its K grids a float16 times a whole number, which a float32 holds exactly.
-SCALE_DTYPES = {"mxfp4": torch.float8_e8m0fnu, "nvfp4": torch.float8_e4m3fn}
-SCALE_DTYPES |= {
-    name: torch.float32 if k.super_block else torch.float16 for name, k in GRIDS.items() if k.integer and k.bits
-}
+LEAST_HALF = 2.0**-24
+LARGEST_HALF = torch.finfo(torch.float16).max
+TENSORS = ("scales", "zeros", "super_scales", "super_zeros")
 
 
 @dataclass(frozen=True)
 class QParams:
     """scales: (outputs, groups), in the dtype in which they are stored. They may be negative.
 
-    zeros: (outputs, groups), the code that stands for 0. A symmetric grid has none, and uses the middle code.
+    zeros: (outputs, groups), the code that stands for 0; or on a grid with offsets, what is subtracted from the group.
+        A symmetric grid has none, and uses the middle code.
     unit: a factor on all the scales, with which NVFP4 brings them into the range of a byte.
+    super_scales, super_zeros: (outputs, super-blocks) of float16. With these, scales and zeros count whole steps.
     """
 
     scheme: Scheme
     scales: Tensor
     zeros: Tensor | None = None
     unit: float = 1.0
+    super_scales: Tensor | None = None
+    super_zeros: Tensor | None = None
 
     @cached_property
-    def levels(self) -> Integers | Table:
-        return levels_of(self.scheme.grid, self.scheme.bits, self.scales.device)
+    def levels(self) -> Levels:
+        return self.scheme.kind.levels(self.scheme.bits, self.scales.device)
 
     @cached_property
     def sizes(self) -> Tensor:
         """The scales as they are applied, in float32."""
-        return self.scales.float() * self.unit
+        return _times(self.scales, self.super_scales) * self.unit
 
     @cached_property
     def zero_codes(self) -> Tensor:
-        return torch.full_like(self.sizes, 2 ** (self.scheme.bits - 1)) if self.zeros is None else self.zeros.float()
+        if self.zeros is None:
+            return torch.full_like(self.sizes, 2 ** (self.scheme.bits - 1))
+        return _times(self.zeros, self.super_zeros) / self.sizes if self.scheme.kind.offsets else self.zeros.float()
 
-    def resized(self, sizes: Tensor) -> "QParams":
-        """This grid, with the scales nearest to `sizes` that can be stored.
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """Those that it has, by name. Each has a row for each output."""
+        return {name: tensor for name in TENSORS if (tensor := getattr(self, name)) is not None}
 
-        Some grids store each zero point as an offset, zero × scale. It then moves to the nearest of those too.
-        """
-        kind = self.scheme.kind
-        if kind.super_block:
-            sharing = kind.super_block // (kind.group_size or 1)
-            most = 63 if kind.offsets else 127  # six bits; or eight, with a sign
-            scales = in_whole_steps(sizes.abs() if kind.offsets else sizes, sharing, 1, most)
-        else:
-            scales = storable(sizes / self.unit, self.scales.dtype)
-        if not kind.offsets:
-            return replace(self, scales=scales)
-        offsets = (self.zero_codes * scales.float()).clamp(-LARGEST_HALF, LARGEST_HALF)
-        offsets = in_whole_steps(offsets.clamp(min=0), sharing, 0, most) if kind.super_block else offsets.half().float()
-        return replace(self, scales=scales, zeros=offsets / scales.float())
+    def mapped(self, change: Callable[..., Tensor], *others: "QParams") -> "QParams":
+        """Each tensor, changed. `change` is also given its like in any `others`."""
+        changed: dict[str, Any] = {
+            name: change(*(_indexable(each.tensors[name]) for each in (self, *others))).to(tensor.dtype, copy=True)
+            for name, tensor in self.tensors.items()
+        }
+        return replace(self, **changed)
+
+    def resized(self, sizes: Tensor, zero_codes: Tensor | None = None) -> "QParams":
+        """With the scales nearest to `sizes` that can be stored. Offsets move to the nearest that can, too."""
+        return self.scheme.kind.resized(self, sizes, zero_codes)
 
     def with_unit(self, unit: float) -> "QParams":
-        """The nearest grid with this unit. Layers that a runtime joins into one matrix have to share theirs."""
+        """The nearest scales with this unit. Layers that a runtime joins into one matrix have to share theirs."""
         return replace(self, unit=unit).resized(self.sizes)
 
     def grouped(self, W: Tensor) -> Tensor:
@@ -94,8 +95,9 @@ class QParams:
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """What solvers return, and what kernels and formats take. codes: (outputs, inputs) of uint8.
+    """What solvers return, and what kernels and formats take.
 
+    codes: (outputs, inputs / the grid's dim) of uint8, or of int32 where a code has more than 8 bits.
     order: where groups are scattered, the input that each column of `codes` belongs to.
     """
 
@@ -110,6 +112,11 @@ class QuantizedWeight:
             return cls(codes, qparams)
         return cls(codes[:, order], replace(qparams, scheme=replace(qparams.scheme, scattered=True)), order)
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """(outputs, inputs)"""
+        return len(self.codes), self.codes.shape[1] * self.qparams.scheme.kind.dim
+
     def in_place(self, columns: Tensor) -> Tensor:
         """Whatever runs along the columns of `codes`, in the inputs' order."""
         return columns if self.order is None else columns[..., self.order.argsort()]
@@ -122,35 +129,35 @@ class QuantizedWeight:
         return self.in_place(self.steps().mul_(self.qparams.sizes[..., None]).flatten(1))
 
     def rows(self, index: Tensor | slice) -> "QuantizedWeight":
-        qparams = self.qparams
-        zeros = None if qparams.zeros is None else _take(qparams.zeros, index)
-        return replace(
-            self, codes=self.codes[index], qparams=replace(qparams, scales=_take(qparams.scales, index), zeros=zeros)
-        )
+        return replace(self, codes=self.codes[index], qparams=self.qparams.mapped(lambda tensor: tensor[index]))
 
     def split(self, rows: list[int]) -> list["QuantizedWeight"]:
         """Part layers that were stacked to be solved as one matrix."""
         return [self.rows(slice(start, end)) for start, end in pairwise([0, *accumulate(rows)])]
 
     @staticmethod
-    def stacked(parts: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
-        """The parts' grids must have one scheme and one unit."""
-        first, grids = parts[0].qparams, [part.qparams for part in parts]
-        scales = torch.cat([qparams.scales.float() for qparams in grids]).to(first.scales.dtype)
-        zeros = [qparams.zeros for qparams in grids if qparams.zeros is not None]
-        qparams = replace(first, scales=scales, zeros=torch.cat(zeros) if zeros else None)
-        return QuantizedWeight(torch.cat([part.codes for part in parts]), qparams)
+    def stacked(parts: Sequence["QuantizedWeight"], axis: int = 0) -> "QuantizedWeight":
+        """One above another, or side by side. The parts must have one scheme and one unit."""
+        first, *others = (part.qparams for part in parts)
+        qparams = first.mapped(lambda *tensors: torch.cat(tensors, axis), *others)
+        return QuantizedWeight(torch.cat([part.codes for part in parts], axis), qparams)
 
 
-def _take(tensor: Tensor, index: Tensor | slice) -> Tensor:
-    """A copy of some rows. It goes through float32, since torch cannot index every 8-bit float."""
-    return tensor.float()[index].to(tensor.dtype, copy=True)
+def _indexable(tensor: Tensor) -> Tensor:
+    """torch cannot index or join every 8-bit float."""
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
+
+
+def _times(numbers: Tensor, steps: Tensor | None) -> Tensor:
+    if steps is None:
+        return numbers.float()
+    return numbers.float() * steps.float().repeat_interleave(numbers.shape[1] // steps.shape[1], 1)
 
 
 def storable(scales: Tensor, dtype: torch.dtype) -> Tensor:
     """Round scales to what a checkpoint will hold, before any code is chosen, and keep them off zero."""
     limits = torch.finfo(dtype)
-    least = {torch.float16: 2.0**-24, torch.float8_e4m3fn: 2.0**-9}.get(dtype, max(limits.tiny, 2.0**-126))
+    least = {torch.float16: LEAST_HALF, torch.float8_e4m3fn: 2.0**-9}.get(dtype, max(limits.tiny, 2.0**-126))
     # Any scale holds a group of zeros; this one is exact in every dtype.
     sizes = torch.where(scales == 0, 2.0**-9, scales.abs()).clamp(least, limits.max)
     if dtype in (torch.float32, torch.bfloat16):
@@ -174,25 +181,12 @@ def signed_scales(low: Tensor, high: Tensor, bits: int) -> Tensor:
     return torch.where(high > -low, high, low) / -(2 ** (bits - 1))
 
 
-def min_max_qparams(W: Tensor, scheme: Scheme, dtype: torch.dtype) -> QParams:
-    """Each kind's textbook grid: just wide enough to reach every weight of the group."""
+def group_reach(W: Tensor, scheme: Scheme) -> Tensor:
+    """Each group's largest magnitude."""
     low, high = group_range(W, scheme)
-    reach, levels = torch.maximum(-low, high), levels_of(scheme.grid, scheme.bits, W.device)
-    dtype = SCALE_DTYPES.get(scheme.grid, dtype)
-    if scheme.grid == "mxfp4":  # the standard's rule, which clips a weight that falls between 6 and 8
-        return QParams(scheme, storable((reach.log2().floor() - 2).exp2(), dtype))
-    if isinstance(levels, Table):
-        sizes = reach / levels.levels[-1]
-        # Checkpoints store the reciprocal of NVFP4's unit, so it is that which has to be a float32.
-        widest = sizes.max().clamp(min=1e-30)
-        unit = 1 / float(torch.finfo(dtype).max / widest) if scheme.grid == "nvfp4" and sizes.any() else 1.0
-        return QParams(scheme, storable(sizes / unit, dtype), unit=unit)
-    if scheme.grid != "int":  # GGUF's
-        sizes = (high - low) / levels.top if scheme.kind.offsets else signed_scales(low, high, scheme.bits)
-        sizes = reach / 127 if scheme.grid == "q8_0" else sizes
-        zeros = (-low / sizes).nan_to_num(0) if scheme.kind.offsets else None
-        return QParams(scheme, sizes.to(dtype), zeros).resized(sizes)
-    if scheme.symmetric:
-        return QParams(scheme, storable(2 * reach / levels.top, dtype))
-    scales = storable((high - low) / levels.top, dtype)
-    return QParams(scheme, scales, (-low / scales.float()).round().clamp(0, levels.top).to(torch.uint8))
+    return torch.maximum(-low, high)
+
+
+def min_max_qparams(W: Tensor, scheme: Scheme, dtype: torch.dtype) -> QParams:
+    """Rounding each weight to its nearest level on these is the method "rtn"."""
+    return scheme.kind.min_max(W, scheme, dtype)

@@ -1,4 +1,4 @@
-"""Better scales than min-max: signed ones, a search among ratios, and a refit once the codes are chosen."""
+"""Better scales than min-max: a search among ratios, and a refit once the codes are chosen."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,27 +7,14 @@ import torch
 from torch import Tensor
 
 from qworkbench.grids.common.qparams import (
-    QParams,
     QuantizedWeight,
-    group_range,
-    min_max_qparams,
-    signed_scales,
-    storable,
 )
-from qworkbench.grids.common.scheme import Scheme
 
 # The search of GPTQ's authors: shrink the range in steps of 1%, and judge errors by a power a little above 2.
 MSE_RATIOS = [1 - step / 100 for step in range(80)]
 MSE_POWER = 2.4
 # Each row has its own system of groups² numbers, so rows are refitted only this many numbers at a time.
 REFIT_ELEMENTS = 2**22
-
-
-def full_range_qparams(W: Tensor, scheme: Scheme, dtype: torch.dtype) -> QParams:
-    """Min-max, but with signed scales for symmetric integers, so that no level goes unused."""
-    if not scheme.symmetric or scheme.grid != "int":
-        return min_max_qparams(W, scheme, dtype)
-    return QParams(scheme, storable(signed_scales(*group_range(W, scheme), scheme.bits), dtype))
 
 
 def refit_scales(W: Tensor, H: Tensor, weight: QuantizedWeight) -> QuantizedWeight:
@@ -44,10 +31,10 @@ def refit_scales(W: Tensor, H: Tensor, weight: QuantizedWeight) -> QuantizedWeig
     if not weight.qparams.scheme.kind.offsets:
         return refitted
     # Storing the new offsets has moved the zero points a little, which the fit did not know of.
-    old, new = weight.qparams, refitted.qparams
     before, after = (((E := W - each.dequantize()) @ H * E).sum(1, keepdim=True) for each in (weight, refitted))
-    scales, zeros = new.scales.where(after < before, old.scales), new.zero_codes.where(after < before, old.zero_codes)
-    return replace(weight, qparams=replace(old, scales=scales, zeros=zeros))
+    return replace(
+        weight, qparams=refitted.qparams.mapped(lambda new, old: new.where(after < before, old), weight.qparams)
+    )
 
 
 def _refitted(W: Tensor, H: Tensor, weight: QuantizedWeight) -> Tensor:

@@ -20,13 +20,14 @@ import numpy as np
 import torch
 from llvmlite.ir import VectorType
 
-from qworkbench.grids.common.levels import TABLES
+from qworkbench.grids.common.grid import Grid
+from qworkbench.grids.common.qparams import TENSORS
 from qworkbench.kernels.cpu.jit import F16, F32, I8, I16, I32, I64, Compiled, Function, Processor, Value, filled
 from qworkbench.kernels.tiles import RUN, TILE, Layout
 
-# What a kernel is told of its matrix. The first five are addresses, or 0 for none.
+# What a kernel is told of its matrix. Those up to `bias` are addresses, or 0 for none.
 MATRIX = np.dtype(
-    [(name, np.int64) for name in ("kernel", "weights", "scales", "zeros", "bias", "outputs", "inputs")]
+    [(name, np.int64) for name in ("kernel", "weights", *TENSORS, "bias", "outputs", "inputs")]
     + [("unit", np.float32)],
     align=True,
 )
@@ -46,20 +47,18 @@ class Packed:
 
     bits: int
     group: int
-    grid: str
+    grid: Grid
     has_zeros: bool
     held: torch.dtype
 
     @classmethod
     def of(cls, layout: Layout) -> "Packed":
-        scheme = layout.scheme
-        grid = "int" if scheme.kind.integer else scheme.grid  # however they store their scales, integers are alike here
-        return cls(scheme.bits, layout.group, grid, not scheme.symmetric, layout.held)
+        return cls(layout.scheme.bits, layout.group, layout.scheme.kind, not layout.scheme.symmetric, layout.held)
 
     @property
     def block(self) -> int:
         """How many inputs share a step. A block lies within one group."""
-        return math.gcd(self.group, 2 * RUN if self.grid == "int" else RUN)
+        return math.gcd(self.group, 2 * RUN if self.grid.integer else RUN)
 
 
 def can_read(layout: Layout, processor: Processor) -> bool:
@@ -67,7 +66,7 @@ def can_read(layout: Layout, processor: Processor) -> bool:
     return (
         layout.is_regular
         and (not table or (layout.scheme.bits == 4 and "avx2" in processor.features))
-        and (layout.held != torch.float16 or processor.reads_float16)
+        and (processor.reads_float16 or all(layout.held_as(name) != torch.float16 for name, _ in layout.stored))
     )
 
 
@@ -97,7 +96,7 @@ def packed_kernel(kind: Packed, rows: int, processor: Processor) -> Compiled:
                 column = f.add(start, I64(offset))
                 rounded = f.along(scratch, f.udiv(column, I64(kind.block)), rows * _block_bytes(kind))
                 sums = _integer_sums(f, kind, words, offset, rounded, rows)
-                _add_block(f, kind, sums, rounded, *_grid_at(f, kind, matrix, output, column), totals)
+                _add_block(f, kind, sums, rounded, *_qparams_at(f, kind, matrix, output, column), totals)
         for row, total in zip(own_rows, totals, strict=True):
             f.write(f.load(total), f.along(f.along(y, row, y_stride), output, 4))
     return Compiled(f)
@@ -160,7 +159,7 @@ def _pair_of_codes(f: Function, kind: Packed, words: Value, pair: int) -> Value:
     if shift + kind.bits > 16:  # they spill into the next word
         codes = f.or_(codes, f.shl(f.read(PAIRS, words, (word + 1) * LINE), filled(I16, 16 - shift, 2 * TILE)))
     codes = f.and_(codes, filled(I16, 2**kind.bits - 1, 2 * TILE))
-    return codes if kind.grid == "int" else _look_up(f, TABLES[kind.grid], codes)
+    return codes if kind.grid.table is None else _look_up(f, kind.grid.table, codes)
 
 
 def _look_up(f: Function, table: torch.Tensor, codes: Value) -> Value:
@@ -188,7 +187,9 @@ def _add_block(
     for row, total in enumerate(totals):
         step, step_sum = (f.read(F32, rounded, (row + 1) * _block_bytes(kind) - back) for back in (8, 4))
         share = f.fmul(f.sitofp(sums[row], FLOATS), f.splat(step, TILE))
-        if kind.grid == "int":
+        if kind.grid.offsets:  # they are not in units of the scale
+            f.store(f.multiply_add(f.fneg(zeros), f.splat(step_sum, TILE), f.load(total)), total)
+        elif kind.grid.integer:
             share = f.multiply_add(f.fneg(zeros), f.splat(step_sum, TILE), share)
         f.store(f.multiply_add(share, scales, f.load(total)), total)
 
@@ -204,7 +205,8 @@ def expanding_kernel(kind: Packed, processor: Processor) -> Compiled:
         for pair in range(RUN // 2):
             column = f.add(start, I64(2 * pair))
             if 2 * pair % kind.block == 0:
-                scales, zeros = _grid_at(f, kind, matrix, output, column)
+                scales, zeros = _qparams_at(f, kind, matrix, output, column)
+                zeros = f.fdiv(zeros, scales) if kind.grid.offsets else zeros
             codes = _pair_of_codes(f, kind, words, pair)
             for parity in (0, 1):
                 levels = f.fsub(f.sitofp(f.pick(codes, range(parity, 2 * TILE, 2)), FLOATS), zeros)
@@ -242,7 +244,7 @@ def _field(f: Function, matrix: Value, name: str) -> Value:
 
 def _unit(f: Function, kind: Packed, matrix: Value) -> Value:
     """The factor on every scale: the grid's own, and one that takes a table's integers back to its levels."""
-    per_level = 1.0 if kind.grid == "int" else float(TABLES[kind.grid].abs().max()) / LARGEST_LEVEL
+    per_level = 1.0 if kind.grid.table is None else float(kind.grid.table.abs().max()) / LARGEST_LEVEL
     return f.fmul(_field(f, matrix, "unit"), F32(per_level))
 
 
@@ -252,20 +254,30 @@ def _words_at(f: Function, kind: Packed, matrix: Value, output: Value, column: V
     return f.along(_field(f, matrix, "weights"), f.udiv(codes_before, I64(8)), kind.bits)
 
 
-def _grid_at(f: Function, kind: Packed, matrix: Value, output: Value, column: Value) -> tuple[Value, Value]:
-    """A tile's scales and zero points at a column."""
-    groups = f.udiv(_field(f, matrix, "inputs"), I64(kind.group))
-    before = f.along(f.mul(output, groups), f.udiv(column, I64(kind.group)), TILE)
-    scales, zeros = (f.along(_field(f, matrix, name), before, kind.held.itemsize) for name in ("scales", "zeros"))
-    f.prefetch(scales, AHEAD // 8)
-    if kind.has_zeros:
-        return _read_floats(f, kind.held, scales), _read_floats(f, kind.held, zeros)
-    return _read_floats(f, kind.held, scales), filled(F32, 2 ** (kind.bits - 1) if kind.grid == "int" else 0, TILE)
+def _qparams_at(f: Function, kind: Packed, matrix: Value, output: Value, column: Value) -> tuple[Value, Value]:
+    """A tile's scales at a column, and its zero points or offsets."""
+
+    def read(name: str, sharing: int, dtype: torch.dtype) -> Value:
+        per_row = f.udiv(_field(f, matrix, "inputs"), I64(sharing))
+        before = f.along(f.mul(output, per_row), f.udiv(column, I64(sharing)), TILE)
+        address = f.along(_field(f, matrix, name), before, dtype.itemsize)
+        if name == "scales":
+            f.prefetch(address, AHEAD // 8)
+        return _read_floats(f, dtype, address)
+
+    def applied(name: str) -> Value:
+        numbers, block = read(name, kind.group, kind.held), kind.grid.super_block
+        return f.fmul(numbers, read(f"super_{name}", block, torch.float16)) if block else numbers
+
+    middle = filled(F32, 2 ** (kind.bits - 1) if kind.grid.integer else 0, TILE)
+    return applied("scales"), applied("zeros") if kind.has_zeros else middle
 
 
 def _read_floats(f: Function, dtype: torch.dtype, address: Value, offset: int = 0) -> Value:
     if dtype == torch.float32:
         return f.read(FLOATS, address, offset)
+    if dtype == torch.int8:
+        return f.sitofp(f.read(VectorType(I8, TILE), address, offset), FLOATS)
     if dtype == torch.float16:
         return f.fpext(f.read(VectorType(F16, TILE), address, offset), FLOATS)
     # A bfloat16 is the top half of a float32.

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qworkbench.grids.common.qparams import TENSORS
 from qworkbench.kernels.cpu import jit, threads
 from qworkbench.kernels.cpu.kernels import (
     MATRIX,
@@ -107,14 +108,14 @@ def float_product(W: Tensor, x: Tensor) -> Tensor:
 def describe(weight: Tiles | Tensor, panel: int = 1, bias: Tensor | None = None) -> np.ndarray:
     """The record that a kernel reads. The caller keeps the tensors alive."""
     processor = jit.this_processor()
-    parts: tuple[Tensor | None, ...]
     if isinstance(weight, Tensor):
-        kernel, parts, sizes = float_kernel(weight.dtype, processor), (weight, None, None), (*weight.shape, 1.0)
+        kernel, parts, sizes = float_kernel(weight.dtype, processor), {"weights": weight}, (*weight.shape, 1.0)
     else:
         layout = weight.layout
         kernel = packed_kernel(Packed.of(layout), panel, processor)
-        parts, sizes = (weight.words, weight.scales, weight.zeros), (layout.outputs, layout.inputs, layout.unit)
-    return np.array((kernel.address, *map(address, (*parts, bias)), *sizes), MATRIX)
+        parts, sizes = {"weights": weight.words, **weight.numbers}, (layout.outputs, layout.inputs, layout.unit)
+    addresses = (address(parts.get(name)) for name in ("weights", *TENSORS))
+    return np.array((kernel.address, *addresses, address(bias), *sizes), MATRIX)
 
 
 def address(tensor: Tensor | None) -> int:

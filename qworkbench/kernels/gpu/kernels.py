@@ -1,9 +1,10 @@
-"""y = x Wᵀ + bias in Triton, straight from the tiles of `runtime.tiles`. Sums are in float32.
+"""y = x Wᵀ + bias in Triton, straight from the tiles of `kernels.tiles`. Sums are in float32.
 
 A program works on some outputs, and on one *split* of the inputs. With few rows there are too few outputs to
 keep a GPU busy, so the inputs are split too. Each split then writes its own sums, and `add_splits` adds them up.
 
-Pointers that a layer has no use for (zeros, table, bias) are None, and Triton compiles their branches away.
+Pointers that a layer has no use for (zeros, super_scales, table, bias) are None, and Triton compiles their branches
+away. SHARING is how many groups a super-block has.
 """
 
 import triton
@@ -15,8 +16,9 @@ RUN = tl.constexpr(32)
 
 @triton.jit
 def one_row(
-    x, words, scales, zeros, table, bias, y, outputs, inputs, group, unit, per_split,
-    BITS: tl.constexpr, HELD: tl.constexpr, BLOCK: tl.constexpr, RUNS: tl.constexpr, OUTPUTS: tl.constexpr,
+    x, words, scales, zeros, super_scales, super_zeros, table, bias, y, outputs, inputs, group, unit, per_split,
+    BITS: tl.constexpr, HELD: tl.constexpr, OFFSETS: tl.constexpr, SHARING: tl.constexpr,
+    BLOCK: tl.constexpr, RUNS: tl.constexpr, OUTPUTS: tl.constexpr,
 ):  # fmt: skip
     """Decoding. Tensor cores would idle on one row, so this multiplies and adds. BLOCK inputs share a scale."""
     n = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
@@ -34,8 +36,20 @@ def one_row(
                 x_i = tl.load(x + k + i, k < stop, 0.0).to(tl.float32)
                 products += x_i * _raised_levels(_codes(run, i, live, BITS), table, BITS)
                 x_sum += x_i
-            scale, zero = _grid(
-                scales, zeros, table, n[None, :], (k + block) // group, inputs // group, live, BITS, HELD
+            scale, zero = _qparams(
+                scales,
+                zeros,
+                super_scales,
+                super_zeros,
+                table,
+                n[None, :],
+                (k + block) // group,
+                inputs // group,
+                live,
+                BITS,
+                HELD,
+                OFFSETS,
+                SHARING,
             )
             totals += scale * (products - zero * x_sum)
     _store(y + tl.program_id(1) * outputs + n, tl.sum(totals, 0) * unit, bias, n, n < outputs)
@@ -43,8 +57,9 @@ def one_row(
 
 @triton.jit
 def many_rows(
-    x, words, scales, zeros, table, bias, y, outputs, inputs, group, unit, per_split, rows,
-    BITS: tl.constexpr, HELD: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
+    x, words, scales, zeros, super_scales, super_zeros, table, bias, y, outputs, inputs, group, unit, per_split, rows,
+    BITS: tl.constexpr, HELD: tl.constexpr, OFFSETS: tl.constexpr, SHARING: tl.constexpr,
+    BLOCK: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
 ):  # fmt: skip
     """Prefill, and decoding of up to 16 rows. Weights are expanded in registers, and go to the tensor cores."""
     n = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
@@ -53,7 +68,26 @@ def many_rows(
     totals = tl.zeros((ROWS, OUTPUTS), tl.float32)
     for first in range(start, tl.minimum(start + per_split, inputs), BLOCK):
         given = tl.load(x + m * inputs + first + tl.arange(0, BLOCK)[None, :], m < rows, 0.0)
-        W = _weights(words, scales, zeros, table, n, first, outputs, inputs, group, unit, BITS, HELD, BLOCK, OUTPUTS)
+        W = _weights(
+            words,
+            scales,
+            zeros,
+            super_scales,
+            super_zeros,
+            table,
+            n,
+            first,
+            outputs,
+            inputs,
+            group,
+            unit,
+            BITS,
+            HELD,
+            OFFSETS,
+            SHARING,
+            BLOCK,
+            OUTPUTS,
+        )
         totals = tl.dot(given, W.to(given.dtype), totals, input_precision="ieee")
     place = y + (tl.program_id(1) * rows + m) * outputs + n[None, :]
     _store(place, totals, bias, n[None, :], (m < rows) & (n[None, :] < outputs))
@@ -70,20 +104,41 @@ def add_splits(parts, bias, y, outputs, size, splits, ELEMENTS: tl.constexpr):
 
 @triton.jit
 def expand(
-    words, scales, zeros, table, y, outputs, inputs, group, unit,
-    BITS: tl.constexpr, HELD: tl.constexpr, BLOCK: tl.constexpr, OUTPUTS: tl.constexpr,
+    words, scales, zeros, super_scales, super_zeros, table, y, outputs, inputs, group, unit,
+    BITS: tl.constexpr, HELD: tl.constexpr, OFFSETS: tl.constexpr, SHARING: tl.constexpr,
+    BLOCK: tl.constexpr, OUTPUTS: tl.constexpr,
 ):  # fmt: skip
     """Write Wᵀ itself to y, for an ordinary product."""
     n, first = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), tl.program_id(1) * BLOCK
-    W = _weights(words, scales, zeros, table, n, first, outputs, inputs, group, unit, BITS, HELD, BLOCK, OUTPUTS)
+    W = _weights(
+        words,
+        scales,
+        zeros,
+        super_scales,
+        super_zeros,
+        table,
+        n,
+        first,
+        outputs,
+        inputs,
+        group,
+        unit,
+        BITS,
+        HELD,
+        OFFSETS,
+        SHARING,
+        BLOCK,
+        OUTPUTS,
+    )
     k = (first + tl.arange(0, BLOCK)).to(tl.int64)[:, None]
     _store(y + k * outputs + n[None, :], W, None, n[None, :], n[None, :] < outputs)
 
 
 @triton.jit
 def _weights(
-    words, scales, zeros, table, n, first, outputs, inputs, group, unit,
-    BITS: tl.constexpr, HELD: tl.constexpr, BLOCK: tl.constexpr, OUTPUTS: tl.constexpr,
+    words, scales, zeros, super_scales, super_zeros, table, n, first, outputs, inputs, group, unit,
+    BITS: tl.constexpr, HELD: tl.constexpr, OFFSETS: tl.constexpr, SHARING: tl.constexpr,
+    BLOCK: tl.constexpr, OUTPUTS: tl.constexpr,
 ):  # fmt: skip
     """(BLOCK, OUTPUTS) of Wᵀ, from the input `first` on. They lie within one group."""
     live = n[None, :] < _padded(outputs)
@@ -95,7 +150,21 @@ def _weights(
         codes = tl.reshape(word[:, None, :] >> (i // 2 * BITS + i % 2 * 16) & (1 << BITS) - 1, (BLOCK, OUTPUTS))
     else:
         codes = _codes(row, first + tl.arange(0, BLOCK)[:, None], live, BITS)
-    scale, zero = _grid(scales, zeros, table, n[None, :], first // group, inputs // group, live, BITS, HELD)
+    scale, zero = _qparams(
+        scales,
+        zeros,
+        super_scales,
+        super_zeros,
+        table,
+        n[None, :],
+        first // group,
+        inputs // group,
+        live,
+        BITS,
+        HELD,
+        OFFSETS,
+        SHARING,
+    )
     return (_raised_levels(codes, table, BITS) - zero) * (scale * unit)
 
 
@@ -119,11 +188,21 @@ def _raised_levels(codes, table, BITS: tl.constexpr):
 
 
 @triton.jit
-def _grid(scales, zeros, table, n, index, groups, live, BITS: tl.constexpr, HELD: tl.constexpr):
+def _qparams(
+    scales, zeros, super_scales, super_zeros, table, n, index, groups, live,
+    BITS: tl.constexpr, HELD: tl.constexpr, OFFSETS: tl.constexpr, SHARING: tl.constexpr,
+):  # fmt: skip
     """A group's scales, and its zero points, raised as the levels are."""
     scale = _number(_place(scales, n, index, groups), live, HELD)
+    if super_scales is not None:
+        scale *= _number(_place(super_scales, n, index // SHARING, groups // SHARING), live, "float16")
     if zeros is not None:
-        zero = (1 << BITS) + _number(_place(zeros, n, index, groups), live, HELD)
+        zero = _number(_place(zeros, n, index, groups), live, HELD)
+        if super_zeros is not None:
+            zero *= _number(_place(super_zeros, n, index // SHARING, groups // SHARING), live, "float16")
+        if OFFSETS:
+            zero /= tl.where(scale == 0, 1.0, scale)  # a scale is 0 only beyond the layer's edge
+        zero += 1 << BITS
     else:
         zero = tl.full((1, 1), 1.5 * (1 << BITS) if table is None else 0.0, tl.float32)
     return scale, zero
@@ -134,6 +213,8 @@ def _number(pointer, live, HELD: tl.constexpr):
     bits = tl.load(pointer, live, 0)
     if HELD == "bfloat16":  # the top half of a float32, which a T4 can read too
         number = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    elif HELD == "int8":
+        number = bits.to(tl.float32)
     elif HELD == "float16":
         number = bits.to(tl.float16, bitcast=True).to(tl.float32)
     else:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from qworkbench.grids.common.levels import Table, levels_of
+from qworkbench.grids.common.levels import Table
+from qworkbench.grids.common.qparams import TENSORS
 from qworkbench.hardware.devices import dtype_name
 from qworkbench.kernels.gpu import kernels
 from qworkbench.kernels.tiles import RUN, Tiles, plus
@@ -61,12 +62,11 @@ def expanded_product(tiles: Tiles, x: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _weight_arguments(tiles: Tiles) -> dict[str, Any]:
-    layout = tiles.layout
-    levels = levels_of(layout.scheme.grid, layout.scheme.bits, tiles.words.device)
+    layout, grid = tiles.layout, tiles.layout.scheme.kind
+    levels = grid.levels(layout.scheme.bits, tiles.words.device)
     return {
         "words": tiles.words,
-        "scales": tiles.scales,
-        "zeros": tiles.zeros,
+        **{name: tiles.numbers.get(name) for name in TENSORS},
         "table": levels.levels if isinstance(levels, Table) else None,
         "outputs": layout.outputs,
         "inputs": layout.inputs,
@@ -74,6 +74,8 @@ def _weight_arguments(tiles: Tiles) -> dict[str, Any]:
         "unit": layout.unit,
         "BITS": layout.scheme.bits,
         "HELD": dtype_name(layout.held),
+        "OFFSETS": grid.offsets,
+        "SHARING": (grid.super_block or layout.group) // layout.group,
     }
 
 

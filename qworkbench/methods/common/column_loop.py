@@ -7,7 +7,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from qworkbench.grids.common.levels import Integers, Table, levels_of
+from qworkbench.core.errors import SettingError
+from qworkbench.grids.common.levels import Codebook, Integers, Levels, Table
 from qworkbench.grids.common.qparams import QParams
 from qworkbench.kernels.reference import has_triton, trusted
 
@@ -21,6 +22,7 @@ class Batch:
 
     Column j aims at aims[j] + Σ_{k<j} feedback[j, k] × errors[k], and its error is measured from `columns[j]`.
     Rounding fills in `errors`, and replaces each aim with the level that it chose.
+    A codebook rounds `dim` columns at a time, and `metrics` (vectors, dim, dim) says what an error in each costs.
     """
 
     aims: Tensor
@@ -29,17 +31,16 @@ class Batch:
     scales: Tensor
     zeros: Tensor
     feedback: Tensor
-    levels: Integers | Table
+    levels: Levels
+    metrics: Tensor | None = None
 
 
 def round_columns(batch: Batch) -> None:
-    usual = type(batch.levels) in (Integers, Table)  # the kernel knows no others
-    if (
-        usual
-        and batch.aims.is_cuda
-        and has_triton()
-        and _kernel_works(isinstance(batch.levels, Table), batch.aims.device)
-    ):
+    levels, device = batch.levels, batch.aims.device
+    usual = type(levels) is Table or levels == Integers(levels.top)  # the kernel knows no others
+    if isinstance(levels, Codebook):
+        round_vectors_in_turn(batch, levels)
+    elif usual and batch.aims.is_cuda and has_triton() and _kernel_works(isinstance(levels, Table), device):
         from qworkbench.methods.common.column_kernel import round_in_one_launch
 
         round_in_one_launch(batch)
@@ -55,6 +56,15 @@ def round_in_turn(batch: Batch) -> None:
         torch.addcmul(batch.columns[j], snap_(aim.div_(scale), zero), scale, value=-1, out=errors[j])
 
 
+def round_vectors_in_turn(batch: Batch, codebook: Codebook) -> None:
+    assert batch.metrics is not None
+    for index, metric in enumerate(batch.metrics):
+        own = slice(start := index * len(metric), start + len(metric))
+        aim = torch.addmm(batch.aims[own], batch.feedback[own, :start], batch.errors[:start]) / batch.scales[own]
+        batch.aims[own] = codebook.values(codebook.codes(aim.T, batch.zeros, metric), batch.zeros).T
+        batch.errors[own] = batch.columns[own] - batch.aims[own] * batch.scales[own]
+
+
 @cache
 def _kernel_works(table: bool, device: torch.device) -> bool:
     def agrees() -> bool:
@@ -64,7 +74,10 @@ def _kernel_works(table: bool, device: torch.device) -> bool:
         W, feedback = (
             torch.randn(BATCH, size, generator=generator, dtype=torch.float32).to(device) for size in (96, BATCH)
         )
-        levels, scales = levels_of("nf4" if table else "int", 4, device), torch.full_like(W, 3.0 if table else 0.4)
+        levels, scales = (
+            Table(torch.linspace(-1, 1, 16).to(W) ** 3) if table else Integers(15),
+            torch.full_like(W, 3.0 if table else 0.4),
+        )
         ours = Batch(W.clone(), torch.zeros_like(W), W, scales, torch.full_like(W, 8), 0.1 * feedback, levels)
         twins = replace(ours, aims=W.clone(), errors=torch.zeros_like(W))
         round_in_one_launch(ours)
@@ -76,15 +89,19 @@ def _kernel_works(table: bool, device: torch.device) -> bool:
 
 
 def nearest_in_column(qparams: QParams, inputs: int) -> Callable[[Tensor, int], Tensor]:
-    """For a solver that is written plainly: from a column's values and its number, to the nearest that it can hold."""
-    size, scales, zeros = (
-        inputs // qparams.scales.shape[1],
-        qparams.sizes.T.contiguous(),
-        qparams.zero_codes.T.contiguous(),
-    )
+    """For a solver that is written plainly: from a column's values and its number, to the nearest that it can hold.
+
+    Where one code stands for several weights, it takes those columns together, and the number of the first.
+    """
+    size, dim = inputs // qparams.scales.shape[1], qparams.scheme.kind.dim
 
     def nearest(values: Tensor, column: int) -> Tensor:
-        scale = scales[column // size]
-        return qparams.levels.snap_(values.to(scale) / scale, zeros[column // size]).mul_(scale).to(values)
+        if values.numel() != dim * len(qparams.scales):
+            given = f"W[:, j : j + {dim}]" if dim > 1 else "W[:, j]"
+            raise SettingError(f"On this grid, nearest() rounds {dim} of the columns at a time.", f"Give it {given}.")
+        scale, zero = qparams.sizes[:, column // size, None], qparams.zero_codes[:, column // size, None]
+        return (
+            qparams.levels.snap_(values.to(scale).reshape(-1, dim) / scale, zero).mul_(scale).view_as(values).to(values)
+        )
 
     return nearest

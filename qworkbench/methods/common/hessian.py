@@ -52,13 +52,28 @@ def damped(H: Tensor, damping: float) -> Tensor:
     return result
 
 
-def factor(H: Tensor, damping: float, act_order: bool = True, held_back: int = 0) -> Factor:
+def diagonal_blocks(M: Tensor, size: int) -> Tensor:
+    """(blocks, size, size)"""
+    return M.reshape(-1, size, len(M) // size, size).diagonal(dim1=0, dim2=2).permute(2, 0, 1).contiguous()
+
+
+def over_diagonal(M: Tensor, dim: int) -> Tensor:
+    """Each row over its entry on the diagonal; or each `dim` rows over their block on it."""
+    if dim == 1:
+        return (M / M.diagonal()[:, None]).contiguous()
+    return torch.linalg.solve(diagonal_blocks(M, dim), M.reshape(-1, dim, len(M))).reshape(M.shape)
+
+
+def factor(H: Tensor, damping: float, act_order: bool = True, held_back: int = 0, dim: int = 1) -> Factor:
     """With `act_order`, the columns with the largest inputs go first, while others can still make up for them.
 
     The `held_back` columns with the very largest go last, for a solver that leaves them in float.
+    Where one code stands for `dim` neighbours, they stay together.
     """
     width = len(H)
-    order = H.diagonal().argsort(descending=True, stable=True) if act_order else torch.arange(width, device=H.device)
+    order = torch.arange(width, device=H.device)
+    if act_order:
+        order = order.view(-1, dim)[H.diagonal().view(-1, dim).sum(1).argsort(descending=True, stable=True)].flatten()
     if held_back:
         last = torch.zeros_like(order).index_fill(0, H.diagonal().topk(held_back).indices, 1)
         order = order[last[order].argsort(stable=True)]

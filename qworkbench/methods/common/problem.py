@@ -9,7 +9,6 @@ from torch import Tensor
 
 from qworkbench.core.errors import NumericalError, SettingError
 from qworkbench.grids.common.qparams import QParams, QuantizedWeight
-from qworkbench.grids.common.scales import full_range_qparams
 from qworkbench.grids.common.scheme import Scheme
 from qworkbench.methods.common.hessian import Factor, factor
 from qworkbench.methods.common.ranges import Fit
@@ -106,7 +105,7 @@ class LayerProblem:
     def plain(self, W: Tensor) -> QParams:
         """The scales that need no calibration."""
         if self.full_range or self.stack.having("full_range"):
-            return full_range_qparams(W, self.fit.scheme, self.fit.dtype)
+            return self.fit.scheme.kind.full_range(W, self.fit.scheme, self.fit.dtype)
         return self.fit(W)
 
     def ranges(self, importance: Tensor | None = None) -> tuple[Tensor, QParams]:
@@ -120,7 +119,7 @@ class LayerProblem:
     def factor(self, damping: float, act_order: bool, held_back: int = 0, setting: str = "damping") -> Factor:
         """H's Cholesky factor. A notice names the `setting` if it had to be raised."""
         assert self.statistics is not None
-        factors, key = self.statistics.factors, (damping, act_order, held_back)
+        factors, key = self.statistics.factors, (damping, act_order, held_back, self.fit.scheme.kind.dim)
         if key not in factors:
             factors.clear()
             factors[key] = factor(self.H, *key)

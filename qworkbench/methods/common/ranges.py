@@ -18,27 +18,14 @@ from qworkbench.grids.common.scheme import Scheme
 
 
 @dataclass(frozen=True)
-class SomeIntegers(Integers):
-    """Only the codes from `least` to `top`."""
-
-    least: int = 0
-
-    def snap_(self, x: Tensor, zero: Tensor) -> Tensor:
-        return x.add_(zero).round_().clamp_(self.least, self.top).sub_(zero)
-
-    def bounds(self, zero: Tensor) -> tuple[Tensor, Tensor]:
-        return self.least - zero, self.top - zero
-
-
-@dataclass(frozen=True)
 class NarrowQParams(QParams):
-    """A grid that leaves its outer codes unused."""
+    """For integers that leave their outer codes unused."""
 
     used: tuple[int, int] = (0, 0)
 
     @cached_property
-    def levels(self) -> SomeIntegers:
-        return SomeIntegers(self.used[1], self.used[0])
+    def levels(self) -> Integers:
+        return Integers(self.used[1], self.used[0])
 
 
 @dataclass(frozen=True)

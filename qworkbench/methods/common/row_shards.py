@@ -1,9 +1,7 @@
 """Split the solving of a layer between the members of a team. Its rows are solved independently, so each takes some."""
 
 from collections.abc import Callable
-from dataclasses import fields, replace
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,9 +25,7 @@ def by_rows(count: int, solve: Callable[[slice], QuantizedWeight]) -> QuantizedW
 
 
 def _from_member(weight: QuantizedWeight, rank: int) -> QuantizedWeight:
-    def theirs(tensor: Tensor) -> Tensor:  # as bytes, since not every backend knows 8-bit floats
+    def theirs(tensor: Tensor) -> Tensor:  # as bytes, since not every backend knows every dtype
         return process_group().from_member(tensor.contiguous().view(torch.uint8), rank).view(tensor.dtype)
 
-    parts = {item.name: getattr(weight.qparams, item.name) for item in fields(weight.qparams)}
-    tensors: dict[str, Any] = {name: theirs(part) for name, part in parts.items() if isinstance(part, Tensor)}
-    return QuantizedWeight(theirs(weight.codes), replace(weight.qparams, **tensors))
+    return QuantizedWeight(theirs(weight.codes), weight.qparams.mapped(theirs))

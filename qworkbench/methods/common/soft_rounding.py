@@ -3,8 +3,6 @@
 round() has no slope, so its gradient is taken to be 1 (the "straight-through" estimate).
 """
 
-from dataclasses import replace
-
 from torch import Tensor
 
 from qworkbench.grids.common.qparams import QParams
@@ -23,14 +21,14 @@ def soft_round(
     Returns the rounded weights, which carry gradients, and the grid and the steps that they stand for.
     """
     levels, zero = base.levels, base.zero_codes
-    sizes = base.sizes * ratios[0]
+    sizes, stored = base.sizes * ratios[0], None
     if base.zeros is not None:
         below, above = base.sizes * zero * ratios[1], base.sizes * (levels.top - zero) * ratios[0]
         sizes = (below + above) / levels.top
         exact = below / sizes
         stored = (exact if base.scheme.float_zeros else exact.round()).detach().to(base.zeros.dtype)
-        zero, base = _as_if(stored.float(), exact), replace(base, zeros=stored)
-    qparams = base.resized(sizes.detach())
+        zero = _as_if(stored.float(), exact)
+    qparams = base.resized(sizes.detach(), stored)
     sizes, zero = _as_if(qparams.sizes, sizes)[..., None], zero[..., None]
 
     aim = qparams.grouped(W) / sizes

@@ -3,12 +3,12 @@
 import ipywidgets as widgets
 
 from qworkbench.core.progress import silent
-from qworkbench.grids.common.scheme import GRIDS
+from qworkbench.grids import GRIDS
 from qworkbench.results.microscope import GroupRounding
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import field, row, styled
-from qworkbench.widgets.recipe_form import LEVELS, LEVELS_TIP
+from qworkbench.widgets.recipe_form import LEVELS_TIP, grid_choices
 from qworkbench.widgets.views.view import Board, Call, View
 
 
@@ -25,7 +25,7 @@ class PlaygroundPanel(View):
         changed = self._redraw
         self._row = field(widgets.BoundedIntText, "Row", "Which of the layer's outputs", changed)
         self._group = field(widgets.BoundedIntText, "Group", "Which group of that row", changed)
-        self._grid = field(widgets.Dropdown, "Levels", LEVELS_TIP, changed, options=LEVELS)
+        self._grid = field(widgets.Dropdown, "Levels", LEVELS_TIP, changed, options=grid_choices())
         self._symmetric = field(
             widgets.Checkbox, "Symmetric", "Otherwise the grid has a zero point", changed, value=True
         )
@@ -53,7 +53,7 @@ class PlaygroundPanel(View):
         )
 
     def _wanted(self) -> Call:
-        layer, kind = self._study._structure.dense_layers[str(self._study.selection.layer)], GRIDS[self._grid.value]
+        layer, kind = self._study.structure.dense_layers[str(self._study.selection.layer)], GRIDS[self._grid.value]
         sizes = (
             *(size for size in (8, 16, 32, 64, 128, 256) if layer.inputs % size == 0 < layer.inputs - size),
             layer.inputs,
