@@ -50,7 +50,7 @@ def peer(python: str, *arguments: object) -> Row:
 
 def ours(study: qw.Study, recipe: qw.Recipe, folder: Path) -> Row:
     saved = study.quantize(recipe, progress=silent).save(folder / "ours", overwrite=True)
-    loaded = qw.load(saved.path, device="cpu")._loaded
+    loaded = qw.load(saved.path, device="cpu").loaded
     decode, prefill = time_model(
         "ours", loaded, Schedule([Workload(PROMPT, NEW), Workload(PREFILL, 2)]), lambda _: None
     )

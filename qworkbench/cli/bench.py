@@ -67,7 +67,7 @@ def bench(
     schedule = Schedule(works, settings["warm_up"], settings["num_trials"])
 
     def checkpoint(where: str) -> Any:
-        return load(where, device=device, dtype=dtype, trust_remote_code=trust_remote_code)._loaded
+        return load(where, device=device, dtype=dtype, trust_remote_code=trust_remote_code).loaded
 
     entrants = [_Entrant(name, name, name, partial(checkpoint, name), works, "N/A", csv) for name in named]
     if config:
@@ -104,7 +104,7 @@ def bench(
     method = " ".join(dict.fromkeys(method for _, method in results.values()))
     written = list(dict.fromkeys(str(entrant.csv) for entrant in entrants if entrant.csv))
     if as_json:
-        rows = [{"model": label, **timing._figures()} for label, (timings, _) in results.items() for timing in timings]
+        rows = [{"model": label, **timing.figures()} for label, (timings, _) in results.items() for timing in timings]
         print_json({"rows": rows, "method": method, "csv": written, "notices": notices})
     else:
         entries = {label: timings for label, (timings, _) in results.items()}
@@ -113,10 +113,10 @@ def bench(
 
 def _look_at(where: str, trust_remote_code: bool) -> tuple[bool, int | None]:
     """Whether a model is quantized, and its context, without reading its weights."""
+    from qworkbench.formats.common.load import quantization_of
+    from qworkbench.formats.common.shards import needed_file
     from qworkbench.formats.gguf.header import read_header
     from qworkbench.formats.gguf.reader import find_gguf
-    from qworkbench.formats.load import quantization_of
-    from qworkbench.formats.shards import needed_file
     from qworkbench.models.loading.source import Source
 
     if found := find_gguf(where):

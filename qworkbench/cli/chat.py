@@ -82,7 +82,7 @@ def chat(
     opened = load_in_8_bits if load_8bit else load
     places = {name: str(at_revision(name, None if revision == "main" else revision)) for name in names}
     loaded = {
-        name: opened(place, device=device, dtype=dtype, trust_remote_code=trust_remote_code)._loaded
+        name: opened(place, device=device, dtype=dtype, trust_remote_code=trust_remote_code).loaded
         for name, place in places.items()
     }
     conversation = Conversation(loaded, system)

@@ -38,7 +38,7 @@ def perplexity(
     name = f"./{model}" if model == ORIGINAL else model
     sources = ({} if against is None else {ORIGINAL: against}) | {name: model}
     loaded = {
-        label: load(source, device=device, dtype=dtype, trust_remote_code=trust_remote_code)._loaded
+        label: load(source, device=device, dtype=dtype, trust_remote_code=trust_remote_code).loaded
         for label, source in sources.items()
     }
     reference = loaded.get(ORIGINAL, loaded[name])

@@ -66,7 +66,7 @@ def serve(
         from qworkbench.study.variant import load
 
         dtype = dtype and SHORT_DTYPES.get(dtype, dtype)
-        loaded = load(where, device=device, dtype=dtype, trust_remote_code=trust_remote_code)._loaded
+        loaded = load(where, device=device, dtype=dtype, trust_remote_code=trust_remote_code).loaded
         if max_tokens and loaded.context and max_tokens > loaded.context:
             warn([f"{loaded.name} reads at most {loaded.context:,} tokens, so that is the limit."])
         limits = Limits(max_requests, min(max_tokens or USUAL_TOKENS, loaded.context or sys.maxsize))

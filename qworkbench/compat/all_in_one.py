@@ -124,9 +124,9 @@ class Config:
         dtype = dtype or FLOATS.get(low_bit) or ("float16" if "fp16" in api and device != "cpu" else None)
         study = Study(where, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
         if (recipe := recipe_for(low_bit)) is None:
-            return study._original
+            return study.original
         variant = rounded_at_load(study, recipe, silent)
-        return replace(variant._loaded, load_seconds=time.perf_counter() - began)
+        return replace(variant.loaded, load_seconds=time.perf_counter() - began)
 
 
 def check_csv(path: Path) -> int:

@@ -15,8 +15,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTok
 from qworkbench.compat.arguments import device_of, dtype_of, ignore, refuse_the_rest
 from qworkbench.core.errors import ModelError, warn
 from qworkbench.core.files import expanded
-from qworkbench.formats.folder import check_place, claimed, staged
-from qworkbench.formats.load import read_packed
+from qworkbench.formats.common.folder import check_place, claimed, staged
+from qworkbench.formats.common.load import read_packed
 from qworkbench.formats.provenance import PROVENANCE_FILE, Provenance
 from qworkbench.models.loading.original import open_source
 from qworkbench.models.loading.placement import LoadOptions
@@ -118,7 +118,7 @@ def saved_variant(
 
 def save(variant: Variant, where: Where, format: str | None = None) -> None:
     """To these callers, saving means replacing, and they may have saved their tokenizer there first."""
-    with claimed(check_place(expanded(where), variant._loaded.folder)):
+    with claimed(check_place(expanded(where), variant.loaded.folder)):
         _save(variant, where, format)
 
 
@@ -126,8 +126,8 @@ def _save(variant: Variant, where: Where, format: str | None) -> None:
     folder = expanded(where)
     there = {entry.name for entry in folder.iterdir()} if folder.is_dir() else set()
     if _is_stand_in(variant.tokenizer) and there:
-        loaded = replace(variant._loaded, tokenizer=Pretrained.at(folder).tokenizer())
-        variant = Variant(variant.name, loaded, variant._provenance)
+        loaded = replace(variant.loaded, tokenizer=Pretrained.at(folder).tokenizer())
+        variant = Variant(variant.name, loaded, variant.provenance)
     if there and there <= {*TOKENIZER_FILES}:
         _save_beside(variant, folder, format)
     else:

@@ -17,7 +17,7 @@ SMALLEST_GROUP = 16
 
 def fitted(study: Study, recipe: Recipe) -> Recipe:
     """A group is only ever made smaller, so it is never coarser than was asked. Any other conflict is left."""
-    structure, name, notices = study._structure, study.summary.name, []
+    structure, name, notices = study.structure, study.summary.name, []
     if left := [layer for layer in structure.unsupported if not covered(layer, recipe.skip)]:
         notices.append(f"These parts of {name} are not plain linear layers, and stay in float: {some(left)}.")
         recipe = replace(recipe, skip=(*recipe.skip, *left))

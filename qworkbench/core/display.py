@@ -56,9 +56,9 @@ class Shown:
 
     def to_csv(self, path: str | PathLike[str], *, overwrite: bool = False) -> Path:
         """A measure writes all its figures, unrounded. Anything else writes its table."""
-        return write_csv(self._records(), path, overwrite)
+        return write_csv(self.records(), path, overwrite)
 
-    def _records(self) -> Records:
+    def records(self) -> Records:
         table = self.table()
         return [table.header or ("name", "value"), *table.rows]
 

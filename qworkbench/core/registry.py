@@ -13,6 +13,7 @@ from qworkbench.core.errors import SettingError, choices
 PLUGINS = "qworkbench.plugins"  # the group of entry points by which another package adds its own
 Item = TypeVar("Item")
 _importing = threading.RLock()
+_registries: list["Registry[Any]"] = []
 
 
 class Registry(Mapping[str, Item], Generic[Item]):
@@ -22,6 +23,7 @@ class Registry(Mapping[str, Item], Generic[Item]):
         self._kind, self._package, self._order = kind, package, order
         self._items: dict[str, Any] = {}
         self._imported = False
+        _registries.append(self)
 
     def add(self, item: Any) -> Any:
         """Use it as a decorator. A second definition takes the place of the first, so that a cell can be run again."""
@@ -55,6 +57,12 @@ class Registry(Mapping[str, Item], Generic[Item]):
                 self._imported = True
                 _import_plugins()
         return self._items
+
+
+def import_registered() -> None:
+    """Import the modules of every registry, so that the classes that they define are known."""
+    for registry in _registries:
+        len(registry)
 
 
 @cache

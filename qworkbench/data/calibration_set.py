@@ -7,11 +7,13 @@ import numpy as np
 
 from qworkbench.core.csv_files import Records
 from qworkbench.core.display import Plotted, Shown, Table
+from qworkbench.core.record import stored
 from qworkbench.grids.common.scheme import Scheme
 
 OUTLIER_RATIO = 6.0
 
 
+@stored("Calibration")
 @dataclass(frozen=True, repr=False)
 class Calibration(Shown):
     """Windows of token ids, not always of one length. `hash` is a SHA-256 of them."""
@@ -34,6 +36,7 @@ class Calibration(Shown):
         return Table((), rows, self.notices)
 
 
+@stored("ChannelSizes")
 @dataclass(frozen=True, eq=False)
 class ChannelSizes:
     """The size of each input channel of a layer: its root mean square, and its largest magnitude.
@@ -51,6 +54,7 @@ class ChannelSizes:
         return np.flatnonzero(self.rms > OUTLIER_RATIO * np.median(self.rms))
 
 
+@stored("Activations")
 @dataclass(frozen=True, repr=False, eq=False)
 class Activations(Plotted):
     """Layer inputs over the first `samples` of `total_samples` calibration windows.
@@ -76,6 +80,7 @@ class Activations(Plotted):
         return Table(("layer", "median channel", "largest value", "outlier channels"), rows, [note])
 
 
+@stored("CurvePoint")
 @dataclass(frozen=True)
 class CurvePoint:
     """A layer's relative output error after solving on so much: on held-out text, and on the calibration itself."""
@@ -86,6 +91,7 @@ class CurvePoint:
     seen: float
 
 
+@stored("CalibrationCurve")
 @dataclass(frozen=True, repr=False, eq=False)
 class CalibrationCurve(Plotted):
     """GPTQ on one layer. `curves` are by calibration text, and `rtn` is the held-out error with no calibration."""
@@ -108,6 +114,6 @@ class CalibrationCurve(Plotted):
         header = ("calibration", "tokens", "held-out error", "error on itself", "gain from the last doubling")
         return Table(header, rows, [note, *self.notices])
 
-    def _records(self) -> Records:
+    def records(self) -> Records:
         rows = [(text, *astuple(point)) for text, points in self.curves.items() for point in points]
         return [("calibration", "samples", "tokens", "held_out_error", "seen_error"), *rows]

@@ -7,10 +7,12 @@ from itertools import zip_longest
 from typing import Any, Self
 
 from qworkbench.core.display import ORIGINAL, ByVariant, Table
+from qworkbench.core.record import stored
 
 Message = Mapping[str, Any]
 
 
+@stored("content")
 class Content(str):
     """The text of a message that was `given` something else: parts, a tool's result as data, or nothing."""
 
@@ -24,6 +26,13 @@ class Content(str):
         content = super().__new__(cls, text)
         content.given = given
         return content
+
+    def to_record(self) -> str:
+        return json.dumps(self.given, default=str)
+
+    @classmethod
+    def from_record(cls, record: str) -> Self:
+        return cls(json.loads(record))
 
 
 def is_parts(content: Any) -> bool:
@@ -41,6 +50,7 @@ class Chat(list[Message]):
         self.template_kwargs, self.row = dict(template_kwargs or {}), row
 
 
+@stored("Reply")
 @dataclass(frozen=True)
 class Reply:
     """One model's answer to `messages`.
@@ -76,6 +86,7 @@ class Reply:
         return self.text
 
 
+@stored("Replies")
 @dataclass(frozen=True, repr=False, eq=False)
 class Replies(ByVariant[Reply]):
     """A `Reply` from "original" and from each variant."""

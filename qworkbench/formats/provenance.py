@@ -11,6 +11,7 @@ import transformers
 
 from qworkbench.core.errors import CheckpointError, QWorkbenchError
 from qworkbench.core.files import read_json
+from qworkbench.core.record import stored
 from qworkbench.core.version import __version__
 from qworkbench.data.calibration_set import Calibration
 from qworkbench.models.loading.file_checks import HEADER_BYTES
@@ -26,6 +27,7 @@ CARD_FILE = "README.md"
 QUALITY_FIGURES = ("perplexity", "kl", "kl_stderr", "top1_agreement")
 
 
+@stored("Provenance")
 @dataclass(frozen=True)
 class Provenance:
     """All of it is empty for a checkpoint that came from elsewhere.

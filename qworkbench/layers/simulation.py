@@ -13,12 +13,14 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
+from qworkbench.core.record import stored
 from qworkbench.grids.common.activations import Rounding
 from qworkbench.models.structure.basis import Basis
 
 PREFIX = "qworkbench_"
 
 
+@stored("Preparation")
 @dataclass(frozen=True)
 class Preparation:
     """What is done to a layer's input; or to an attention's queries, keys and values.

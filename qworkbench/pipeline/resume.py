@@ -19,8 +19,8 @@ from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from qworkbench.core import record
 from qworkbench.core.errors import CheckpointError, first_line
-from qworkbench.formats import record
 from qworkbench.formats.provenance import library_versions
 from qworkbench.hardware.process_group import process_group
 from qworkbench.models.structure.basis import Basis
@@ -47,12 +47,10 @@ class ResumeState:
             self.folder.mkdir(parents=True, exist_ok=True)
 
     def finished(self, blocks: int) -> int:
-        """How many blocks are there, with the streams that leave the last of them, for every member of the team."""
+        """How many blocks are there, with the hidden states that leave the last of them, for every process."""
         kept = next((index for index in range(blocks) if not self._block(index).exists()), blocks)
-        usable = torch.tensor(
-            [not done or (done <= kept and self._hidden_states(done).exists()) for done in range(blocks + 1)]
-        )
-        return int((process_group().sum(usable.int()) == process_group().size).nonzero().max())
+        usable = [not done or (done <= kept and self._hidden_states(done).exists()) for done in range(blocks + 1)]
+        return int((process_group().sum(torch.tensor(usable).int()) == process_group().size).nonzero().max())
 
     def write(self, index: int, content: Mapping[str, Any], hidden_states: HiddenStates) -> None:
         writer = _writer_after(self._common)
@@ -68,7 +66,7 @@ class ResumeState:
             with FileLock(self.folder / f"lock-{process_group().rank}"):  # or it may be writing the same drafts
                 _put(self._hidden_states(index + 1), write_hidden_states)
                 _put(self._block(index), lambda path: save_file(tensors, path, description))
-            process_group().sum(torch.zeros(1))  # waits until no member needs the older streams
+            process_group().sum(torch.zeros(1))  # waits until no process needs the older hidden states
             self._hidden_states(index).unlink(missing_ok=True)
 
     def read(self, index: int) -> Any:

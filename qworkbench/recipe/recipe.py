@@ -133,16 +133,14 @@ class Recipe(metaclass=_TakesMethodSettings):
     @property
     def input_roundings(self) -> list[str]:
         """Each way in which some layer's input is rounded."""
-        found = [self.activations, *(override.get("activations") for override in self.overrides.values())]
-        return [text for text in dict.fromkeys(found) if text and text != "float"]
+        found = dict.fromkeys(layer["activations"] for layer in self.kinds_of_layer)
+        return [text for text in found if text and text != "float"]
 
     @property
     def static(self) -> bool:
         """Whether any range of activations, keys or values is calibrated."""
         cache = self.kv_cache and rounding_options("kv_cache", self.kv_cache).static
-        return bool(
-            cache or self.static_activations or any(o.get("static_activations") for o in self.overrides.values())
-        )
+        return bool(cache) or any(layer["static_activations"] for layer in self.kinds_of_layer)
 
     @property
     def sees_own_block(self) -> bool:

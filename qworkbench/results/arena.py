@@ -5,11 +5,13 @@ from statistics import median
 
 from qworkbench.core.csv_files import Records
 from qworkbench.core.display import ByVariant, Plotted, Shown, Table
+from qworkbench.core.record import stored
 from qworkbench.data.conversations import Message
 
 CHOICES = ("a", "b", "tie", "both bad")
 
 
+@stored("Match")
 @dataclass(frozen=True, repr=False)
 class Match(Shown):
     """Two answers, with nothing to say whose they are."""
@@ -22,6 +24,7 @@ class Match(Shown):
         return Table((), [("A", self.a), ("B", self.b)])
 
 
+@stored("Vote")
 @dataclass(frozen=True, repr=False)
 class Vote(Shown):
     """`a` and `b` name the models, and `choice` is one of CHOICES. `time` is in seconds since 1970."""
@@ -36,6 +39,7 @@ class Vote(Shown):
         return Table((), [("A was", self.a), ("B was", self.b), ("you chose", self.choice)])
 
 
+@stored("Rating")
 @dataclass(frozen=True)
 class Rating:
     """`interval` holds 95%. `rank` is 1 more than the number of models whose interval lies wholly above it."""
@@ -48,6 +52,7 @@ class Rating:
     losses: int
 
 
+@stored("Ratings")
 @dataclass(frozen=True, repr=False, eq=False)
 class Ratings(Plotted, ByVariant[Rating]):
     """For each model that has been voted on, best first."""
@@ -68,11 +73,12 @@ class Ratings(Plotted, ByVariant[Rating]):
         note = f"Bradley-Terry ratings. Votes: {self.votes}. Models of one rank cannot yet be told apart."
         return Table(("model", "rank", "rating", "95% interval", "won / tied / lost"), rows, [note])
 
-    def _records(self) -> Records:
+    def records(self) -> Records:
         rows = [(name, r.rank, r.rating, *r.interval, r.wins, r.ties, r.losses) for name, r in self.items()]
         return [("model", "rank", "rating", "low", "high", "wins", "ties", "losses"), *rows]
 
 
+@stored("Partings")
 @dataclass(frozen=True, repr=False, eq=False)
 class Partings(Plotted, ByVariant[tuple[int | None, ...]]):
     """For each variant and prompt, how many tokens its answer shares with the original's; None if all of them."""
@@ -89,6 +95,6 @@ class Partings(Plotted, ByVariant[tuple[int | None, ...]]):
         note = f"Likeliest answers of up to {self.max_new_tokens} tokens, beside the original's."
         return Table(("model", "answers that part", "median start in common"), rows, [note, *self.notices])
 
-    def _records(self) -> Records:
+    def records(self) -> Records:
         rows = [(name, *pair) for name, places in self.items() for pair in zip(self.prompts, places, strict=True)]
         return [("model", "prompt", "tokens_in_common"), *rows]

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 from qworkbench.core.csv_files import Records
 from qworkbench.core.display import ByVariant, Plotted, Table, size
+from qworkbench.core.record import stored
 from qworkbench.recipe import Recipe
 from qworkbench.results.perplexity import Protocol
 
 
+@stored("Allocation")
 @dataclass(frozen=True, repr=False, eq=False)
 class Allocation(Plotted):
     """`recipe` has no budget any more: it gives each layer its width in `widths`.
@@ -32,11 +34,12 @@ class Allocation(Plotted):
         note = f"{self.bits_per_weight:.3f} bits per weight of the {self.target_bits:g} allowed: {size(self.bytes)}."
         return Table(("bits", "layers"), rows, [note, *self.notices])
 
-    def _records(self) -> Records:
+    def records(self) -> Records:
         rows = [(name, bits, self.harm[name], int(name in self.pinned)) for name, bits in self.widths.items()]
         return [("layer", "bits", "estimated_kl", "pinned"), *rows]
 
 
+@stored("Point")
 @dataclass(frozen=True)
 class Point:
     """`bytes` is the whole model's tensors, scales and embeddings included."""
@@ -46,6 +49,7 @@ class Point:
     kl_stderr: float | None
 
 
+@stored("Frontier")
 @dataclass(frozen=True, repr=False, eq=False)
 class Frontier(Plotted, ByVariant[Point]):
     """A `Point` for "original" and for each variant."""
@@ -67,6 +71,6 @@ class Frontier(Plotted, ByVariant[Point]):
         rows = [(n, size(p.bytes), f"{p.kl:.4f}", "yes" if n in best else "") for n, p in self.items()]
         return Table(("model", "size", "KL", "on the frontier"), rows, [f"{self.protocol}.", *self.notices])
 
-    def _records(self) -> Records:
+    def records(self) -> Records:
         rows = [(name, p.bytes, p.kl, p.kl_stderr, int(name in self.best)) for name, p in self.items()]
         return [("model", "bytes", "kl", "kl_stderr", "on_frontier"), *rows]

@@ -7,9 +7,11 @@ import numpy as np
 
 from qworkbench.core.csv_files import Records
 from qworkbench.core.display import ByVariant, OfVariant, Plotted, Table
+from qworkbench.core.record import stored
 from qworkbench.grids.common.scheme import Scheme
 
 
+@stored("VariantErrors")
 @dataclass(frozen=True)
 class VariantErrors:
     """Relative errors by layer name: the root mean square over tokens of |error| / |original|.
@@ -27,6 +29,7 @@ class VariantErrors:
     stream: tuple[float, ...]
 
 
+@stored("LayerErrors")
 @dataclass(frozen=True, repr=False, eq=False)
 class LayerErrors(Plotted, ByVariant[VariantErrors]):
     """`blocks[b]` maps each projection of block b ("mlp.down_proj") to its layer's full name.
@@ -49,11 +52,12 @@ class LayerErrors(Plotted, ByVariant[VariantErrors]):
         header = ("variant", "error after the last block", "largest local error")
         return Table(header, rows, [f"Relative errors on {self.tokens:,} tokens of {self.text}.", *self.notices])
 
-    def _records(self) -> Records:
+    def records(self) -> Records:
         rows = [(n, la, e.accumulated[la], e.local[la], e.weight[la]) for n, e in self.items() for la in e.local]
         return [("variant", "layer", "accumulated", "local", "weight"), *rows]
 
 
+@stored("LayerDetail")
 @dataclass(frozen=True, repr=False, eq=False)
 class LayerDetail(OfVariant):
     """One layer of one variant. `scheme` is None where the layer is held in float, and so has no grid.

@@ -7,9 +7,11 @@ import numpy as np
 
 from qworkbench.core.csv_files import Records
 from qworkbench.core.display import Plotted, Table
+from qworkbench.core.record import stored
 from qworkbench.grids.common.scheme import Scheme
 
 
+@stored("GroupRounding")
 @dataclass(frozen=True, repr=False, eq=False)
 class GroupRounding(Plotted):
     """A group's `weights`, the `levels` of its grid, and each weight `rounded` to the nearest.
@@ -50,10 +52,11 @@ class GroupRounding(Plotted):
         ]
         return Table((), rows)
 
-    def _records(self) -> Records:
+    def records(self) -> Records:
         return [("weight", "rounded"), *zip(self.weights.tolist(), self.rounded.tolist(), strict=True)]
 
 
+@stored("MethodTrial")
 @dataclass(frozen=True, eq=False)
 class MethodTrial:
     """The maps are pooled: `weight_map` is outputs × inputs, and `output_map` outputs × held-out tokens."""
@@ -64,6 +67,7 @@ class MethodTrial:
     output_map: np.ndarray
 
 
+@stored("Microscope")
 @dataclass(frozen=True, repr=False, eq=False)
 class Microscope(Plotted):
     """One layer of the original, quantized by itself. `trials` are by method, on `rows` of its outputs.
@@ -98,12 +102,13 @@ class Microscope(Plotted):
         )
         return Table(("method", "output error", "weight error"), rows, [note, *self.notices])
 
-    def _records(self) -> Records:
+    def records(self) -> Records:
         rows = [(name, trial.output_error, trial.weight_error) for name, trial in self.trials.items()]
         kept = [(f"rtn keeping {name}", error, None) for name, error in self.protection.items()]
         return [("method", "output_error", "weight_error"), *rows, *kept]
 
 
+@stored("GptqStep")
 @dataclass(frozen=True, repr=False, eq=False)
 class GptqStep(Plotted):
     """A few outputs of a layer once GPTQ has rounded `done` columns, largest inputs first.
@@ -131,6 +136,6 @@ class GptqStep(Plotted):
         ]
         return Table((), rows)
 
-    def _records(self) -> Records:
+    def records(self) -> Records:
         errors = zip(self.gptq_error.tolist(), self.rtn_error.tolist(), strict=True)
         return [("columns", "gptq_error", "rtn_error"), *((done, *pair) for done, pair in enumerate(errors, 1))]

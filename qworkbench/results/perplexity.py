@@ -8,12 +8,14 @@ import numpy as np
 from qworkbench.core.csv_files import Records
 from qworkbench.core.display import ORIGINAL, ByVariant, Plotted, Table
 from qworkbench.core.errors import SettingError
+from qworkbench.core.record import stored
 
 Z_95 = 1.96
 # The first starts each window with BOS if the model's own prompts have it. The second never adds it.
 PROTOCOLS = ("model", "papers")
 
 
+@stored("Protocol")
 @dataclass(frozen=True)
 class Protocol:
     """How a text was cut and scored. Numbers are comparable only under equal protocols.
@@ -50,6 +52,7 @@ class Difference:
     interval: tuple[float, float] | None
 
 
+@stored("Score")
 @dataclass(frozen=True, eq=False)
 class Score:
     """One model's score. The arrays hold, for each window, the tokens scored and sums over them.
@@ -135,6 +138,7 @@ def _with_error(value: float, error: float | None, style: str) -> str:
     return f"{value:{style}}" if error is None else f"{value:{style}} ± {error:{style}}"
 
 
+@stored("Scores")
 @dataclass(frozen=True, repr=False, eq=False)
 class Scores(Plotted, ByVariant[Score]):
     """A `Score` for "original" and for each variant."""
@@ -157,7 +161,7 @@ class Scores(Plotted, ByVariant[Score]):
         note = f"{self.protocol}. {tokens:,} tokens scored; ± is one standard error."
         return Table(header[:columns], [row[:columns] for row in rows], [note, *self.notices])
 
-    def _records(self) -> Records:
+    def records(self) -> Records:
         figures = ("perplexity", "perplexity_stderr", "kl", "kl_stderr", "top1_agreement", "top1_stderr", "tokens")
         rows = [(name, *(getattr(score, f) for f in figures), str(self.protocol)) for name, score in self.items()]
         return [("model", *figures, "protocol"), *rows]

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
+from qworkbench.core.record import stored
 
+
+@stored("Selection")
 @dataclass(frozen=True)
 class Selection:
     """A variant's name, a layer's full name, and a token's place in the last text that `Study.tokens` was given."""

@@ -8,11 +8,13 @@ import numpy as np
 from qworkbench.core.csv_files import Records
 from qworkbench.core.display import OfVariant, Table
 from qworkbench.core.errors import SettingError
+from qworkbench.core.record import stored
 from qworkbench.results.perplexity import Protocol
 
 LISTED = 8
 
 
+@stored("Sensitivity")
 @dataclass(frozen=True, repr=False, eq=False)
 class Sensitivity(OfVariant):
     """KL from the original, in nats a token. `only` and `all_but` have what was measured, by layer or block name.
@@ -59,7 +61,7 @@ class Sensitivity(OfVariant):
                 notes.append(f"Over the measured {kind}, the estimate's rank correlation is {agreement:.2f}.")
         return Table(("layer", "estimate", "only this", "all but this"), rows, [*notes, *self.notices])
 
-    def _records(self) -> Records:
+    def records(self) -> Records:
         estimates = {**self.estimate, **self.block_estimate}
         rows = [(name, value, self.only.get(name), self.all_but.get(name)) for name, value in estimates.items()]
         return [("layer or block", "estimate", "only", "all_but"), *rows]

@@ -10,11 +10,13 @@ from typing import Any
 from qworkbench.core.csv_files import Records
 from qworkbench.core.display import ORIGINAL, ByVariant, Plotted, Table, size
 from qworkbench.core.errors import SettingError, whole_number
+from qworkbench.core.record import stored
 
 DEFAULT_PAIR = "32-128"
 MOST_SEQUENCES = 2**16
 
 
+@stored("Workload")
 @dataclass(frozen=True)
 class Workload:
     """Read `prompt_tokens`, then write exactly `new_tokens`, for each of `batch_size` sequences."""
@@ -64,6 +66,7 @@ def _pair(pair: Any) -> tuple[int, int]:
     return read, written
 
 
+@stored("Timing")
 @dataclass(frozen=True)
 class Timing:
     """One model on one workload. The tuples have a figure for each trial.
@@ -93,7 +96,7 @@ class Timing:
     def peak_memory_gb(self) -> float:
         return self.peak_bytes / 1e9
 
-    def _figures(self) -> dict[str, Any]:
+    def figures(self) -> dict[str, Any]:
         names = ("first_token_ms", "decode_tokens_per_s", "peak_memory_gb", "load_seconds", "path")
         return {**asdict(self.workload), **{name: getattr(self, name) for name in names}}
 
@@ -103,6 +106,7 @@ class Timing:
         return self.workload.batch_size / max(self.next_seconds), self.workload.batch_size / min(self.next_seconds)
 
 
+@stored("Speeds")
 @dataclass(frozen=True, repr=False, eq=False)
 class Speeds(ByVariant[tuple[Timing, ...]], Plotted):
     """For each model, a `Timing` for each workload. `method` says how they were taken."""
@@ -136,6 +140,6 @@ class Speeds(ByVariant[tuple[Timing, ...]], Plotted):
         header = ("model", "tokens", "first token", "tokens/s", "load", "peak memory", "path")
         return Table(header, rows, [self.method, *self.notices])
 
-    def _records(self) -> Records:
-        rows = [{"model": name, **timing._figures()} for name, timings in self.items() for timing in timings]
+    def records(self) -> Records:
+        rows = [{"model": name, **timing.figures()} for name, timings in self.items() for timing in timings]
         return [tuple(rows[0]), *(tuple(row.values()) for row in rows)]

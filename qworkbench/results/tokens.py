@@ -9,6 +9,7 @@ import numpy as np
 
 from qworkbench.core.csv_files import Records
 from qworkbench.core.display import OfVariant, Table, size
+from qworkbench.core.record import stored
 
 Guess = tuple[str, float]  # a token, and its probability
 LISTED = 8
@@ -20,6 +21,7 @@ def visible(piece: str) -> str:
     return piece.replace("\n", "↵").replace("\t", "→").replace(" ", "␣") or "◌"
 
 
+@stored("TokenDamage")
 @dataclass(frozen=True, repr=False, eq=False)
 class TokenDamage(OfVariant):
     """Everything has one entry for each token of the text. Those before `first` are context, and are not scored.
@@ -70,7 +72,7 @@ class TokenDamage(OfVariant):
         shades = self.shades
         return f'<p style="white-space:pre-wrap">{"".join(map(span, range(len(self.ids))))}</p>{self.table().html()}'
 
-    def _records(self) -> Records:
+    def records(self) -> Records:
         rows = [
             (i, self.pieces[i], float(self.kl[i]), *self.expected[i][0], *self.found[i][0])
             for i in range(self.first, len(self.ids))
@@ -78,6 +80,7 @@ class TokenDamage(OfVariant):
         return [("place", "token", "kl", "original_best", "original_odds", "variant_best", "variant_odds"), *rows]
 
 
+@stored("Blame")
 @dataclass(frozen=True, repr=False, eq=False)
 class Blame(OfVariant):
     """For the token at place `token` of `damage`, whose KL is `kl`: how much of that restoring each layer removes.
@@ -109,10 +112,11 @@ class Blame(OfVariant):
         note = f"Restoring one layer of {self.variant} at a time, for {token} at place {self.token}: KL {self.kl:.3f}."
         return Table(("layer", "repairs", "KL left"), rows, [note])
 
-    def _records(self) -> Records:
+    def records(self) -> Records:
         return [("layer", "kl_removed"), *((name, self.repairs[name]) for name in self.ranking)]
 
 
+@stored("Repair")
 @dataclass(frozen=True, repr=False, eq=False)
 class Repair(OfVariant):
     """`variant` was made from the recipe of `before`, with `layers` at `bits`. Each pair is (before, after).

@@ -81,7 +81,7 @@ class Arena:
         """Answers from two of `models`, by default the original and all variants: a pair that has met least."""
         study, sampling = self._study, Sampling(max_new_tokens, temperature, top_p, seed)
         chat = as_chat(prompt, template_kwargs_of(tools, enable_thinking, chat_template_kwargs))
-        with study._lock, reporting(progress) as report:
+        with study.lock, reporting(progress) as report:
             entrants = study._with_original(models)
             if models and ORIGINAL not in models:
                 del entrants[ORIGINAL]
@@ -99,7 +99,7 @@ class Arena:
 
             replies = converse({a: entrants[a], b: entrants[b]}, chat, None, sampling, {}, tell)
             self._box.waiting = waiting = Vote(hidden(replies), a, b, "", 0)
-        study._announce("arena")
+        study.announce("arena")
         warn(replies.notices)
         return waiting.match
 
@@ -108,16 +108,16 @@ class Arena:
         word = str(choice).strip().lower()
         if word not in CHOICES:
             raise SettingError(f"A vote cannot be {choice!r}.", choices(choice, CHOICES))
-        with self._study._lock:
+        with self._study.lock:
             if self._box.waiting is None:
                 raise SettingError("No answers wait for a vote.", "Call study.arena.ask(prompt) first.")
             vote = replace(self._box.waiting, choice=word, time=time.time())
             self._box.votes, self._box.waiting = (*self._box.votes, vote), None
-        self._study._announce("arena")
+        self._study.announce("arena")
         return vote
 
     def ratings(self) -> Ratings:
-        return rate(self._box.votes, self._study._colours)
+        return rate(self._box.votes, self._study.colours)
 
     def export(self, path: str | PathLike[str], *, overwrite: bool = False) -> Path:
         """The votes as FastChat logs them, one JSON object on each line."""

@@ -56,19 +56,19 @@ class Core(Shown):
         revision: str | None = None,
     ) -> None:
         load_options = LoadOptions(device, dtype, stream, device_map, as_bytes(max_memory))
-        self._original, self._summary = open_original(
+        self.original, self._summary = open_original(
             at_revision(model, revision), tokenizer, load_options, trust_remote_code
         )
         self._asked_dtype = None if dtype in (None, "auto") else self._summary.dtype
         # To tell later whether it was edited. A streamed model cannot be, and would have to be read whole.
-        self._as_loaded = Fingerprint.of(self.model) if self._original.location and not self._summary.streamed else None
+        self._as_loaded = Fingerprint.of(self.model) if self.original.location and not self._summary.streamed else None
         # Cells and the widgets' worker both call in. Work holds the lock; reading state never needs it,
         # because state is replaced whole and not edited.
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._calibration: Calibration | None = None
         self._activations: ActivationMeter | None = None
         self._variants: dict[str, Variant] = {}
-        self._colours = {ORIGINAL: 0}
+        self.colours = {ORIGINAL: 0}
         self._latest: dict[str, Any] = {}
         self._keeping = threading.Lock()  # for `_latest`, since the playground does not wait for other work
         self._selection = Selection()
@@ -83,11 +83,11 @@ class Core(Shown):
 
     @property
     def model(self) -> PreTrainedModel:
-        return self._original.model
+        return self.original.model
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        return self._original.tokenizer
+        return self.original.tokenizer
 
     @property
     def summary(self) -> ModelSummary:
@@ -110,7 +110,7 @@ class Core(Shown):
         """What the views look at. Until something is chosen, it is the newest variant and the first layer."""
         chosen, newest = self._selection, next(reversed(self._variants), None)
         return replace(
-            chosen, variant=chosen.variant or newest, layer=chosen.layer or next(iter(self._structure.dense_layers))
+            chosen, variant=chosen.variant or newest, layer=chosen.layer or next(iter(self.structure.dense_layers))
         )
 
     def select(
@@ -121,70 +121,70 @@ class Core(Shown):
         if variant is not None:
             changes["variant"] = self._name_of(variant)
         if layer is not None:
-            changes["layer"] = self._structure.layer(layer).name
+            changes["layer"] = self.structure.layer(layer).name
         if token is not None:
             if (damage := self._latest.get("tokens")) is None:
                 raise SettingError("There is no text to choose a token of.", "Call study.tokens(text) first.")
             changes["token"] = whole_number("token", token, damage.first, len(damage.ids) - 1)
         self._selection = replace(self._selection, **changes)
-        self._announce("selection")
+        self.announce("selection")
         return self.selection
 
     def calibrate(self, text: Any = None, *, samples: int = DEFAULT_SAMPLES, seq_len: int | None = None) -> Calibration:
         """Choose the tokens that methods learn from: a corpus name, a file, strings, chats or token ids."""
-        calibration = make_calibration(text, self._original, self._structure.widest_input, samples, seq_len)
-        self._adopt(calibration)
+        calibration = make_calibration(text, self.original, self.structure.widest_input, samples, seq_len)
+        self.use_calibration(calibration)
         warn(calibration.notices)
         return calibration
 
-    def _adopt(self, calibration: Calibration) -> None:
-        with self._lock:
+    def use_calibration(self, calibration: Calibration) -> None:
+        with self.lock:
             self._calibration, self._activations, self._layer_inputs = calibration, None, {}
             self._revise(lambda kind, result: None if kind in OF_THE_CALIBRATION else result)
-        self._announce("calibration")
+        self.announce("calibration")
 
     def add(self, variant: Variant, *, name: str | None = None) -> Variant:
         """Take in a variant, such as one from `qw.load`. If its own name is taken, it gets a number."""
         if not isinstance(variant, Variant):
             raise SettingError(f"{variant!r} is not a variant.", "Open a checkpoint with qw.load(folder) first.")
-        self._original.check_comparable(variant._loaded)
-        with self._lock:
+        self.original.check_comparable(variant.loaded)
+        with self.lock:
             if variant in self._variants.values():
                 raise SettingError(f"{variant.name!r} is in this study already.", "Use it as it is.")
             if name is not None:
                 self._check_name(name)
-            if variant.recipe is None and not self._original.has_same_norms(variant._loaded):
-                variant._loaded = replace(variant._loaded, bases=None)  # another tool has transformed it
+            if variant.recipe is None and not self.original.has_same_norms(variant.loaded):
+                variant.loaded = replace(variant.loaded, bases=None)  # another tool has transformed it
             variant._name = name or self._free_name(variant.name)
-            self._colours = {**self._colours, variant.name: self._free_colour()}
+            self.colours = {**self.colours, variant.name: self._free_colour()}
             self._variants = {**self._variants, variant.name: variant}
-        self._announce("variants")
+        self.announce("variants")
         return variant
 
     def rename(self, variant: Variant | str, name: str) -> None:
-        with self._lock:
+        with self.lock:
             old = self._name_of(variant)
             if name != old:
                 self._check_name(name)
                 self._variants[old]._name = name
                 self._move(old, name)
-        self._announce("variants")
+        self.announce("variants")
 
     def remove(self, variant: Variant | str) -> None:
-        with self._lock:
+        with self.lock:
             self._move(self._name_of(variant), None)
-        self._announce("variants")
+        self.announce("variants")
         release_memory()
 
     def table(self) -> Table:
-        rows = [(ORIGINAL, "float", "", size(self._original.stored_bytes))]
+        rows = [(ORIGINAL, "float", "", size(self.original.stored_bytes))]
         rows += [(n, v.kind, f"{v.bits_per_weight:.2f}", size(v.bytes)) for n, v in self._variants.items()]
         note = f"{self._summary.name}, on {self._summary.device} in {self._summary.dtype}."
         return Table(("model", "kind", "bits per weight", "size"), rows, [note])
 
     # For the widgets, which hold no results of their own
 
-    def _subscribe(self, listener: Listener) -> Callable[[], None]:
+    def subscribe(self, listener: Listener) -> Callable[[], None]:
         """Hear of changes, on the thread that made them. Returns the function that unsubscribes.
 
         The listener gets "calibration", "variants", "selection", "arena", or the key in `_latest` of a new result.
@@ -196,14 +196,14 @@ class Core(Shown):
 
         return unsubscribe
 
-    def _announce(self, change: str) -> None:
+    def announce(self, change: str) -> None:
         for listener in self._listeners:
             listener(change)
 
     def _keep(self, kind: str, result: Result) -> Result:
         with self._keeping:
             self._latest = {**self._latest, kind: result}
-        self._announce(kind)
+        self.announce(kind)
         return result
 
     def _revise(self, revised: Callable[[str, Any], Any]) -> None:
@@ -215,31 +215,31 @@ class Core(Shown):
     # Bookkeeping
 
     @cached_property
-    def _structure(self) -> Structure:
+    def structure(self) -> Structure:
         return find_structure(self.model)
 
     @property
-    def _batches(self) -> int | None:
+    def calibration_batches(self) -> int | None:
         """How many the calibration makes on this device."""
         return len(batches(self._calibration.windows, self.model.device)) if self._calibration else None
 
     @cached_property
-    def _held_out(self) -> Evaluation:
+    def held_out(self) -> Evaluation:
         return self._windows_of(None)
 
     def _sample(self, text: Any) -> Evaluation:
-        return self._held_out if text is None else self._windows_of(text)
+        return self.held_out if text is None else self._windows_of(text)
 
     def _windows_of(self, text: Any) -> Evaluation:
         """Enough text for layer errors, which settle long before perplexity does."""
-        return make_evaluation(text, self._original, self._original.window_length(256), None, 4)
+        return make_evaluation(text, self.original, self.original.window_length(256), None, 4)
 
     def _chosen(self, variants: Sequence[Variant | str]) -> dict[str, Variant]:
         names = [self._name_of(variant) for variant in variants if variant != ORIGINAL]
         return {name: self._variants[name] for name in (names if variants else self._variants)}
 
     def _with_original(self, variants: Sequence[Variant | str]) -> dict[str, LoadedModel]:
-        return {ORIGINAL: self._original} | {name: variant._loaded for name, variant in self._chosen(variants).items()}
+        return {ORIGINAL: self.original} | {name: variant.loaded for name, variant in self._chosen(variants).items()}
 
     def _name_of(self, variant: Variant | str) -> str:
         for name, member in self._variants.items():
@@ -253,24 +253,24 @@ class Core(Shown):
     def _check_name(self, name: str) -> None:
         if not isinstance(name, str) or not name.strip():
             raise SettingError(f"{name!r} cannot name a variant.", "Give a word or two.")
-        if name in self._colours:
+        if name in self.colours:
             raise SettingError(f"The name {name!r} is taken.", "Choose another.")
 
     def _free_name(self, wanted: str) -> str:
         numbered = (wanted if n == 1 else f"{wanted}-{n}" for n in count(1))
-        return next(name for name in numbered if name not in self._colours)
+        return next(name for name in numbered if name not in self.colours)
 
     def _free_colour(self) -> int:
-        return next(colour for colour in count() if colour not in self._colours.values())
+        return next(colour for colour in count() if colour not in self.colours.values())
 
     def _move(self, old: str, new: str | None) -> None:
         """Rename a variant wherever it is held, or forget it if `new` is None."""
-        members = ByVariant(self._variants, self._colours).renamed(old, new)
-        self._variants, self._colours = dict(members.entries), dict(members.colours)
+        members = ByVariant(self._variants, self.colours).renamed(old, new)
+        self._variants, self.colours = dict(members.entries), dict(members.colours)
         self._revise(
             lambda _, result: result.renamed(old, new) if isinstance(result, ByVariant | OfVariant) else result
         )
-        self._ballots.move(old, new, self._colours)
+        self._ballots.move(old, new, self.colours)
         chosen = self._selection
         self._selection = Selection(
             new if chosen.variant == old else chosen.variant,

@@ -115,11 +115,7 @@ class Job:
             if self._meter is None:
                 self._check_alive()
                 model = (
-                    self.variant._loaded
-                    if self.variant
-                    else self._pipeline.loaded
-                    if self._pipeline
-                    else self._original
+                    self.variant.loaded if self.variant else self._pipeline.loaded if self._pipeline else self._original
                 )
                 models, colours = {self.name: model}, {self.name: self._colour}
                 self._meter = ErrorMeter(self._original.model, models, self._structure, self._held_out(), colours)

@@ -20,15 +20,15 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from qworkbench.core import record
 from qworkbench.core.display import Table
 from qworkbench.core.errors import CheckpointError, TextError, first_line, whole_number
 from qworkbench.core.files import expanded, read_json, write_text
-from qworkbench.formats import record
-from qworkbench.formats.contents import STUDY_FILE
+from qworkbench.formats.common.contents import STUDY_FILE
+from qworkbench.formats.common.folder import check_destination, staged
+from qworkbench.formats.common.save import write_checkpoint
 from qworkbench.formats.delta import describe_variant, rebuild_variant
-from qworkbench.formats.folder import check_destination, staged
 from qworkbench.formats.provenance import Provenance, library_versions
-from qworkbench.formats.save import write_checkpoint
 from qworkbench.hardware.devices import explaining_memory_errors
 from qworkbench.models.fingerprint import Fingerprint
 from qworkbench.models.loading.source import Source, in_library, loaders_of
@@ -42,8 +42,8 @@ STUDY_VERSION = 1
 class StorageMethods(Core):
     def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> Path:
         """Keep the variants, calibration, results and votes. The original is named, or copied if no files hold it."""
-        original = self._original
-        with self._lock:
+        original = self.original
+        with self.lock:
             destination = check_destination(Path(folder), original.folder, overwrite, STUDY_FILE)
             fingerprint = Fingerprint.of(original.model)
             location = original.location if self._as_loaded in (None, fingerprint) else None  # it may have been edited
@@ -54,8 +54,8 @@ class StorageMethods(Core):
                     with in_library():  # it may not be the one that came with the model
                         original.tokenizer.save_pretrained(stage / "tokenizer")
                 for index, variant in enumerate(self._variants.values()):
-                    content = describe_variant(variant._loaded, original, stage / f"variant-{index}")
-                    _write(stage / f"variant-{index}", {**content, "provenance": variant._provenance})
+                    content = describe_variant(variant.loaded, original, stage / f"variant-{index}")
+                    _write(stage / f"variant-{index}", {**content, "provenance": variant.provenance})
                 state = {"calibration": self._calibration, "selection": self._selection, "results": self._latest}
                 _write(stage / "results", {**state, "votes": self.arena.votes})
                 about = {"name": original.name, "location": location, "dtype": self._asked_dtype}
@@ -63,7 +63,7 @@ class StorageMethods(Core):
                     "version": STUDY_VERSION,
                     "made_with": library_versions(),
                     "original": {**about, "fingerprint": asdict(fingerprint)},
-                    "variants": [{"name": name, "colour": self._colours[name]} for name in self._variants],
+                    "variants": [{"name": name, "colour": self.colours[name]} for name in self._variants],
                 }
                 (stage / STUDY_FILE).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
         return destination
@@ -113,7 +113,7 @@ class StorageMethods(Core):
                 "Give that model with model=, and no other dtype.",
             )
         if model is None and location is None:  # the copy belongs to this folder, and the next save makes its own
-            study._original = replace(study._original, name=name, folder=None, location=None)
+            study.original = replace(study.original, name=name, folder=None, location=None)
             study._summary = replace(study._summary, name=name)
         with _reading(path), explaining_memory_errors("Open it on another device."):
             study._restore(path, members)
@@ -121,7 +121,7 @@ class StorageMethods(Core):
 
     def report(self, path: str | PathLike[str], *, overwrite: bool = False) -> Path:
         """One HTML file with the latest result of each kind, the recipes and the versions. It needs no network."""
-        with self._lock:
+        with self.lock:
             overview = [each.table() for each in (self, self._summary, self._calibration) if each]
             recipes = {n: json.dumps(v.recipe.to_dict(), indent=2) for n, v in self._variants.items() if v.recipe}
             versions = {**library_versions(), "Python": platform.python_version(), "written on": str(date.today())}
@@ -136,8 +136,8 @@ class StorageMethods(Core):
     def _restore(self, folder: Path, members: list[tuple[str, int]]) -> None:
         for index, (name, colour) in enumerate(members):
             content = _read(folder / f"variant-{index}")
-            loaded = rebuild_variant(content, self._original, folder / f"variant-{index}")
-            self._variants[name], self._colours[name] = Variant(name, loaded, content["provenance"]), colour
+            loaded = rebuild_variant(content, self.original, folder / f"variant-{index}")
+            self._variants[name], self.colours[name] = Variant(name, loaded, content["provenance"]), colour
         state = _read(folder / "results")
         self._calibration, self._selection, self._latest = state["calibration"], state["selection"], state["results"]
         self._ballots.votes = state["votes"]

@@ -16,10 +16,11 @@ from qworkbench.core.errors import CheckpointError, QWorkbenchError, warn
 from qworkbench.core.files import expanded
 from qworkbench.core.progress import OnProgress, reporting
 from qworkbench.data.conversations import Reply
-from qworkbench.formats.gguf import GGUF_FILE
-from qworkbench.formats.load import read_checkpoint
+from qworkbench.formats.common.load import read_checkpoint
+from qworkbench.formats.common.save import write_checkpoint
+from qworkbench.formats.common.saved import Saved
+from qworkbench.formats.gguf.header import GGUF_FILE
 from qworkbench.formats.provenance import Provenance
-from qworkbench.formats.save import write_checkpoint
 from qworkbench.hardware.devices import release_memory
 from qworkbench.inference.chat import converse
 from qworkbench.inference.generation import Sampling
@@ -28,7 +29,6 @@ from qworkbench.layers.embeddings import half_bytes
 from qworkbench.layers.packed_linear import bits_per_weight, packed_layers
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.loading.source import at_revision
-from qworkbench.planning.plan import Saved
 from qworkbench.recipe import Recipe
 
 
@@ -37,8 +37,8 @@ class Variant(Shown):
 
     def __init__(self, name: str, loaded: LoadedModel, provenance: Provenance) -> None:
         self._name = name
-        self._loaded = loaded
-        self._provenance = provenance
+        self.loaded = loaded
+        self.provenance = provenance
         if packed_layers(loaded.model) or (self.recipe and self.recipe.simulations):
             loaded.model.save_pretrained = _refuse_save_pretrained
 
@@ -49,20 +49,20 @@ class Variant(Shown):
     @property
     def model(self) -> PreTrainedModel:
         """An ordinary transformers model, whose quantized layers are packed."""
-        return self._loaded.model
+        return self.loaded.model
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        return self._loaded.tokenizer
+        return self.loaded.tokenizer
 
     @property
     def recipe(self) -> Recipe | None:
         """With every setting spelt out. None for a checkpoint that qworkbench did not make."""
-        return self._provenance.recipe
+        return self.provenance.recipe
 
     @property
     def notices(self) -> tuple[str, ...]:
-        return self._provenance.notices
+        return self.provenance.notices
 
     @property
     def kind(self) -> str:
@@ -71,12 +71,12 @@ class Variant(Shown):
         "packed": real low-bit weights. "simulated": rounded weights held in float, or rounded activations.
         "transformed": scaled or rotated, with nothing rounded. "float": a model that was never changed.
         """
-        return self._provenance.kind(packed=bool(packed_layers(self.model)))
+        return self.provenance.kind(packed=bool(packed_layers(self.model)))
 
     @property
     def bits_per_weight(self) -> float:
         """Over the quantized layers, scales and zero points included. Float layers count in full."""
-        return bits_per_weight(self.model) or float(torch.finfo(self._loaded.stored_dtype).bits)
+        return bits_per_weight(self.model) or float(torch.finfo(self.loaded.stored_dtype).bits)
 
     @property
     def share(self) -> float:
@@ -88,7 +88,7 @@ class Variant(Shown):
     def bytes(self) -> int:
         """The whole model's tensors as a checkpoint holds them, embeddings included."""
         packed = sum(layer.stored_bits for layer in packed_layers(self.model).values()) // 8
-        return self._loaded.stored_bytes + half_bytes(self.model) + packed
+        return self.loaded.stored_bytes + half_bytes(self.model) + packed
 
     def chat(
         self,
@@ -107,7 +107,7 @@ class Variant(Shown):
         sampling = Sampling(max_new_tokens, temperature, top_p, seed)
         chat = as_chat(prompt, template_kwargs_of(tools, enable_thinking, chat_template_kwargs))
         with reporting(progress) as report:
-            replies = converse({self.name: self._loaded}, chat, None, sampling, {}, report)
+            replies = converse({self.name: self.loaded}, chat, None, sampling, {}, report)
         warn(replies.notices)
         return replies[self.name]
 
@@ -125,23 +125,23 @@ class Variant(Shown):
         grids, and otherwise the first of compressed-tensors, the GPTQ layout and our own that holds the variant.
         runtime: "transformers", "vllm" or "llama.cpp". It picks the format, and refuses what would not run there.
         """
-        saved = write_checkpoint(self._loaded, self._provenance, expanded(folder), format, overwrite, runtime)
+        saved = write_checkpoint(self.loaded, self.provenance, expanded(folder), format, overwrite, runtime)
         warn(saved.notices)
         return saved
 
     def _time_loading(self) -> list[str]:
         """A variant that was made here is saved to a temporary folder, once, to time its load. Returns any notice."""
-        loaded, model = self._loaded, self.model
+        loaded, model = self.loaded, self.model
         if loaded.load_seconds is None:
             try:
                 with TemporaryDirectory() as folder:
-                    path = write_checkpoint(loaded, self._provenance, Path(folder) / "timed", None, False).path
+                    path = write_checkpoint(loaded, self.provenance, Path(folder) / "timed", None, False).path
                     release_memory()  # the copy that the save checked
                     seconds = read_checkpoint(path, model.device, model.dtype, loaded.trusted)[0].load_seconds
             except QWorkbenchError as error:
                 return [f"{self.name} has no load time. {error.cause}"]
             release_memory()
-            self._loaded = replace(loaded, load_seconds=seconds)
+            self.loaded = replace(loaded, load_seconds=seconds)
         return []
 
     def table(self) -> Table:

@@ -52,8 +52,8 @@ class ConfigOpener(widgets.Box):
         """A file that is refused leaves the form as it was."""
         try:
             path = find()
-            batches = self._study._batches or DEFAULT_SAMPLES
-            recipe, notices = read_recipe_alone(path, self._study._structure, batches)
+            batches = self._study.calibration_batches or DEFAULT_SAMPLES
+            recipe, notices = read_recipe_alone(path, self._study.structure, batches)
         except QWorkbenchError as error:
             self._outcome.value = markup.error(error)
         else:

@@ -64,7 +64,7 @@ class ErrorsPanel(StudyPanel):
     def _unmeasured(self) -> list[str]:
         measured, variants = self._errors or (), self._study.variants
         # The result's own notices say why a variant with no record of its transforms is left out.
-        possible = [name for name in self._picker.chosen if name in variants and variants[name]._loaded.bases]
+        possible = [name for name in self._picker.chosen if name in variants and variants[name].loaded.bases]
         return [name for name in possible if name not in measured]
 
     def _on_shown(self) -> None:

@@ -9,7 +9,7 @@ from qworkbench.core.display import size
 from qworkbench.core.errors import SettingError
 from qworkbench.core.files import expanded
 from qworkbench.core.progress import OnProgress
-from qworkbench.formats.contents import STUDY_FILE
+from qworkbench.formats.common.contents import STUDY_FILE
 from qworkbench.models.loading.original import preview
 from qworkbench.models.loading.summary import ModelSummary
 from qworkbench.study import Study
@@ -42,7 +42,7 @@ class ModelPanel(Panel):
             "Hub id or folder",
             "Such as openai-community/gpt2, a folder with a config.json, or a saved study",
             self._redraw,
-            value=str(study._original.folder or study.summary.name) if study else next(iter(SUGGESTIONS)),
+            value=str(study.original.folder or study.summary.name) if study else next(iter(SUGGESTIONS)),
         )
         on_enter(self._name, self._guarded(self._check))
         self._device = field(
@@ -107,7 +107,7 @@ class ModelPanel(Panel):
             if not saved:
                 self._preview(choice, trust)
             study = (Study.open if saved else Study)(name, device=device, trust_remote_code=trust)
-            study._structure  # noqa: B018  (found here, so that no click has to wait for it)
+            study.structure  # noqa: B018  (found here, so that no click has to wait for it)
             self._guarded(self._adopt)(study, choice)
 
         self._run(f"Loading {name}", work, stoppable=False)

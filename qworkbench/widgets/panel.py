@@ -93,7 +93,7 @@ class Panel(Frame):
         self._study = study
         if study is not None:
             hear = self._guarded(self._hear)
-            self._unsubscribe = study._subscribe(
+            self._unsubscribe = study.subscribe(
                 lambda change: hear(change) if self._follows_views or change not in _OF_VIEWS else None
             )
         self._redraw()

@@ -11,7 +11,7 @@ from qworkbench.widgets.controls import Action, field, replace_children, show, s
 
 def members(study: Study) -> list[tuple[str, Variant, int]]:
     """Each variant's name, itself and its colour. One that is being renamed just now is left out."""
-    variants, colours = study.variants, study._colours
+    variants, colours = study.variants, study.colours
     return [(name, variant, colours[name]) for name, variant in variants.items() if name in colours]
 
 

@@ -51,7 +51,7 @@ def make_room(study: Study | None) -> None:
     """
     if is_short_of_memory():
         if study is not None:
-            for loaded in (study._original, *(variant._loaded for variant in study.variants.values())):
+            for loaded in (study.original, *(variant.loaded for variant in study.variants.values())):
                 loaded.kept.clear()
         release_memory()
 

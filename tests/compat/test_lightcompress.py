@@ -51,7 +51,7 @@ def go(run, tiny_folder):
 
 @pytest.fixture(scope="module")
 def structure():
-    return study_of()._structure
+    return study_of().structure
 
 
 def at(report):
@@ -129,7 +129,7 @@ def test_mixed_and_ignored_layers_get_what_they_are_given(write, study):
         "setting_1": {"layer_name": ["o_proj"], "do_quant": False},
     }
     ignored = {"block_ids": ["0-0"], "layer_names": ["mlp.up_proj"], "speical_names": ["model.layers.1.mlp.gate_proj"]}
-    config = read_config(write(act=A8, mix_bits=mix, sections={"ignored_layers": ignored}), Flags(), study._structure)
+    config = read_config(write(act=A8, mix_bits=mix, sections={"ignored_layers": ignored}), Flags(), study.structure)
     variant, plan = study.quantize(config.recipe), study.plan(config.recipe)
     assert [name.removeprefix("model.layers.") for name in plan.skipped] == [
         *("0.self_attn.o_proj", "0.mlp.up_proj", "1.self_attn.o_proj", "1.mlp.gate_proj")
@@ -267,7 +267,7 @@ def test_saved_clips_of_version_1_are_read():
 
 
 def test_settings_by_block_reach_the_experts(write):
-    experts, flags = study_of("mixtral", num_local_experts=2)._structure, Flags(None, None, None, None)
+    experts, flags = study_of("mixtral", num_local_experts=2).structure, Flags(None, None, None, None)
     path = write(sections={"ignored_layers": {"block_ids": [0], "layer_names": ["down_proj"]}})
     skipped = read_config(path, flags, experts, 1).recipe.skip
     assert skipped == tuple(f"model.layers.0.mlp.experts.{expert}.down_proj" for expert in range(2))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import qworkbench as qw
-from qworkbench.formats import FORMATS
+from qworkbench.formats.common.format import FORMATS
 from qworkbench.kernels import dispatch
 from qworkbench.layers.packed_linear import packed_layers
 from qworkbench.methods.common.method import METHODS
@@ -20,7 +20,7 @@ from tests.support.tiny import tiny_model, tiny_tokenizer
 CANNOT_ROTATE = ("gemma2", "gemma3_text", "olmo2")
 CANNOT_SMOOTH = ("olmo2",)  # no layer reads a norm's output
 BRIEF_TUNING = {
-    "omniquant": {"steps": 16, "learning_rate": 0.3, "scale_rate": 0.1},
+    "omniquant": {"steps": 32, "learning_rate": 0.2, "scale_rate": 0.05},
     "autoround": {"steps": 10, "learning_rate": 0.05},
 }
 IN_GGUF = ("llama", "llama3", "qwen2", "qwen3", "gpt2")
@@ -44,7 +44,7 @@ def test_each_method_that_applies_keeps_the_model_and_survives_a_save(family, tm
             assert "'quarot' needs" in study.plan(recipe).conflicts[0]
             continue
         variant = study.quantize(recipe)
-        assert {*packed_layers(variant.model)} == {*study._structure.layers}, method
+        assert {*packed_layers(variant.model)} == {*study.structure.layers}, method
         assert study.perplexity(variant, text=random_ids())[variant.name].kl < 0.01, method
         reloaded = qw.load(variant.save(tmp_path / method).path, device="cpu")
         torch.testing.assert_close(logits(reloaded.model), logits(variant.model), msg=method)
@@ -68,12 +68,12 @@ def with_outliers(model):
 @mock.patch.dict(dispatch.BACKENDS, clear=True)
 def test_each_method_beats_plain_rounding_at_3_bits_on_held_out_tokens(family):
     study = qw.Study(with_outliers(family_model(family)), tokenizer=tiny_tokenizer(), device="cpu")
-    study.calibrate(random_ids(16, 48))
+    study.calibrate(random_ids(32, 48))
 
     def kl(method, **settings):
         tuning = BRIEF_TUNING.get(method, {})
         variant = study.quantize(qw.Recipe(method=method, group_size=32, **settings, **tuning))
-        return study.perplexity(variant, text=random_ids(16, 48, seed=1), batch_size=16)[variant.name].kl
+        return study.perplexity(variant, text=random_ids(48, 48, seed=1), batch_size=48)[variant.name].kl
 
     others = [name for name in METHODS if name not in ("rtn", "float", "own", "smoothquant")]
     rounded = kl("rtn", bits=3)
@@ -81,7 +81,6 @@ def test_each_method_beats_plain_rounding_at_3_bits_on_held_out_tokens(family):
     if family not in CANNOT_SMOOTH:  # it makes weights harder to round, for the sake of the activations
         narrow = {"bits": 4, "activations": "int3"}
         ratios["smoothquant"] = kl("smoothquant", **narrow) / kl("rtn", **narrow)
-    print(family, file=open("/tmp/pins_ratios", "a"), *(round(rounded, 3), {k: round(v, 2) for k, v in ratios.items()}))
     assert {name: ratio for name, ratio in ratios.items() if not ratio < 0.98} == {}
 
 

@@ -38,7 +38,7 @@ def test_smollm2_at_4_bits_stays_close_and_works_elsewhere(wikitext_folder, tmp_
 def test_gpt2_reads_wikitext_as_the_papers_do(wikitext_folder):
     """The whole test set takes too long here: `benchmarks/published_perplexity.py` scores it."""
     study = real_study("openai-community/gpt2")
-    windows = make_evaluation("wikitext2", study._original, 1024, 1024, None).windows
+    windows = make_evaluation("wikitext2", study.original, 1024, 1024, None).windows
     assert sum(len(window.ids) for window in windows) == 287_644
     ids = random_ids(1).new_tensor([windows[0].ids]).to(study.model.device)
     expected = study.model(ids, labels=ids).loss.exp().item()

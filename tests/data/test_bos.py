@@ -27,7 +27,7 @@ def test_every_measure_and_the_calibration_have_bos_where_prompts_do(template, a
     study = qw.Study(tiny_model(), tokenizer=tokenizer)
     study.quantize(qw.Recipe(method="rtn"))
     windows = [*study.calibrate(TEXT, samples=2, seq_len=16).windows, study.tokens("A few words").ids]
-    windows += [window.ids for window in study._held_out.windows]  # those of the layer errors
+    windows += [window.ids for window in study.held_out.windows]  # those of the layer errors
     assert {(list(ids).count(0), ids[0] == 0) for ids in windows} == {(count, bool(count))}
     scores = study.perplexity(text=TEXT, seq_len=16)
     results = [scores, study.frontier(), study.sensitivity(seq_len=16)]
@@ -51,7 +51,7 @@ def test_after_bos_each_token_is_scored_once(study, stride):
 
 def test_a_long_chat_has_bos_in_its_later_windows_and_ids_without_it_stay_as_given(study):
     def windows(text):
-        return [window.ids for window in make_evaluation(text, study._original, 32, None, None).windows]
+        return [window.ids for window in make_evaluation(text, study.original, 32, None, None).windows]
 
     chat = [{"role": "user", "content": TEXT[0]}]
     cut = windows([chat])
@@ -73,6 +73,6 @@ def test_without_wikitext_the_default_score_is_on_another_kind_of_text(study):
         paragraphs = text.split("\n\n")
         return sum(any(w in each for w in ("Python", "function", "object.__")) for each in paragraphs) / len(paragraphs)
 
-    (scored,) = make_evaluation(None, study._original, None, None, 1).documents
+    (scored,) = make_evaluation(None, study.original, None, None, 1).documents
     text = study.tokenizer.decode(scored)
     assert len(text.split()) > 6000 and share_on_python(text) == 0 and share_on_python(read_builtin(True)) > 0.1

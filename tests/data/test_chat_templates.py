@@ -115,7 +115,7 @@ IN_ARROW = ["parquet", "arrow", "pandas from arrow", "pandas with arrow's types"
 def test_tools_calls_and_switches_reach_the_template_from_any_container(rich, container, tmp_path):
     text, expected = held_in(container, RECORDS, tmp_path), tuple(stock(rich, record) for record in RECORDS)
     assert rich.calibrate(text).windows == expected
-    assert tuple(tuple(w.ids) for w in make_evaluation(text, rich._original, None, None, None).windows) == expected
+    assert tuple(tuple(w.ids) for w in make_evaluation(text, rich.original, None, None, None).windows) == expected
 
 
 @pytest.mark.parametrize("container", IN_JSON)
@@ -219,7 +219,7 @@ def test_the_server_gives_the_template_what_the_request_has(rich):
         client.ask("/v1/chat/completions", {"max_tokens": 1, **body})
         return tuple(joined.call_args.args[0][0].prompt_ids)
 
-    with serving(rich._original) as client:
+    with serving(rich.original) as client:
         joined = client.server.line.join = mock.Mock(wraps=client.server.line.join)
         options = {"tools": TOOLS, "chat_template_kwargs": {"mood": "calm", "enable_thinking": False}}
         meant = {"messages": [*using("weather", {"city": "Oslo"}), *PARTS], **options}
@@ -228,7 +228,7 @@ def test_the_server_gives_the_template_what_the_request_has(rich):
         assert asked(messages=HI, tools=TOOLS, tool_choice="none") == stock(rich, {"messages": HI}, True)
         body = {"messages": HI, "chat_template_kwargs": {"chat_template": "Mine"}}
         assert "no variable" in client.ask("/v1/chat/completions", body, 400)["error"]["message"]
-    with serving(study_with(TEMPLATE)._original) as client:
+    with serving(study_with(TEMPLATE).original) as client:
         body = {"messages": HI, "tools": TOOLS}
         assert "reads tools" in client.ask("/v1/chat/completions", body, 400)["error"]["message"]
         assert "tool_calls" in client.ask("/v1/chat/completions", {"messages": sent}, 400)["error"]["message"]
@@ -240,7 +240,7 @@ def test_the_server_leaves_arguments_as_a_string_for_a_template_that_takes_no_ot
         "{% for call in m.tool_calls or [] %}{{ ' with ' + call.function.arguments }}{% endfor %}{% endfor %}"
     )
     body = {"messages": using("weather", '{"city": "Oslo"}')}
-    with serving(study._original) as client:
+    with serving(study.original) as client:
         joined = client.server.line.join = mock.Mock(wraps=client.server.line.join)
         client.ask("/v1/chat/completions", {"max_tokens": 1, **body})
     assert tuple(joined.call_args.args[0][0].prompt_ids) == stock(study, body, True)
@@ -250,7 +250,7 @@ def test_the_special_tokens_that_mark_a_call_are_shown_when_there_are_tools():
     study = study_with(RICH)
     study.model.lm_head.weight.data.zero_()  # so it writes token 0, which is special
     assert [study.chat("Hi", tools=t, max_new_tokens=1)["original"].text for t in (None, TOOLS)] == ["", "<s>"]
-    with serving(study._original) as client:
+    with serving(study.original) as client:
         body = {"messages": HI, "tools": TOOLS, "max_tokens": 1, "temperature": 0}
         assert client.ask("/v1/chat/completions", body)["choices"][0]["message"]["content"] == "<s>"
 

@@ -38,7 +38,7 @@ def path_of(model, **settings):
 @pytest.mark.parametrize(("family", "config"), MODELS)
 def test_the_fused_step_gives_the_stock_logits_as_its_cache_grows(family, config):
     study, ids = study_of(family, max_position_embeddings=512, **config), random_ids(1, 270)
-    for loaded in (study._original, study.quantize(MIXED)._loaded):
+    for loaded in (study.original, study.quantize(MIXED).loaded):
         with borrowed_decoder(loaded, 270) as decoder:
             assert decoder.path == "fused"
             expected = logits(loaded.model, ids)[0, 4:]
@@ -130,5 +130,5 @@ def test_an_interrupted_turn_leaves_no_stale_cache(study, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(FastDecoder, "logits_after", interrupted)
         study.chat("Two", after=first, max_new_tokens=6)
-    assert study._original.kept[0].decoder.cached == []
+    assert study.original.kept[0].decoder.cached == []
     assert study.chat("Two", after=first, max_new_tokens=6)["original"].token_ids == expected

@@ -29,7 +29,7 @@ def test_quantized_ends_are_planned_measured_saved_and_loaded(tied, settings, pa
     study = study_of(tiny_model(tie_word_embeddings=tied, vocab_size=517, dtype=torch.bfloat16))
     before, recipe = logits(study.model), qw.Recipe(bits=8, group_size=32, **settings)
     plan, variant = study.plan(recipe), study.quantize(recipe)
-    assert set(plan.layers) - set(study._structure.layers) == packed
+    assert set(plan.layers) - set(study.structure.layers) == packed
     assert plan.bits_per_weight == variant.bits_per_weight and plan.bytes == pytest.approx(variant.bytes, rel=0.01)
     assert is_tied(variant.model) == (tied and "quarot" not in recipe.method)
     assert 0 < study.perplexity(windows=2)[variant.name].kl < 0.05 and torch.equal(logits(study.model), before)

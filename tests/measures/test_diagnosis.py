@@ -150,7 +150,7 @@ def test_trials_match_whole_passes_and_run_no_block_before_their_own(study):
 
 
 def test_short_of_memory_the_originals_predictions_are_made_again_and_the_kl_is_the_same(study, monkeypatch):
-    model, structure, windows = study.quantize(RTN).model, study._structure, [range(5, 40), range(50, 70)]
+    model, structure, windows = study.quantize(RTN).model, study.structure, [range(5, 40), range(50, 70)]
     trials, found = [{}, {LAYER: study.model.get_submodule(LAYER)}], []
     for free, kept in ((10**9, 2), (10**5, 0)):
         monkeypatch.setattr(swapping, "free_memory", lambda device, free=free: free)

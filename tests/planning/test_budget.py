@@ -35,8 +35,8 @@ def test_the_target_is_a_ceiling_that_is_nearly_reached(uneven, target, alike, h
     recipe = qw.Recipe(
         target_bits=target + 2 * bool(head_bits), fused_alike=alike, head_bits=head_bits, skip="0.mlp.up_proj"
     )
-    sensitivities = {name: 10 ** random.uniform(-6, 0) for name in uneven._structure.layers}
-    plan = uneven.plan(spend(recipe, uneven._original, uneven._structure, sensitivities))
+    sensitivities = {name: 10 ** random.uniform(-6, 0) for name in uneven.structure.layers}
+    plan = uneven.plan(spend(recipe, uneven.original, uneven.structure, sensitivities))
     assert min(recipe.target_bits, 8.5) - 0.5 < plan.bits_per_weight <= recipe.target_bits
     if alike:
         assert not any("q_proj" in notice for notice in plan.notices)

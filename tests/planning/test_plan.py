@@ -107,9 +107,9 @@ def test_groups_that_follow_the_order_of_solving_are_foreseen(study):
 def test_mps_refuses_8_bit_floats_however_they_are_asked_for(study, settings):
     def conflicts(recipe):
         with mock.patch.object(type(study.model), "device", torch.device("mps")):
-            return find_conflicts(recipe, study._original, study._structure, {layer: Scheme(4, 32, True)})
+            return find_conflicts(recipe, study.original, study.structure, {layer: Scheme(4, 32, True)})
 
-    layer = study._structure.layer("0.mlp.down_proj")
+    layer = study.structure.layer("0.mlp.down_proj")
     assert "MPS lacks" in conflicts(qw.Recipe(**settings))[0]
     assert conflicts(qw.Recipe(activations="int8")) == []
 

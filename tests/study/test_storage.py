@@ -37,10 +37,10 @@ def test_every_result_and_vote_comes_back(full, tmp_path):
         full.selection,
         full.arena.votes,
     )
-    assert again._colours == full._colours and list(again.variants) == list(full.variants)
+    assert again.colours == full.colours and list(again.variants) == list(full.variants)
     for kind, result in full._results().items():
         found = again._results()[kind]
-        assert (found._records(), repr(found)) == (result._records(), repr(result))
+        assert (found.records(), repr(found)) == (result.records(), repr(result))
         assert not hasattr(result, "plot") or found.plot().to_json() == result.plot().to_json()
     assert again.repair(2).before == HOSTILE  # the loop goes on from where it was
     assert {path.suffix for path in (tmp_path / "study").rglob("*.*")} <= {".json", ".safetensors", ".jinja"}
@@ -162,7 +162,7 @@ def test_a_damaged_or_newer_study_is_explained(full, tmp_path, file, old, new, m
 def test_a_study_of_version_1_opens_whole():
     study = qw.Study.open(ROOT / "tests" / "fixtures" / "v1-study", device="cpu")
     assert set(study._results()) == set(TITLES) and [vote.choice for vote in study.arena.votes] == ["b"]
-    assert all(repr(result) and result._records() for result in study._results().values())
+    assert all(repr(result) and result.records() for result in study._results().values())
     stored = study._latest["tokens"]
     assert study.tokens(stored, stored.variant).kl == pytest.approx(stored.kl, abs=5e-4) and stored.kl.max() > 5e-3
 

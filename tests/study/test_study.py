@@ -35,7 +35,7 @@ def test_a_removed_variant_is_freed(study):
 
 def test_changes_are_announced(study):
     heard = []
-    unsubscribe = study._subscribe(heard.append)
+    unsubscribe = study.subscribe(heard.append)
     study.calibrate("builtin", samples=2)
     study.quantize(RTN)
     study.layer_errors()

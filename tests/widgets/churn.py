@@ -22,7 +22,7 @@ def churn(workbench, selections, variants):
     """It ends on the same selection whatever the counts, so that the same things are cached."""
     settle()
     study = workbench.study
-    layers = list(study._structure.layers)[:14]
+    layers = list(study.structure.layers)[:14]
     click(workbench, "Diagnose")
     for made in range(variants):
         variant = study.quantize(qw.Recipe(method="rtn", bits=3 + made % 2), progress=silent)

@@ -26,7 +26,7 @@ def test_the_form_holds_all_of_each_config(study, opened, tmp_path):
     for path in [*sorted(SHIPPED.glob("*.yml")), tmp_path / "mixed.yml"]:
         fill(panel, {"Config file": str(path)})
         click(panel, "Open")
-        recipe, _ = read_recipe_alone(path, study._structure, 1)
+        recipe, _ = read_recipe_alone(path, study.structure, 1)
         assert panel._form.read() == recipe and repr(recipe) in python(panel), path.name
     assert "contradicts granularity" in words(panel)
     click(panel, "Run")

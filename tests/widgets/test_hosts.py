@@ -91,7 +91,7 @@ def test_a_small_container_traces_short_windows_and_measures_on_the_same(contain
 @pytest.mark.parametrize("small", [False, True])
 def test_a_small_container_keeps_a_chats_caches_only_until_other_work_starts(container, opened, study, small):
     container({"memory.max": 2**31 if small else "max"})
-    models = study._original, study.quantize(qw.Recipe(method="rtn"))._loaded
+    models = study.original, study.quantize(qw.Recipe(method="rtn")).loaded
     chat, decoders = opened(qw.widgets.ChatPanel, study), []
     for message in ("Hello", "And then?"):
         fill(chat, {"Message": message, "Longest reply": 3})
@@ -105,7 +105,7 @@ def test_a_small_container_keeps_a_chats_caches_only_until_other_work_starts(con
 def test_in_the_blocking_mode_a_click_does_its_own_work(study, opened, monkeypatch):
     monkeypatch.setenv(BLOCKING, "1")
     threads = set()
-    study._subscribe(lambda _: threads.add(threading.current_thread()))
+    study.subscribe(lambda _: threads.add(threading.current_thread()))
     workbench = opened(qw.Workbench, study)
     click(workbench, "Step one block", wait=False)
     assert "Paused after 1 of 2 blocks" in words(workbench)

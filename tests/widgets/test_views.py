@@ -112,7 +112,7 @@ def test_only_the_view_in_sight_works(quantized, opened):
 
 def test_the_playground_does_not_wait_and_other_views_skip_to_the_last_change(view, quantized):
     playground, microscope, heard = view(panels.PlaygroundPanel), view(panels.MicroscopePanel), []
-    quantized._subscribe(heard.append)
+    quantized.subscribe(heard.append)
     with worker_held():
         control(playground, "Clip").value = 0.5
         assert quantized._latest["playground"].clip == 0.5

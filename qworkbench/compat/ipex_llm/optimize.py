@@ -12,7 +12,7 @@ from qworkbench.compat.low_bit import FLOATS, recipe_for
 from qworkbench.compat.pretrained import Pretrained, Where, save, saved_variant, study_of
 from qworkbench.compat.recipe_fit import rounded_at_load
 from qworkbench.core.errors import CheckpointError, ModelError, SettingError
-from qworkbench.formats.load import quantization_of
+from qworkbench.formats.common.load import quantization_of
 from qworkbench.formats.provenance import PROVENANCE_FILE, Provenance
 from qworkbench.hardware.devices import DTYPES
 from qworkbench.models.loaded import moved_copy
@@ -45,7 +45,7 @@ def optimize_model(
     study = study_of(_checked(model))
     if low_bit in FLOATS:
         dtype = DTYPES[FLOATS[low_bit]]
-        study._original = replace(study._original, model=moved_copy(model, model.device, dtype), stored_dtype=dtype)
+        study.original = replace(study.original, model=moved_copy(model, model.device, dtype), stored_dtype=dtype)
     return with_saving(converted(study, recipe), model)
 
 
@@ -83,7 +83,7 @@ def low_bit_recipe(low_bit: str, skip: Sequence[str] | None) -> Recipe | None:
 
 
 def converted(study: Study, recipe: Recipe | None) -> Variant:
-    return rounded_at_load(study, recipe) if recipe else Variant(study.summary.name, study._original, Provenance())
+    return rounded_at_load(study, recipe) if recipe else Variant(study.summary.name, study.original, Provenance())
 
 
 def low_bit_variant(source: Source, given: dict[str, Any]) -> Variant:
@@ -101,7 +101,7 @@ def with_saving(variant: Variant, model: PreTrainedModel | None = None) -> PreTr
     """The variant's model, with `save_low_bit`. A `model` that is given takes its place, and lets its weights go."""
     if model is not None:
         model.__dict__ = vars(variant.model)
-        variant._loaded = replace(variant._loaded, model=model)
+        variant.loaded = replace(variant.loaded, model=model)
 
     def save_low_bit(save_directory: Where, **kwargs: Any) -> None:
         ignore(kwargs, {"safe_serialization": True, "max_shard_size": None})

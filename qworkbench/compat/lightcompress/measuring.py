@@ -27,7 +27,7 @@ def check_text(study: Study, measure: Measure) -> None:
     """A text that cannot be read should stop us before the work, and not after it."""
     if measure.kind in ("ppl", "token_acc"):
         if (corpus := open_corpus(measure.source, for_calibration=False, most=1000)).chats:
-            chat_ids(study._original, corpus, 1)
+            chat_ids(study.original, corpus, 1)
     else:
         _documents(study, measure)
 
@@ -35,7 +35,7 @@ def check_text(study: Study, measure: Measure) -> None:
 def measured(study: Study, measure: Measure, variants: Mapping[str, Variant], report: OnProgress) -> Iterator[Row]:
     """`variants` has each position but "pretrain"."""
     names = {position: variants[position].name if position in variants else ORIGINAL for position in measure.positions}
-    length = study._original.window_length(measure.seq_len)
+    length = study.original.window_length(measure.seq_len)
     if length < measure.seq_len:
         warn([f"eval.seq_len is cut to the {length} tokens that the model reads."])
     if measure.kind in ("ppl", "token_acc"):
@@ -56,7 +56,7 @@ def measured(study: Study, measure: Measure, variants: Mapping[str, Variant], re
 def _documents(study: Study, measure: Measure) -> list[list[int]]:
     tokenizer, generates = study.tokenizer, measure.kind == "generate_only"
     if generates and measure.as_chats and not has_template(tokenizer):
-        raise TextError(f"{study._original.name} has no chat template.", "Take apply_chat_template out of eval.")
+        raise TextError(f"{study.original.name} has no chat template.", "Take apply_chat_template out of eval.")
 
     def tokens(text: str) -> list[int]:
         if generates and measure.as_chats:
@@ -64,7 +64,7 @@ def _documents(study: Study, measure: Measure) -> list[list[int]]:
         return tokenizer(text, verbose=False).input_ids
 
     room = measure.max_new_tokens if generates else 0
-    length = max(1, study._original.window_length(measure.seq_len + room) - room)
+    length = max(1, study.original.window_length(measure.seq_len + room) - room)
     every = (tokens(text) for text in documents(measure.source, for_calibration=False) if text.strip())
     cut = (ids[-length:] if generates else ids[:length] for ids in every if len(ids) > (not generates))
     if not (chosen := list(islice(cut, measure.samples))):
@@ -99,7 +99,7 @@ def _generated(study: Study, model: Any, texts: Iterator[list[int]], measure: Me
     replies = []
     for ids in texts:
         row = torch.tensor([ids], device=model.device)
-        room = study._original.window_length(len(ids) + measure.max_new_tokens) - len(ids)
+        room = study.original.window_length(len(ids) + measure.max_new_tokens) - len(ids)
         options = {"max_new_tokens": room, "do_sample": False, "pad_token_id": study.tokenizer.eos_token_id}
         written = model.generate(input_ids=row, attention_mask=torch.ones_like(row), **options)[0, len(ids) :]
         prompt, text = (study.tokenizer.decode(part, skip_special_tokens=True) for part in (ids, written))

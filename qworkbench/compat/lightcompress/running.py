@@ -42,7 +42,7 @@ class Run:
             check_destination(file.with_name(uuid.uuid4().hex), None, False)  # its folder can be written
         loading |= {"stream": True} if config.stream else {}
         self.study = Study(model, dtype=config.dtype, **loading)
-        self.config = read_config(path, flags, self.study._structure)
+        self.config = read_config(path, flags, self.study.structure)
         plan = self.study.plan(self.config.recipe)
         conflicts = dict.fromkeys([*plan.conflicts, *self._unsaveable(plan)])
         self.plan = replace(plan, conflicts=tuple(conflicts))
@@ -50,7 +50,7 @@ class Run:
     def finish(self, report: OnProgress) -> dict[str, Any]:
         with ExitStack() as claims:
             for folder in self.config.saves.values():
-                claims.enter_context(claimed(check_destination(folder, self.study._original.folder, self._overwrite)))
+                claims.enter_context(claimed(check_destination(folder, self.study.original.folder, self._overwrite)))
             return self._finish(report)
 
     def _finish(self, report: OnProgress) -> dict[str, Any]:
@@ -60,7 +60,7 @@ class Run:
         started, calibration = time.perf_counter(), None
         if config.samples:
             calibration = calibrate(study, config.samples)
-            config = read_config(self._path, self._flags, study._structure, study._batches)
+            config = read_config(self._path, self._flags, study.structure, study.calibration_batches)
         variant = study.quantize(config.recipe, name="fake_quant", progress=report)
         seconds, recipe = time.perf_counter() - started, variant.recipe or config.recipe
 

@@ -104,7 +104,7 @@ PREPROCS: dict[str, Callable[[_Draw], Iterable[list[int]]]] = {
 
 def calibrate(study: Study, samples: Samples) -> Calibration:
     """Token ids and chats are samples already, so they are used as a study always uses them."""
-    loaded, notices = study._original, []
+    loaded, notices = study.original, []
     length = loaded.window_length(samples.seq_len or 2048)
     if samples.seq_len and length < samples.seq_len:
         notices.append(f"calib.seq_len is cut to the {length} tokens that the model reads.")
@@ -132,8 +132,8 @@ def calibrate(study: Study, samples: Samples) -> Calibration:
             windows += _windows_of_joined_text(replace(draw, count=missing))
         elif way is _starts_of_documents:
             notices.append(f"There is only enough in {name} for {len(windows)} of {samples.count} samples.")
-    plain = make_calibration(windows, loaded, study._structure.widest_input, len(windows), None)
+    plain = make_calibration(windows, loaded, study.structure.widest_input, len(windows), None)
     calibration = replace(plain, text=name, notices=(*notices, *plain.notices))
-    study._adopt(calibration)
+    study.use_calibration(calibration)
     warn(calibration.notices)
     return calibration

@@ -63,7 +63,7 @@ def weights_only(study: Study, variant: Variant, recipe: Recipe) -> Variant:
 
 def _block_by_block(study: Study, model: Any) -> Iterator[Layer]:
     """Every layer. A streamed block goes back to disk as soon as its layers have been replaced."""
-    for block in study._structure.blocks:
+    for block in study.structure.blocks:
         yield from (layer for layer in block.all_layers if not layer.is_router_or_gate)
         if (offload := offload_of(module := model.get_submodule(block.path))) and offload.streamed:
             bring(module, torch.device("cpu"), offload.stored)
@@ -88,9 +88,9 @@ def without_cache(recipe: Recipe) -> Recipe:
 @torch.no_grad()
 def findings(study: Study, variant: Variant, recipe: Recipe, kind: str) -> dict[str, Tensor]:
     """AWQ's "scales" or "clips", as `pipeline.findings` stores them."""
-    layers = study._structure.layers
+    layers = study.structure.layers
     if kind == "scales":
-        inputs = (variant._loaded.bases or Bases()).inputs
+        inputs = (variant.loaded.bases or Bases()).inputs
         return {
             name: basis.undo(torch.ones(layers[name].inputs, dtype=torch.float32)) for name, basis in inputs.items()
         }
@@ -99,7 +99,7 @@ def findings(study: Study, variant: Variant, recipe: Recipe, kind: str) -> dict[
 
 
 def _unrounded(study: Study, variant: Variant, layer: Layer) -> Tensor:
-    bases, W = variant._loaded.bases or Bases(), weight_of(study.model.get_submodule(layer.name)).float()
+    bases, W = variant.loaded.bases or Bases(), weight_of(study.model.get_submodule(layer.name)).float()
     return bases.output(layer.name).writer(bases.input(layer.name).reader(W))
 
 
@@ -107,7 +107,7 @@ def _clips(W: Tensor, variant: Variant, recipe: Recipe, layer: Layer) -> tuple[F
     """Of the ratios that AWQ tries, those which give the layer's scales."""
     if not isinstance(module := variant.model.get_submodule(layer.name), PackedLinear):
         return None
-    fit, mirrored = fit_of(recipe, layer, module.scheme, variant._loaded.stored_dtype), bool(recipe.mirrored_clip)
+    fit, mirrored = fit_of(recipe, layer, module.scheme, variant.loaded.stored_dtype), bool(recipe.mirrored_clip)
     sizes = module.quantized_weight().qparams.sizes.to(W.device)
 
     def distance(ratio: float) -> Tensor:
@@ -138,5 +138,5 @@ def _set_float(model: Any, layer: Layer, W: Tensor) -> None:
 def _derived(name: str, variant: Variant, model: Any, recipe: Recipe | None) -> Variant:
     vars(model).pop("save_pretrained", None)  # the variant's refusal, which a float model has no need of
     origin = f"Derived from a variant that was made with {variant.recipe!r}."
-    provenance = replace(variant._provenance, recipe=recipe, notices=(origin,))
-    return Variant(name, replace(variant._loaded, model=model), provenance)
+    provenance = replace(variant.provenance, recipe=recipe, notices=(origin,))
+    return Variant(name, replace(variant.loaded, model=model), provenance)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qworkbench.core.record import stored
-from qworkbench.grids import GRIDS
+from qworkbench.grids.common.registry import GRIDS
 from qworkbench.grids.common.scales import MSE_POWER, MSE_RATIOS, best_ratios
 
 LARGEST = {"fp8": 448.0, "fp8_e5m2": 57344.0, "fp4": 6.0} | {f"int{b}": 2.0 ** (b - 1) - 1 for b in range(2, 17)}

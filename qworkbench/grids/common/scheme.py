@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from qworkbench.core.record import stored
-from qworkbench.grids import GRIDS
+from qworkbench.grids.common.registry import GRIDS
 
 if TYPE_CHECKING:
     from qworkbench.grids.common.grid import Grid

@@ -7,10 +7,12 @@ from functools import partial
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from qworkbench.core.record import stored
 from qworkbench.models.offload import run_beside
 from qworkbench.models.structure.basis import Basis
 
 
+@stored("Bases")
 @dataclass
 class Bases:
     """The basis of the residual stream, and by layer name, of each input and output that was changed."""

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from qworkbench.core.record import stored
 
+
+@stored("Scaling")
 @dataclass(frozen=True, eq=False)
 class Scaling:
     """Divides each channel by its own t. A t of 0 stands for a channel that is always 0."""
@@ -22,6 +25,7 @@ class Scaling:
     reader = undo
 
 
+@stored("Rotation")
 @dataclass(frozen=True, eq=False)
 class Rotation:
     """Mixes channels by an orthogonal matrix: each run of len(matrix) channels that are `stride` apart."""
@@ -43,6 +47,7 @@ class Rotation:
         return (matrix.T @ x.reshape(-1, len(matrix), self.stride)).view(x.shape)
 
 
+@stored("OnPart")
 @dataclass(frozen=True, eq=False)
 class OnPart:
     """A rotation of some channels only, such as the values of a layer that also makes queries and keys."""
@@ -61,6 +66,7 @@ class OnPart:
     reader = apply
 
 
+@stored("Basis")
 @dataclass(frozen=True)
 class Basis:
     """Several changes, one after another, all along the last axis. With none, it changes nothing."""

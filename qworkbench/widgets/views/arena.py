@@ -92,7 +92,7 @@ class ArenaPanel(View):
         for each in self._ballot.children:
             each.disabled = self._busy
         if not self._answering and (match or votes):
-            self._answers.value = _panes(match or votes[-1].match, None if match else votes[-1], self._study._colours)
+            self._answers.value = _panes(match or votes[-1].match, None if match else votes[-1], self._study.colours)
         elif not self._answering:
             invitation = "Press Ask." if self._study.variants else "Make a variant in the Quantize step first."
             self._answers.value = markup.empty(invitation)

@@ -89,7 +89,7 @@ class BudgetPanel(View):
         self._show_calls(self._allocation())
 
     def _read(self) -> Recipe:
-        structure = self._study._structure
+        structure = self._study.structure
         settings: dict[str, Any] = {"overrides": {short_name(n, structure): {"bits": b} for n, b in self._pins.items()}}
         settings |= {"fused_alike": True} if self._alike.value else {}
         make = (

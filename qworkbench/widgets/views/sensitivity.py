@@ -43,7 +43,7 @@ class SensitivityPanel(View):
         return Call("sensitivity", (variant,), self._fresh_windows())
 
     def _fresh_windows(self) -> dict[str, Any]:
-        short = {"windows": 8, "seq_len": self._study._original.window_length(SHORT_WINDOW)}
+        short = {"windows": 8, "seq_len": self._study.original.window_length(SHORT_WINDOW)}
         return short if is_short_of_memory() else {}
 
     def _hear(self, change: str) -> None:
@@ -53,7 +53,7 @@ class SensitivityPanel(View):
     def _measure(self, what: str | None) -> None:
         chosen, kept = self._study.selection, self._latest("sensitivity")
         settings = {"windows": kept.protocol.windows} if kept else self._fresh_windows()
-        if kept and kept.protocol.seq_len != self._study._original.window_length(256):
+        if kept and kept.protocol.seq_len != self._study.original.window_length(256):
             settings["seq_len"] = kept.protocol.seq_len
         self._ask("Measuring", Call("sensitivity", (chosen.variant,), {"measure": what or [chosen.layer], **settings}))
 
