@@ -25,10 +25,10 @@ from qworkbench.inference.decoder_choice import borrowed_decoder
 from qworkbench.kernels.cpu.products import float_product
 from qworkbench.layers.embeddings import Head, restore_embeddings
 from qworkbench.layers.packed_linear import packed_layers
-from qworkbench.measures.memory import tensor_bytes
+from qworkbench.measures.common.memory import tensor_bytes
+from qworkbench.measures.common.workloads import Workload
 from qworkbench.measures.speed import Schedule, time_model
 from qworkbench.models.loaded import LoadedModel, moved_copy
-from qworkbench.results.speed import Workload
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 THREADS, PROMPT, NEW, PREFILL = 2, 32, 128, 512

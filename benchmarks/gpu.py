@@ -26,8 +26,8 @@ from qworkbench.inference.decoder import without_defaults
 from qworkbench.kernels.dispatch import product_for
 from qworkbench.kernels.gpu.products import seconds
 from qworkbench.kernels.tiles import Tiles
+from qworkbench.measures.common.workloads import Workload
 from qworkbench.measures.speed import Schedule, time_model
-from qworkbench.results.speed import Workload
 
 # Those of Llama 3.2 1B and Llama 3.1 8B.
 COMMON = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}

@@ -27,8 +27,7 @@ def old(request, tmp_path_factory):
 
 
 def stored_result(study, kind):
-    """The one use of a private name here: no public one gives a result without measuring it again."""
-    return study._results()[kind]
+    return study.results.latest(kind)
 
 
 @pytest.mark.parametrize("kind", KINDS)

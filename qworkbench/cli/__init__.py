@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from qworkbench.cli import bench, chat, doctor, lessons, listing, perplexity, quantize, run, serve
+from qworkbench.cli import bench, chat, doctor, lessons, listing, measure, perplexity, quantize, run, serve
 from qworkbench.cli.foreign_flags import also_reading
 from qworkbench.cli.options import showing_notices
 from qworkbench.core.errors import QWorkbenchError, SettingError
@@ -47,6 +47,7 @@ commands.command()(quantize.quantize)
 commands.command()(perplexity.perplexity)
 commands.command(cls=also_reading(chat.FASTCHAT))(chat.chat)
 commands.command()(bench.bench)
+commands.command()(measure.measure)
 commands.command(cls=also_reading(serve.LIGHTLLM))(serve.serve)
 commands.command()(run.run)
 commands.command("list")(listing.list_names)

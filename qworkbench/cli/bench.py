@@ -13,7 +13,7 @@ from qworkbench.cli.options import Device, Dtype, Json, Trust, print_json
 from qworkbench.core.errors import SettingError, warn
 from qworkbench.core.files import expanded
 from qworkbench.core.progress import OnProgress, Progress, reporting
-from qworkbench.results.speed import DEFAULT_PAIR, Speeds, Timing, Workload, workloads
+from qworkbench.measures.common.workloads import DEFAULT_PAIR, Workload, workloads
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def bench(
 ) -> None:
     """Measure first-token latency, decoding rate, load time and peak memory."""
     from qworkbench.compat.all_in_one import DEFAULTS, Config, check_csv
-    from qworkbench.measures.speed import Schedule
+    from qworkbench.measures.speed import Schedule, Speeds
     from qworkbench.study.variant import load
 
     csv = csv and expanded(csv)
@@ -127,7 +127,7 @@ def _look_at(where: str, trust_remote_code: bool) -> tuple[bool, int | None]:
     return bool(quantization_of(source)), getattr(config, "max_position_embeddings", None)
 
 
-def _time(entrant: _Entrant, schedule: Any, report: OnProgress) -> tuple[tuple[Timing, ...], str]:
+def _time(entrant: _Entrant, schedule: Any, report: OnProgress) -> tuple[tuple[Any, ...], str]:
     """Each row goes to the CSV as soon as it is measured."""
     from qworkbench.compat.all_in_one import append_row
     from qworkbench.measures.speed import time_model

@@ -6,13 +6,14 @@ from qworkbench.cli.options import Json, print_json
 
 
 def list_names(as_json: Json = False) -> None:
-    """List the methods, grids and formats."""
+    """List the methods, grids, formats and measures."""
     from qworkbench.core.display import Table
     from qworkbench.formats.common.format import FORMATS
     from qworkbench.grids import GRIDS
+    from qworkbench.measures.common.measure import MEASURES
     from qworkbench.methods.common.method import METHODS
 
-    kinds: dict[str, Any] = {"method": METHODS, "grid": GRIDS, "format": FORMATS}
+    kinds: dict[str, Any] = {"method": METHODS, "grid": GRIDS, "format": FORMATS, "measure": MEASURES}
     found = {kind: {name: item.summary for name, item in items.items()} for kind, items in kinds.items()}
     if as_json:
         print_json(found)

@@ -48,6 +48,7 @@ def perplexity(
     with reporting(None, delay=0) as bar:
         scores = score({label: each.model for label, each in loaded.items()}, evaluation, batch_size, {}, bar)
 
+    warn(scores.notices)
     if not as_json:
         print(replace(scores, notices=()))
         return

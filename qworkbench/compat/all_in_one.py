@@ -13,9 +13,10 @@ from qworkbench.core.errors import SettingError, choices
 from qworkbench.core.files import decode, expanded, read_bytes, read_yaml
 from qworkbench.core.progress import silent
 from qworkbench.hardware.devices import pick_device
+from qworkbench.measures.common.workloads import DEFAULT_PAIR, Workload
+from qworkbench.measures.speed import Timing
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.recipe.settings import check_keys
-from qworkbench.results.speed import DEFAULT_PAIR, Timing, Workload
 from qworkbench.study import Study
 
 DEFAULTS: Mapping[str, Any] = {

@@ -1,6 +1,7 @@
 """What all results share: a table for terminals and notebooks, and a way to a plot."""
 
 import html
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from qworkbench.core.csv_files import Records, write_csv
-from qworkbench.core.errors import MissingError, choices
+from qworkbench.core.errors import MissingError, SettingError, choices
 
 ORIGINAL = "original"
 
@@ -52,13 +53,24 @@ class Shown:
     """Prints as its table. Dataclasses that inherit this pass `repr=False`."""
 
     def table(self) -> Table:
+        """What it prints as."""
         raise NotImplementedError
+
+    @property
+    def about(self) -> tuple[str, ...]:
+        """The names of the models that it describes."""
+        return ()
+
+    def renamed(self, old: str, new: str | None) -> Self | None:
+        """This result after a variant has got a new name, or has been removed if that is None."""
+        return self
 
     def to_csv(self, path: str | PathLike[str], *, overwrite: bool = False) -> Path:
         """A measure writes all its figures, unrounded. Anything else writes its table."""
         return write_csv(self.records(), path, overwrite)
 
     def records(self) -> Records:
+        """The rows of `to_csv`. The first names the columns."""
         table = self.table()
         return [table.header or ("name", "value"), *table.rows]
 
@@ -70,11 +82,18 @@ class Shown:
 
 
 class Plotted(Shown):
+    """A result that also has a figure. Its options are the keywords of `figure`."""
+
+    def figure(self) -> Any:
+        raise NotImplementedError
+
     def plot(self, **options: Any) -> Any:
         """A plotly figure of this result."""
-        from qworkbench.plots import plot  # the one import that points upward; it keeps plotly optional
-
-        return plot(self, **options)
+        known = inspect.signature(self.figure).parameters
+        for option in options.keys() - known:
+            remedy = choices(option, known) if known else "It takes none."
+            raise SettingError(f"The plot of {type(self).__name__} has no option {option!r}.", remedy)
+        return self.figure(**options)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -84,8 +103,11 @@ class OfVariant(Plotted):
     variant: str
     colour: int
 
+    @property
+    def about(self) -> tuple[str, ...]:
+        return (self.variant,)
+
     def renamed(self, old: str, new: str | None) -> Self | None:
-        """This result after a variant has got a new name, or has been removed if that is None."""
         return self if old != self.variant else None if new is None else replace(self, variant=new)
 
 
@@ -107,6 +129,22 @@ class ByVariant(Shown, Mapping[str, Entry]):
     def __len__(self) -> int:
         return len(self.entries)
 
+    @property
+    def about(self) -> tuple[str, ...]:
+        return tuple(self.entries)
+
+    def with_entries(self, entries: Mapping[str, Entry], colours: Mapping[str, int]) -> Self:
+        """This result with other entries."""
+        return replace(self, entries=entries, colours={name: colours[name] for name in entries})
+
+    def with_earlier(self, earlier: Self) -> Self:
+        """This result with the models that only an earlier one has, and with its notices then."""
+        if earlier.keys() <= self.keys():
+            return self
+        merged = self.with_entries({**earlier.entries, **self.entries}, {**earlier.colours, **self.colours})
+        notices = tuple(dict.fromkeys(each for one in (self, earlier) for each in getattr(one, "notices", ())))
+        return replace(merged, **{"notices": notices}) if notices else merged
+
     def renamed(self, old: str, new: str | None) -> Self:
         """This result with one model under a new name, or without it if that is None."""
 
@@ -114,4 +152,6 @@ class ByVariant(Shown, Mapping[str, Entry]):
             named = ((new if name == old else name, value) for name, value in values.items())
             return {name: value for name, value in named if name is not None}
 
+        if old not in self.colours and old not in self.entries:
+            return self
         return replace(self, entries=moved(self.entries), colours=moved(self.colours))

@@ -89,9 +89,10 @@ class Reply:
 @stored("Replies")
 @dataclass(frozen=True, repr=False, eq=False)
 class Replies(ByVariant[Reply]):
-    """A `Reply` from "original" and from each variant."""
+    """A `Reply` from "original" and from each variant. The turns of a conversation share a `conversation_id`."""
 
     notices: tuple[str, ...] = ()
+    conversation_id: str = ""
 
     def first_difference(self, name: str) -> int | None:
         """The index of the first token at which a reply leaves the original's, or None so far."""
@@ -105,3 +106,7 @@ class Replies(ByVariant[Reply]):
             for label, line in zip_longest([name], reply.text.splitlines(), fillvalue="")
         ]
         return Table((), rows, self.notices)
+
+    def _repr_html_(self) -> str:
+        asked = [message["content"] for reply in [*self.values()][:1] for message in reply.messages[-1:]]
+        return Table((), [*(("prompt", str(text)) for text in asked), *self.table().rows], self.notices).html()

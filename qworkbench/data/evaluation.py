@@ -8,14 +8,62 @@ from dataclasses import dataclass
 from typing import Any
 
 from qworkbench.core.errors import SettingError, TextError, choices, whole_number
+from qworkbench.core.record import stored
 from qworkbench.data.chats import bos_ids
 from qworkbench.data.sources import open_corpus
 from qworkbench.data.tokens import CHARACTERS_PER_TOKEN, chat_ids, check_ids, encode, fingerprint
 from qworkbench.models.loaded import LoadedModel
-from qworkbench.results.perplexity import PROTOCOLS, Protocol
 
 PAPERS_SEQ_LEN = 2048
 READ_CHARACTERS = 4_000_000  # of a large corpus: about a million tokens, three times WikiText-2's test split
+
+
+# The first starts each window with BOS if the model's own prompts have it. The second never adds it.
+PROTOCOLS = ("model", "papers")
+
+
+@stored("Protocol")
+@dataclass(frozen=True)
+class Protocol:
+    """How a text was cut and scored. Numbers are comparable only under equal protocols.
+
+    bos: whether each window starts with BOS. Without it, this is the papers' protocol.
+    planned: how many windows a run was to score, if it has not scored them all.
+    """
+
+    text: str
+    text_hash: str
+    seq_len: int
+    stride: int | None
+    windows: int
+    total_windows: int
+    bos: bool = False
+    planned: int = 0
+
+    @property
+    def cut(self) -> tuple[object, ...]:
+        """Protocols with the same cut choose among the same windows."""
+        return self.text_hash, self.seq_len, self.stride, self.total_windows, self.bos
+
+    @property
+    def places(self) -> range:
+        """Which of the text's windows were scored: evenly spaced, from the first."""
+        return range(self.total_windows)[:: max(1, self.total_windows // (self.planned or self.windows))][
+            : self.windows
+        ]
+
+    @property
+    def partial(self) -> bool:
+        return self.windows < self.total_windows
+
+    def __str__(self) -> str:
+        share = f"partial run, {self.windows} of {self.total_windows}" if self.partial else f"all {self.windows}"
+        share = f"the first {self.windows} of a run of {self.planned}" if self.planned else share
+        cut = "disjoint" if self.stride is None else f"stride {self.stride}"
+        return (
+            f"{self.text} (hash {self.text_hash[:8]}): {share} windows of {self.seq_len} tokens, {cut}; "
+            f"per token, {'BOS first in each window' if self.bos else 'no BOS added'}"
+        )
 
 
 @dataclass(frozen=True)
@@ -57,11 +105,11 @@ def make_evaluation(
     if not spans:
         raise TextError(f"There is too little in {corpus.name} to score.", "Give two tokens or more.")
 
-    chosen = spans if count is None else spans[:: max(1, len(spans) // count)][:count]
+    has_bos, count = any(lead for lead, _ in bodies), min(count or len(spans), len(spans))
+    used = Protocol(corpus.name, fingerprint(documents), length, stride, count, len(spans), has_bos)
+    chosen = [spans[place] for place in used.places]
     windows = [Window([*lead, *ids[start : start + length - len(lead)]], first) for lead, ids, start, first in chosen]
     check_ids(loaded, [window.ids for window in windows], corpus.name)
-    has_bos = any(lead for lead, _ in bodies)
-    used = Protocol(corpus.name, fingerprint(documents), length, stride, len(windows), len(spans), has_bos)
     return Evaluation(windows, used, notices, documents)
 
 

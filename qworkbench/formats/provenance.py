@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -16,9 +16,11 @@ from qworkbench.core.version import __version__
 from qworkbench.data.calibration_set import Calibration
 from qworkbench.models.loading.file_checks import HEADER_BYTES
 from qworkbench.models.loading.source import Source
-from qworkbench.planning.plan import Plan
 from qworkbench.recipe import Recipe
-from qworkbench.results.perplexity import Score
+
+if TYPE_CHECKING:
+    from qworkbench.measures.perplexity import Score
+    from qworkbench.planning.plan import Plan
 
 PROVENANCE_VERSION = 1
 PROVENANCE_FILE = "qworkbench.json"
@@ -45,7 +47,9 @@ class Provenance:
     seen: Calibration | None = None
 
     @classmethod
-    def of_job(cls, original: str, plan: Plan, calibration: Calibration | None, notices: Sequence[str]) -> "Provenance":
+    def of_job(
+        cls, original: str, plan: "Plan", calibration: Calibration | None, notices: Sequence[str]
+    ) -> "Provenance":
         facts = None
         if calibration is not None:
             samples = len(calibration.windows)
@@ -57,7 +61,7 @@ class Provenance:
             }
         return cls(original, plan.recipe, facts, library_versions(), tuple(notices), seen=calibration)
 
-    def measured(self, score: Score, original: Score, caveats: Sequence[str]) -> "Provenance":
+    def measured(self, score: "Score", original: "Score", caveats: Sequence[str]) -> "Provenance":
         quality = {name: getattr(score, name) for name in QUALITY_FIGURES}
         quality |= {"original_perplexity": original.perplexity, "protocol": str(score.protocol)}
         return replace(self, quality=quality | {"caveats": tuple(caveats)})

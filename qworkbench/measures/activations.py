@@ -1,19 +1,125 @@
 """How large each layer's input channels are, summed one calibration window at a time."""
 
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from qworkbench.core.display import ORIGINAL
+from qworkbench.core.display import ORIGINAL, Plotted, Table
+from qworkbench.core.errors import whole_number
 from qworkbench.core.progress import OnProgress, Progress
-from qworkbench.data.calibration_set import Activations, Calibration, ChannelSizes
+from qworkbench.core.record import stored
+from qworkbench.data.calibration_set import Calibration
+from qworkbench.measures.common.measure import BAR, measure
+from qworkbench.measures.plots.block_map import add_map, colour_axis, full_name, map_height
+from qworkbench.measures.plots.marks import curve, dots
+from qworkbench.measures.plots.theme import ACCENT, ALERT, FAINT, Figure, Sheet, Trace, label
 from qworkbench.models.finite import non_finite_error
 from qworkbench.models.hooks import rows, watching
 from qworkbench.models.structure.blocks import Structure
 from qworkbench.models.structure.catcher import BlockInputCatcher
+
+if TYPE_CHECKING:
+    from qworkbench.study import Study
+
+
+OUTLIER_RATIO = 6.0
+
+
+@stored("ChannelSizes")
+@dataclass(frozen=True, eq=False)
+class ChannelSizes:
+    """The size of each input channel of a layer: its root mean square, and its largest magnitude.
+
+    `changes[k]` is how far sample k + 2 moved `rms`, relative to its length. It falls as they settle.
+    """
+
+    rms: np.ndarray
+    peak: np.ndarray
+    changes: tuple[float, ...]
+
+    @property
+    def outliers(self) -> np.ndarray:
+        """The channels that are more than OUTLIER_RATIO times the size of the median one."""
+        return np.flatnonzero(self.rms > OUTLIER_RATIO * np.median(self.rms))
+
+
+@stored("Activations")
+@dataclass(frozen=True, repr=False, eq=False)
+class Activations(Plotted):
+    """Layer inputs over the first `samples` of `total_samples` calibration windows.
+
+    `blocks[b]` maps each projection of block b ("mlp.down_proj") to its layer's full name.
+    Layers that read one input share one `ChannelSizes`.
+    """
+
+    text: str
+    samples: int
+    total_samples: int
+    tokens: int
+    blocks: tuple[Mapping[str, str], ...]
+    layers: Mapping[str, ChannelSizes]
+
+    def table(self) -> Table:
+        worst = sorted(self.layers.items(), key=lambda item: -item[1].peak.max())[:5]
+        rows = [
+            (name, f"{np.median(sizes.rms):.3g}", f"{sizes.peak.max():.4g}", str(len(sizes.outliers)))
+            for name, sizes in worst
+        ]
+        note = f"The layers with the largest inputs, over {self.tokens:,} tokens of {self.text}."
+        return Table(("layer", "median channel", "largest value", "outlier channels"), rows, [note])
+
+    def figure(self, *, layer: str | None = None) -> Figure:
+        """layer: the one to show channel by channel; by default, that with the worst outlier."""
+        ratios = {name: _outlier_ratio(sizes) for name, sizes in self.layers.items()}
+        layer = max(ratios, key=ratios.__getitem__) if layer is None else full_name(layer, self.blocks)
+        sizes = self.layers[layer]
+
+        sheet = Sheet([map_height(self.blocks), 190], [68])
+        hovers = {
+            name: f"largest: {ratio:.1f}× the median<br>outliers: {len(self.layers[name].outliers)}"
+            for name, ratio in ratios.items()
+        }
+        shades = {name: float(np.log10(ratio)) for name, ratio in ratios.items()}
+        title = "<b>Outliers by block</b>: the largest input channel over the median one"
+        add_map(sheet, title, self.blocks, shades, hovers, selected=layer)
+        sheet.chart(
+            f"<b>Input channels</b> of {label(layer)}",
+            _channels(sizes),
+            row=1,
+            span=(0, 0.66),
+            x={"title": "channel"},
+            y={"title": "size", "type": "log", "dtick": 1, "exponentformat": "none"},
+        )
+        sheet.chart(
+            "<b>Settling</b>: change per sample",
+            [_settling(sizes)],
+            row=1,
+            span=(0.74, 1),
+            x={"title": "samples", "range": (0.5, self.total_samples + 0.5), "tickformat": "d"},
+            y={"tickformat": ".1~%", "rangemode": "tozero", "range": None if sizes.changes else (0, 0.1)},
+        )
+        marks = [1, 3, 10, 30, 100, 300, 1000, 10000]
+        scale = colour_axis(sheet, 1, tickvals=np.log10(marks).tolist(), ticktext=[f"{mark}×" for mark in marks])
+        return sheet.figure(coloraxis={**scale, "cmin": 0, "cmax": max(1.0, *shades.values())})
+
+
+@measure(
+    "Activations", order=13, calibrated=True, protocol=lambda found: found.text, extent=lambda found: found.samples
+)
+def activations(study: "Study", samples: int | None = None, *, progress: OnProgress = BAR) -> Activations:
+    """Each layer's input sizes over the first `samples` calibration windows. It goes on from the last call."""
+    calibration = study.calibration or study.calibrate()
+    total = len(calibration.windows)
+    samples = total if samples is None else whole_number("samples", samples, 1, total)
+    meter = study.calibration_cache.get(ActivationMeter)
+    if meter is None or meter.samples > samples:
+        meter = study.calibration_cache[ActivationMeter] = ActivationMeter(study.model, study.structure, calibration)
+    return meter.advance_to(samples, progress)
 
 
 class ActivationMeter:
@@ -68,3 +174,29 @@ class ActivationMeter:
         rms = np.sqrt((old.rms**2 * self._tokens + mean_square * tokens) / (self._tokens + tokens))
         change = float(np.linalg.norm(rms - old.rms) / (np.linalg.norm(rms) or 1))
         return ChannelSizes(rms, np.maximum(old.peak, peak), (*old.changes, change))
+
+
+def _outlier_ratio(sizes: ChannelSizes) -> float:
+    alive = sizes.rms[sizes.rms > 0]  # after a ReLU, most channels may never have fired
+    return float(alive.max() / np.median(alive)) if len(alive) else 1.0
+
+
+def _channels(sizes: ChannelSizes) -> list[Trace]:
+    hover = "channel %{x}: %{y:.3g}"
+    outlier = f"outlier: over {OUTLIER_RATIO:g}× the median"
+    return [
+        dots(None, sizes.peak, hover, FAINT, 3, name="largest value"),
+        dots(None, sizes.rms, hover, ACCENT, 4, name="root mean square"),
+        dots(sizes.outliers, sizes.rms[sizes.outliers], hover, ALERT, 8, "diamond", name=outlier),
+    ]
+
+
+def _settling(sizes: ChannelSizes) -> Trace:
+    return curve(
+        list(range(2, len(sizes.changes) + 2)),
+        sizes.changes,
+        "sample %{x} moved the sizes by %{y:.2%}",
+        {"color": ACCENT, "width": 2},
+        marker={"size": 4},
+        showlegend=False,
+    )

@@ -2,19 +2,26 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from qworkbench.core.display import ORIGINAL
-from qworkbench.core.errors import ModelError
+from qworkbench.core.csv_files import Records
+from qworkbench.core.display import ORIGINAL, ByVariant, Plotted, Table
+from qworkbench.core.errors import ModelError, SettingError, choices
 from qworkbench.core.progress import OnProgress, Progress
+from qworkbench.core.record import stored
 from qworkbench.data.evaluation import Evaluation
 from qworkbench.hardware.memory_maps import release_pages
 from qworkbench.layers.packed_linear import effective_weight, shape_of
 from qworkbench.layers.simulation import preparation_of
+from qworkbench.measures.common.measure import BAR, measure
+from qworkbench.measures.plots.block_map import Blocks, add_map, block_axis, colour_axis, map_height
+from qworkbench.measures.plots.marks import curve
+from qworkbench.measures.plots.theme import Figure, Sheet, colour, label, line
 from qworkbench.models.finite import non_finite_error
 from qworkbench.models.hooks import rows, watching
 from qworkbench.models.loaded import LoadedModel, working_copy
@@ -23,7 +30,123 @@ from qworkbench.models.structure.bases import Bases
 from qworkbench.models.structure.basis import Basis
 from qworkbench.models.structure.blocks import Block, Layer, Structure
 from qworkbench.models.structure.catcher import BlockInputCatcher, Call, batches
-from qworkbench.results.layers import LayerErrors, VariantErrors
+
+if TYPE_CHECKING:
+    from qworkbench.study import Study
+    from qworkbench.study.variant import Variant
+
+
+# Each is a field of VariantErrors.
+METRICS = {
+    "accumulated": "How far the variant has drifted by this point, with all earlier layers' errors included.",
+    "local": "Each layer alone, on the original's inputs. A method may raise this to cancel earlier error.",
+    "weight": "How far the weights moved. It involves no text, and says least about quality.",
+}
+
+
+@stored("VariantErrors")
+@dataclass(frozen=True)
+class VariantErrors:
+    """Relative errors by layer name: the root mean square over tokens of |error| / |original|.
+
+    accumulated: with the variant running by itself, so earlier layers' errors are included. For a layer
+        that writes into the residual stream it is the stream's error after that; else its output's.
+    local: the layer alone, on the original's inputs.
+    weight: |W − Ŵ| / |W|, which involves no text.
+    stream: the residual stream's error after each block.
+    """
+
+    accumulated: Mapping[str, float]
+    local: Mapping[str, float]
+    weight: Mapping[str, float]
+    stream: tuple[float, ...]
+
+
+@stored("LayerErrors")
+@dataclass(frozen=True, repr=False, eq=False)
+class LayerErrors(Plotted, ByVariant[VariantErrors]):
+    """`blocks[b]` maps each projection of block b ("mlp.down_proj") to its layer's full name.
+
+    It lists every block. While a job runs, the entries cover only the blocks that are finished.
+    """
+
+    blocks: tuple[Mapping[str, str], ...]
+    text: str
+    text_hash: str
+    tokens: int
+    notices: tuple[str, ...] = ()
+
+    def table(self) -> Table:
+        rows = []
+        for name, errors in self.items():
+            if errors.stream:
+                worst = max(errors.local, key=errors.local.__getitem__)
+                rows.append((name, f"{errors.stream[-1]:.1%}", f"{worst} ({errors.local[worst]:.1%})"))
+        header = ("variant", "error after the last block", "largest local error")
+        return Table(header, rows, [f"Relative errors on {self.tokens:,} tokens of {self.text}.", *self.notices])
+
+    def records(self) -> Records:
+        rows = [(n, la, e.accumulated[la], e.local[la], e.weight[la]) for n, e in self.items() for la in e.local]
+        return [("variant", "layer", "accumulated", "local", "weight"), *rows]
+
+    @property
+    def protocol(self) -> str:
+        return f"{self.text} (hash {self.text_hash[:8]}): {self.tokens:,} tokens"
+
+    def figure(self, *, metric: str = "accumulated", layer: str | None = None) -> Figure:
+        """metric: "accumulated", "local" or "weight". layer: one to outline."""
+        if not isinstance(metric, str) or metric not in METRICS:
+            raise SettingError(f"There is no metric {metric!r}.", choices(metric, METRICS))
+        if not self:
+            raise SettingError("These errors hold no variant.", "Measure one with study.layer_errors().")
+
+        maps = len(self)
+        sheet = Sheet([map_height(self.blocks)] * maps + [150], [60] * maps)
+        for row, (name, entry) in enumerate(self.items()):
+            values = getattr(entry, metric)
+            hovers = {key: f"{metric} error: {value:.2%}" for key, value in values.items()}
+            dot = f'<span style="color:{colour(self.colours[name])}">●</span>'
+            title = f"{dot} <b>{label(name)}</b>: {metric} error of each layer"
+            add_map(sheet, title, self.blocks, values, hovers, row=row, variant=name, selected=layer)
+
+        curves = [
+            curve(
+                None,
+                _by_depth(entry, metric, self.blocks),
+                f"{label(name)}<br>block %{{x}}: %{{y:.2%}}",
+                line(self.colours[name]),
+                name=label(name),
+                marker={"size": 5},
+            )
+            for name, entry in self.items()
+        ]
+        meaning = "the residual stream after each block" if metric == "accumulated" else "the mean of each block"
+        sheet.chart(
+            f"<b>Error by depth</b>: {meaning}",
+            curves,
+            row=maps,
+            x={**block_axis(self.blocks), "title": "block"},
+            y={"title": "relative error", "tickformat": ".1~%", "rangemode": "tozero"},
+        )
+        largest = max(max(getattr(entry, metric).values(), default=0) for entry in self.values())
+        scale = {**colour_axis(sheet, maps, tickformat=".1~%"), "cmin": 0, "cmax": largest or 1}
+        return sheet.figure(coloraxis=scale, showlegend=True)
+
+
+@measure("Layer errors", order=4, needs_variant=True)
+def layer_errors(
+    study: "Study", *variants: "Variant | str", text: Any = None, progress: OnProgress = BAR
+) -> LayerErrors:
+    """Every layer's local and accumulated error, on a few windows of held-out text."""
+    chosen = study.chosen(variants)
+    sample = study.with_overlap_notices(study.sample(text), chosen.values())
+    known = study.known("layer_errors", lambda errors: errors.text_hash == sample.protocol.text_hash, chosen)
+    missing = {name: variant.loaded for name, variant in chosen.items() if name not in known}
+    meter = ErrorMeter(study.model, missing, study.structure, sample, study.colours, bool(known))
+    errors = meter.advance_to(len(study.structure.blocks), progress)
+    return errors.with_entries(
+        {name: (known | dict(errors))[name] for name in chosen if name in known or name in errors}, study.colours
+    )
 
 
 @dataclass(frozen=True)
@@ -42,7 +165,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Trace:
+class LayerTrace:
     """What one layer saw and gave over all batches. `result` is the stream after it if it writes there."""
 
     input: Tensor
@@ -58,6 +181,7 @@ class ErrorMeter:
         structure: Structure,
         text: Evaluation,
         colours: Mapping[str, int],
+        has_others: bool = False,
     ) -> None:
         ids = self._ids = batches([window.ids for window in text.windows], original.device)
         self._structure = structure
@@ -65,7 +189,7 @@ class ErrorMeter:
         self._original = Run.begin(original, ids)
         # One variant that cannot be compared does not stand in the others' way.
         left_out = [name for name, loaded in variants.items() if loaded.bases is None]
-        if len(left_out) < len(variants):
+        if has_others or len(left_out) < len(variants):
             variants = {name: loaded for name, loaded in variants.items() if name not in left_out}
         self._bases = {name: bases_of(loaded, name) for name, loaded in variants.items()}
         self._variants = {name: Run.begin(loaded.model, ids) for name, loaded in variants.items()}
@@ -80,7 +204,7 @@ class ErrorMeter:
         )
 
     def advance_to(self, blocks: int, report: OnProgress) -> LayerErrors:
-        while self._done < blocks:
+        while self._variants and self._done < blocks:
             self._measure_block(self._done)
             report(Progress("Measuring layers", self._done, blocks, "blocks", self._result))
         return self._result
@@ -172,7 +296,7 @@ def _joined(tensors: list[Tensor]) -> Tensor:
     return torch.cat([tensor.reshape(-1, tensor.shape[-1]) for tensor in tensors])
 
 
-def _trace(run: Run, index: int, block: Block) -> tuple[Run, dict[str, Trace]]:
+def _trace(run: Run, index: int, block: Block) -> tuple[Run, dict[str, LayerTrace]]:
     writers = {linear_group.layers[0].name for linear_group in block.linear_groups if linear_group.writes_stream}
     seen: dict[str, list[tuple[Tensor, Tensor]]] = {}
 
@@ -189,5 +313,13 @@ def _trace(run: Run, index: int, block: Block) -> tuple[Run, dict[str, Trace]]:
         given, output = (_joined(list(tensors)) for tensors in zip(*pairs, strict=True))
         if name in writers:
             stream = stream + output
-        traces[name] = Trace(given, output, stream if name in writers else output)
+        traces[name] = LayerTrace(given, output, stream if name in writers else output)
     return replace(run, streams=after), traces
+
+
+def _by_depth(entry: VariantErrors, metric: str, blocks: Blocks) -> list[float]:
+    if metric == "accumulated":
+        return list(entry.stream)
+    values = getattr(entry, metric)
+    finished = blocks[: len(entry.stream)]
+    return [fmean([values[name] for name in block.values() if name in values] or [0]) for block in finished]

@@ -1,53 +1,177 @@
 """Quantize one layer by itself, by several methods, and judge each by the layer's output on held-out text."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qworkbench.core.csv_files import Records
+from qworkbench.core.display import Plotted, Table
 from qworkbench.core.errors import SettingError
+from qworkbench.core.progress import OnProgress
+from qworkbench.core.record import stored
 from qworkbench.grids.common.qparams import min_max_qparams
 from qworkbench.grids.common.scheme import Scheme
+from qworkbench.measures.common.layer_inputs import (
+    LayerInputs,
+    layer_inputs,
+    layer_recipe,
+    sampled_weight,
+    some_rows,
+)
+from qworkbench.measures.common.measure import BAR, measure
 from qworkbench.measures.layer_errors import relative_error
-from qworkbench.measures.layer_inputs import LayerInputs, some_rows
-from qworkbench.methods.common.hessian import factor
+from qworkbench.measures.plots.marks import curve, dots, named_bars, spans, stems
+from qworkbench.measures.plots.theme import ACCENT, ALERT, NEUTRAL, SCALE, Figure, Sheet, Trace, go, label
 from qworkbench.methods.common.problem import InputSums, LayerSolver, ScalingProblem, Statistics
-from qworkbench.methods.gptq import gptq
-from qworkbench.models.structure.blocks import Layer, Structure
-from qworkbench.planning.resolve import resolved, scheme_of, solver_of
+from qworkbench.models.structure.blocks import Layer
+from qworkbench.planning.resolve import scheme_of, solver_of
 from qworkbench.recipe import Recipe
-from qworkbench.recipe.settings import one_layer_stack
-from qworkbench.results.microscope import GptqStep, MethodTrial, Microscope
 
+if TYPE_CHECKING:
+    from qworkbench.study import Study
+
+
+COMPARED_METHODS = ("rtn", "clip", "awq", "gptq")
 MAP_SIZE = (32, 48)
 SCALING_ROWS = 96  # channel scales are chosen on this many outputs, which is enough to rank AWQ's twenty candidates
 SALIENT_SHARE, RANDOM_DRAWS = 0.01, 5
-STEP_ROWS, STEP_COLUMNS = 24, 64
+_HIDDEN = {"visible": False, "fixedrange": True}
+_KEPT = {"none": "none", "random": "a random 1%", "largest weights": "largest weights", "salient": "largest inputs"}
 
 
-def layer_recipe(
-    structure: Structure, layer: Layer, method: str, bits: int, group_size: int | str, symmetric: bool
-) -> Recipe:
-    """The settings, checked against this layer and spelt out."""
-    recipe = Recipe(method=one_layer_stack("tried here", method), bits=bits, group_size=group_size)
-    if recipe.symmetric:  # hqq never is
-        recipe = replace(recipe, symmetric=symmetric)
-    return fitted(recipe, structure, layer)
+@stored("MethodTrial")
+@dataclass(frozen=True, eq=False)
+class MethodTrial:
+    """The maps are pooled: `weight_map` is outputs × inputs, and `output_map` outputs × held-out tokens."""
+
+    output_error: float
+    weight_error: float
+    weight_map: np.ndarray
+    output_map: np.ndarray
 
 
-def fitted(recipe: Recipe, structure: Structure, layer: Layer) -> Recipe:
-    """A group size of "auto" is the one that the whole model would get."""
-    recipe = resolved(recipe, list(structure.layers.values()), 1)
-    if isinstance(recipe.group_size, int) and layer.inputs % recipe.group_size:
-        fitting = [str(size) for size in (16, 32, 64, 128, 256) if layer.inputs % size == 0]
-        raise SettingError(
-            f"Groups of {recipe.group_size} do not divide the {layer.inputs} inputs of {layer.name}.",
-            f"These fit: {', '.join([*fitting, repr('channel')])}.",
+@stored("Microscope")
+@dataclass(frozen=True, repr=False, eq=False)
+class Microscope(Plotted):
+    """One layer of the original, quantized by itself. `trials` are by method, on `rows` of its outputs.
+
+    weights: a pooled map of their sizes. activation: each input channel's. spectrum: the Hessian's eigenvalues.
+    salient: the 1% of channels with the largest inputs.
+    protection: the output error of plain rounding if 1% of channels stay exact, by how they are chosen.
+    """
+
+    layer: str
+    shape: tuple[int, int]
+    rows: int
+    scheme: Scheme
+    weights: np.ndarray
+    activation: np.ndarray
+    spectrum: np.ndarray
+    trials: Mapping[str, MethodTrial]
+    salient: tuple[int, ...]
+    protection: Mapping[str, float]
+    calibration_tokens: int
+    held_out_tokens: int
+    notices: tuple[str, ...] = ()
+
+    def table(self) -> Table:
+        rows = [(name, f"{t.output_error:.2%}", f"{t.weight_error:.2%}") for name, t in self.trials.items()]
+        kept = [(name, error) for name, error in self.protection.items() if name != "none"]
+        rows += [(f"rtn, keeping 1% of channels: {name}", f"{error:.2%}", "") for name, error in kept]
+        part = "" if self.rows == self.shape[0] else f" {self.rows} of its {self.shape[0]} outputs are used."
+        note = (
+            f"{self.layer} at {self.scheme.describe()}, solved on {self.calibration_tokens:,} calibration tokens "
+            f"and judged on {self.held_out_tokens:,} held-out ones.{part}"
         )
-    return recipe
+        return Table(("method", "output error", "weight error"), rows, [note, *self.notices])
+
+    def records(self) -> Records:
+        rows = [(name, trial.output_error, trial.weight_error) for name, trial in self.trials.items()]
+        kept = [(f"rtn keeping {name}", error, None) for name, error in self.protection.items()]
+        return [("method", "output_error", "weight_error"), *rows, *kept]
+
+    def figure(self) -> Figure:
+        sheet = Sheet([120, 100, 100, 26 * max(4, len(self.trials))], [78, 38, 48])
+        thirds = spans(3, gap=0.06)
+        sheet.chart(
+            "<b>Weights</b>: outputs by inputs",
+            [_map(self.weights, ".3g", colorscale=SCALE, showscale=False)],
+            span=thirds[0],
+            x={"title": "{} × {}, pooled".format(*self.shape), "showticklabels": False, "showline": False},
+            y=_HIDDEN,
+        )
+        salient = list(self.salient)
+        marks = dots(salient, self.activation[salient], None, ALERT, 6)
+        sheet.chart(
+            "<b>Inputs</b>: the top 1% marked",
+            [stems(self.activation, NEUTRAL), marks],
+            span=thirds[1],
+            x={"title": "channel"},
+        )
+        spectrum = np.maximum(self.spectrum, 1e-8 * self.spectrum[0])
+        sheet.chart(
+            "<b>Hessian spectrum</b>",
+            [curve(None, spectrum, "%{y:.3g}", {"color": ACCENT, "width": 2})],
+            span=thirds[2],
+            x={"title": "direction, strongest first"},
+            y={"type": "log", "exponentformat": "power", "dtick": 2},
+        )
+
+        scales = {}
+        for row, axis, what in ((1, "coloraxis", "weight"), (2, "coloraxis2", "output")):
+            maps = [getattr(trial, f"{what}_map") for trial in self.trials.values()]
+            for name, values, span in zip(self.trials, maps, spans(len(maps), gap=0.015), strict=True):
+                title = f"<b>{label(name)}</b>: {what} error"
+                sheet.chart(title, [_map(values, ".1%", coloraxis=axis)], row=row, span=span, x=_HIDDEN, y=_HIDDEN)
+            bottom, top = sheet.rows[row]
+            bar = {"y": top, "yanchor": "top", "len": top - bottom, "ypad": 0, "x": 1.005, "thickness": 10}
+            bar |= {"outlinewidth": 0, "tickformat": ".1~%", "nticks": 4}
+            scales[axis] = {
+                "colorscale": SCALE,
+                "cmin": 0,
+                "cmax": float(np.quantile(maps, 0.995)) or 1,
+                "colorbar": bar,
+            }
+
+        errors = {name: trial.output_error for name, trial in self.trials.items()}
+        kept = {_KEPT[name]: error for name, error in self.protection.items()}
+        most = max(*errors.values(), *kept.values())
+        _bars(sheet, "<b>Output error</b> on held-out text", errors, (0.05, 0.44), most)
+        _bars(sheet, "<b>rtn</b>, with these channels kept exact", kept, (0.61, 1), most)
+        return sheet.figure(showlegend=False, bottom=10, **scales)
+
+
+@measure(
+    "One layer",
+    order=15,
+    calibrated=True,
+    live=True,
+    extent=lambda found: 1,
+    protocol=lambda found: f"{found.layer} at {found.scheme.describe()}: {', '.join(found.trials)}",
+)
+def microscope(
+    study: "Study",
+    layer: str | None = None,
+    *,
+    methods: str | Sequence[str] = COMPARED_METHODS,
+    bits: int = 4,
+    group_size: int | str = "auto",
+    symmetric: bool = True,
+    progress: OnProgress = BAR,
+) -> Microscope:
+    """One layer's weights, inputs and Hessian, and its error under each method. Its inputs are read once."""
+    chosen = study.layer(layer)
+    names: Any = methods if isinstance(methods, list | tuple) else [methods]
+    if not names:
+        raise SettingError("There is no method to try.", "Name one, such as 'gptq'.")
+    recipes = [layer_recipe(study.structure, chosen, name, bits, group_size, symmetric) for name in names]
+    W, inputs = sampled_weight(study.model, chosen), layer_inputs(study, chosen, progress)
+    return examine(chosen, W, inputs, recipes, study.original.stored_dtype)
 
 
 @torch.no_grad()
@@ -124,35 +248,10 @@ def _pooled(matrix: Tensor) -> np.ndarray:
     return F.adaptive_avg_pool2d(matrix.square().cpu()[None], (size[0], size[1]))[0].sqrt().numpy()
 
 
-@torch.no_grad()
-def gptq_step(layer: Layer, W: Tensor, inputs: LayerInputs, recipe: Recipe, dtype: torch.dtype, done: int) -> GptqStep:
-    """A few outputs as they stand once `done` columns are rounded.
+def _map(values: np.ndarray, digits: str, **style: Any) -> Trace:
+    return go.Heatmap(z=values[::-1], hovertemplate=f"%{{z:{digits}}}<extra></extra>", **style)
 
-    Our solver only ever aims one column, so the state of the others is worked out from its result. With E the final
-    errors in its order, column k's own slip is (E R)_k, and the paper's update moves the rest by that times R⁻¹_k.
-    """
-    scheme = scheme_of(recipe, layer)
-    W, factored = some_rows(W, STEP_ROWS), factor(inputs.H, recipe.damping, dim=scheme.kind.dim)
-    order, R, qparams = factored.order, factored.R, min_max_qparams(W, scheme, dtype)
-    slips = (W - gptq(W, factored, qparams).dequantize())[:, order] @ R
-    so_far = slips * (torch.arange(layer.inputs, device=W.device) < done)
-    moves = -torch.linalg.solve_triangular(R, so_far, upper=True, left=False)
 
-    # What rounding the first j columns to nearest costs, if nothing makes up for it.
-    plain, H = qparams.errors(W).flatten(1)[:, order], inputs.H[order][:, order]
-    uncorrected = (plain * (2 * plain @ H.triu(1) + plain * H.diagonal())).sum(0).cumsum(0).clamp(min=0)
-    signal = ((W @ inputs.H) * W).sum().clamp(min=1e-30)
-    start = max(0, min(done - STEP_COLUMNS // 4, layer.inputs - STEP_COLUMNS))
-    window = slice(start, start + STEP_COLUMNS)
-    steps = qparams.sizes.repeat_interleave(layer.inputs // qparams.sizes.shape[1], 1)[:, order]
-    return GptqStep(
-        layer=layer.name,
-        scheme=scheme,
-        done=int(done),
-        start=start,
-        channels=order[window].cpu().numpy(),
-        before=(W[:, order] / steps)[:, window].cpu().numpy(),
-        now=((W[:, order] + moves) / steps)[:, window].cpu().numpy(),
-        gptq_error=(slips.square().sum(0).cumsum(0) / signal).sqrt().cpu().numpy(),
-        rtn_error=(uncorrected / signal).sqrt().cpu().numpy(),
-    )
+def _bars(sheet: Sheet, title: str, errors: Mapping[str, float], span: tuple[float, float], most: float) -> None:
+    hues = [ACCENT if error == min(errors.values()) else NEUTRAL for error in errors.values()]
+    named_bars(sheet, title, errors, hues, ".2%", row=3, span=span, most=most)

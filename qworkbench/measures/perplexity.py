@@ -1,29 +1,273 @@
 """Perplexity, KL from the original and top-1 agreement, all from one pass of each model."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from qworkbench.core.errors import warn, whole_number
+from qworkbench.core.csv_files import Records
+from qworkbench.core.display import ORIGINAL, ByVariant, Plotted, Table
+from qworkbench.core.errors import SettingError, warn, whole_number
 from qworkbench.core.progress import OnProgress, Progress
-from qworkbench.data.evaluation import Evaluation, Window
+from qworkbench.core.record import stored
+from qworkbench.data.evaluation import Evaluation, Protocol, Window, make_evaluation
+from qworkbench.data.overlap import OVERLAPS
 from qworkbench.hardware.devices import explaining_memory_errors, free_memory, is_out_of_memory, release_memory
 from qworkbench.hardware.process_group import process_group
+from qworkbench.measures.common.measure import BAR, measure
+from qworkbench.measures.plots.marks import curve, dots
+from qworkbench.measures.plots.theme import FAINT, Figure, Sheet, Trace, colour, label, line
+from qworkbench.models.fingerprint import checksum
 from qworkbench.models.finite import non_finite_error
 from qworkbench.models.loaded import vocabulary_of, working_copy
 from qworkbench.models.offload import is_streamed
 from qworkbench.models.structure.catcher import BlockInputCatcher
 from qworkbench.models.structure.probe import check_causal
-from qworkbench.results.perplexity import Score, Scores
 
+if TYPE_CHECKING:
+    from qworkbench.study import Study
+    from qworkbench.study.variant import Variant
+
+
+Z_95 = 1.96
 # The logits of a whole window can outweigh a small model, so only this many exist at a time.
 LOGITS_PER_SLICE = 2**23
 MOST_STREAM_BYTES = 2**28
+# What is kept of the original, so that the next variant is scored without running it again.
+CACHE_SHARE_OF_FREE_MEMORY, MOST_CACHE_BYTES = 0.05, 2**30
+UNKNOWN_CALIBRATION = "Another tool made this model, and may have calibrated it on the text that is measured."
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One perplexity minus another, with a 95% interval (None from a single window)."""
+
+    value: float
+    interval: tuple[float, float] | None
+
+
+@stored("Score")
+@dataclass(frozen=True, eq=False)
+class Score:
+    """One model's score. The arrays hold, for each window, the tokens scored and sums over them.
+
+    Tokens in a window are not independent, so every error bar comes from the spread between windows.
+    """
+
+    protocol: Protocol
+    window_tokens: np.ndarray
+    window_loss: np.ndarray
+    window_kl: np.ndarray
+    window_agreements: np.ndarray
+
+    @property
+    def tokens(self) -> int:
+        return int(self.window_tokens.sum())
+
+    @property
+    def perplexity(self) -> float:
+        return float(np.exp(self._mean(self.window_loss)))
+
+    @property
+    def perplexity_stderr(self) -> float | None:
+        error = self._stderr(self.window_loss)
+        return None if error is None else self.perplexity * error
+
+    @property
+    def kl(self) -> float:
+        """KL(original ‖ this model) in nats, averaged over tokens."""
+        return self._mean(self.window_kl)
+
+    @property
+    def kl_stderr(self) -> float | None:
+        return self._stderr(self.window_kl)
+
+    @property
+    def top1_agreement(self) -> float:
+        """How often this model's most likely token is the original's."""
+        return self._mean(self.window_agreements)
+
+    @property
+    def top1_stderr(self) -> float | None:
+        return self._stderr(self.window_agreements)
+
+    @property
+    def running_perplexity(self) -> np.ndarray:
+        return np.exp(self.window_loss.cumsum() / self.window_tokens.cumsum())
+
+    def minus(self, other: "Score") -> Difference:
+        """Paired window by window, so that how hard each window is cancels out of the interval."""
+        if self.protocol != other.protocol:
+            raise SettingError(
+                f"These scores cannot be compared. One is from {self.protocol}; the other from {other.protocol}.",
+                "Measure both models in one call.",
+            )
+        gaps = self.window_loss - other.window_loss
+        gap, error = self._mean(gaps), self._stderr(gaps)
+        if error is None:
+            return Difference(self.perplexity - other.perplexity, None)
+        reach = _t_95(len(gaps) - 1) * error
+        low, high = other.perplexity * np.expm1([gap - reach, gap + reach])
+        return Difference(self.perplexity - other.perplexity, (float(low), float(high)))
+
+    def _mean(self, sums: np.ndarray) -> float:
+        return float(sums.sum() / self.tokens)
+
+    def _stderr(self, sums: np.ndarray) -> float | None:
+        """The standard error of a ratio of sums; for equal windows, the usual std / sqrt(n)."""
+        n = len(sums)
+        if n < 2:
+            return None
+        residuals = sums - self._mean(sums) * self.window_tokens
+        return math.sqrt((residuals**2).sum() * n / (n - 1)) / self.tokens
+
+
+def _t_95(degrees: int) -> float:
+    """Student's t for a two-sided 95% interval: tabulated for few windows, then a series within 1%."""
+    few = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}
+    return few.get(degrees, Z_95 + 2.372 / degrees + 2.823 / degrees**2)
+
+
+def _with_error(value: float, error: float | None, style: str) -> str:
+    return f"{value:{style}}" if error is None else f"{value:{style}} ± {error:{style}}"
+
+
+@stored("Scores")
+@dataclass(frozen=True, repr=False, eq=False)
+class Scores(Plotted, ByVariant[Score]):
+    """A `Score` for "original" and for each variant."""
+
+    protocol: Protocol
+    notices: tuple[str, ...] = ()
+
+    def difference(self, name: str) -> Difference:
+        """How much higher a variant's perplexity is than the original's."""
+        return self[name].minus(self[ORIGINAL])
+
+    def table(self) -> Table:
+        header = ["model", "perplexity", "difference (95% interval)", "KL", "top-1 agreement"]
+        rows = [
+            [name, _with_error(score.perplexity, score.perplexity_stderr, ".3f"), *self._comparison(name)]
+            for name, score in self.items()
+        ]
+        columns = len(header) if len(self) > 1 else 2
+        tokens = next(iter(self.values())).tokens
+        note = f"{self.protocol}. {tokens:,} tokens scored; ± is one standard error."
+        return Table(header[:columns], [row[:columns] for row in rows], [note, *self.notices])
+
+    def records(self) -> Records:
+        figures = ("perplexity", "perplexity_stderr", "kl", "kl_stderr", "top1_agreement", "top1_stderr", "tokens")
+        rows = [(name, *(getattr(score, f) for f in figures), str(self.protocol)) for name, score in self.items()]
+        return [("model", *figures, "protocol"), *rows]
+
+    def _comparison(self, name: str) -> list[str]:
+        if name == ORIGINAL or ORIGINAL not in self:
+            return ["", "", ""]
+        score, difference = self[name], self.difference(name)
+        interval = " ({:+.3f} to {:+.3f})".format(*difference.interval) if difference.interval else ""
+        return [
+            f"{difference.value:+.3f}{interval}",
+            _with_error(score.kl, score.kl_stderr, ".4f"),
+            _with_error(score.top1_agreement, score.top1_stderr, ".1%"),
+        ]
+
+    def figure(self) -> Figure:
+        variants = [name for name in self if name != ORIGINAL] if ORIGINAL in self else []
+        protocol = self.protocol
+        sheet = Sheet([240])
+        curves = [
+            curve(
+                score.window_tokens.cumsum(),
+                score.running_perplexity,
+                f"{label(name)}<br>%{{y:.3f}} after %{{x:,}} tokens",
+                line(self.colours[name]),
+                name=label(name),
+                marker={"size": 5} if len(score.window_tokens) <= 32 else None,
+            )
+            for name, score in self.items()
+        ]
+        extent = f"partial run, {protocol.windows} of {protocol.total_windows}" if protocol.partial else "all"
+        sheet.chart(
+            f"<b>Running perplexity</b>: {extent} windows of {protocol.seq_len} tokens",
+            curves,
+            span=(0, 0.62 if variants else 1),
+            x={"title": f"tokens of {label(protocol.text)}", "rangemode": "tozero"},
+            y={"title": "perplexity"},
+        )
+        if variants:
+            sheet.chart(
+                "<b>Difference</b>, with 95% interval",
+                [_difference(self, name, row) for row, name in enumerate(variants)],
+                span=(0.69, 1),
+                x={
+                    "title": "perplexity above the original's",
+                    "rangemode": "tozero",
+                    "zeroline": True,
+                    "zerolinecolor": FAINT,
+                    "zerolinewidth": 2,
+                    "showgrid": True,
+                },
+                y={"visible": False, "range": (len(variants) - 0.4, -0.6), "fixedrange": True},
+            )
+        return sheet.figure(showlegend=True)
+
+
+@measure("Perplexity and KL", order=1)
+def perplexity(
+    study: "Study",
+    *variants: "Variant | str",
+    text: Any = None,
+    seq_len: int | None = None,
+    stride: int | None = None,
+    windows: int | None = None,
+    batch_size: int = 1,
+    protocol: str = "model",
+    progress: OnProgress = BAR,
+) -> Scores:
+    """Perplexity, KL from the original and top-1 agreement. `windows` makes it a partial run.
+
+    protocol: "model" starts each window with BOS if the model's own prompts have it. "papers" never adds it.
+    """
+    chosen = study.chosen(variants)
+    evaluation = make_evaluation(text, study.original, seq_len, stride, windows, protocol)
+    evaluation = study.with_overlap_notices(evaluation, chosen.values())
+    warn(evaluation.notices)
+    scores = score_in(study, chosen, evaluation, batch_size, progress)
+    caveats = [notice for notice in evaluation.notices if OVERLAPS not in notice]
+    for name, variant in chosen.items():  # for its model card
+        if study.is_held_out(evaluation, variant) and not _card_has_more(study, variant, scores[name]):
+            unknown = [] if variant.recipe else [UNKNOWN_CALIBRATION]
+            variant.provenance = variant.provenance.measured(scores[name], scores[ORIGINAL], caveats + unknown)
+    return scores
+
+
+def _card_has_more(study: "Study", variant: "Variant", new: Score) -> bool:
+    """Whether the variant's card has its figures from a longer run on the same text."""
+    on_card = (variant.provenance.quality or {}).get("protocol")
+    return any(
+        scores.protocol.text_hash == new.protocol.text_hash and scores[ORIGINAL].tokens > new.tokens
+        for scores in study.results.tables("perplexity")
+        if str(scores.protocol) == on_card
+    )
+
+
+def score_in(study: "Study", names: Collection[str], text: Evaluation, batch_size: int, report: OnProgress) -> Scores:
+    """Score the original and these variants, on only the windows that the study has no score of yet."""
+    models = {name: loaded.model for name, loaded in study.models([ORIGINAL, *names]).items()}
+    known: dict[tuple[str, int], Sequence[float]] = {}
+    for name, old in study.earlier("perplexity", models):
+        if old.protocol.cut == text.protocol.cut:
+            rows = zip(old[name].window_loss, old[name].window_kl, old[name].window_agreements, strict=True)
+            known |= {(name, place): row for place, row in zip(old.protocol.places, rows, strict=True)}
+    key = text.protocol.cut, checksum(study.model)
+    study.cache[Scores] = {key: study.cache.get(Scores, {}).get(key, {})}  # only the last text's are kept
+    return score(models, text, batch_size, study.colours, report, known, study.cache[Scores][key])
 
 
 @torch.no_grad()
@@ -33,47 +277,70 @@ def score(
     batch_size: int,
     colours: Mapping[str, int],
     report: OnProgress,
+    known: Mapping[tuple[str, int], Sequence[float]] = {},
+    cache: dict[int, Tensor] | None = None,
 ) -> Scores:
-    """The first model is the reference for KL and agreement."""
+    """The first model is the reference for KL and agreement.
+
+    known: the sums that need not be computed, by model and by the window's place in the text.
+    cache: the reference's last hidden states, by place. It is read, and filled while there is room.
+    """
     batch_size = whole_number("batch_size", batch_size, 1)
-    shells = {name: BlockInputCatcher(model) for name, model in models.items()}
-    check_causal(next(iter(shells.values())))
+    reference, places = next(iter(models)), text.protocol.places
+    catchers = {name: BlockInputCatcher(model) for name, model in models.items()}
+    if not cache:
+        check_causal(catchers[reference])
     tokens = np.array([len(window.ids) - window.first_scored for window in text.windows])
     sums = np.zeros((len(models), 3, len(tokens)))  # loss, KL and agreements, for each model and window
     own, notices = list(process_group().share(range(len(tokens)))), list(text.notices)
 
     def scores_of(windows: Sequence[int]) -> Scores:
-        protocol = replace(text.protocol, windows=len(windows))
+        protocol = replace(text.protocol, windows=len(windows), planned=len(tokens) * (len(windows) < len(tokens)))
         entries = {name: Score(protocol, tokens[windows], *sums[m][:, windows]) for m, name in enumerate(models)}
         return Scores(entries, {name: colours.get(name, 0) for name in models}, protocol, tuple(notices))
 
+    def streams_of(name: str, indices: Sequence[int]) -> dict[int, Tensor]:
+        kept = cache if cache and name == reference else {}
+        run = [i for i in indices if places[i] not in kept]
+        found = _final_streams(catchers[name], [text.windows[i] for i in run], batch_size, tick) if run else []
+        return {i: kept[places[i]] for i in indices if i not in run} | dict(zip(run, found, strict=True))
+
+    def tick() -> None:
+        report(Progress("Scoring", done, len(own), "windows"))
+
     done, at_once = 0, _windows_at_once(models.values(), text.protocol.seq_len)
-    report(Progress("Scoring", 0, len(own), "windows"))
+    tick()
     with explaining_memory_errors("Lower seq_len, or remove some variants."):
         while done < len(own):
-            windows = [text.windows[index] for index in own[done : done + max(at_once, batch_size)]]
-
-            def tick(done: int = done) -> None:
-                report(Progress("Scoring", done, len(own), "windows"))
-
+            indices = own[done : done + max(at_once, batch_size)]
+            wanted = {name: [i for i in indices if (name, places[i]) not in known] for name in models}
+            wanted[reference] = sorted({i for each in wanted.values() for i in each})  # KL is from its predictions
             try:
-                streams = {name: _final_streams(catcher, windows, batch_size, tick) for name, catcher in shells.items()}
+                streams = {name: streams_of(name, each) for name, each in wanted.items()}
             except (MemoryError, RuntimeError) as error:
-                if not is_out_of_memory(error) or len(windows) == 1:
+                if not is_out_of_memory(error) or len(indices) == 1:
                     raise
-                batch_size, at_once, streams = max(1, min(batch_size, len(windows)) // 2), len(windows) // 2, {}
+                batch_size, at_once, streams = max(1, min(batch_size, len(indices)) // 2), len(indices) // 2, {}
             if not streams:
                 release_memory()
                 notices[len(text.notices) :] = [f"The device ran out of memory, so batch_size became {batch_size}."]
                 continue
-            for row, window in enumerate(windows):
-                sums[:, :, own[done]] = _window_sums(shells, {name: s[row] for name, s in streams.items()}, window)
+            for i in indices:
+                ran = {name: each[i].to(models[name].device) for name, each in streams.items() if i in each}
+                fresh = _window_sums({name: catchers[name] for name in ran}, ran, text.windows[i]) if ran else {}
+                sums[:, :, i] = [known.get((name, places[i])) or fresh[name] for name in models]
+                if ran and cache is not None and places[i] not in cache and _has_room(cache, ran[reference]):
+                    cache[places[i]] = ran[reference].to("cpu", copy=True)
                 done += 1
                 report(Progress("Scoring", done, len(own), "windows", scores_of(own[:done])))
             del streams
-    warn(notices[len(text.notices) :])
     sums = process_group().sum(torch.from_numpy(sums)).numpy()
     return scores_of(list(range(len(tokens))))
+
+
+def _has_room(cache: Mapping[int, Tensor], stream: Tensor) -> bool:
+    room = min(MOST_CACHE_BYTES, CACHE_SHARE_OF_FREE_MEMORY * free_memory(torch.device("cpu")))
+    return stream.nbytes + sum(each.nbytes for each in cache.values()) <= room
 
 
 def _windows_at_once(models: Collection[PreTrainedModel], length: int) -> int:
@@ -116,25 +383,47 @@ def _slice_length(catcher: BlockInputCatcher) -> int:
     return max(1, LOGITS_PER_SLICE // vocabulary_of(catcher.model))
 
 
-def _window_sums(shells: Mapping[str, BlockInputCatcher], streams: Mapping[str, Tensor], window: Window) -> np.ndarray:
-    reference = next(iter(shells.values())).model
+def _window_sums(
+    catchers: Mapping[str, BlockInputCatcher], streams: Mapping[str, Tensor], window: Window
+) -> dict[str, np.ndarray]:
+    reference = next(iter(catchers.values())).model
     ids = torch.tensor(window.ids, device=reference.device)
-    step = _slice_length(next(iter(shells.values())))
-    sums = np.zeros((len(shells), 3))
+    step = _slice_length(next(iter(catchers.values())))
+    sums = np.zeros((len(catchers), 3))
     for start in range(window.first_scored, len(ids), step):
         targets = ids[start : start + step, None]
-        for m, (name, catcher) in enumerate(shells.items()):
+        for m, (name, catcher) in enumerate(catchers.items()):
             # The stream at one position predicts the token at the next.
             logits = catcher.logits(streams[name][None, start - 1 : start - 1 + len(targets)])[0]
             log_q = logits.to(reference.device).float().log_softmax(-1)
             loss, best = -float(log_q.gather(1, targets).sum()), log_q.argmax(-1)
             if m == 0:
                 log_p, expected, kl = log_q, best, 0.0
-                p = log_p.exp() if len(shells) > 1 else log_p
+                p = log_p.exp() if len(catchers) > 1 else log_p
             else:
                 # A token that both rule out gives 0 × NaN, which counts for nothing.
                 kl = float(log_q.neg_().add_(log_p).mul_(p).nansum())
             if not np.isfinite(loss + kl):
                 raise non_finite_error(name, catcher.model, ids[None], reference)
             sums[m] += loss, kl, int((best == expected).sum())
-    return sums
+    return dict(zip(catchers, sums, strict=True))
+
+
+def _difference(scores: Scores, name: str, row: int) -> Trace:
+    difference = scores.difference(name)
+    value = difference.value
+    low, high = difference.interval or (value, value)
+    hue = colour(scores.colours[name])
+    return dots(
+        [value],
+        [row],
+        "%{text}: %{x:+.3f}",
+        hue,
+        10,
+        mode="markers+text",
+        error_x={"array": [high - value], "arrayminus": [value - low], "color": hue, "width": 4},
+        text=[label(name)],
+        textposition="top center",
+        cliponaxis=False,
+        showlegend=False,
+    )

@@ -1,29 +1,146 @@
 """Time a model as it reads a prompt and writes a fixed number of tokens."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from itertools import cycle, islice
-from typing import Any
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from transformers import LogitsProcessorList
 
+from qworkbench.core.csv_files import Records
+from qworkbench.core.display import ORIGINAL, ByVariant, Plotted, Table, size
 from qworkbench.core.errors import SettingError, whole_number
 from qworkbench.core.progress import OnProgress, Progress
+from qworkbench.core.record import stored
 from qworkbench.data.builtin import read_builtin
 from qworkbench.data.tokens import encode
 from qworkbench.hardware.devices import dtype_name, explaining_memory_errors
 from qworkbench.inference.decoder import without_defaults
 from qworkbench.inference.decoder_choice import borrowed_decoder
 from qworkbench.inference.generation import BadLogits, Sampler, Sampling
-from qworkbench.measures.memory import most_added_by, tensor_bytes
+from qworkbench.measures.common.measure import BAR, measure
+from qworkbench.measures.common.memory import most_added_by, tensor_bytes
+from qworkbench.measures.common.workloads import DEFAULT_PAIR, Workload, workloads
+from qworkbench.measures.plots.marks import named_bars
+from qworkbench.measures.plots.theme import Figure, Sheet, colour
 from qworkbench.models.finite import non_finite_error
 from qworkbench.models.loaded import LoadedModel
-from qworkbench.results.speed import Speeds, Timing, Workload
+
+if TYPE_CHECKING:
+    from qworkbench.study import Study
+    from qworkbench.study.variant import Variant
+
 
 TOKENS_BETWEEN_REPORTS = 16
+BAR_HEIGHT = 34
+# The figure, its title, how it is printed, and its share of the width.
+CHARTS = (
+    ("decode_tokens_per_s", "<b>Tokens a second</b>: {workload}", ",.1f", (0, 0.42)),
+    ("first_token_ms", "<b>First token</b>, in ms", ",.0f", (0.47, 0.71)),
+    ("peak_memory_gb", "<b>Peak memory</b>, in GB", ".2f", (0.76, 1)),
+)
+
+stored("Workload")(Workload)  # here, since the reader of records needs torch
+
+
+@stored("Timing")
+@dataclass(frozen=True)
+class Timing:
+    """One model on one workload. The tuples have a figure for each trial.
+
+    first_seconds: until the first token, so mostly reading the prompt. next_seconds: for each token after it.
+    peak_bytes: the model's own tensors, and the most that running it added.
+    load_seconds: None for a model that no checkpoint holds.
+    """
+
+    workload: Workload
+    first_seconds: tuple[float, ...]
+    next_seconds: tuple[float, ...]
+    peak_bytes: int
+    load_seconds: float | None
+    path: str
+
+    @property
+    def first_token_ms(self) -> float:
+        return 1000 * fmean(self.first_seconds)
+
+    @property
+    def decode_tokens_per_s(self) -> float:
+        """Over the whole batch."""
+        return self.workload.batch_size / fmean(self.next_seconds)
+
+    @property
+    def peak_memory_gb(self) -> float:
+        return self.peak_bytes / 1e9
+
+    def figures(self) -> dict[str, Any]:
+        names = ("first_token_ms", "decode_tokens_per_s", "peak_memory_gb", "load_seconds", "path")
+        return {**asdict(self.workload), **{name: getattr(self, name) for name in names}}
+
+    @property
+    def decode_range(self) -> tuple[float, float]:
+        """The rates of the slowest trial and the fastest."""
+        return self.workload.batch_size / max(self.next_seconds), self.workload.batch_size / min(self.next_seconds)
+
+
+@stored("Speeds")
+@dataclass(frozen=True, repr=False, eq=False)
+class Speeds(ByVariant[tuple[Timing, ...]], Plotted):
+    """For each model, a `Timing` for each workload. `method` says how they were taken."""
+
+    method: str = ""
+    notices: tuple[str, ...] = ()
+
+    def speed_up(self, timing: Timing) -> float | None:
+        """Its decoding rate as a multiple of the original's on the same workload."""
+        alike = (own for own in self.entries.get(ORIGINAL, ()) if own.workload == timing.workload)
+        return next((timing.decode_tokens_per_s / own.decode_tokens_per_s for own in alike), None)
+
+    def table(self) -> Table:
+        def rate(name: str, timing: Timing) -> str:
+            ratio = None if name == ORIGINAL else self.speed_up(timing)
+            return f"{timing.decode_tokens_per_s:.1f}" + (f" ({ratio:.1f}×)" if ratio else "")
+
+        rows = [
+            (
+                name,
+                str(timing.workload),
+                f"{timing.first_token_ms:,.0f} ms",
+                rate(name, timing),
+                "–" if timing.load_seconds is None else f"{timing.load_seconds:.1f} s",
+                size(timing.peak_bytes),
+                timing.path,
+            )
+            for name, timings in self.items()
+            for timing in timings
+        ]
+        header = ("model", "tokens", "first token", "tokens/s", "load", "peak memory", "path")
+        return Table(header, rows, [self.method, *self.notices])
+
+    def records(self) -> Records:
+        rows = [{"model": name, **timing.figures()} for name, timings in self.items() for timing in timings]
+        return [tuple(rows[0]), *(tuple(row.values()) for row in rows)]
+
+    @property
+    def protocol(self) -> str:
+        return f"{'; '.join(dict.fromkeys(str(t.workload) for own in self.values() for t in own))}. {self.method}"
+
+    def figure(self) -> Figure:
+        workloads = list(dict.fromkeys(timing.workload for timings in self.values() for timing in timings))
+        sheet = Sheet([BAR_HEIGHT * len(self.colours) + 8] * len(workloads), [50] * (len(workloads) - 1))
+        for row, workload in enumerate(workloads):
+            timings = {name: timing for name, own in self.items() for timing in own if timing.workload == workload}
+            hues = [colour(self.colours[name]) for name in timings]
+            ranges = ["trials from {:,.1f} to {:,.1f}".format(*timing.decode_range) for timing in timings.values()]
+            for figure, title, digits, span in CHARTS:
+                values, first = {name: getattr(timing, figure) for name, timing in timings.items()}, span[0] == 0
+                heading, hovers = title.format(workload=workload), ranges if first else None
+                named_bars(sheet, heading, values, hues, digits, row=row, span=span, named=first, hovers=hovers)
+        return sheet.figure(showlegend=False, dragmode=False, bottom=10)
 
 
 @dataclass(frozen=True)
@@ -60,20 +177,36 @@ class Schedule:
         )
 
 
-def measure_speeds(
-    models: Mapping[str, LoadedModel],
-    schedule: Schedule,
-    colours: Mapping[str, int],
-    notices: Sequence[str],
-    report: OnProgress,
+@measure("Speed", order=3)
+def speed(
+    study: "Study",
+    *variants: "Variant | str",
+    pairs: str | Sequence[str] = DEFAULT_PAIR,
+    batch_sizes: int | Sequence[int] = 1,
+    beams: int = 1,
+    warm_up: int = Schedule.warm_up,
+    trials: int = Schedule.trials,
+    progress: OnProgress = BAR,
 ) -> Speeds:
-    method = schedule.describe(next(iter(models.values())))
-    speeds = Speeds({}, {name: colours.get(name, 0) for name in models}, method, tuple(notices))
+    """First-token latency, decoding rate, load time and peak memory. A pair is tokens in and out."""
+    schedule, chosen, notices = (
+        Schedule(workloads(pairs, batch_sizes, beams), warm_up, trials),
+        study.chosen(variants),
+        [],
+    )
+    schedule.check(study.summary.name, study.original.context)
+    for done, variant in enumerate(chosen.values()):
+        progress(Progress("Saving and loading", done, len(chosen), "variants"))
+        notices += variant.time_loading()
+    models = study.models(variants)
+    speeds = Speeds(
+        {}, {name: study.colours[name] for name in models}, schedule.describe(study.original), tuple(notices)
+    )
     each = len(schedule.workloads) * schedule.runs
     for index, (name, loaded) in enumerate(models.items()):
 
         def tick(runs: float, before: int = index * each) -> None:
-            report(Progress("Timing", before + runs, len(models) * each, "runs", speeds if speeds else None))  # noqa: B023
+            progress(Progress("Timing", before + runs, len(models) * each, "runs", speeds if speeds else None))  # noqa: B023
 
         for timing in time_model(name, loaded, schedule, tick):
             speeds = replace(speeds, entries={**speeds.entries, name: (*speeds.get(name, ()), timing)})

@@ -5,12 +5,14 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
 from qworkbench.hardware.memory_maps import check_unchanged, raw, release_pages
+from qworkbench.models.offload import is_streamed
 
 ROWS_AT_ONCE = 1024
 # Settings that change what a model computes, and not the shapes of its weights.
@@ -43,6 +45,15 @@ class Fingerprint:
         """Only settings that both have are compared, since transformers adds and renames them."""
         changed = (key for key, value in self.settings.items() if other.settings.get(key, value) != value)
         return "its weights" if self.weights != other.weights else next(changed, None)
+
+
+def checksum(model: PreTrainedModel) -> str:
+    """A hash of a few values from every tensor. It takes milliseconds, and may miss an edit of single weights."""
+    digest = hashlib.sha256(f"{model.device.type} {model.dtype}".encode())
+    for tensor in () if is_streamed(model) else chain(model.parameters(), model.buffers()):
+        corner = tensor.detach()[(slice(0, 4),) * tensor.dim()]
+        digest.update(str(corner.float().tolist()).encode())
+    return digest.hexdigest()[:16]
 
 
 def exact_digest(model: PreTrainedModel, tick: Callable[[float], None]) -> str:

@@ -1,15 +1,64 @@
-"""A study: one original model and its quantized variants. It holds state, announces changes and delegates.
+"""A study: one original model, its quantized variants, and the log of what was measured.
 
-`core` has the state. The methods are in `making`, `measuring`, `diagnosing` and `keeping`, by what they are for.
+`state` holds them, `variants` makes variants, and `storage` saves and opens. Each measure is in `qworkbench.measures`.
 """
 
-from qworkbench.study.diagnosing import Diagnosing
+from typing import Any
+
+from qworkbench.measures import (
+    activations,
+    budget,
+    calibration_curve,
+    chat,
+    gptq_step,
+    layer_detail,
+    layer_errors,
+    microscope,
+    partings,
+    perplexity,
+    playground,
+    repair,
+    sensitivity,
+    speed,
+    tokens,
+)
+from qworkbench.measures.common.measure import MEASURES, MeasurePlan
 from qworkbench.study.storage import StorageMethods
+from qworkbench.study.variants import VariantMethods
 
 
-class Study(Diagnosing, StorageMethods):
+class Study(VariantMethods, StorageMethods):
     """One original model, given by hub id, folder or object, and any number of variants of it.
 
     The original is never changed. Methods that take `*variants` accept variants or their names, and use
-    all of them when none is given. Methods that take `progress` draw a bar unless given a callback.
+    all of them when none is given. Where a `variant`, `layer` or `token` is left out, the selection stands in for it.
+    Methods that take `progress` draw a bar unless given a callback.
     """
+
+    def measure(self, name: str, /, *arguments: Any, **settings: Any) -> Any:
+        """Run any registered measure, and keep its result in `results`. `qworkbench list` names them."""
+        return MEASURES.find(name).run(self, *arguments, **settings)
+
+    def plan_measure(self, name: str, /, *arguments: Any, **settings: Any) -> MeasurePlan:
+        """What `measure` would do with these arguments, and what would stop it, without running a model."""
+        return MEASURES.find(name).plan(self, *arguments, **settings)
+
+    activations = activations.activations
+    allocate = budget.allocate
+    blame = tokens.blame
+    calibration_curve = calibration_curve.calibration_curve
+    conversations = property(chat.conversations)
+    forget_chat = chat.forget_chat
+    chat = chat.chat
+    frontier = budget.frontier
+    gptq_step = gptq_step.gptq_step
+    layer_detail = layer_detail.layer_detail
+    layer_errors = layer_errors.layer_errors
+    microscope = microscope.microscope
+    partings = partings.partings
+    perplexity = perplexity.perplexity
+    playground = playground.playground
+    repair = repair.repair
+    sensitivity = sensitivity.sensitivity
+    speed = speed.speed
+    tokens = tokens.tokens

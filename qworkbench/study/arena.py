@@ -5,9 +5,9 @@ import math
 import random
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import combinations, count
+from itertools import combinations
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,12 +19,12 @@ from qworkbench.core.progress import OnProgress, reporting
 from qworkbench.inference.chat import converse
 from qworkbench.inference.generation import Sampling
 from qworkbench.inference.prompts import Prompt, as_chat, template_kwargs_of
-from qworkbench.measures.ratings import rate
-from qworkbench.results.arena import CHOICES, Match, Ratings, Vote
+from qworkbench.measures.common.measure import MEASURES
+from qworkbench.measures.ratings import CHOICES, Match, Ratings, Vote, rate
 from qworkbench.study.variant import Variant
 
 if TYPE_CHECKING:
-    from qworkbench.study.core import Core
+    from qworkbench.study.state import StudyState
 
 FASTCHAT_TYPES = {"a": "leftvote", "b": "rightvote", "tie": "tievote", "both bad": "bothbad_vote"}
 
@@ -37,13 +37,11 @@ class BallotBox:
         self.waiting: Vote | None = None  # with no choice yet
         self.random = random.Random()
 
-    def move(self, old: str, new: str | None, taken: Iterable[str]) -> None:
-        """Votes follow a rename. They outlive their variant, under a name that no later one can be mistaken for."""
-        if new is None:
-            used = {*taken, *(name for vote in self.votes for name in (vote.a, vote.b))}
-            names = (f"{old} (removed{f', {n}' * (n > 1)})" for n in count(1))
-            new = next(name for name in names if name not in used)
+    @property
+    def names(self) -> set[str]:
+        return {name for vote in self.votes for name in (vote.a, vote.b)}
 
+    def rename(self, old: str, new: str) -> None:
         def moved(vote: Vote) -> Vote:
             return replace(vote, a=new if vote.a == old else vote.a, b=new if vote.b == old else vote.b)
 
@@ -53,16 +51,18 @@ class BallotBox:
 class Arena:
     """It is `study.arena`. `match` is the pair of answers that waits for a vote, if there is one."""
 
-    def __init__(self, study: "Core") -> None:
+    def __init__(self, study: "StudyState") -> None:
         self._study = study
         self._box = study._ballots
 
     @property
     def match(self) -> Match | None:
+        """The pair of answers that waits for a vote, or None."""
         return self._box.waiting.match if self._box.waiting else None
 
     @property
     def votes(self) -> tuple[Vote, ...]:
+        """Every vote, oldest first."""
         return self._box.votes
 
     def ask(
@@ -82,7 +82,7 @@ class Arena:
         study, sampling = self._study, Sampling(max_new_tokens, temperature, top_p, seed)
         chat = as_chat(prompt, template_kwargs_of(tools, enable_thinking, chat_template_kwargs))
         with study.lock, reporting(progress) as report:
-            entrants = study._with_original(models)
+            entrants = study.models(models)
             if models and ORIGINAL not in models:
                 del entrants[ORIGINAL]
             if len(entrants) < 2:
@@ -113,10 +113,12 @@ class Arena:
                 raise SettingError("No answers wait for a vote.", "Call study.arena.ask(prompt) first.")
             vote = replace(self._box.waiting, choice=word, time=time.time())
             self._box.votes, self._box.waiting = (*self._box.votes, vote), None
+        self._study.keep(MEASURES["ratings"], self.ratings())
         self._study.announce("arena")
         return vote
 
     def ratings(self) -> Ratings:
+        """Each model's rating from the votes so far."""
         return rate(self._box.votes, self._study.colours)
 
     def export(self, path: str | PathLike[str], *, overwrite: bool = False) -> Path:

@@ -15,7 +15,7 @@ from qworkbench.data.evaluation import Evaluation
 from qworkbench.formats.provenance import Provenance
 from qworkbench.hardware.devices import explaining_memory_errors
 from qworkbench.hardware.memory_maps import scratch_folder
-from qworkbench.measures.layer_errors import ErrorMeter
+from qworkbench.measures.layer_errors import ErrorMeter, LayerErrors
 from qworkbench.methods.own import OwnSolver
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.offload import is_streamed
@@ -23,7 +23,6 @@ from qworkbench.models.structure.blocks import Structure
 from qworkbench.pipeline.sequential import SequentialPipeline
 from qworkbench.planning.memory import remedy
 from qworkbench.planning.plan import Plan
-from qworkbench.results.layers import LayerErrors
 from qworkbench.study.variant import Variant
 
 
@@ -161,15 +160,14 @@ class Job:
         warn(pipeline.notices)
 
     def _resuming_notices(self, pipeline: SequentialPipeline) -> Iterator[str]:
-        if pipeline.resume_state and pipeline.resumed:
-            yield f"{pipeline.resumed} of {self.blocks} blocks were finished already, in {pipeline.resume_state.folder}."
-        elif pipeline.resume_state and pipeline.resume_state.others:
-            taken = size(
-                sum(file.stat().st_size for job in pipeline.resume_state.others for file in job.glob("block-*s"))
-            )
+        state = pipeline.resume_state
+        if state and pipeline.resumed:
+            yield f"{pipeline.resumed} of {self.blocks} blocks were finished already, in {state.folder}."
+        elif state and state.others:
+            taken = size(sum(file.stat().st_size for job in state.others for file in job.glob("block-*s")))
             yield (
                 f"{self._work_dir} holds work on another model, recipe or text, which is not used. Unless you mean to "
-                f"resume it, delete {some([job.name for job in pipeline.resume_state.others])} there to free {taken} or more."
+                f"resume it, delete {some([job.name for job in state.others])} there to free {taken} or more."
             )
 
     def _new_pipeline(self) -> SequentialPipeline:

@@ -30,16 +30,18 @@ from qworkbench.formats.common.save import write_checkpoint
 from qworkbench.formats.delta import describe_variant, rebuild_variant
 from qworkbench.formats.provenance import Provenance, library_versions
 from qworkbench.hardware.devices import explaining_memory_errors
+from qworkbench.measures.common.measure import MEASURES
 from qworkbench.models.fingerprint import Fingerprint
 from qworkbench.models.loading.source import Source, in_library, loaders_of
-from qworkbench.results.report import TITLES, report_page
-from qworkbench.study.core import Core
-from qworkbench.study.variant import Variant
+from qworkbench.study.report import report_page
+from qworkbench.study.results import Measurement
+from qworkbench.study.state import StudyState
+from qworkbench.study.variant import Variant, new_id
 
-STUDY_VERSION = 1
+STUDY_VERSION = 2
 
 
-class StorageMethods(Core):
+class StorageMethods(StudyState):
     def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> Path:
         """Keep the variants, calibration, results and votes. The original is named, or copied if no files hold it."""
         original = self.original
@@ -56,14 +58,15 @@ class StorageMethods(Core):
                 for index, variant in enumerate(self._variants.values()):
                     content = describe_variant(variant.loaded, original, stage / f"variant-{index}")
                     _write(stage / f"variant-{index}", {**content, "provenance": variant.provenance})
-                state = {"calibration": self._calibration, "selection": self._selection, "results": self._latest}
+                state = {"calibration": self._calibration, "selection": self.chosen_selection, "log": [*self.results]}
                 _write(stage / "results", {**state, "votes": self.arena.votes})
                 about = {"name": original.name, "location": location, "dtype": self._asked_dtype}
                 manifest = {
                     "version": STUDY_VERSION,
                     "made_with": library_versions(),
                     "original": {**about, "fingerprint": asdict(fingerprint)},
-                    "variants": [{"name": name, "colour": self.colours[name]} for name in self._variants],
+                    "variants": [{"name": n, "id": v.id, "colour": self.colours[n]} for n, v in self._variants.items()],
+                    "measures": sorted({each.measure for each in self.results}),
                 }
                 (stage / STUDY_FILE).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
         return destination
@@ -92,7 +95,12 @@ class StorageMethods(Core):
                 )
             name, location, asked = (manifest["original"][key] for key in ("name", "location", "dtype"))
             fingerprint = Fingerprint(**manifest["original"]["fingerprint"])
-            members = [(str(each["name"]), int(each["colour"])) for each in manifest["variants"]]
+            members = [(str(v["name"]), int(v["colour"]), str(v.get("id") or new_id())) for v in manifest["variants"]]
+            if unknown := [each for each in manifest.get("measures", ()) if each not in MEASURES]:
+                raise CheckpointError(
+                    f"{folder} has results of the measure {unknown[0]!r}, which is not defined here.",
+                    "Import the file that defines it, or install its package, before opening the study.",
+                )
             if model is None and location and Path(location).is_absolute() and not Path(location).is_dir():
                 raise CheckpointError(f"The original was in {location}, which is gone.", "Say where it is with model=.")
         where = (location or path / "original") if model is None else model
@@ -116,31 +124,41 @@ class StorageMethods(Core):
             study.original = replace(study.original, name=name, folder=None, location=None)
             study._summary = replace(study._summary, name=name)
         with _reading(path), explaining_memory_errors("Open it on another device."):
-            study._restore(path, members)
+            study._restore(path, members, version)
         return study
 
     def report(self, path: str | PathLike[str], *, overwrite: bool = False) -> Path:
-        """One HTML file with the latest result of each kind, the recipes and the versions. It needs no network."""
+        """One HTML file with every table of results, the recipes and the versions. It needs no network."""
         with self.lock:
             overview = [each.table() for each in (self, self._summary, self._calibration) if each]
             recipes = {n: json.dumps(v.recipe.to_dict(), indent=2) for n, v in self._variants.items() if v.recipe}
             versions = {**library_versions(), "Python": platform.python_version(), "written on": str(date.today())}
-            page = report_page(self._summary.name, overview, self._results(), recipes, Table((), [*versions.items()]))
+            page = report_page(
+                self._summary.name,
+                overview,
+                {name: self.results.tables(name) for name in MEASURES},
+                recipes,
+                Table((), [*versions.items()]),
+            )
         return write_text(path, page, overwrite)
 
-    def _results(self) -> dict[str, Any]:
-        """The latest of each kind that there is, by its key in TITLES."""
-        found = {**self._latest, "ratings": self.arena.ratings()}
-        return {kind: found[kind] for kind in TITLES if found.get(kind)}
-
-    def _restore(self, folder: Path, members: list[tuple[str, int]]) -> None:
-        for index, (name, colour) in enumerate(members):
+    def _restore(self, folder: Path, members: list[tuple[str, int, str]], version: int) -> None:
+        for index, (name, colour, id) in enumerate(members):
             content = _read(folder / f"variant-{index}")
             loaded = rebuild_variant(content, self.original, folder / f"variant-{index}")
             self._variants[name], self.colours[name] = Variant(name, loaded, content["provenance"]), colour
+            self._variants[name].id = id
         state = _read(folder / "results")
-        self._calibration, self._selection, self._latest = state["calibration"], state["selection"], state["results"]
+        self._calibration, self.chosen_selection = state["calibration"], state["selection"]
         self._ballots.votes = state["votes"]
+        self._tell_results()
+        for measurement in self._log_of_version_1(state["results"]) if version == 1 else state["log"]:
+            self.results.add(measurement)
+
+    def _log_of_version_1(self, latest: dict[str, Any]) -> list[Measurement]:
+        """It had the latest result of each measure, and worked out the ratings whenever they were shown."""
+        results = {**latest, "ratings": self.arena.ratings()}
+        return [self._entry(MEASURES[name], result, {}) for name, result in results.items() if result]
 
 
 def _write(stem: Path, content: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NoReturn
+from uuid import uuid4
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -33,10 +34,14 @@ from qworkbench.recipe import Recipe
 
 
 class Variant(Shown):
-    """Made by `Study.quantize` or `qw.load`. It works with or without a study."""
+    """Made by `Study.quantize` or `qw.load`. It works with or without a study.
+
+    Its `id` is the same after a rename, and in a saved study.
+    """
 
     def __init__(self, name: str, loaded: LoadedModel, provenance: Provenance) -> None:
         self._name = name
+        self.id = new_id()
         self.loaded = loaded
         self.provenance = provenance
         if packed_layers(loaded.model) or (self.recipe and self.recipe.simulations):
@@ -44,6 +49,7 @@ class Variant(Shown):
 
     @property
     def name(self) -> str:
+        """Change it with `Study.rename`."""
         return self._name
 
     @property
@@ -53,6 +59,7 @@ class Variant(Shown):
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
+        """The tokenizer that goes with `model`."""
         return self.loaded.tokenizer
 
     @property
@@ -62,6 +69,7 @@ class Variant(Shown):
 
     @property
     def notices(self) -> tuple[str, ...]:
+        """What should be known about how it was made, such as any fallback."""
         return self.provenance.notices
 
     @property
@@ -129,7 +137,7 @@ class Variant(Shown):
         warn(saved.notices)
         return saved
 
-    def _time_loading(self) -> list[str]:
+    def time_loading(self) -> list[str]:
         """A variant that was made here is saved to a temporary folder, once, to time its load. Returns any notice."""
         loaded, model = self.loaded, self.model
         if loaded.load_seconds is None:
@@ -154,6 +162,10 @@ class Variant(Shown):
         if self.recipe:
             rows.append(("recipe", repr(self.recipe)))
         return Table((), rows, self.notices)
+
+
+def new_id() -> str:
+    return uuid4().hex[:12]
 
 
 def load(

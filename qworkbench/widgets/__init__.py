@@ -13,6 +13,7 @@ from qworkbench.widgets.views.arena import ArenaPanel
 from qworkbench.widgets.views.budget import BudgetPanel
 from qworkbench.widgets.views.calibration import CalibrationCurvePanel
 from qworkbench.widgets.views.gptq import GptqPanel
+from qworkbench.widgets.views.measure import MeasurePanel
 from qworkbench.widgets.views.microscope import MicroscopePanel
 from qworkbench.widgets.views.playground import PlaygroundPanel
 from qworkbench.widgets.views.sensitivity import SensitivityPanel
@@ -28,6 +29,7 @@ __all__ = [
     "DiagnosePanel",
     "ErrorsPanel",
     "GptqPanel",
+    "MeasurePanel",
     "MicroscopePanel",
     "ModelPanel",
     "PerplexityPanel",

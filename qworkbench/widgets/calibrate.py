@@ -19,6 +19,7 @@ class CalibratePanel(StudyPanel):
     """Chooses the study's calibration text, and plays it through the model."""
 
     _step = "Calibrate"
+    _measures = ("activations",)
     _title = "Show it some text"
     _lead = (
         "A few input channels are far larger than the rest, and rounding their weights hurts most. "
@@ -75,8 +76,8 @@ class CalibratePanel(StudyPanel):
         self._show_settings()
         self._run("Reading the text", work, timed=False)
 
-    @staticmethod
-    def _has_result(study: Study) -> bool:
+    @classmethod
+    def _has_result(cls, study: Study) -> bool:
         return study.calibration is not None
 
     def _refresh(self) -> None:

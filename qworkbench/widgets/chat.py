@@ -4,13 +4,11 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from qworkbench.core.display import ORIGINAL
 from qworkbench.core.errors import SettingError
 from qworkbench.core.progress import OnProgress
 from qworkbench.data.conversations import Replies
 from qworkbench.inference.generation import Sampling
 from qworkbench.study import Study
-from qworkbench.study.variant import Variant
 from qworkbench.widgets import markup, transcript
 from qworkbench.widgets.controls import button, column, field, on_enter, replace_children, row, show, styled
 from qworkbench.widgets.panel import StudyPanel, call
@@ -21,17 +19,18 @@ from qworkbench.widgets.worker import Task
 class _Turn(widgets.HTML):
     """Each turn is its own widget, because every update sends a widget's whole text again."""
 
-    replies: Replies
+    replies: Replies | None = None
 
     def draw(self, replies: Replies, *, live: bool = False) -> None:
-        self.replies = replies
-        self.value = transcript.turn(replies, live=live)
+        if live or replies is not self.replies:
+            self.replies, self.value = None if live else replies, transcript.turn(replies, live=live)
 
 
 class ChatPanel(StudyPanel):
     """Streams the replies of the original and its variants together, over several turns."""
 
     _step = "Chat"
+    _measures = ("chat",)
     _title = "Hear the difference"
     _lead = (
         "Every model gets the same message, settings and seed. "
@@ -41,9 +40,9 @@ class ChatPanel(StudyPanel):
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
-        self._live: _Turn | None = None
+        self._live: Replies | None = None  # the turn that is being written
+        self._ended: set[str] = set()  # older conversations, which New chat should not bring back
         self._asked = ""
-        self._speakers: dict[str, Variant] = {}  # by the names that the transcript knows them by
         self._picker = VariantPicker("Let this variant answer too", self._redraw)
         self._sampling = {
             "max_new_tokens": field(
@@ -94,12 +93,16 @@ class ChatPanel(StudyPanel):
             row(styled(self._message, "grow"), self._go, self._halt, self._clear),
             self._status,
         )
-        if "chat" in study._latest:
-            self._guarded(self._show_latest)()
+
+    @property
+    def _conversation(self) -> list[Replies]:
+        """The turns of the conversation that was spoken in last."""
+        turns: list[Replies] = next(reversed(self._study.conversations), [])
+        return [] if turns and turns[0].conversation_id in self._ended else turns
 
     @property
     def _last(self) -> Replies | None:
-        return self._turns.children[-1].replies if self._turns.children else None
+        return next(reversed(self._conversation), None)
 
     def _ask(self) -> None:
         prompt = self._message.value
@@ -111,7 +114,7 @@ class ChatPanel(StudyPanel):
         settings: dict[str, Any] = {key: control.value for key, control in self._sampling.items()}
 
         def work(progress: OnProgress) -> None:
-            self._guarded(self._draw)(self._study.chat(prompt, *names, after=after, progress=progress, **settings))
+            self._study.chat(prompt, *names, after=after, progress=progress, **settings)
 
         changed = {key: value for key, value in settings.items() if value != getattr(Sampling, key)}
         line = call("study.chat", prompt, *self._picker.to_write(self._study), **changed)
@@ -119,56 +122,33 @@ class ChatPanel(StudyPanel):
         self._asked, self._message.value = prompt, ""
         self._run("Replying", work, stoppable=False, timed=False)
 
-    def _draw(self, replies: Replies, *, live: bool = False) -> None:
-        if self._live is None:
-            self._live = _Turn()
-            self._live.replies = replies
-            self._turns.children += (self._live,)
-            self._speakers |= {name: variant for name, variant in self._study.variants.items() if name in replies}
-            self._redraw()
-        self._live.draw(replies, live=live)
-
     def _on_progress(self, task: Task) -> None:
         if task.progress and task.progress.partial:
-            self._draw(task.progress.partial, live=True)
+            self._live = task.progress.partial
+            self._draw_turns()
 
     def _on_end(self, task: Task) -> None:
-        if task.error and task.progress and task.progress.partial:
-            self._draw(task.progress.partial)
-        elif task.error and not self._message.value:
+        if task.error and not self._message.value and not (task.progress and task.progress.partial):
             self._message.value = self._asked  # nothing was answered, so it can be mended and sent again
         self._live = None
 
     def _hear(self, change: str) -> None:
-        if change == "chat" and not self._busy:  # from a cell, or from another panel
-            self._show_latest()
-        elif change == "variants":
-            self._follow_variants()
-
-    def _show_latest(self) -> None:
-        replies: Replies = self._study._latest["chat"]
-        if self._last is None or replies[ORIGINAL].messages[:-1] != self._last[ORIGINAL].conversation:
-            self._forget()
-        self._draw(replies)
-        self._live = None
-
-    def _follow_variants(self) -> None:
-        """Carry renames and removals into the transcript."""
-        present = self._study.variants.values()
-        for name, variant in self._speakers.items():
-            now = variant.name if variant in present else None
-            if now != name:
-                for turn in self._turns.children:
-                    turn.draw(turn.replies.renamed(name, now))
-        self._speakers = {variant.name: variant for variant in self._speakers.values() if variant in present}
+        if change == "chat":
+            self._live = None
 
     def _forget(self) -> None:
-        replace_children(self._turns, [])
-        self._speakers = {}
+        if last := self._last:
+            self._ended = {turns[0].conversation_id for turns in self._study.conversations}
+            self._study.forget_chat(last)
 
-    @staticmethod
-    def _has_result(study: Study) -> bool:
-        return "chat" in study._latest
+    def _draw_turns(self) -> None:
+        turns = [*self._conversation, *filter(None, [self._live])]
+        shown = [*self._turns.children[: len(turns)]]
+        replace_children(self._turns, shown + [_Turn() for _ in turns[len(shown) :]])
+        for widget, replies in zip(self._turns.children, turns, strict=True):
+            widget.draw(replies, live=replies is self._live)
+        show(self._turns, turns)
+        show(self._notes, self._notes.value and (self._last or not turns))
 
     def _refresh(self) -> None:
         self._picker.refresh(self._study)
@@ -176,7 +156,6 @@ class ChatPanel(StudyPanel):
         self._go.disabled = self._busy
         self._halt.disabled = not self._busy
         self._clear.disabled = self._busy or last is None
-        show(self._turns, last)
 
         notices = list(last.notices) if last else []
         if late := [name for name in self._picker.chosen if last and name not in last]:
@@ -185,4 +164,4 @@ class ChatPanel(StudyPanel):
         if self._completes:
             invitation = "This is a base model, with no chat template. Begin a text, and it will be continued."
         self._notes.value = ("" if last else markup.empty(invitation)) + markup.notices(notices)
-        show(self._notes, self._notes.value)
+        self._draw_turns()

@@ -9,6 +9,7 @@ from qworkbench.widgets.views.arena import ArenaPanel
 from qworkbench.widgets.views.budget import BudgetPanel
 from qworkbench.widgets.views.calibration import CalibrationCurvePanel
 from qworkbench.widgets.views.gptq import GptqPanel
+from qworkbench.widgets.views.measure import MeasurePanel, without_a_view
 from qworkbench.widgets.views.microscope import MicroscopePanel
 from qworkbench.widgets.views.playground import PlaygroundPanel
 from qworkbench.widgets.views.sensitivity import SensitivityPanel
@@ -24,6 +25,7 @@ VIEWS: tuple[type[View], ...] = (
     CalibrationCurvePanel,
     BudgetPanel,
     ArenaPanel,
+    MeasurePanel,
 )
 
 
@@ -63,12 +65,13 @@ class DiagnosePanel(StudyPanel):
             self._pages.children += (view,)
         self._views[kind]._redraw()
 
-    @staticmethod
-    def _has_result(study: Study) -> bool:
-        return bool({"tokens", "sensitivity", "microscope", "allocation"} & {*study._latest} or study.arena.votes)
+    @classmethod
+    def _has_result(cls, study: Study) -> bool:
+        return any(view._has_result(study) for view in VIEWS)
 
     def _refresh(self) -> None:
         for kind, chip in self._chips.items():
             set_style(chip, "current", kind is self._current)
+        show(self._chips[MeasurePanel], without_a_view())
         for kind, view in self._views.items():
             show(view, kind is self._current)

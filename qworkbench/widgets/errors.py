@@ -3,8 +3,8 @@
 import ipywidgets as widgets
 
 from qworkbench.core.progress import OnProgress
-from qworkbench.plots.layer_errors import METRICS
-from qworkbench.results.layers import LayerDetail, LayerErrors
+from qworkbench.measures.layer_detail import LayerDetail
+from qworkbench.measures.layer_errors import METRICS, LayerErrors
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.anchor import Anchor
@@ -20,6 +20,7 @@ class ErrorsPanel(StudyPanel):
 
     _follows_views = True
     _step = "Errors"
+    _measures = ("layer_errors", "layer_detail")
     _title = "Find the damage"
     _lead = "The original and each variant read the same held-out text, and every layer's outputs are compared."
 
@@ -58,14 +59,15 @@ class ErrorsPanel(StudyPanel):
 
     @property
     def _errors(self) -> LayerErrors | None:
-        return self._study._latest.get("layer_errors")
+        return self._study.results.latest("layer_errors")
 
     @property
     def _unmeasured(self) -> list[str]:
-        measured, variants = self._errors or (), self._study.variants
+        measured, variants = dict(self._errors or {}), self._study.variants
         # The result's own notices say why a variant with no record of its transforms is left out.
         possible = [name for name in self._picker.chosen if name in variants and variants[name].loaded.bases]
-        return [name for name in possible if name not in measured]
+        blocks = len(self._study.structure.blocks)  # a run that was stopped has fewer
+        return [name for name in possible if name not in measured or len(measured[name].stream) < blocks]
 
     def _on_shown(self) -> None:
         if self._unmeasured and not self._busy:
@@ -84,7 +86,7 @@ class ErrorsPanel(StudyPanel):
 
     def _follow_selection(self) -> None:
         """Open the layer that another view or a cell has chosen."""
-        variant, layer = self._study.selection.variant, self._study._selection.layer
+        variant, layer = self._study.selection.variant, self._study.chosen_selection.layer
         offered = (variant, variant) in self._variant.options
         if layer and offered and (variant, layer) != (self._variant.value, self._layer.value):
             self._pick(str(variant), layer)
@@ -125,10 +127,6 @@ class ErrorsPanel(StudyPanel):
     def _draw_detail(self, detail: LayerDetail | None) -> None:
         self._opened = detail
         self._detail.draw(detail and detail.plot(), detail.layer if detail else "")
-
-    @staticmethod
-    def _has_result(study: Study) -> bool:
-        return bool(study._latest.get("layer_errors"))
 
     def _refresh(self) -> None:
         self._picker.refresh(self._study)

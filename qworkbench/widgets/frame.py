@@ -6,7 +6,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from qworkbench.plots.theme import PALETTE
+from qworkbench.measures.plots.theme import PALETTE
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.access import Access

@@ -7,20 +7,12 @@ import ipywidgets as widgets
 
 from qworkbench.core.errors import SettingError
 from qworkbench.core.progress import OnProgress
-from qworkbench.results.report import TITLES
+from qworkbench.measures.common.measure import MEASURES
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, field, offer, row, styled
 from qworkbench.widgets.panel import InnerPanel, call
 from qworkbench.widgets.worker import Task
-
-# What each table is called on the line of Python that exports it.
-_CALLS = {
-    "allocation": "allocate(recipe)",
-    "ratings": "arena.ratings()",
-    "tokens": "tokens(text)",
-    "chat": "chat(prompt)",
-}
 
 
 class Keep(InnerPanel):
@@ -62,9 +54,7 @@ class Keep(InnerPanel):
 
     def _export_table(self) -> None:
         kind = self._table.value
-        self._write(
-            f"study.{_CALLS.get(kind, f'{kind}()')}.to_csv", self._study._results()[kind].to_csv, f"-{kind}.csv"
-        )
+        self._write(f"study.results.latest({kind!r}).to_csv", self._study.results.latest(kind).to_csv, f"-{kind}.csv")
 
     def _write(self, as_python: str, write: Callable[..., Path], ending: str) -> None:
         if not (name := self._name.value.strip().rstrip("/")):
@@ -83,7 +73,7 @@ class Keep(InnerPanel):
 
     def _refresh(self) -> None:
         votes = self._study.arena.votes
-        kinds = [kind for kind in TITLES if self._study._latest.get(kind) or (kind == "ratings" and votes)]
-        offer(self._table, [(TITLES[kind], kind) for kind in kinds])
+        kinds = self._study.results.overview()
+        offer(self._table, [(MEASURES[kind].title, kind) for kind in kinds])
         for each, possible in zip(self._buttons, (True, True, votes, kinds), strict=True):
             each.disabled = self._busy or not possible

@@ -8,7 +8,7 @@ from typing import Any
 
 from qworkbench.core.display import Table
 from qworkbench.core.errors import QWorkbenchError, first_line
-from qworkbench.plots.theme import slot
+from qworkbench.measures.plots.theme import slot
 
 
 def text(words: str, style: str) -> str:

@@ -13,6 +13,7 @@ import ipywidgets as widgets
 
 from qworkbench.core.errors import Cancelled, QWorkbenchWarning, SettingError
 from qworkbench.core.progress import OnProgress
+from qworkbench.measures.common.measure import MEASURES
 from qworkbench.recipe import Recipe
 from qworkbench.study import Study
 from qworkbench.widgets import markup
@@ -26,7 +27,7 @@ from qworkbench.widgets.worker import WORKER, Task, Work
 # Panels show each result's notices in place, so the warnings that repeat them would only be noise.
 warnings.filterwarnings("ignore", category=QWorkbenchWarning, module=r"qworkbench\.widgets\.")
 
-_OF_VIEWS = ("playground", "microscope", "gptq_step", "allocation", "selection")
+VIEWED: set[str] = set()  # the measures that have a panel of their own
 
 
 class Panel(Frame):
@@ -34,7 +35,12 @@ class Panel(Frame):
     _title: str
     _lead: str
     _follows_views = False  # a slider announces many results a second, and most panels show none of them
+    _measures: tuple[str, ...] = ()  # those whose results it shows
     _converses = False  # whether its work goes on from what the models have cached
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        VIEWED.update(cls._measures)
 
     def __init__(self, study: Study | None) -> None:
         if study is not None and not isinstance(study, Study):
@@ -54,10 +60,10 @@ class Panel(Frame):
         """Draw the study's state. This follows every click, every change and the end of every task."""
         raise NotImplementedError
 
-    @staticmethod
-    def _has_result(study: Study) -> bool:
+    @classmethod
+    def _has_result(cls, study: Study) -> bool:
         """Whether the study holds what this step makes. The workbench asks before the step has a panel."""
-        return False
+        return any(map(study.results.latest, cls._measures))
 
     def _is_done(self) -> bool:
         """Whether the workbench ticks this step off."""
@@ -94,7 +100,7 @@ class Panel(Frame):
         if study is not None:
             hear = self._guarded(self._hear)
             self._unsubscribe = study.subscribe(
-                lambda change: hear(change) if self._follows_views or change not in _OF_VIEWS else None
+                lambda change: hear(change) if self._follows_views or not _is_live(change) else None
             )
         self._redraw()
 
@@ -196,6 +202,10 @@ class InnerPanel(StudyPanel):
 
     def _show_python(self, *lines: str) -> None:
         self._outer_python("\n".join(lines))
+
+
+def _is_live(change: str) -> bool:
+    return change == "selection" or (change in MEASURES and MEASURES[change].live)
 
 
 def call(function: str, *arguments: object, **keywords: object) -> str:

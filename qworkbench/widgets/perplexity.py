@@ -6,7 +6,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from qworkbench.core.progress import OnProgress
-from qworkbench.results.perplexity import Scores
+from qworkbench.measures.perplexity import Scores
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, field, row, styled
@@ -28,6 +28,7 @@ class PerplexityPanel(StudyPanel):
     """Scores the original and its variants on the same text."""
 
     _step = "Perplexity"
+    _measures = ("perplexity",)
     _title = "Measure the cost"
     _lead = "Perplexity is how surprised a model is by real text. All the models are scored on the same windows."
 
@@ -108,15 +109,11 @@ class PerplexityPanel(StudyPanel):
     def _on_end(self, task: Task) -> None:
         self._drawn = None  # what is on show was only on the way to a result
 
-    @staticmethod
-    def _has_result(study: Study) -> bool:
-        return "perplexity" in study._latest
-
     def _refresh(self) -> None:
         self._source.refresh()
         self._picker.refresh(self._study)
         self._quick.disabled = self._full.disabled = self._busy
-        scores: Scores | None = self._study._latest.get("perplexity")
+        scores: Scores | None = self._study.results.latest("perplexity")
         if self._busy:
             return
         if scores is None:
@@ -125,7 +122,8 @@ class PerplexityPanel(StudyPanel):
             self._report.value = markup.empty("Press Quick run for a first figure, with its error bar.")
         elif scores is not self._drawn:
             protocol = scores.protocol
-            share = f"Partial run: {protocol.windows:,} of {protocol.total_windows:,} windows"
+            extent = "Stopped" if protocol.planned else "Partial"
+            share = f"{extent} run: {protocol.windows:,} of {protocol.total_windows:,} windows"
             self._draw(
                 scores,
                 markup.badge(share, "warning") if protocol.partial else markup.badge("Whole text", "good"),
@@ -141,4 +139,9 @@ class PerplexityPanel(StudyPanel):
             + markup.hint(table.notes[0])
             + (markup.hint(_GUIDE) if len(scores) > 1 else "")
             + markup.notices(scores.notices)
+            + "".join(
+                markup.badge("Earlier run") + markup.result(each)
+                for each in self._study.results.tables("perplexity")
+                if each.protocol != scores.protocol
+            )
         )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import ipywidgets as widgets
 
 from qworkbench.core.progress import OnProgress, Progress, silent
-from qworkbench.data.calibration_set import Activations
+from qworkbench.measures.activations import Activations
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, field, row, show, styled
@@ -35,7 +35,7 @@ class Player(InnerPanel):
 
     @property
     def _activations(self) -> Activations | None:
-        return self._study._latest.get("activations")
+        return self._study.results.latest("activations")
 
     @property
     def _seen(self) -> int:

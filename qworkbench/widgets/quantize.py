@@ -8,9 +8,9 @@ import ipywidgets as widgets
 from qworkbench.core.display import size
 from qworkbench.core.errors import Cancelled, QWorkbenchError
 from qworkbench.core.progress import OnProgress
+from qworkbench.measures.layer_errors import LayerErrors
 from qworkbench.planning.plan import Plan
 from qworkbench.recipe import Recipe
-from qworkbench.results.layers import LayerErrors
 from qworkbench.study import Study
 from qworkbench.study.job import Job
 from qworkbench.widgets import markup
@@ -167,8 +167,8 @@ class QuantizePanel(StudyPanel):
             words = f"Paused after {job.blocks_done} of {job.blocks} blocks · about {left} left"
             self._status.say(markup.text(words, "doing") + markup.bar(job.blocks_done / job.blocks))
 
-    @staticmethod
-    def _has_result(study: Study) -> bool:
+    @classmethod
+    def _has_result(cls, study: Study) -> bool:
         return bool(study.variants)
 
     def _refresh(self) -> None:

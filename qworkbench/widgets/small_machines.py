@@ -51,7 +51,8 @@ def make_room(study: Study | None) -> None:
     """
     if is_short_of_memory():
         if study is not None:
-            for loaded in (study.original, *(variant.loaded for variant in study.variants.values())):
+            study.cache.clear()
+            for loaded in study.models().values():
                 loaded.kept.clear()
         release_memory()
 

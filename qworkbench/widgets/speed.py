@@ -5,7 +5,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from qworkbench.core.progress import OnProgress
-from qworkbench.results.speed import Speeds
+from qworkbench.measures.speed import Speeds
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, field, row, styled
@@ -24,6 +24,7 @@ class SpeedPanel(StudyPanel):
     """First-token latency, decoding rate, load time and peak memory."""
 
     _step = "Speed"
+    _measures = ("speed",)
     _title = "Measure the gain"
     _lead = "Each model reads the same prompt and writes the same number of tokens, one model at a time."
 
@@ -79,15 +80,11 @@ class SpeedPanel(StudyPanel):
         if task.progress and task.progress.partial:
             self._board.draw(task.progress.partial)
 
-    @staticmethod
-    def _has_result(study: Study) -> bool:
-        return "speed" in study._latest
-
     def _refresh(self) -> None:
         self._picker.refresh(self._study)
         self._go.disabled = self._busy
         if not self._busy:
-            self._board.draw(self._study._latest.get("speed"))
+            self._board.draw(self._study.results.latest("speed"))
 
 
 def _report(speeds: Speeds) -> str:

@@ -175,7 +175,7 @@ def test_every_way_to_chat_takes_tools_and_switches_and_a_saved_study_goes_on_wi
 
     study.save(tmp_path / "study")
     again = qw.Study.open(tmp_path / "study")
-    last = again._latest["chat"]
+    last = again.results.latest("chat")
     longer = record | {"messages": [*messages, {"role": "assistant", "content": last["original"].text}, *HI]}
     assert read_by(again, "Hi", after=last) == stock(study, longer, to_answer=True)
 

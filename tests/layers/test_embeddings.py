@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 import qworkbench as qw
 from qworkbench.layers.embeddings import is_tied
-from qworkbench.measures.memory import tensor_bytes
+from qworkbench.measures.common.memory import tensor_bytes
 from tests.support.helpers import assert_same_weights, logits, study_of
 from tests.support.tiny import tiny_model
 

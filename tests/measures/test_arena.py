@@ -5,8 +5,7 @@ import weakref
 import pytest
 
 import qworkbench as qw
-from qworkbench.measures.ratings import rate
-from qworkbench.results.arena import Match, Vote
+from qworkbench.measures.ratings import Match, Vote, rate
 from tests.support.helpers import study_of
 
 
@@ -50,7 +49,7 @@ def test_answers_are_hidden_until_the_vote_and_pairs_and_sides_take_turns(three)
         assert (match.a, match.b) == (answers[vote.a].text, answers[vote.b].text) and three.arena.match is None
         sides.add((vote.a, vote.b))
     assert len(sides) > 3 and [r.wins + r.losses for r in three.arena.ratings().values()] == [8, 8, 8]
-    assert three._latest["chat"] is answers
+    assert three.results.latest("chat") is answers
 
 
 def test_votes_follow_a_rename_and_outlive_a_removal_under_another_name(three):

@@ -7,7 +7,8 @@ import torch
 import qworkbench as qw
 from qworkbench.core.progress import silent
 from qworkbench.layers.packed_linear import PackedLinear
-from qworkbench.measures import swapping
+from qworkbench.measures.common import swapping
+from qworkbench.measures.common.layer_inputs import LayerInputs
 from qworkbench.models.linear import weight_of
 from qworkbench.models.loaded import shared_copy
 from qworkbench.models.structure.bases import Bases
@@ -226,7 +227,7 @@ def test_stepping_through_gptq_is_the_papers_update(study):
     assert np.array_equal(first.now, first.before) and last.now == pytest.approx(last.now.round(), abs=1e-3)
     assert later.now[:, :10] == pytest.approx(last.now[:, :10], abs=1e-3)
     # With the rounded columns fixed, the others lie where the damped loss is least.
-    (inputs,) = study._layer_inputs.values()
+    (inputs,) = study.calibration_cache[LayerInputs].values()
     H = (inputs.H + 0.01 * inputs.H.diagonal().mean() * torch.eye(64))[later.channels][:, later.channels].numpy()
     moves = later.now - later.before
     assert moves[:, 10:] == pytest.approx(-moves[:, :10] @ H[:10, 10:] @ np.linalg.inv(H[10:, 10:]), abs=2e-3)
@@ -252,10 +253,10 @@ def test_the_selection_stands_in_for_arguments_and_follows_its_variant(study):
     study.select(token=4)
     assert study.blame().token == 4
     study.rename(first, "renamed")
-    assert study.selection.variant == study._latest["blame"].damage.variant == "renamed"
+    assert study.selection.variant == study.results.latest("blame").damage.variant == "renamed"
     study.remove(first)
     assert (study.selection.variant, study.selection.token) == (second.name, None)
-    assert not {"tokens", "blame"} & set(study._latest)
+    assert not {"tokens", "blame"} & set(study.results.overview())
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,9 @@ import qworkbench as qw
 from qworkbench.compat.all_in_one import COLUMNS
 from qworkbench.compat.low_bit import FLOATS, GRIDS
 from qworkbench.core.errors import CheckpointError
-from qworkbench.formats import load
+from qworkbench.formats.common import load
 from qworkbench.measures import speed
-from qworkbench.measures.memory import most_added_by, tensor_bytes
+from qworkbench.measures.common.memory import most_added_by, tensor_bytes
 from tests.support.helpers import study_of
 
 QUICK = {"warm_up": 0, "trials": 1}

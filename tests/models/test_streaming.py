@@ -8,16 +8,16 @@ import pytest
 import torch
 
 import qworkbench as qw
-from qworkbench.formats import assembly, shards
+from qworkbench.formats.common import assembly, shards
 from qworkbench.hardware import devices
 from qworkbench.hardware import memory_maps as mapped
 from qworkbench.hardware.memory_maps import is_mapped, mapped_tensors
+from qworkbench.measures.common.measure import MEASURES
 from qworkbench.methods.common.problem import LayerSolver
 from qworkbench.models.loading import placement
 from qworkbench.models.structure.catcher import BlockInputCatcher, Call
 from qworkbench.pipeline.hidden_states import HiddenStates
 from qworkbench.planning import memory
-from qworkbench.results.report import TITLES
 from tests.support.families import family_model
 from tests.support.helpers import assert_same_weights, logits, study_of, use_every_measure
 from tests.support.tiny import tiny_tokenizer
@@ -112,7 +112,7 @@ def test_what_needs_the_whole_model_at_once_is_refused_before_any_work(tmp_path)
 def test_every_measure_works_on_a_mixture_of_experts():
     study = study_of(family_model("mixtral"))
     use_every_measure(study, study.quantize(), part="0.self_attn")
-    assert set(study._results()) == set(TITLES)
+    assert set(study.results.overview()) == set(MEASURES)
 
 
 def test_activations_go_to_disk_when_they_do_not_fit_and_nothing_changes(study, monkeypatch):
@@ -170,6 +170,7 @@ def test_when_no_batch_is_small_enough_the_error_says_what_to_change_and_the_stu
 
 def test_perplexity_halves_its_batch_too(study, monkeypatch):
     expected, final_stream = study.perplexity(windows=8)["original"].perplexity, BlockInputCatcher.final_stream
+    study.forget(*study.results), study.cache.clear()
 
     def short_of_memory(self, ids):
         if len(ids) > 2:

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qworkbench as qw
+from qworkbench.measures.budget import Frontier, Point
 from qworkbench.planning.budget import spend
-from qworkbench.results.budget import Frontier, Point
 from tests.support.helpers import assert_same_weights, study_of
 from tests.support.tiny import tiny_model
 

@@ -11,8 +11,8 @@ import qworkbench as qw
 from qworkbench.core.csv_files import write_csv
 from qworkbench.formats import delta
 from qworkbench.layers.embeddings import is_tied
+from qworkbench.measures.common.measure import MEASURES
 from qworkbench.models.loading.source import Source
-from qworkbench.results.report import TITLES
 from tests.support.helpers import ROOT, logits, study_of, use_every_measure
 from tests.support.releases import vision_model
 from tests.support.tiny import save_tiny, tiny_model, tiny_tokenizer
@@ -26,7 +26,7 @@ def full(tiny_folder):
     study = qw.Study(tiny_folder)
     study.calibrate("builtin", samples=4, seq_len=64)
     use_every_measure(study, study.quantize(RTN, name=HOSTILE))
-    assert set(study._results()) == set(TITLES)
+    assert set(study.results.overview()) == set(MEASURES)
     return study
 
 
@@ -38,8 +38,8 @@ def test_every_result_and_vote_comes_back(full, tmp_path):
         full.arena.votes,
     )
     assert again.colours == full.colours and list(again.variants) == list(full.variants)
-    for kind, result in full._results().items():
-        found = again._results()[kind]
+    for kind, result in full.results.overview().items():
+        found = again.results.overview()[kind]
         assert (found.records(), repr(found)) == (result.records(), repr(result))
         assert not hasattr(result, "plot") or found.plot().to_json() == result.plot().to_json()
     assert again.repair(2).before == HOSTILE  # the loop goes on from where it was
@@ -139,7 +139,7 @@ def test_a_save_replaces_only_a_study_and_only_when_it_is_whole(full, tmp_path, 
 @pytest.mark.parametrize(
     ("file", "old", "new", "message"),
     [
-        ("study.json", '"version": 1', '"version": 2', "Upgrade qworkbench"),
+        ("study.json", '"version": 2', '"version": 3', "Upgrade qworkbench"),
         ("study.json", '"variants"', '"others"', "damaged: 'variants' is missing"),
         ("results.json", '"Selection"', '"os.system"', "'os.system' is missing or unknown"),
         (
@@ -161,16 +161,18 @@ def test_a_damaged_or_newer_study_is_explained(full, tmp_path, file, old, new, m
 
 def test_a_study_of_version_1_opens_whole():
     study = qw.Study.open(ROOT / "tests" / "fixtures" / "v1-study", device="cpu")
-    assert set(study._results()) == set(TITLES) and [vote.choice for vote in study.arena.votes] == ["b"]
-    assert all(repr(result) and result.records() for result in study._results().values())
-    stored = study._latest["tokens"]
+    assert set(study.results.overview()) == set(MEASURES) - {"layer_detail"} and [
+        vote.choice for vote in study.arena.votes
+    ] == ["b"]
+    assert all(repr(result) and result.records() for result in study.results.overview().values())
+    stored = study.results.latest("tokens")
     assert study.tokens(stored, stored.variant).kl == pytest.approx(stored.kl, abs=5e-4) and stored.kl.max() > 5e-3
 
 
 def test_a_study_of_version_1_that_only_names_its_original_opens_whole():
     fixtures = ROOT / "tests" / "fixtures"
     study = qw.Study.open(fixtures / "v1-named-study", model=fixtures / "v1-study" / "original", device="cpu")
-    stored = study._latest["perplexity"]
+    stored = study.results.latest("perplexity")
     again = study.perplexity(text=[[*range(2, 14)]])
     assert list(stored) == ["original", "w8a8", "small"] and stored["w8a8"].kl > 0
     expected = [each.kl for each in stored.values()]
@@ -180,7 +182,7 @@ def test_a_study_of_version_1_that_only_names_its_original_opens_whole():
 def test_the_report_stands_alone_and_escapes_what_users_wrote(full, tmp_path):
     page = full.report(tmp_path / "report.html").read_text(encoding="utf-8")
     body = re.sub(r"<script.*?</script>", "", page, flags=re.DOTALL)
-    assert re.findall(r"<h2>(.*?)</h2>", body) == [*TITLES.values(), "Recipes", "Versions"]
+    assert re.findall(r"<h2>(.*?)</h2>", body) == [*(each.title for each in MEASURES.values()), "Recipes", "Versions"]
     assert page.count("plotly.js v") == 1 and not re.search(r"<[^>]* (src|href)=", body) and "<script src" not in page
     assert "<img" not in body and "<b>class" not in body and torch.__version__ in body and "&quot;bits&quot;: 3" in body
     with pytest.raises(qw.QWorkbenchError, match="overwrite=True"):
@@ -193,11 +195,11 @@ def read(path, **options):
 
 
 def test_every_table_exports_and_measures_give_their_figures_unrounded(full, tmp_path):
-    for kind, result in {**full._results(), "study": full}.items():
+    for kind, result in {**full.results.overview(), "study": full}.items():
         header, *rows = read(result.to_csv(tmp_path / f"{kind}.csv"))
         assert rows and {len(row) for row in rows} == {len(header)}
     header, _, row = read(tmp_path / "perplexity.csv", quoting=csv.QUOTE_NONNUMERIC)
-    assert (row[0], row[header.index("kl")]) == (HOSTILE, full._latest["perplexity"][HOSTILE].kl)
+    assert (row[0], row[header.index("kl")]) == (HOSTILE, full.results.latest("perplexity")[HOSTILE].kl)
 
 
 def test_text_stays_text_in_a_spreadsheet(tmp_path):

@@ -20,7 +20,7 @@ def test_results_follow_a_rename_and_a_variant_keeps_its_colour(study):
     study.rename(second, "mine")
     study.remove(first)
     assert second.name == "mine" and dict(study.variants) == {"mine": second}
-    kept = study._latest["perplexity"]
+    kept = study.results.latest("perplexity")
     assert list(kept) == ["original", "mine"] and kept["mine"] is before["rtn-w4g64-2"]
     assert study.layer_errors().colours["mine"] == before.colours["rtn-w4g64-2"] == 2
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import qworkbench as qw
+from qworkbench.measures.common.measure import MEASURES
 from qworkbench.planning import memory
-from qworkbench.results.report import TITLES
 from tests.support.helpers import assert_same_weights, logits, random_ids, study_of, use_every_measure
 from tests.support.tiny import save_tiny
 
@@ -49,7 +49,7 @@ def whole_pipeline(device, family, folder):
     if family == "llama":
         use_every_measure(study, variant)
         again = qw.Study.open(study.save(Path(folder) / "study"), device=device)
-        assert set(again._results()) == set(TITLES)
+        assert set(again.results.overview()) == set(MEASURES)
         torch.testing.assert_close(logits(again.variants[variant.name].model), logits(variant.model), rtol=0, atol=1e-3)
 
     for settings in STACKS:

@@ -80,6 +80,7 @@ def use_every_measure(study, variant, part="0.mlp"):
     """Leave a result of each kind in the study, and a vote."""
     study.activations(1)
     study.layer_errors(variant)
+    study.layer_detail(variant, study.selection.layer)
     study.perplexity(variant, seq_len=16, windows=2)
     study.chat("Hello", variant, max_new_tokens=4)
     study.speed(variant, pairs="4-2", warm_up=0, trials=1)

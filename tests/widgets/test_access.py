@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from qworkbench.plots import theme
+from qworkbench.measures.plots import theme
 from qworkbench.widgets.diagnose import VIEWS
 from qworkbench.widgets.workbench import STEPS
 from tests.support.helpers import ROOT

@@ -84,7 +84,7 @@ def test_a_small_container_traces_short_windows_and_measures_on_the_same(contain
     panel = opened(qw.widgets.SensitivityPanel, study)
     settle()
     click(panel, "Measure this layer")
-    result = study._latest["sensitivity"]
+    result = study.results.latest("sensitivity")
     assert (result.protocol.seq_len, len(result.only)) == (48, 1)
 
 

@@ -189,7 +189,7 @@ def test_play_can_be_paused(study, opened, monkeypatch):
     panel = opened(panels.CalibratePanel, study)
     click_during(monkeypatch, panel, "Pause", lambda event: True)
     click(panel, "Play")
-    assert study._latest["activations"].samples == 1 and not control(panel, "Play").disabled
+    assert study.results.latest("activations").samples == 1 and not control(panel, "Play").disabled
 
 
 def test_an_upload_is_read_and_shown_as_text(study, opened):
@@ -346,7 +346,7 @@ def test_a_quick_run_is_labelled_partial_and_matches_its_python(quantized, opene
     panel = opened(panels.PerplexityPanel, quantized)
     fill(panel, {"Text": "Built-in text", "Quick windows": 3, "w2": False, "Stride": 2})
     click(panel, "Quick run")
-    clicked = quantized._latest["perplexity"]
+    clicked = quantized.results.latest("perplexity")
     assert list(clicked) == ["original", "w4"] and clicked.protocol.stride == 64
     assert "Partial run: 3 of" in words(panel) and f"{clicked['w4'].kl:.4f}" in words(panel)
     assert run_shown_python(panel, quantized)["scores"].protocol == clicked.protocol
@@ -356,15 +356,15 @@ def test_the_full_run_scores_every_window(study, opened):
     panel = opened(panels.PerplexityPanel, study)
     fill(panel, {"Text": "Paste text", "Your text": PROSE, "Window": 32, "Quick windows": 1})
     click(panel, "Full test set")
-    assert study._latest["perplexity"].protocol.windows > 1 and "Whole text" in words(panel)
+    assert study.results.latest("perplexity").protocol.windows > 1 and "Whole text" in words(panel)
 
 
-def test_a_stopped_run_is_not_left_standing_as_a_result(study, opened, monkeypatch):
+def test_a_stopped_run_keeps_what_it_scored_and_says_so(study, opened, monkeypatch):
     panel = opened(panels.PerplexityPanel, study)
     fill(panel, {"Text": "Built-in text"})
     click_during(monkeypatch, panel, "Stop", lambda event: event.done >= 3)
     click(panel, "Full test set")
-    assert "was stopped" in words(panel) and "Still running" not in words(panel) and not figures(panel)
+    assert "was stopped" in words(panel) and "Still running" not in words(panel) and "Stopped run: 3 of" in words(panel)
 
 
 # Chat
@@ -374,15 +374,16 @@ def test_a_conversation_goes_on_over_turns(quantized, opened):
     panel = opened(panels.ChatPanel, quantized)
     fill(panel, {"Longest reply": 4, "Temperature": 0.8, "Seed": 5, "Message": "Hello"})
     click(panel, "Send")
-    first = quantized._latest["chat"]
+    first = quantized.results.latest("chat")
     fill(panel, {"Message": "Go on"})
     click(panel, "Send")
-    second = quantized._latest["chat"]
+    second = quantized.results.latest("chat")
     assert second["w2"].messages[:-1] == first["w2"].conversation
     assert source(panel).count('class="qw-pane ') == 6 and "tokens/s" in words(panel)
     assert run_shown_python(panel, quantized, replies=first)["replies"]["w2"].text == second["w2"].text
     click(panel, "New chat")
     assert "qw-pane" not in source(panel)
+    assert not quantized.conversations
 
 
 def test_stop_keeps_what_was_said_so_far(quantized, opened, monkeypatch):
@@ -393,7 +394,7 @@ def test_stop_keeps_what_was_said_so_far(quantized, opened, monkeypatch):
     assert "· stopped" in words(panel) and "qw-writing" not in source(panel)
     fill(panel, {"Message": "Go on", "Longest reply": 2})
     click(panel, "Send")
-    assert len(quantized._latest["chat"]["w4"].messages) == 3
+    assert len(quantized.results.latest("chat")["w4"].messages) == 3
 
 
 def test_a_new_variant_joins_the_conversation(study, opened):
@@ -404,7 +405,7 @@ def test_a_new_variant_joins_the_conversation(study, opened):
     assert "late will join" in words(panel)
     fill(panel, {"Message": "Again"})
     click(panel, "Send")
-    assert len(study._latest["chat"]["late"].messages) == 3
+    assert len(study.results.latest("chat")["late"].messages) == 3
 
 
 def test_a_base_model_is_shown_as_completion(opened):
@@ -412,7 +413,7 @@ def test_a_base_model_is_shown_as_completion(opened):
     assert "base model" in words(panel)
     fill(panel, {"Text to continue": "Once upon", "Longest reply": 2})
     click(panel, "Send")
-    assert panel.study._latest["chat"]["original"].mode == "completion" and "Once upon" in words(panel)
+    assert panel.study.results.latest("chat")["original"].mode == "completion" and "Once upon" in words(panel)
 
 
 def test_the_first_differing_token_is_marked_and_model_text_is_escaped():

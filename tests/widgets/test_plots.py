@@ -3,7 +3,7 @@ import pytest
 
 import qworkbench as qw
 from qworkbench.core.errors import SettingError
-from qworkbench.plots import plot, theme
+from qworkbench.measures.plots import theme
 from tests.widgets.driving import HOSTILE
 
 LAYER = "model.layers.1.mlp.down_proj"
@@ -103,8 +103,8 @@ def test_mistakes_name_a_remedy(quantized):
         errors.plot(metric="locale")
     with pytest.raises(SettingError, match="no layer 'nowhere'"):
         quantized.activations(1).plot(layer="nowhere")
-    with pytest.raises(SettingError, match="Plan has no plot"):
-        plot(quantized.plan())
+    with pytest.raises(SettingError, match="It takes none"):
+        quantized.perplexity(windows=1).plot(metric="local")
     with pytest.raises(SettingError, match="matches 2 layers"):
         errors.plot(layer="down_proj")
     with pytest.raises(qw.QWorkbenchError, match="Did you mean 'w4'"):

@@ -55,19 +55,19 @@ def test_a_token_leads_to_its_layers_and_to_a_repaired_variant(view, quantized):
     assert "<img" not in passage(panel).html and passage(panel).html.count('qw-guess"') > 100
     shown_python_runs(panel)
     click_token(panel, 3)
-    blame = quantized._latest["blame"]
+    blame = quantized.results.latest("blame")
     assert (blame.variant, blame.token, passage(panel).selected) == ("w2", 3, 3) and blame.ranking[0] in words(panel)
     assert quantized.selection.layer == blame.ranking[0]
     quantized.blame(5)
     click_token(panel, 3)
-    assert quantized._latest["blame"].token == 3
+    assert quantized.results.latest("blame").token == 3
     click(panel, "Widen them and measure")
     assert (
         "w2-repaired is w2 with these at 8 bits" in words(panel) and python(panel) == "study.repair(3, bits=8).plot()"
     )
 
     fill(panel, {"Variant": "w4"})  # the same text and token, for another variant
-    assert (quantized._latest["blame"].variant, quantized._latest["blame"].token) == ("w4", 3)
+    assert (quantized.results.latest("blame").variant, quantized.results.latest("blame").token) == ("w4", 3)
     quantized.remove("w4")
     assert "Read a text to see" in words(panel) and "qw-error" not in source(panel)
 
@@ -77,7 +77,7 @@ def test_a_chat_answer_can_be_read_once_there_is_one(view, quantized):
     assert control(panel, "Read the last chat answer").disabled
     replies = quantized.chat("Hello", max_new_tokens=5)
     click(panel, "Read the last chat answer")
-    assert len(quantized._latest["tokens"].worst) == 5
+    assert len(quantized.results.latest("tokens").worst) == 5
     shown_python_runs(panel, replies=replies)
 
 
@@ -87,9 +87,12 @@ def test_one_selection_drives_every_view(view, quantized):
     click_cell(views(sensitivity)[0], "w2", LAYER)
     click(errors, "Measure")
     assert {control(panel, "Layer").value for panel in (sensitivity, errors, *others)} == {LAYER}
-    assert {quantized._latest[kind].layer for kind in ("microscope", "gptq_step", "playground")} == {LAYER}
+    assert {quantized.results.latest(kind).layer for kind in ("microscope", "gptq_step", "playground")} == {LAYER}
     click_cell(views(errors)[0], "w4", "model.layers.0.mlp.up_proj")
-    assert quantized._latest["sensitivity"].variant == "w4" and "0.mlp.up_proj" in quantized._latest["microscope"].layer
+    assert (
+        quantized.results.latest("sensitivity").variant == "w4"
+        and "0.mlp.up_proj" in quantized.results.latest("microscope").layer
+    )
     for panel in (sensitivity, *others):
         assert figures(panel) and "qw-error" not in source(panel)
         shown_python_runs(panel)
@@ -99,15 +102,15 @@ def test_only_the_view_in_sight_works(quantized, opened):
     workbench = opened(qw.Workbench, quantized)
     click(workbench, "Diagnose")
     click(workbench, "Microscope")
-    first = quantized._latest["microscope"]
+    first = quantized.results.latest("microscope")
     for elsewhere in ("Playground", "Chat"):
         click(workbench, elsewhere)
         quantized.select(layer=LAYER)
         settle()
-        assert quantized._latest["microscope"] is first and "sensitivity" not in quantized._latest
+        assert quantized.results.latest("microscope") is first and "sensitivity" not in quantized.results.overview()
     click(workbench, "Diagnose")
     click(workbench, "Microscope")
-    assert quantized._latest["microscope"].layer == LAYER
+    assert quantized.results.latest("microscope").layer == LAYER
 
 
 def test_the_playground_does_not_wait_and_other_views_skip_to_the_last_change(view, quantized):
@@ -115,10 +118,10 @@ def test_the_playground_does_not_wait_and_other_views_skip_to_the_last_change(vi
     quantized.subscribe(heard.append)
     with worker_held():
         control(playground, "Clip").value = 0.5
-        assert quantized._latest["playground"].clip == 0.5
+        assert quantized.results.latest("playground").clip == 0.5
         for bits in (2, 3, 5, 6):
             control(microscope, "Bits").value = bits
-    assert heard.count("microscope") == 2 and quantized._latest["microscope"].scheme.bits == 6
+    assert heard.count("microscope") == 2 and quantized.results.latest("microscope").scheme.bits == 6
     fill(playground, {"Levels": "nvfp4"})
     assert control(playground, "Bits").disabled and "NVFP4 in groups of 16" in words(playground)
 
@@ -133,7 +136,7 @@ def test_gptq_steps_a_column_at_a_time(view):
 def test_sensitivity_measures_what_is_asked_for(view, quantized):
     panel = view(panels.SensitivityPanel)
     click(panel, "Measure this layer")
-    assert list(quantized._latest["sensitivity"].only) == [quantized.selection.layer]
+    assert list(quantized.results.latest("sensitivity").only) == [quantized.selection.layer]
     click(panel, "Measure every layer")
     assert "rank correlation is" in words(panel)
 
@@ -144,7 +147,7 @@ def test_what_a_cell_measured_is_shown_with_its_own_controls_and_is_not_thrown_a
         view, (panels.SensitivityPanel, panels.MicroscopePanel, panels.GptqPanel, panels.PlaygroundPanel)
     )
     click(sensitivity, "Measure every block")
-    assert control(sensitivity, "Variant").value == "w4" and len(quantized._latest["sensitivity"].only) == 16
+    assert control(sensitivity, "Variant").value == "w4" and len(quantized.results.latest("sensitivity").only) == 16
     quantized.sensitivity("w2")
     assert len(quantized.sensitivity("w4", windows=3).only) == 16
 
@@ -156,7 +159,7 @@ def test_what_a_cell_measured_is_shown_with_its_own_controls_and_is_not_thrown_a
         result = made()
         settle()
         assert [control(panel, label).value for label in ("Layer", "Bits", "Group size")] == [result.layer, 2, 8]
-        assert quantized._latest[panel._kind] is result
+        assert quantized.results.latest(panel._kind) is result
 
 
 def test_two_calibration_texts_are_compared(view, quantized):
@@ -172,14 +175,14 @@ def test_the_budget_follows_its_slider_and_pins_and_makes_a_variant(view, quanti
     click(panel, "Plan the widths")
     fill(panel, {"Bits per weight": 5.5})
     click_cell(views(panel)[0], None, LAYER)
-    allocation = quantized._latest["allocation"]
+    allocation = quantized.results.latest("allocation")
     assert (allocation.pinned, allocation.widths[LAYER]) == ((LAYER,), 8) and 5 < allocation.bits_per_weight <= 5.5
     shown_python_runs(panel)
     click(panel, "Make this variant")
     made = list(quantized.variants.values())[-1]
-    assert made.bits_per_weight == allocation.bits_per_weight and made.name in quantized._latest["frontier"]
+    assert made.bits_per_weight == allocation.bits_per_weight and made.name in quantized.results.latest("frontier")
     click(panel, "Free this layer")
-    assert not quantized._latest["allocation"].pinned
+    assert not quantized.results.latest("allocation").pinned
     fill(panel, {"Bits per weight": 2.5})
     click_cell(views(panel)[0], None, LAYER)
     assert "the least possible is" in words(panel)

@@ -7,7 +7,7 @@ from html import escape
 import ipywidgets as widgets
 
 from qworkbench.data.prompts import BUILT_IN
-from qworkbench.results.arena import Match, Vote
+from qworkbench.measures.ratings import Match, Vote
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, field, fold, on_enter, row, show, styled
@@ -21,6 +21,7 @@ class ArenaPanel(View):
     """Two hidden models answer, you vote, and then they are named and rated."""
 
     _step = "Arena"
+    _measures = ("ratings", "partings")
     _title = "Judge them blind"
     _lead = "Two models answer, and one may be the original. Their names appear once you have voted."
 

@@ -6,10 +6,10 @@ from typing import Any
 import ipywidgets as widgets
 
 from qworkbench.core.display import size
+from qworkbench.measures.budget import Allocation
 from qworkbench.planning.budget import short_name
 from qworkbench.recipe import NAMED_RECIPES, Recipe
 from qworkbench.recipe.recipe import WIDTHS
-from qworkbench.results.budget import Allocation
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, field, row, set_style, show, styled
@@ -22,6 +22,7 @@ class BudgetPanel(View):
     """Chooses each layer's width to fit a size, with any that you pin, and plots the variants' frontier."""
 
     _step = "Budget"
+    _measures = ("allocation", "frontier")
     _title = "Fit a budget"
     _lead = "Bits go to the layers where they remove the most KL. Click a layer to pin its width, and again to free it."
 

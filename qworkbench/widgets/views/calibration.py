@@ -15,6 +15,7 @@ class CalibrationCurvePanel(View):
     """Plots the selected layer's held-out error against the number of samples, for one text or two."""
 
     _step = "Calibration"
+    _measures = ("calibration_curve",)
     _title = "Is the calibration enough?"
     _lead = (
         "With too little, GPTQ fits what it has seen, and fails on other text. Look for the solid line to level off."

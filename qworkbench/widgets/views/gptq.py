@@ -4,7 +4,7 @@ from functools import partial
 
 import ipywidgets as widgets
 
-from qworkbench.results.microscope import GptqStep
+from qworkbench.measures.gptq_step import GptqStep
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, field, row, styled
@@ -15,6 +15,7 @@ class GptqPanel(View):
     """Shows a few outputs of the selected layer as GPTQ rounds each column and pushes its error onto the rest."""
 
     _step = "GPTQ"
+    _measures = ("gptq_step",)
     _kind = "gptq_step"
     _title = "Watch GPTQ work"
     _lead = "Each column is rounded, and the columns still to come are moved to cancel what that did to the output."

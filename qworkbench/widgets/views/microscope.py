@@ -2,7 +2,7 @@
 
 import ipywidgets as widgets
 
-from qworkbench.results.microscope import Microscope
+from qworkbench.measures.microscope import Microscope
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import field, row, styled
@@ -20,6 +20,7 @@ class MicroscopePanel(View):
     """Quantizes the selected layer by itself, with each method's errors on one colour scale."""
 
     _step = "Microscope"
+    _measures = ("microscope",)
     _kind = "microscope"
     _title = "Look inside a layer"
     _lead = "Its inputs are read once. After that, any change is solved again at once."

@@ -4,7 +4,7 @@ import ipywidgets as widgets
 
 from qworkbench.core.progress import silent
 from qworkbench.grids import GRIDS
-from qworkbench.results.microscope import GroupRounding
+from qworkbench.measures.playground import GroupRounding
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import field, row, styled
@@ -16,6 +16,7 @@ class PlaygroundPanel(View):
     """Rounds one group of a layer's weights on any grid. It needs no calibration and no variant."""
 
     _step = "Playground"
+    _measures = ("playground",)
     _kind = "playground"
     _title = "Round one group"
     _lead = "These are real weights. Narrowing the grid rounds most of them more finely, and clips the largest."

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from qworkbench.results.sensitivity import Sensitivity
+from qworkbench.measures.sensitivity import Sensitivity
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, row
@@ -19,6 +19,7 @@ class SensitivityPanel(View):
     """Estimates every layer's share of the selected variant's KL, and measures it for those that you choose."""
 
     _step = "Sensitivity"
+    _measures = ("sensitivity",)
     _title = "Find the layers that matter"
     _lead = "One backward pass estimates them all. Measuring swaps layers between the variant and the original."
 

@@ -9,7 +9,7 @@ import anywidget
 import traitlets
 
 from qworkbench.core.display import ORIGINAL
-from qworkbench.results.tokens import Guess, TokenDamage, visible
+from qworkbench.measures.tokens import Guess, TokenDamage, visible
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import show
 

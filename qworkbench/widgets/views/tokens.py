@@ -4,7 +4,8 @@ import ipywidgets as widgets
 
 from qworkbench.core.display import ORIGINAL
 from qworkbench.data.conversations import Reply
-from qworkbench.results.tokens import Blame, Repair, TokenDamage
+from qworkbench.measures.repair import Repair
+from qworkbench.measures.tokens import Blame, TokenDamage
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, card, field, row, set_style, show
@@ -22,6 +23,7 @@ class TokensPanel(View):
     """Shades a text by KL. A click on a token ranks the layers behind it, and one more widens the worst of them."""
 
     _step = "Tokens"
+    _measures = ("tokens", "blame", "repair")
     _title = "Trace a token"
     _lead = "The redder a token, the further the variant's prediction of it is from the original's. Click one."
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from qworkbench.core.display import Plotted
 from qworkbench.core.progress import OnProgress
 from qworkbench.study import Study
 from qworkbench.widgets import markup
@@ -50,7 +51,7 @@ class Board(widgets.Box):
         if self._drawn is not None and self._drawn[0] is result and self._drawn[1] == options and result:
             return
         self._drawn = result, options
-        self._figure.draw(result.plot(**options) if result else None, str(id(result)))
+        self._figure.draw(result.plot(**options) if result and isinstance(result, Plotted) else None, str(id(result)))
         self._words.value = self._describe(result) if result else self.invitation and markup.empty(self.invitation)
         show(self, result or self.invitation)
 
@@ -81,7 +82,7 @@ class View(StudyPanel):
     # What a view uses
 
     def _latest(self, kind: str) -> Any:
-        return self._study._latest.get(kind)
+        return self._study.results.latest(kind)
 
     def _menu(self, what: str) -> widgets.Dropdown:
         """The menu of the selection's "variant" or "layer"."""
@@ -112,7 +113,7 @@ class View(StudyPanel):
     def _hear(self, change: str) -> None:
         if change == "calibration":
             self._asked = None
-        elif change == self._kind and not self._busy:
+        elif change == self._kind and not self._busy and self._latest(change):
             with self._quietly():
                 self._study.select(layer=self._latest(change).layer)
                 self._adopt(self._latest(change))

@@ -3,10 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import plotly.graph_objects as go
-
+from qworkbench.measures.plots.theme import ALERT, SCALE, Sheet, go, label
 from qworkbench.models.structure.patterns import one_layer
-from qworkbench.plots.theme import ALERT, SCALE, Sheet, label
 
 Blocks = Sequence[Mapping[str, str]]
 

@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import plotly.graph_objects as go
 
-from qworkbench.plots.theme import FAINT, Sheet, label
+from qworkbench.measures.plots.theme import FAINT, Sheet, Trace, go, label
 
 
 def spans(count: int, gap: float) -> list[tuple[float, float]]:
@@ -15,30 +14,46 @@ def spans(count: int, gap: float) -> list[tuple[float, float]]:
     return [(i * (width + gap), min(1, i * (width + gap) + width)) for i in range(count)]
 
 
-def segments(lines: Sequence[Sequence[tuple[Any, Any]]], hue: str) -> go.Scatter:
+def dots(x: Any, y: Any, hover: str | None, hue: str, size: Any, symbol: str = "circle", **trace: Any) -> Trace:
+    """Points. `hover` is a template, such as "%{y:.2f}"."""
+    marker = {"color": hue, "size": size, "symbol": symbol}
+    return go.Scatter(x=x, y=y, marker=marker, **{"mode": "markers", **_hover(hover), **trace})
+
+
+def curve(x: Any, y: Any, hover: str | None, line: Mapping[str, Any], **trace: Any) -> Trace:
+    """A line. With a `marker`, its points are drawn too."""
+    mode = "lines+markers" if trace.get("marker") else "lines"
+    return go.Scatter(x=x, y=y, line=line, mode=mode, **_hover(hover), **trace)
+
+
+def _hover(template: str | None) -> dict[str, str]:
+    return {"hovertemplate": f"{template}<extra></extra>"} if template else {"hoverinfo": "skip"}
+
+
+def segments(lines: Sequence[Sequence[tuple[Any, Any]]], hue: str) -> Trace:
     """Many short lines, as a single trace with gaps."""
     x, y = np.array([point for line in lines for point in (*line, (np.nan, np.nan))], dtype=float).T
-    return go.Scatter(x=x, y=y, mode="lines", line={"color": hue, "width": 1}, showlegend=False, hoverinfo="skip")
+    return curve(x, y, None, {"color": hue, "width": 1}, showlegend=False)
 
 
-def rules(levels: np.ndarray, start: float, end: float, *, upright: bool) -> go.Scatter:
+def rules(levels: np.ndarray, start: float, end: float, *, upright: bool) -> Trace:
     """One thin line at each level of a grid, as a single trace with gaps."""
     at = [value for level in levels.tolist() for value in (level, level, None)]
     along = [start, end, None] * len(levels)
     x, y = (at, along) if upright else (along, at)
     style = {"color": FAINT, "width": 1 if len(levels) <= 32 else 0.3}
-    return go.Scatter(x=x, y=y, mode="lines", line=style, name="grid level", showlegend=upright, hoverinfo="skip")
+    return curve(x, y, None, style, name="grid level", showlegend=upright)
 
 
-def stems(values: np.ndarray, hue: str) -> go.Scatter:
+def stems(values: np.ndarray, hue: str) -> Trace:
     """Drawn as a line, because bars thinner than a pixel would hide the very spikes that matter."""
-    return go.Scatter(
-        y=values,
-        mode="lines",
-        line={"color": hue, "width": 1, "shape": "hvh"},
+    return curve(
+        None,
+        values,
+        "channel %{x}: %{y:.3g}",
+        {"color": hue, "width": 1, "shape": "hvh"},
         fill="tozeroy",
         showlegend=False,
-        hovertemplate="channel %{x}: %{y:.3g}<extra></extra>",
     )
 
 

@@ -1,22 +1,34 @@
 """What one layer of the original is given, summed up so that it can be quantized again and again by itself."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from qworkbench.core.display import ORIGINAL
+from qworkbench.core.errors import SettingError
 from qworkbench.core.progress import OnProgress, Progress
+from qworkbench.data.calibration import at_most
 from qworkbench.methods.common.hessian import HessianSum
 from qworkbench.models.finite import non_finite_error
 from qworkbench.models.hooks import input_of, rows
 from qworkbench.models.linear import weight_of
-from qworkbench.models.structure.blocks import Layer
+from qworkbench.models.structure.blocks import Layer, Structure
 from qworkbench.models.structure.catcher import BlockInputCatcher
+from qworkbench.planning.resolve import resolved
+from qworkbench.recipe import Recipe
+from qworkbench.recipe.settings import one_layer_stack
 
+if TYPE_CHECKING:
+    from qworkbench.study import Study
+
+
+MICROSCOPE_TOKENS_PER_INPUT = 4
+KEPT_LAYER_INPUTS = 3
 # Outputs are solved independently, so a large layer is judged by as many of them as make this many weights.
 MOST_WEIGHTS = 2**20
 
@@ -78,3 +90,37 @@ def some_rows(W: Tensor, most: int) -> Tensor:
 def sampled_weight(model: PreTrainedModel, layer: Layer) -> Tensor:
     W = some_rows(weight_of(model.get_submodule(layer.name)), max(16, MOST_WEIGHTS // layer.inputs))
     return W.to(model.device).float()
+
+
+def layer_recipe(
+    structure: Structure, layer: Layer, method: str, bits: int, group_size: int | str, symmetric: bool
+) -> Recipe:
+    """The settings, checked against this layer and spelt out."""
+    recipe = Recipe(method=one_layer_stack("tried here", method), bits=bits, group_size=group_size)
+    if recipe.symmetric:  # hqq never is
+        recipe = replace(recipe, symmetric=symmetric)
+    return fitted(recipe, structure, layer)
+
+
+def fitted(recipe: Recipe, structure: Structure, layer: Layer) -> Recipe:
+    """A group size of "auto" is the one that the whole model would get."""
+    recipe = resolved(recipe, list(structure.layers.values()), 1)
+    if isinstance(recipe.group_size, int) and layer.inputs % recipe.group_size:
+        fitting = [str(size) for size in (16, 32, 64, 128, 256) if layer.inputs % size == 0]
+        raise SettingError(
+            f"Groups of {recipe.group_size} do not divide the {layer.inputs} inputs of {layer.name}.",
+            f"These fit: {', '.join([*fitting, repr('channel')])}.",
+        )
+    return recipe
+
+
+def layer_inputs(study: "Study", layer: Layer, report: OnProgress) -> LayerInputs:
+    """Layers that read one input share these, and the last few are kept."""
+    calibration, structure = study.calibration or study.calibrate(), study.structure
+    group = next(group for block in structure.blocks for group in block.linear_groups if layer in group.layers)
+    kept = study.calibration_cache.get(LayerInputs, {})
+    if (inputs := kept.pop(group, None)) is None:
+        windows = at_most(calibration, MICROSCOPE_TOKENS_PER_INPUT * structure.widest_input).windows
+        inputs = gather_inputs(study.model, layer, windows, [w.ids for w in study.held_out.windows], report)
+    study.calibration_cache[LayerInputs] = dict([*kept.items(), (group, inputs)][-KEPT_LAYER_INPUTS:])
+    return inputs

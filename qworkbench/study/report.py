@@ -5,27 +5,8 @@ from html import escape
 from typing import Any
 
 from qworkbench.core.display import Plotted, Table
+from qworkbench.measures.common.measure import MEASURES
 
-# Each kind of result that a study keeps, in the order in which a reader should meet them.
-TITLES = {
-    "perplexity": "Perplexity and KL",
-    "frontier": "Quality against size",
-    "speed": "Speed",
-    "layer_errors": "Layer errors",
-    "sensitivity": "Sensitivity",
-    "allocation": "Bit budget",
-    "chat": "Chat",
-    "partings": "Where answers part",
-    "ratings": "Blind votes",
-    "tokens": "Damaged tokens",
-    "blame": "Layers behind a token",
-    "repair": "Repair",
-    "activations": "Activations",
-    "calibration_curve": "Is the calibration enough?",
-    "microscope": "One layer",
-    "gptq_step": "GPTQ, column by column",
-    "playground": "One group",
-}
 _STYLE = """
 body { max-width: 1040px; margin: 40px auto; padding: 0 24px; color: #1f2328; background: #fff;
   font: 14px/1.55 Inter, system-ui, sans-serif; }
@@ -45,20 +26,25 @@ pre { padding: 10px 14px; border-radius: 8px; background: #f4f5f8; font-size: 12
 def report_page(
     title: str,
     overview: Sequence[Table],
-    results: Mapping[str, Any],
+    results: Mapping[str, Sequence[Any]],
     recipes: Mapping[str, str],
     versions: Table,
 ) -> str:
-    """`results` are by their keys in TITLES, and `recipes` are JSON by variant."""
+    """`results` are each measure's tables, newest first, and `recipes` are JSON by variant."""
     parts = [f"<h1>{escape(title)}</h1>", *(f"<section>{table.html()}</section>" for table in overview)]
     has_library = False
-    for kind in (kind for kind in TITLES if kind in results):
-        parts.append(f"<h2>{TITLES[kind]}</h2>")
-        if isinstance(result := results[kind], Plotted):
+    for name, (result, *earlier) in ((name, tables) for name, tables in results.items() if tables):
+        parts.append(f"<h2>{escape(MEASURES[name].title)}</h2>")
+        if isinstance(result, Plotted):
             options = {"full_html": False, "config": {"displayModeBar": False}}
             parts.append(result.plot().to_html(include_plotlyjs=not has_library, **options))
             has_library = True
         parts.append(result._repr_html_())
+        if earlier:
+            tables = "".join(f"<section>{each._repr_html_()}</section>" for each in earlier)
+            parts.append(
+                f"<details{'' if MEASURES[name].live else ' open'}><summary>Earlier</summary>{tables}</details>"
+            )
     folded = (f"<details><summary>{escape(n)}</summary><pre>{escape(r)}</pre></details>" for n, r in recipes.items())
     parts += ["<h2>Recipes</h2>", *folded, "<h2>Versions</h2>", versions.html()]
     head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{escape(title)}</title>'

@@ -2,9 +2,21 @@
 
 import html
 from collections.abc import Sequence
-from typing import Any
+from importlib import import_module
+from typing import Any, TypeAlias
 
-import plotly.graph_objects as go
+Figure: TypeAlias = Any
+Trace: TypeAlias = Any
+
+
+class _GraphObjects:
+    """`plotly.graph_objects`, imported at the first plot, since a host that only measures may not have plotly."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(import_module("plotly.graph_objects"), name)
+
+
+go = _GraphObjects()
 
 # Grey for the original, then Okabe and Ito's colour-blind safe hues. Their blue is lightened for dark
 # pages, their yellow darkened for light ones, and their purple made bluer, since without green it looks like the grey.
@@ -28,18 +40,16 @@ _AXIS = {
     "automargin": True,
     "title": {"font": {"size": 12}, "standoff": 8},
 }
-_TEMPLATE = go.layout.Template(
-    layout={
-        "font": {"family": "Inter, system-ui, sans-serif", "size": 11, "color": _TEXT},
-        "paper_bgcolor": "rgba(0, 0, 0, 0)",
-        "plot_bgcolor": "rgba(0, 0, 0, 0)",
-        "xaxis": {**_AXIS, "showgrid": False, "showline": True},
-        "yaxis": _AXIS,
-        "legend": {"orientation": "h", "x": 0, "y": 0, "yref": "container", "yanchor": "bottom"},
-        "hoverlabel": {"bgcolor": "#24292f", "bordercolor": "#24292f", "font": {"color": "#ffffff"}},
-        "modebar": {"bgcolor": "rgba(0, 0, 0, 0)", "color": FAINT, "activecolor": _TEXT},
-    }
-)
+_LAYOUT = {
+    "font": {"family": "Inter, system-ui, sans-serif", "size": 11, "color": _TEXT},
+    "paper_bgcolor": "rgba(0, 0, 0, 0)",
+    "plot_bgcolor": "rgba(0, 0, 0, 0)",
+    "xaxis": {**_AXIS, "showgrid": False, "showline": True},
+    "yaxis": _AXIS,
+    "legend": {"orientation": "h", "x": 0, "y": 0, "yref": "container", "yanchor": "bottom"},
+    "hoverlabel": {"bgcolor": "#24292f", "bordercolor": "#24292f", "font": {"color": "#ffffff"}},
+    "modebar": {"bgcolor": "rgba(0, 0, 0, 0)", "color": FAINT, "activecolor": _TEXT},
+}
 _MARGIN = {"l": 10, "r": 10, "t": 34, "b": 68}
 
 
@@ -76,7 +86,7 @@ class Sheet:
         self._charts = 0
         self._traces: list[Any] = []
         self.layout: dict[str, Any] = {
-            "template": _TEMPLATE,
+            "template": {"layout": _LAYOUT},
             "height": total + _MARGIN["t"] + _MARGIN["b"],
             "margin": _MARGIN,
             "annotations": [],
@@ -105,7 +115,7 @@ class Sheet:
         self.layout["annotations"].append({"xref": "paper", "yref": "paper", **corner, **words})
         return {"xref": xref, "yref": yref}
 
-    def figure(self, **layout: Any) -> go.Figure:
-        if "margin" in layout:  # the charts keep their heights
-            layout["height"] = self.layout["height"] + sum(layout["margin"][side] - _MARGIN[side] for side in "tb")
-        return go.Figure(self._traces, {**self.layout, **layout})
+    def figure(self, bottom: int = _MARGIN["b"], **layout: Any) -> Figure:
+        """`bottom` is the margin under the last row. The charts keep their heights."""
+        size = {"height": self.layout["height"] + bottom - _MARGIN["b"], "margin": {**_MARGIN, "b": bottom}}
+        return go.Figure(self._traces, {**self.layout, **size, **layout})

@@ -1,0 +1,1 @@
+"""The theme and the charts that figures are made of."""

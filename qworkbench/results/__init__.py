@@ -1,1 +1,0 @@
-"""Results: plain, frozen data that can show itself as a table or a plot."""
