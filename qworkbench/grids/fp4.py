@@ -3,11 +3,9 @@
 import torch
 from torch import Tensor
 
-from qworkbench.grids import GRIDS
-from qworkbench.grids.common.grid import Grid
+from qworkbench.grids import GRIDS, Grid, QParams, Scheme
 from qworkbench.grids.common.levels import mirrored
-from qworkbench.grids.common.qparams import QParams, group_reach, storable
-from qworkbench.grids.common.scheme import Scheme
+from qworkbench.grids.common.qparams import group_reach, storable
 
 
 @GRIDS.add

@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor
 
-from qworkbench.grids import GRIDS
-from qworkbench.grids.common.grid import Grid
-from qworkbench.grids.common.qparams import QParams, group_range, group_reach, signed_scales, storable
-from qworkbench.grids.common.scheme import Scheme
+from qworkbench.grids import GRIDS, Grid, QParams, Scheme
+from qworkbench.grids.common.qparams import group_range, group_reach, signed_scales, storable
 
 
 @GRIDS.add

@@ -2,8 +2,7 @@
 
 import torch
 
-from qworkbench.grids import GRIDS
-from qworkbench.grids.common.grid import Grid
+from qworkbench.grids import GRIDS, Grid
 
 
 def _quantiles() -> torch.Tensor:

@@ -7,10 +7,9 @@ offsets, and 128 bytes of codes.
 import torch
 from torch import Tensor
 
-from qworkbench.grids import GRIDS
+from qworkbench.grids import GRIDS, QParams, QuantizedWeight, Scheme
 from qworkbench.grids.common.gguf import KQuant, as_halves, folded, unfolded
-from qworkbench.grids.common.qparams import LEAST_HALF, QParams, QuantizedWeight
-from qworkbench.grids.common.scheme import Scheme
+from qworkbench.grids.common.qparams import LEAST_HALF
 
 
 @GRIDS.add

@@ -6,10 +6,8 @@ A super-block of 256 weights is the codes' low four bits, their top two, sixteen
 import torch
 from torch import Tensor
 
-from qworkbench.grids import GRIDS
+from qworkbench.grids import GRIDS, QParams, QuantizedWeight, Scheme
 from qworkbench.grids.common.gguf import KQuant, as_halves, folded, unfolded
-from qworkbench.grids.common.qparams import QParams, QuantizedWeight
-from qworkbench.grids.common.scheme import Scheme
 
 
 @GRIDS.add

@@ -1,16 +1,20 @@
 """Several models answer one prompt together, taking turns of a few tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from qworkbench.core.display import ORIGINAL
 from qworkbench.core.errors import SettingError
 from qworkbench.core.progress import OnProgress, Progress
+from qworkbench.data.chats import has_template
 from qworkbench.data.conversations import Chat, Replies, Reply
-from qworkbench.hardware.devices import explaining_memory_errors
-from qworkbench.inference.generation import BadLogits, Sampling, begin_reply, stream_reply
-from qworkbench.inference.prompts import Prompt, as_chat, unread_by
-from qworkbench.models.finite import non_finite_error
+from qworkbench.inference.completion import Completion, turns
+from qworkbench.inference.generation import Sampling
+from qworkbench.inference.prompts import Prompt, as_chat, prompt_ids, unread_by
 from qworkbench.models.loaded import LoadedModel
+
+# A decoder writes only this many at a time, so that several models can take turns on one thread.
+TOKENS_PER_TURN = 4
 
 
 def converse(
@@ -34,7 +38,7 @@ def answer(
 ) -> Replies:
     """Each model's reply to its own conversation."""
     replies = {name: begin_reply(loaded, conversations[name]) for name, loaded in models.items()}
-    streams = {name: stream_reply(models[name], reply, sampling) for name, reply in replies.items()}
+    streams = {name: stream_reply(name, models, reply, sampling) for name, reply in replies.items()}
     unread = [
         f"{models[name].name} has no chat template that reads {variable}, so that changes nothing."
         for name, chat in conversations.items()
@@ -47,15 +51,48 @@ def answer(
 
     while writing := [name for name, reply in replies.items() if reply.finish is None]:
         for name in writing:
-            try:
-                with explaining_memory_errors("Shorten the conversation."):
-                    replies[name] = next(streams[name])
-            except BadLogits as bad:
-                original = models[ORIGINAL].model if ORIGINAL in models else None
-                raise non_finite_error(name, models[name].model, bad.args[0], original) from None
+            replies[name] = next(streams[name])
         written = max(len(reply.token_ids) for reply in replies.values())
         report(Progress("Writing", written, sampling.max_new_tokens, "tokens", so_far()))
     return so_far()
+
+
+def begin_reply(loaded: LoadedModel, chat: Chat) -> Reply:
+    ids = prompt_ids(loaded.tokenizer, chat)
+    if loaded.context and len(ids) >= loaded.context:
+        raise SettingError(
+            f"The conversation is {len(ids)} tokens long, and {loaded.name} reads at most {loaded.context}.",
+            "Shorten it, or start a new one.",
+        )
+    mode = "chat" if has_template(loaded.tokenizer) else "completion"
+    return Reply(tuple(chat), mode, tuple(ids), template_kwargs=chat.template_kwargs)
+
+
+def stream_reply(name: str, models: Mapping[str, LoadedModel], reply: Reply, sampling: Sampling) -> Iterator[Reply]:
+    """Yield one model's reply after each of its turns. The last one has its `finish` set."""
+    loaded = models[name]
+    room = loaded.context - len(reply.prompt_ids) if loaded.context else sampling.max_new_tokens
+    asked = Completion(
+        reply.prompt_ids,
+        replace(sampling, max_new_tokens=min(sampling.max_new_tokens, room)),
+        reply.messages,
+        runs_on=reply.mode == "completion",
+        shows_special_tokens=bool(reply.template_kwargs.get("tools")),  # many models mark a call with them
+    )
+    timed, seconds = 0, 0.0
+    for turn in turns(loaded, asked, TOKENS_PER_TURN, name, models[ORIGINAL].model if ORIGINAL in models else None):
+        if reply.token_ids:  # the first turn reads the prompt and prepares kernels, so it is not timed
+            timed, seconds = timed + len(turn.tokens), seconds + turn.seconds
+        reply = replace(
+            reply,
+            token_ids=(*reply.token_ids, *(token.id for token in turn.tokens)),
+            pieces=(*reply.pieces, *(token.text for token in turn.tokens)),
+            finish=turn.tokens[-1].finish,
+            tokens_per_second=timed / seconds if timed else None,
+            path=turn.decoder.path,
+            path_note=turn.decoder.note,
+        )
+        yield reply
 
 
 def _following(after: Replies | None, name: str, chat: Chat) -> Chat:

@@ -102,16 +102,8 @@ class FusedDecoder(FastDecoder):
 
 def _projections(block: Any) -> list[nn.Module]:
     """In the order of `step.PROJECTIONS`."""
-    attention, mlp = block.self_attn, block.mlp
-    return [
-        attention.q_proj,
-        attention.k_proj,
-        attention.v_proj,
-        attention.o_proj,
-        mlp.gate_proj,
-        mlp.up_proj,
-        mlp.down_proj,
-    ]
+    parts = {**dict(block.self_attn.named_children()), **dict(block.mlp.named_children())}
+    return [parts[f"{name}_proj"] for name in step.PROJECTIONS]
 
 
 def _weight(layer: nn.Module) -> Tiles | Tensor | None:

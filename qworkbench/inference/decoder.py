@@ -1,6 +1,6 @@
 """A decoder writes a model's next tokens, and keeps the cache of what it has read.
 
-`StockDecoder` works for any model. The fast ones do so for one shape of model, and `choosing` picks among them.
+`StockDecoder` works for any model. The fast ones do so for one shape of model, and `decoder_choice` picks among them.
 """
 
 import copy

@@ -33,7 +33,7 @@ class LogitsProcessors:
     bias: Mapping[int, float] = field(default_factory=dict, hash=False)
     allowed: tuple[int, ...] = ()
 
-    def steer(self, logits: Tensor, ids: Sequence[int], start: int, stops: Sequence[int]) -> Tensor:
+    def apply(self, logits: Tensor, ids: Sequence[int], start: int, stops: Sequence[int]) -> Tensor:
         """New logits (1, vocabulary) for the token after `ids`, of which the first `start` are the prompt."""
         logits, written = logits[0].clone(), len(ids) - start
         counted = ids if self.counts_prompt else ids[start:]

@@ -1,4 +1,4 @@
-"""Every fast kernel has a plain twin. On the user's own hardware, it is trusted only once the two have agreed."""
+"""Every fast kernel has a plain reference. On the user's own hardware, it is trusted only once the two have agreed."""
 
 from collections.abc import Callable
 from functools import cache
@@ -8,11 +8,11 @@ from qworkbench.core.errors import Cancelled, first_line, warn
 
 
 def trusted(name: str, agrees: Callable[[], bool]) -> bool:
-    """`agrees` runs the kernel and its twin. If they differ, or the kernel fails, the user is told."""
+    """`agrees` runs the kernel and its reference. If they differ, or the kernel fails, the user is told."""
     try:
         if agrees():
             return True
-        problem = "disagrees with its plain twin"
+        problem = "disagrees with its reference kernel"
     except (Cancelled, MemoryError):
         raise
     except Exception as error:  # compilers and drivers raise errors of every kind

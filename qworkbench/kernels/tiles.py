@@ -15,9 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qworkbench.grids import QParams, QuantizedWeight, Scheme
 from qworkbench.grids.common.packing import pack, unpack
-from qworkbench.grids.common.qparams import QParams, QuantizedWeight
-from qworkbench.grids.common.scheme import Scheme
 
 TILE = 16
 RUN = 32
@@ -98,7 +97,7 @@ class Tiles:
         return Tiles(replace(self.layout, outputs=stop - start), self.words[own], numbers)
 
     def plain_product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """The twin of every kernel: expand the weight, and multiply."""
+        """The reference for every kernel: expand the weight, and multiply."""
         return plus(self.by_parts(lambda part: F.linear(x, part.weight().dequantize().to(x.dtype))), bias)
 
     def by_parts(self, product: Callable[["Tiles"], Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""A model's two ends, its embeddings and its head, held in less than the dtype that it computes in.
+"""A model's embeddings and its head, held in less than the dtype that it computes in.
 
 They are half of a small model's file. Widened to float32, they would outweigh all its packed layers twice over.
 """
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from qworkbench.core.errors import ModelError
-from qworkbench.grids.common.qparams import QuantizedWeight
+from qworkbench.grids import QuantizedWeight
 from qworkbench.hardware.memory_maps import in_memory
 from qworkbench.kernels.tiles import EXPANDED_AT_ONCE, plus
 from qworkbench.layers.packed_linear import PackedLinear
@@ -123,10 +123,14 @@ def name_of(model: nn.Module, module: nn.Module) -> str:
     return next(name for name, each in model.named_modules() if each is module)
 
 
-def is_plain(end: nn.Module | None) -> bool:
+def is_plain(module: nn.Module | None) -> bool:
     """Whether we can stand in for it. Gemma's embeddings only add a factor; other subclasses may do anything."""
-    scaled = type(end).__name__.endswith("ScaledWordEmbedding") and isinstance(getattr(end, "embed_scale", 0), Tensor)
-    return type(end) is nn.Linear or ((type(end) is nn.Embedding or scaled) and getattr(end, "max_norm", None) is None)
+    scaled = type(module).__name__.endswith("ScaledWordEmbedding") and isinstance(
+        getattr(module, "embed_scale", 0), Tensor
+    )
+    return type(module) is nn.Linear or (
+        (type(module) is nn.Embedding or scaled) and getattr(module, "max_norm", None) is None
+    )
 
 
 def is_tied(model: PreTrainedModel) -> bool:
@@ -137,14 +141,14 @@ def is_tied(model: PreTrainedModel) -> bool:
 
 
 def pack_embeddings(model: PreTrainedModel, embeddings: QuantizedWeight | None, head: QuantizedWeight | None) -> None:
-    """None leaves an end in float. Giving both ends the same weight ties them."""
+    """None leaves one in float. Giving both the same weight ties them."""
     new_head = None if head is None else PackedHead(head, bias_of(model.get_output_embeddings()))
     table = None if embeddings is None else new_head if embeddings is head else PackedHead(embeddings, None)
     install_embeddings(model, table, new_head)
 
 
 def hold_embeddings(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Keep a model's float ends in the 16 bits that they have now, though it is about to be widened to `dtype`."""
+    """Keep float embeddings and heads in their 16 bits, though the model is about to be widened to `dtype`."""
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     tied = is_tied(model)
     if model.dtype.itemsize >= dtype.itemsize or (tied and not (is_plain(embeddings) and is_plain(head))):
@@ -156,7 +160,7 @@ def hold_embeddings(model: PreTrainedModel, dtype: torch.dtype) -> None:
 
 
 def restore_embeddings(model: PreTrainedModel, dtype: torch.dtype, kind: Any) -> None:
-    """Turn the ends that are of this kind back into ordinary layers in `dtype`, tied as they were."""
+    """Turn embeddings and heads of this kind back into ordinary layers in `dtype`, tied as they were."""
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     if isinstance(head, kind):
         swap(model, head, head.to_float(dtype))
@@ -166,7 +170,7 @@ def restore_embeddings(model: PreTrainedModel, dtype: torch.dtype, kind: Any) ->
 
 
 def half_bytes(model: PreTrainedModel) -> int:
-    """What the ends that are held in 16 bits take. They are not among the model's parameters."""
+    """What embeddings and heads that are held in 16 bits take. They are not among the model's parameters."""
     return sum(module.bits.nbytes for module in model.modules() if isinstance(module, HalfHead))
 
 
@@ -185,7 +189,7 @@ def install_embeddings(model: PreTrainedModel, table: Head | None, head: Head | 
 
 
 def _already_tied(*args: object, **kwargs: object) -> None:
-    """Ends that were tied are one table."""
+    """Embeddings and a head that were tied are one table."""
 
 
 def _refuse_resizing(*args: object, **kwargs: object) -> NoReturn:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from qworkbench.core.errors import ModelError
-from qworkbench.grids.common.qparams import QuantizedWeight
+from qworkbench.grids import QuantizedWeight
 from qworkbench.kernels.dispatch import product_for
 from qworkbench.kernels.tiles import Tiles
 from qworkbench.models.linear import bias_of, float_layer, weight_of

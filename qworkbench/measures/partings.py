@@ -1,14 +1,14 @@
 """Put many prompts to the original and its variants, and note where each answer leaves the original's."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from os import PathLike
 from statistics import median
 from typing import TYPE_CHECKING
 from zlib import crc32
 
 from qworkbench.core.csv_files import Records
-from qworkbench.core.display import ORIGINAL, ByVariant, Plotted, Table
+from qworkbench.core.display import ByVariant, Plotted, Table
 from qworkbench.core.progress import OnProgress, Progress
 from qworkbench.core.record import stored
 from qworkbench.data.prompts import read_prompts
@@ -18,7 +18,6 @@ from qworkbench.inference.prompts import as_chat
 from qworkbench.measures.common.measure import BAR, measure
 from qworkbench.measures.plots.marks import curve
 from qworkbench.measures.plots.theme import Figure, Sheet, label, line
-from qworkbench.models.loaded import LoadedModel
 
 if TYPE_CHECKING:
     from qworkbench.study import Study
@@ -82,35 +81,17 @@ def partings(
 ) -> Partings:
     """How often and how soon each variant's answers leave the original's. A file has one prompt on each line."""
     (asked, notices), sampling, chosen = read_prompts(prompts), Sampling(max_new_tokens), study.chosen(variants)
+    for prompt in asked:  # one that is too long should stop us now
+        begin_reply(study.original, as_chat(prompt))
     result = Partings({}, {}, tuple(asked), sampling.max_new_tokens, tuple(notices))
     known = study.known("partings", lambda earlier: earlier.protocol == result.protocol, chosen)
-    if missing := [name for name in chosen if name not in known]:
-        result = _find(study.models(missing), asked, sampling, study.colours, notices, progress)
-    return result.with_entries({name: (known | dict(result))[name] for name in chosen}, study.colours)
-
-
-def _find(
-    models: Mapping[str, LoadedModel],
-    prompts: Sequence[str],
-    sampling: Sampling,
-    colours: Mapping[str, int],
-    notices: Sequence[str],
-    report: OnProgress,
-) -> Partings:
-    for prompt in prompts:  # one that is too long should stop us now
-        begin_reply(models[ORIGINAL], as_chat(prompt))
-    places: dict[str, list[int | None]] = {name: [] for name in models if name != ORIGINAL}
-    said = dict.fromkeys(notices)
-    for done, prompt in enumerate(prompts):
+    places: dict[str, tuple[int | None, ...]] = {name: () for name in chosen if name not in known}
+    for done, prompt in enumerate(asked if places else ()):
 
         def tick(event: Progress, done: int = done) -> None:
-            report(Progress("Answering", done + event.done / event.total, len(prompts), "prompts"))
+            progress(Progress("Answering", done + event.done / event.total, len(asked), "prompts"))
 
-        replies = converse(models, prompt, None, sampling, colours, tick)
-        said |= dict.fromkeys(replies.notices)
-        for name, own in places.items():
-            own.append(replies.first_difference(name))
-    entries = {name: tuple(own) for name, own in places.items()}
-    return Partings(
-        entries, {name: colours[name] for name in entries}, tuple(prompts), sampling.max_new_tokens, tuple(said)
-    )
+        replies = converse(study.models([*places]), prompt, None, sampling, study.colours, tick)
+        result = replace(result, notices=tuple(dict.fromkeys([*result.notices, *replies.notices])))
+        places = {name: (*own, replies.first_difference(name)) for name, own in places.items()}
+    return result.with_entries({name: (known | places)[name] for name in chosen}, study.colours)

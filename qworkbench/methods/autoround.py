@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qworkbench.grids.common.qparams import QParams, QuantizedWeight
+from qworkbench.grids import QParams, QuantizedWeight
 from qworkbench.methods.common.method import METHODS, TuningMethod, rate_setting
 from qworkbench.methods.common.ranges import Fit
 from qworkbench.methods.common.soft_rounding import soft_round
@@ -29,7 +29,15 @@ class AutoRound(TuningMethod):
         return LearnedRounding(W, start)
 
     def optimizer(self, parameters: list[Tensor], log_scales: list[Tensor]) -> torch.optim.Optimizer:
-        return SignDescent(parameters, self.learning_rate)
+        """Sign descent: every step has the same length, so it is known how far a parameter can go."""
+        optimizer = torch.optim.SGD(parameters, self.learning_rate)
+
+        def keep_signs(*_: object) -> None:
+            for gradient in (parameter.grad for parameter in parameters if parameter.grad is not None):
+                gradient.sign_()
+
+        optimizer.register_step_pre_hook(keep_signs)
+        return optimizer
 
 
 class LearnedRounding:
@@ -52,17 +60,3 @@ class LearnedRounding:
     def __call__(self, W: Tensor) -> tuple[Tensor, QParams, Tensor]:
         self._ratios.data.clamp_(0.1, self.WIDEST)
         return soft_round(self._weights, self._grid, self._ratios, self._offsets)
-
-
-class SignDescent(torch.optim.Optimizer):
-    """AutoRound's optimiser: every step has the same length, so it is known how far a parameter can go."""
-
-    def __init__(self, parameters: list[Tensor], lr: float) -> None:
-        super().__init__(parameters, {"lr": lr})
-
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    parameter.sub_(parameter.grad.sign(), alpha=group["lr"])

@@ -14,9 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qworkbench.grids.common.qparams import QParams
+from qworkbench.grids import QParams, Scheme
 from qworkbench.grids.common.scales import best_ratios
-from qworkbench.grids.common.scheme import Scheme
 from qworkbench.methods.common.awq_files import read_finding
 from qworkbench.methods.common.hessian import diagonal_blocks
 from qworkbench.methods.common.method import METHODS, ScalingMethod, is_file, setting
@@ -77,9 +76,7 @@ class AWQ(ScalingMethod):
 
     def ranges(self, problem: LayerProblem, importance: Tensor | None) -> tuple[Tensor, QParams] | None:
         W, fit, clamps = problem.W, problem.fit, self.awq_clip == "clamp"
-        clippable = (
-            torch.ones(len(W), dtype=torch.bool, device=W.device) if problem.clippable is None else problem.clippable
-        )
+        clippable = W.new_ones(len(W), dtype=torch.bool) if problem.clippable is None else problem.clippable
         if is_file(self.awq_clip):
             ratios = torch.cat([self._saved_clips(problem, layer) for layer in problem.layers], 1)
         elif problem.statistics is None or not self.needs_hessian:
@@ -146,13 +143,13 @@ def search_clips(W: Tensor, H: Tensor, fit: Fit, clippable: Tensor, mirrored: bo
     loss = _group_loss(W, H, fit.scheme.groups(W.shape[1]))
 
     def total(ratio: float) -> Tensor:
-        return fit.shared(loss(fit(clipped(W, fit, end_ratios(W, fit, ratio, mirrored)))), "sum")
+        return fit.shared(loss(fit(clipped(W, fit, bound_ratios(W, fit, ratio, mirrored)))), "sum")
 
     allowed = fit.shared(clippable[:, None].float(), "amin") > 0
-    return end_ratios(W, fit, torch.where(allowed, best_ratios(CLIP_RATIOS, total), 1.0), mirrored)
+    return bound_ratios(W, fit, torch.where(allowed, best_ratios(CLIP_RATIOS, total), 1.0), mirrored)
 
 
-def end_ratios(W: Tensor, fit: Fit, ratio: Tensor | float, mirrored: bool) -> Tensor:
+def bound_ratios(W: Tensor, fit: Fit, ratio: Tensor | float, mirrored: bool) -> Tensor:
     """(2, outputs, groups), for the low and the high end. `mirrored` cuts both at one distance from zero."""
     sizes = torch.stack(fit.range(W)).abs().clamp(min=1e-30)
     return (ratio * (sizes.amax(0) if mirrored else sizes) / sizes).clamp(max=1)
@@ -174,7 +171,7 @@ def _group_loss(W: Tensor, H: Tensor, groups: int) -> Callable[[QParams], Tensor
 
 
 def clamped(W: Tensor, qparams: QParams) -> Tensor:
-    """The weights, cut off half a step beyond the ends of their grid."""
+    """The weights, cut off half a step beyond the bounds of their grid."""
     lowest, highest = qparams.levels.bounds(qparams.zero_codes[..., None])
     steps = qparams.grouped(W) / qparams.sizes[..., None]
     slack = qparams.levels.spacing(steps) / 2

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from qworkbench.core.errors import SettingError
-from qworkbench.grids.common.qparams import QParams
-from qworkbench.grids.common.scheme import Scheme
+from qworkbench.grids import QParams, Scheme
 from qworkbench.methods.common.hessian import damped
 from qworkbench.methods.common.method import METHODS, RangeMethod
 from qworkbench.methods.common.problem import LayerProblem

@@ -17,9 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qworkbench.grids.common.qparams import QuantizedWeight, min_max_qparams
+from qworkbench.grids import QuantizedWeight, Scheme
+from qworkbench.grids.common.qparams import min_max_qparams
 from qworkbench.grids.common.scales import refit_scales
-from qworkbench.grids.common.scheme import Scheme
 from qworkbench.methods.clip import search_qparams
 from qworkbench.methods.common.hessian import Factor, damped
 from qworkbench.methods.common.method import METHODS, Method, RangeMethod, Solver, damping_setting, setting
@@ -59,10 +59,8 @@ class Corrected(Solver):
     def automatic(self, tokens_per_input: float) -> dict[str, Any]:
         """The move fits the calibration text, so the less text there is, the less it is trusted."""
         shortfall = max(1.0, AMPLE_TOKENS_PER_INPUT / tokens_per_input)
-        return {
-            "ridge": round(self.ridge * shortfall ** (2 / 3), 2),
-            "damping": round(self.damping * shortfall**0.5, 2),
-        }
+        ridge, damping = self.ridge * shortfall ** (2 / 3), self.damping * shortfall**0.5
+        return {"ridge": round(ridge, 2), "damping": round(damping, 2)}
 
     def solve(self, problem: LayerProblem) -> QuantizedWeight:
         W, H, scheme, dtype = problem.W, problem.H, problem.fit.scheme, problem.fit.dtype
@@ -73,8 +71,7 @@ class Corrected(Solver):
 
         def solve(aim: Tensor) -> QuantizedWeight:
             return by_rows(
-                len(aim),
-                lambda rows: problem.refine(aim[rows], solve_rows(aim[rows], H, factored, scheme, dtype, unit)),
+                aim, lambda rows, _: problem.refine(rows, solve_rows(rows, H, factored, scheme, dtype, unit))
             )
 
         return self.in_turn(problem, W, solve)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qworkbench.grids.common.qparams import QuantizedWeight
+from qworkbench.grids import QuantizedWeight
 from qworkbench.grids.common.scales import refit_scales
 from qworkbench.methods.common.column_loop import BATCH, Batch, nearest_in_column, round_columns
 from qworkbench.methods.common.hessian import damped, diagonal_blocks, over_diagonal

@@ -25,7 +25,6 @@ class Float(Solver):
     def check(self, recipe: "Recipe") -> None:
         if not recipe.stack.having("transforms"):
             raise SettingError("By itself, 'float' changes nothing.", "Put a transform first, as in 'awq+float'.")
-        if rounded := [
-            name for name in ("activations", "kv_cache", "head_bits", "embedding_bits") if getattr(recipe, name)
-        ]:
+        others = ("activations", "kv_cache", "head_bits", "embedding_bits")
+        if rounded := [name for name in others if getattr(recipe, name)]:
             raise SettingError("The method 'float' rounds nothing.", f"Leave out {' and '.join(rounded)}.")

@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 
 from qworkbench.core.errors import SettingError
-from qworkbench.grids import GRIDS
-from qworkbench.grids.common.qparams import QParams, QuantizedWeight
+from qworkbench.grids import GRIDS, QParams, QuantizedWeight
 from qworkbench.methods.common.column_loop import BATCH, Batch, nearest_in_column, round_columns
 from qworkbench.methods.common.hessian import Factor, diagonal_blocks, over_diagonal
 from qworkbench.methods.common.method import METHODS, Solver, damping_setting, setting

@@ -1,8 +1,8 @@
 """GPTQ lets later columns make up for earlier ones. This lets later *rows* do so too.
 
 A layer's outputs are not judged one by one: the rest of the model mixes them, so an error in one can cancel
-an error in another. With D the gradient of the model's loss at the layer's output, and F = DᵀD, the harm
-done by an error E in the weights is about tr(Eᵀ F E H). That view is YAQA's (Tseng et al., 2025).
+an error in another. With D the gradient of the model's loss at the layer's output, and F = DᵀD, the loss
+caused by an error E in the weights is about tr(Eᵀ F E H). That view is YAQA's (Tseng et al., 2025).
 
 We solve the rows in a few parts. With F = R Rᵀ for an upper triangular R, part p aims at
 
@@ -22,7 +22,7 @@ from transformers import PreTrainedModel
 
 from qworkbench.core.progress import OnProgress, Progress
 from qworkbench.data.chats import has_template
-from qworkbench.grids.common.qparams import QuantizedWeight
+from qworkbench.grids import QuantizedWeight
 from qworkbench.hardware.process_group import process_group
 from qworkbench.inference.self_calibration import chat_opening, write_windows
 from qworkbench.methods.common.gradients import trace_back
@@ -63,12 +63,7 @@ class Guided(Corrected):
         return solve_in_parts(W, [known[layer] for layer in problem.layers], self.output_damping, solve)
 
     def guidance(
-        self,
-        model: PreTrainedModel,
-        structure: Structure,
-        names: Sequence[str],
-        windows: Sequence[Tensor],
-        report: OnProgress,
+        self, model: PreTrainedModel, structure: Structure, names: list[str], windows: list[Tensor], report: OnProgress
     ) -> "Guidance":
         guidance = Guidance(model, structure, names, sum(map(len, windows)), self.seed)
         for done, window in enumerate(windows):
@@ -126,7 +121,7 @@ def solve_in_parts(
 
 
 class _Rows:
-    """One layer's rows, with the most harmful first, while others can still make up for them."""
+    """One layer's rows, with the most sensitive first, while others can still make up for them."""
 
     def __init__(self, W: Tensor, F: Tensor, damping: float) -> None:
         self.order = (F.diagonal() * W.square().sum(1)).argsort(descending=True, stable=True)
@@ -159,9 +154,9 @@ def mixed_linearly(structure: Structure) -> set[str]:
     return {
         layer.name
         for block in structure.blocks
-        for linear_group in block.linear_groups
-        for layer in linear_group.layers
-        if linear_group.branch or layer.projection.startswith(f"{block.attention}.")
+        for group in block.linear_groups
+        for layer in group.layers
+        if group.branch or layer.projection.startswith(f"{block.attention}.")
     }
 
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from qworkbench.grids import QParams
 from qworkbench.grids.common.options import GridOptions
-from qworkbench.grids.common.qparams import QParams
 from qworkbench.methods.common.method import METHODS, Method, RangeMethod, TuningMethod
 from qworkbench.methods.common.ranges import zero_dtype
 

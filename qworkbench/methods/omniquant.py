@@ -1,4 +1,4 @@
-"""OmniQuant (Shao et al., 2023): learn how far to clip each end of each group's range, and a scale for each channel.
+"""OmniQuant (Shao et al., 2023): learn how far to clip each bound of each group's range, and a scale for each channel.
 
 Both are learned by gradient descent on the error of a whole block's output.
 """
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from qworkbench.core.errors import SettingError
+from qworkbench.grids import QParams, QuantizedWeight
 from qworkbench.grids.common.options import grid_options
-from qworkbench.grids.common.qparams import QParams, QuantizedWeight
 from qworkbench.methods.awq import AWQ, clip_setting
 from qworkbench.methods.common.method import METHODS, DescentMethod, Method, Solver, TuningMethod, rate_setting, setting
 from qworkbench.methods.common.problem import LayerProblem
@@ -41,9 +41,8 @@ class OmniQuant(TuningMethod):
 
     @classmethod
     def clash(cls, other: type[Method]) -> str | None:
-        return (
-            "it ends by rounding to nearest" if other.calibrated and issubclass(other, Solver | DescentMethod) else None
-        )
+        solves = other.calibrated and issubclass(other, Solver | DescentMethod)
+        return "it ends by rounding to nearest" if solves else None
 
     @property
     def needs_hessian(self) -> bool:
@@ -79,15 +78,13 @@ class OmniQuant(TuningMethod):
         return LearnedClipping(W, start, fit, self.learn_clipping)
 
     def optimizer(self, parameters: list[Tensor], log_scales: list[Tensor]) -> torch.optim.Optimizer:
-        groups: list[dict] = [
-            {"params": parameters},
-            {"params": log_scales, "lr": self.learning_rate * self.scale_rate},
-        ]
-        return torch.optim.AdamW(groups, self.learning_rate, weight_decay=self.weight_decay)
+        optimizer = torch.optim.AdamW([{"params": parameters}], self.learning_rate, weight_decay=self.weight_decay)
+        optimizer.add_param_group({"params": log_scales, "lr": self.learning_rate * self.scale_rate})
+        return optimizer
 
 
 class LearnedClipping:
-    """Each end of the min-max range is scaled by the sigmoid of a learned number."""
+    """Each bound of the min-max range is scaled by the sigmoid of a learned number."""
 
     def __init__(self, W: Tensor, start: QuantizedWeight, fit: Fit | None = None, learns: bool = True) -> None:
         """If it `learns` nothing, the clipping stays as it starts."""
@@ -95,7 +92,7 @@ class LearnedClipping:
         # Start from any clipping that has been found already, or else from almost none: sigmoid(4) = 0.98.
         widest = self._widest(W)
         self._start = (start.qparams.sizes / widest.sizes).abs().repeat(2, 1, 1)
-        if widest.zeros is not None:  # the two ends may have been clipped differently
+        if widest.zeros is not None:  # the two bounds may have been clipped differently
             found, whole = (
                 torch.stack(qparams.levels.bounds(qparams.zero_codes)[::-1]) for qparams in (start.qparams, widest)
             )
@@ -107,7 +104,7 @@ class LearnedClipping:
         base, (low, high) = self._widest(W.detach()), self._fit.range(W)
         reach = (torch.maximum(-low, high) if base.scheme.symmetric else high - low).clamp(min=1e-30)
         ratios = self.parameters[0].sigmoid() if self.parameters else self._start
-        ratios = torch.stack([self._fit.shared(end, "mean") for end in ratios])
+        ratios = torch.stack([self._fit.shared(bound, "mean") for bound in ratios])
         return soft_round(W, base, ratios * (reach / reach.detach()))
 
     def _widest(self, W: Tensor) -> QParams:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from qworkbench.core.errors import SettingError
-from qworkbench.grids.common.qparams import QParams, QuantizedWeight
+from qworkbench.grids import QParams, QuantizedWeight
 from qworkbench.methods.common.column_loop import nearest_in_column
 from qworkbench.methods.common.method import METHODS, Solver
 from qworkbench.methods.common.problem import LayerProblem

@@ -33,10 +33,10 @@ from qworkbench.models.structure.folds import Fold, gain_offset
 
 
 def can_rotate(structure: Structure) -> bool:
-    """Every stage has to read the stream through a norm, or add to it directly."""
-    linear_groups = [linear_group for block in structure.blocks for linear_group in block.outline]
+    """Every linear group has to read the stream through a norm, or add to it directly."""
+    groups = [group for block in structure.blocks for group in block.outline]
     unknown = structure.unsupported or any(block.routed and not block.mixture for block in structure.blocks)
-    return not unknown and all(linear_group.norm or linear_group.writes_stream for linear_group in linear_groups)
+    return not unknown and all(group.norm or group.writes_stream for group in groups)
 
 
 @METHODS.add
@@ -117,17 +117,16 @@ class Rotator:
             set_parameter(self._model, name, tensor)
 
     def rotate_block(self, edit: BlockEdit, before: Probe) -> None:
-        values = [
-            fold for fold in edit.folds(before, self._structure.head_size) if self._can_rotate(edit, fold, before)
-        ]
+        folds = edit.folds(before, self._structure.head_size)
+        values = [fold for fold in folds if self._can_rotate(edit, fold, before)]
         readers: dict[str, Basis] = {}  # parallel branches may share one norm
-        for linear_group in edit.block.outline:
-            if linear_group.norm and linear_group.norm not in readers:
-                offset = gain_offset(edit.module.get_submodule(linear_group.norm))
-                readers[linear_group.norm] = self._absorb(edit.tensors, linear_group.norm, offset)
-            for layer in linear_group.layers:
-                if linear_group.norm:
-                    edit.change_input(layer, readers[linear_group.norm])
+        for group in edit.block.outline:
+            if group.norm and group.norm not in readers:
+                offset = gain_offset(edit.module.get_submodule(group.norm))
+                readers[group.norm] = self._absorb(edit.tensors, group.norm, offset)
+            for layer in group.layers:
+                if group.norm:
+                    edit.change_input(layer, readers[group.norm])
                 else:
                     edit.change_output(layer, self.stream)
         for fold in values:
@@ -137,9 +136,7 @@ class Rotator:
 
     def _add_online_rotations(self, edit: BlockEdit) -> None:
         size, attention = self._structure.head_size, edit.block.attention
-        for layer in (
-            linear_group.layers[0] for linear_group in edit.block.linear_groups if linear_group.writes_stream
-        ):
+        for layer in (group.layers[0] for group in edit.block.linear_groups if group.writes_stream):
             stride = size if layer.projection.startswith(f"{attention}.") else 1
             rotation = mixing(layer.inputs // stride, self.generator, stride)
             # The layer's input stays in its basis and is rotated on the way in, so there is no change to record.

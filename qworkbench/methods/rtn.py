@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from qworkbench.grids.common.qparams import QParams, QuantizedWeight
+from qworkbench.grids import QParams, QuantizedWeight
 from qworkbench.methods.common.method import METHODS, Solver
 
 

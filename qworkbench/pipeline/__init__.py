@@ -1,1 +1,1 @@
-"""Plan a recipe, then walk the blocks: gather each stage's statistics, solve it, and move on."""
+"""Run a plan, block by block: gather each linear group's statistics, solve it, and move on."""

@@ -1,7 +1,7 @@
 """Quantize one block.
 
-Transform it; see what the original gives; solve its stages in turn; tune them together; solve any experts; then
-move the streams on and pack its layers. A recipe leaves out the parts that it has no use for.
+Transform it; see what the original gives; solve its linear groups in turn; tune them together; solve any experts;
+then move the hidden states on and pack its layers. A recipe leaves out the parts that it has no use for.
 """
 
 from collections import deque
@@ -13,8 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from qworkbench.grids.common.qparams import QuantizedWeight
-from qworkbench.grids.common.scheme import Scheme
+from qworkbench.grids import QuantizedWeight, Scheme
 from qworkbench.hardware.process_group import process_group
 from qworkbench.layers.packed_linear import PackedLinear
 from qworkbench.layers.simulation import preparation_of, prepare_input
@@ -26,6 +25,7 @@ from qworkbench.models.hooks import rows
 from qworkbench.models.linear import bias_of, set_weight, weight_of
 from qworkbench.models.structure.bases import Bases
 from qworkbench.models.structure.blocks import Block, Layer, LinearGroup, Structure
+from qworkbench.models.structure.folds import Fold
 from qworkbench.pipeline import experts as routed
 from qworkbench.pipeline.activation_store import ActivationStore
 from qworkbench.pipeline.fake_quant import round_inputs, round_keys_and_values
@@ -90,36 +90,32 @@ class Pace:
 
 
 class BlockQuantizer:
-    """`module` is the block as it stands in `tools.model`. The streams change only once all else has worked."""
+    """`module` is the block as it stands in `tools.model`. The hidden states change only once all else has worked."""
 
     def __init__(
-        self, tools: Tools, index: int, module: nn.Module, hidden_states: HiddenStates, tick: Callable[[float], None]
+        self, tools: Tools, index: int, module: nn.Module, states: HiddenStates, tick: Callable[[float], None]
     ) -> None:
-        self._tools, self._index, self._module, self._hidden_states = tools, index, module, hidden_states
-        self._recipe, self._block, self._calls = tools.recipe, tools.structure.blocks[index], hidden_states.calls(index)
+        self._tools, self._index, self._module, self._states = tools, index, module, states
+        self._recipe, self._block, self._calls = tools.recipe, tools.structure.blocks[index], states.calls(index)
         self._tuning_passes = tuning.steps / 2 if (tuning := self._recipe.stack.tuning) else 0
         passes = len(self._block.linear_groups) + len(self._block.routed) + 2 + (bool(self._recipe.stack.scaling))
         self._pace = Pace(tick, passes + self._tuning_passes)
         self._solved: dict[Layer, Rounded] = {}
-        self._wanted = hidden_states.original.another()  # what the original makes of its own stream
+        self._wanted = states.original.another()  # what the original makes of its own stream
         self._references: dict[LinearGroup, ActivationStore] = {}
         self._start_replay()
 
     def run(self) -> None:
         tools, recipe, block, module = self._tools, self._recipe, self._block, self._module
         if tools.transforms:
-            tools.transforms.apply(
-                self._index, module, lambda: ((self._calls[b], self._hidden_states.ours[b]) for b in self._batches())
-            )
+            tools.transforms.apply(self._index, module, self._run_all)
         self._run_original()
         if recipe.kv_cache:
-            round_keys_and_values(
-                tools.model, self._index, block, recipe.kv_cache, tools.structure.head_size, self._run_all
-            )
+            round_keys_and_values(tools.model, tools.structure, self._index, recipe.kv_cache, self._run_all)
         unrounded = BlockEdit(block, module) if recipe.stack.tuning else None
 
-        for linear_group in block.linear_groups:
-            self._solve_linear_group(linear_group)
+        for group in block.linear_groups:
+            self._solve_linear_group(group)
         if not recipe.sees_own_block:
             self._install(self._solved)
             self._start_replay()
@@ -131,17 +127,17 @@ class BlockQuantizer:
         if tools.transforms:
             packed = {f"{layer.projection}.weight" for layer in self._solved}
             make_storable(module, tools.stored_dtype, lambda name: name not in packed)
-        leaving = self._hidden_states.ours.another()
+        leaving = self._states.ours.another()
         for batch in self._batches():
             leaving[batch] = self._replay.run(batch) if recipe.sees_earlier_blocks else self._wanted[batch]
         self._pack()
-        self._hidden_states.ours, self._hidden_states.original = leaving, self._wanted
+        self._states.ours, self._states.original = leaving, self._wanted
 
     def _batches(self) -> Iterator[int]:
         return self._pace.through(len(self._calls))
 
     def _start_replay(self) -> None:
-        self._replay = Replay(self._module, self._calls, self._hidden_states.ours)
+        self._replay = Replay(self._module, self._calls, self._states.ours)
 
     def _run_all(self) -> None:
         for batch in self._batches():
@@ -149,48 +145,46 @@ class BlockQuantizer:
 
     def _run_original(self) -> None:
         """No layer of this block is rounded yet, so it still computes what the original does."""
-        for batch in self._pace.through(len(self._hidden_states.original)):
-            seen, output = original_run(
-                self._block, self._module, self._calls[batch], self._hidden_states.original[batch]
-            )
-            for linear_group, reference in seen.items() if self._recipe.stack.solver.corrects else ():
+        for batch in self._pace.through(len(self._states.original)):
+            seen, output = original_run(self._block, self._module, self._calls[batch], self._states.original[batch])
+            for group, reference in seen.items() if self._recipe.stack.solver.corrects else ():
                 if reference is output:
-                    self._references[linear_group] = self._wanted
+                    self._references[group] = self._wanted
                 else:
-                    self._references.setdefault(linear_group, self._wanted.another())[batch] = reference
+                    self._references.setdefault(group, self._wanted.another())[batch] = reference
             self._wanted[batch] = output
 
-    def _chosen(self, linear_group: LinearGroup) -> dict[Layer, nn.Module]:
+    def _chosen(self, group: LinearGroup) -> dict[Layer, nn.Module]:
         rounds = self._recipe.stack.solver.rounds
-        layers = [layer for layer in linear_group.layers if rounds and layer.name in self._tools.schemes]
+        layers = [layer for layer in group.layers if rounds and layer.name in self._tools.schemes]
         return {layer: self._module.get_submodule(layer.projection) for layer in layers}
 
-    def _solve_linear_group(self, linear_group: LinearGroup) -> None:
-        chosen = self._chosen(linear_group)
-        reader = next(iter(chosen), linear_group.layers[0])
+    def _solve_linear_group(self, group: LinearGroup) -> None:
+        chosen = self._chosen(group)
+        reader = next(iter(chosen), group.layers[0])
 
         def inputs() -> Iterator[Tensor]:
-            return (X for _, X in zip(self._batches(), self._replay.inputs(linear_group, reader), strict=True))
+            return (X for _, X in zip(self._batches(), self._replay.inputs(group, reader), strict=True))
 
         self._pace.at(0)
         round_inputs(chosen, self._recipe, inputs)
         statistics = None
         if chosen and self._tools.solver.stack.needs_hessian:
-            statistics = self._gather(linear_group, [*chosen], map(rows, inputs()))
-        elif linear_group.branch:  # the replay needs such a stage's inputs to settle it
+            statistics = self._gather(group, [*chosen], map(rows, inputs()))
+        elif group.branch:  # the replay needs such a linear group's inputs to settle it
             deque(inputs(), maxlen=0)
-        self._references.pop(linear_group, None)
+        self._references.pop(group, None)
 
         solved = self._solve(chosen, statistics)
         if self._recipe.sees_own_block:
             self._install(solved)
-        self._replay.settle(linear_group, last=linear_group is self._block.linear_groups[-1] and not self._block.routed)
+        self._replay.settle(group, last=group is self._block.linear_groups[-1] and not self._block.routed)
 
-    def _gather(self, linear_group: LinearGroup, chosen: list[Layer], inputs: Iterable[Tensor]) -> Statistics:
+    def _gather(self, group: LinearGroup, chosen: list[Layer], inputs: Iterable[Tensor]) -> Statistics:
         device, guidance = self._tools.model.device, self._tools.guidance
         hessian = HessianSum(chosen[0].inputs, device)
         bias = bias_of(self._module.get_submodule(chosen[0].projection))
-        cross_term = CrossTerm(linear_group, bias, device) if self._recipe.stack.solver.corrects else None
+        cross_term = CrossTerm(group, bias, device) if self._recipe.stack.solver.corrects else None
         weights = guidance.token_weights(chosen) if guidance else None
         seen = 0
         for batch, X in enumerate(inputs):
@@ -199,8 +193,8 @@ class BlockQuantizer:
             weighted = X if roots is None else X * roots
             hessian.add(weighted)
             if cross_term:
-                start = rows(self._replay.stream(batch)) if linear_group.writes_stream else X
-                cross_term.add(weighted, rows(self._references[linear_group][batch]) - start, roots)
+                start = rows(self._replay.stream(batch)) if group.writes_stream else X
+                cross_term.add(weighted, rows(self._references[group][batch]) - start, roots)
         if cross_term:
             cross_term.all_reduce()
         curvatures = guidance.curvatures(chosen, self._tools.bases) if guidance else {}
@@ -209,19 +203,14 @@ class BlockQuantizer:
     def _solve_experts(self) -> None:
         solver, starved = self._tools.solver, dict[str, int]()
         for wave in self._block.routed:
-            linear_groups = [
-                LinearGroup(tuple(chosen)) for linear_group in wave if (chosen := self._chosen(linear_group))
-            ]
-            for linear_group in linear_groups:
-                round_inputs(self._chosen(linear_group), self._recipe, lambda: iter(()))
-            unseen = ((linear_group, None, 0) for linear_group in linear_groups)
-            for linear_group, H, tokens in (
-                routed.hessians(linear_groups, self._module, self._run_all) if solver.stack.needs_hessian else unseen
-            ):
+            groups = [LinearGroup(tuple(chosen)) for group in wave if (chosen := self._chosen(group))]
+            for group in groups:
+                round_inputs(self._chosen(group), self._recipe, lambda: iter(()))
+            for group, H, tokens in routed.hessians(groups, self._module, self._run_all, solver.stack.needs_hessian):
                 self._pace.at(0)
-                self._install(self._solve(self._chosen(linear_group), None if H is None else Statistics(H)))
+                self._install(self._solve(self._chosen(group), None if H is None else Statistics(H)))
                 if H is None and solver.stack.needs_hessian:
-                    starved[linear_group.layers[0].projection.rpartition(".")[0]] = tokens
+                    starved[group.layers[0].projection.rpartition(".")[0]] = tokens
         if starved:
             solver.notices.append(routed.starved_notice(self._block.path, starved))
 
@@ -237,25 +226,22 @@ class BlockQuantizer:
         for layer, weight in solved.items():
             set_weight(self._module.get_submodule(layer.projection), weight.dequantize())
 
+    def _folds(self) -> list[Fold]:
+        return self._tools.transforms.folds if self._tools.transforms else []
+
     def _clippable(self, layer: Layer) -> Tensor:
         """The rows that AWQ may clip: all but queries and keys, whose errors the softmax magnifies."""
-        tools = self._tools
-        allowed = torch.full(
-            (layer.outputs,), layer not in self._block.linear_groups[0].layers, device=tools.model.device
-        )
-        for fold in tools.transforms.folds if tools.transforms else ():
+        later = layer not in self._block.linear_groups[0].layers
+        allowed = torch.full((layer.outputs,), later, device=self._tools.model.device)
+        for fold in self._folds():
             if fold.is_value and fold.producer == layer.projection:
                 allowed[fold.rows] = True
         return allowed
 
     def _tune(self, unrounded: BlockEdit) -> None:
         tools, start = self._tools, self._packable()
-        examples = [Example(*parts) for parts in zip(self._calls, self._hidden_states.ours, self._wanted, strict=True)]
-        folds = (
-            [f for f in tools.transforms.folds if f.linear_group in self._block.linear_groups]
-            if tools.transforms
-            else []
-        )
+        examples = [Example(*parts) for parts in zip(self._calls, self._states.ours, self._wanted, strict=True)]
+        folds = [fold for fold in self._folds() if fold.linear_group in self._block.linear_groups]
         assert self._recipe.stack.tuning
         tuner = Tuner(self._recipe.stack.tuning, unrounded, start, folds, tools.solver.fit_of)
         edit, tuned = tuner.tune(examples, lambda done: self._pace.at(done * self._tuning_passes))

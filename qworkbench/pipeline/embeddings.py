@@ -9,8 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from qworkbench.formats.common.spec import Contents
-from qworkbench.grids.common.qparams import QuantizedWeight
-from qworkbench.grids.common.scheme import Scheme
+from qworkbench.grids import QuantizedWeight, Scheme
 from qworkbench.layers.embeddings import is_tied, pack_embeddings
 from qworkbench.methods.common.hessian import HessianSum
 from qworkbench.methods.common.problem import LayerProblem, Statistics
@@ -27,11 +26,11 @@ DAMPING = 0.1
 WIDEST_CLIPPED = 6  # bits; with more levels, clipping never pays
 
 
-def head_statistics(model: PreTrainedModel, final_streams: Iterable[Tensor]) -> Statistics:
-    """Of the head's input. It stops reading streams once it has enough tokens."""
+def head_statistics(model: PreTrainedModel, final_states: Iterable[Tensor]) -> Statistics:
+    """Of the head's input. It stops reading once it has enough tokens."""
     catcher, width, tokens = BlockInputCatcher(model), weight_of(model.get_output_embeddings()).shape[1], 0
     hessian = HessianSum(width, model.device)
-    for stream in final_streams:
+    for stream in final_states:
         X = rows(input_of(catcher.model.get_output_embeddings(), partial(catcher.logits, stream)))
         hessian.add(X)
         if (tokens := tokens + len(X)) >= HEAD_TOKENS_PER_INPUT * width:
@@ -54,18 +53,12 @@ def quantize_embeddings(
         seen = of_head if tied or layer.role == "head" else None
         # With no input to go by, every column's error counts alike.
         statistics = seen or Statistics(torch.eye(layer.inputs, device=W.device, dtype=torch.float32))
-        stack, pieces, parts = (
-            _stack(method, scheme, bool(seen)),
-            W.split(max(1, WEIGHTS_AT_ONCE // layer.inputs)),
-            list[Any](),
-        )
+        stack, fit = _stack(method, scheme, bool(seen)), Fit(scheme, dtype)
+        pieces, parts = W.split(max(1, WEIGHTS_AT_ONCE // layer.inputs)), list[Any]()
         for piece in pieces:
             tick((done + len(parts) / len(pieces)) / len(schemes))
-            parts.append(
-                LayerProblem(
-                    stack, [layer], piece.float(), Fit(scheme, dtype), statistics, notices.append, full_range=True
-                ).solve()
-            )
+            problem = LayerProblem(stack, [layer], piece.float(), fit, statistics, notices.append, full_range=True)
+            parts.append(problem.solve())
         solved[layer.role] = QuantizedWeight.stacked(parts)
     pack_embeddings(model, solved.get("embeddings"), solved.get("embeddings" if tied else "head"))
     return [*dict.fromkeys(notices)]

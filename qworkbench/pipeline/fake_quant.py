@@ -17,7 +17,7 @@ from qworkbench.hardware.process_group import process_group
 from qworkbench.layers.simulation import preparation_of, prepare_attention, prepare_input
 from qworkbench.models.finite import finite
 from qworkbench.models.hooks import rows
-from qworkbench.models.structure.blocks import PROBE_TOKENS, Block, Layer
+from qworkbench.models.structure.blocks import PROBE_TOKENS, Layer, Structure
 from qworkbench.models.structure.catcher import BlockInputCatcher
 from qworkbench.planning.resolve import settings_of
 from qworkbench.recipe import Recipe
@@ -34,26 +34,25 @@ def round_inputs(layers: Mapping[Layer, nn.Module], recipe: Recipe, inputs: Inpu
     alike: dict[tuple[str, bool], list[Layer]] = {}
     for layer in layers:
         own = settings_of(recipe, layer)
-        if own["activations"] not in (None, "float"):
+        if own["activations"]:
             alike.setdefault((own["activations"], own["static_activations"]), []).append(layer)
     # All are calibrated before any is switched on.
-    roundings = {
-        (text, static): _input_rounding(text, (recipe.static_range or "max") if static else None, members[0], inputs)
-        for (text, static), members in alike.items()
-    }
-    for key, members in alike.items():
-        for module in (layers[layer] for layer in members):
-            prepare_input(module, replace(preparation_of(module), rounding=roundings[key]))
+    way = recipe.static_range or "max"
+    roundings = {key: _input_rounding(key[0], way if key[1] else None, each[0], inputs) for key, each in alike.items()}
+    for key, rounding in roundings.items():
+        for module in (layers[layer] for layer in alike[key]):
+            prepare_input(module, replace(preparation_of(module), rounding=rounding))
 
 
 def round_keys_and_values(
-    model: PreTrainedModel, index: int, block: Block, text: str, head_size: int, run_batches: Callable[[], None]
+    model: PreTrainedModel, structure: Structure, index: int, text: str, run_batches: Callable[[], None]
 ) -> None:
     """A model that computes its attention in its own way would ignore this, and seem to lose nothing."""
+    block = structure.blocks[index]
     module = model.get_submodule(block.path)
     attention = module.get_submodule(block.attention)
     options, plain = rounding_options("kv_cache", text), preparation_of(attention)
-    keys = values = _rounding(options, INT4_CACHE_CLIP, head_size, "a head")
+    keys = values = _rounding(options, INT4_CACHE_CLIP, structure.head_size, "a head")
     stream, calls = BlockInputCatcher(model).enter(torch.arange(PROBE_TOKENS)[None])
     before = calls[index](module, stream)
     prepare_attention(attention, replace(plain, rounding=Rounding("int2")))
@@ -88,10 +87,9 @@ def _input_rounding(text: str, static: str | None, layer: Layer, inputs: Inputs)
     options, what = rounding_options("activations", text), f"The calibration input of {layer.name}"
     rounding = _rounding(options, INT4_ACTIVATION_CLIP, layer.inputs, layer.name)
     if options.centred:
-        ends = torch.cat([torch.stack([rows(X).amin(0), rows(X).amax(0)]) for X in inputs()])
-        rounding = replace(
-            rounding, centres=finite((process_group().max(ends.amax(0)) - process_group().max(-ends.amin(0))) / 2, what)
-        )
+        bounds = torch.cat([torch.stack([rows(X).amin(0), rows(X).amax(0)]) for X in inputs()])
+        high, low = process_group().max(bounds.amax(0)), -process_group().max(-bounds.amin(0))
+        rounding = replace(rounding, centres=finite((high + low) / 2, what))
     if not static:
         return rounding
     meter = RangeMeter(static)
@@ -121,7 +119,7 @@ def _rounding(options: RoundingOptions, int4_clip: float, width: int, owner: str
 
 def _fixed(meter: RangeMeter, rounding: Rounding, what: str) -> Rounding:
     meter.pool(process_group().joined)
-    finite(meter.ends, what)
+    finite(meter.bounds, what)
     return meter.fixed(rounding)
 
 

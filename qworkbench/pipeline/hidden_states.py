@@ -1,4 +1,4 @@
-"""The calibration as it stands between two blocks: its batches, their calls to each block, and their streams."""
+"""The calibration between two blocks: its batches, their calls to each block, and their hidden states."""
 
 from collections.abc import Iterator, Sequence
 from typing import IO

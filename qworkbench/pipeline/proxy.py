@@ -1,4 +1,4 @@
-"""The quick quantization from which a budget learns each layer's harm."""
+"""The quick quantization from which a budget learns each layer's sensitivity."""
 
 import torch
 
@@ -46,7 +46,6 @@ def proxy_sensitivities(
         for kind in {layer.projection.rpartition(".")[2] for layer in block.expert_layers}:
             names = [la.name for la in block.expert_layers if la.name.endswith(f".{kind}") and la.name in sensitivities]
             sensitivities |= dict.fromkeys(names, sum(sensitivities[name] for name in names) / max(1, len(names)))
-    agreed = process_group().from_member(
-        torch.tensor([*sensitivities.values()], dtype=torch.float64)
-    )  # or widths might differ
+    own = torch.tensor([*sensitivities.values()], dtype=torch.float64)
+    agreed = process_group().from_member(own)  # or widths might differ
     return dict(zip(sensitivities, agreed.tolist(), strict=True))

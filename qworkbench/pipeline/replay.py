@@ -1,4 +1,4 @@
-"""Run one block over all the calibration batches, a stage at a time, while its layers are being replaced."""
+"""Run one block over all the calibration batches, a linear group at a time, while its layers are being replaced."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -13,8 +13,8 @@ from qworkbench.pipeline.activation_store import ActivationStore
 
 
 class Replay:
-    """Each stage's input comes from running the block up to it. Done naively, that would run the attention
-    four times. So once a branch is final its output is kept, and later runs are handed that.
+    """Each linear group's input comes from running the block up to it. Done naively, that would run the
+    attention four times. So once a branch is final its output is kept, and later runs are handed that.
     """
 
     def __init__(self, block: nn.Module, calls: Sequence[Call], entering: ActivationStore) -> None:
@@ -28,13 +28,13 @@ class Replay:
         self._idle_norms: set[str] = set()
         self._kept_inputs = entering.another()
 
-    def inputs(self, linear_group: LinearGroup, layer: Layer) -> Iterator[Tensor]:
-        """What one of the stage's layers multiplies, for each batch. Call `settle` once they are all final."""
+    def inputs(self, group: LinearGroup, layer: Layer) -> Iterator[Tensor]:
+        """What one of the linear group's layers multiplies, for each batch. Call `settle` once they are all final."""
         self._kept_inputs = self._entering.another()
         reader = self.block.get_submodule(layer.projection)
         for batch in range(self.batches):
             X = input_of(reader, partial(self.run, batch))
-            if linear_group.branch:
+            if group.branch:
                 self._kept_inputs[batch] = X
             yield X
 
@@ -43,26 +43,26 @@ class Replay:
         entering = self._entering[batch]
         return sum((outputs[batch].view_as(entering) for outputs in self._written), entering)
 
-    def settle(self, linear_group: LinearGroup, *, last: bool) -> None:
-        self._settled.append(linear_group)
-        if not linear_group.branch:
+    def settle(self, group: LinearGroup, *, last: bool) -> None:
+        self._settled.append(group)
+        if not group.branch:
             return
-        if linear_group.writes_stream:
-            self._idle_norms |= _norms_of(linear_group.branch, self._settled)
-        layer = self.block.get_submodule(linear_group.layers[0].projection)
+        if group.writes_stream:
+            self._idle_norms |= _norms_of(group.branch, self._settled)
+        layer = self.block.get_submodule(group.layers[0].projection)
         inputs, self._kept_inputs = self._kept_inputs, self._entering.another()
 
         def output(batch: int) -> Tensor:
             return layer.forward(inputs[batch])  # the inputs have been through the layer's hooks already
 
         if last:  # its output is needed only once, so there is no gain in keeping it
-            self._final[linear_group.branch] = output
+            self._final[group.branch] = output
             return
         outputs = self._entering.another()
         for batch in range(self.batches):
             outputs[batch] = output(batch)
-        self._final[linear_group.branch] = lambda batch: outputs[batch].clone()  # some families add to it in place
-        if linear_group.writes_stream:
+        self._final[group.branch] = lambda batch: outputs[batch].clone()  # some families add to it in place
+        if group.writes_stream:
             self._written.append(outputs)
 
     def run(self, batch: int) -> Tensor:
@@ -77,10 +77,10 @@ class Replay:
             return self._calls[batch](self.block, self._entering[batch])
 
 
-def _norms_of(branch: Branch, linear_groups: Sequence[LinearGroup]) -> set[str]:
+def _norms_of(branch: Branch, groups: Sequence[LinearGroup]) -> set[str]:
     """The norms that feed this branch alone. Once it is final, nothing reads their outputs."""
     return {
-        linear_group.norm
-        for linear_group in linear_groups
-        if linear_group.norm and all(layer.projection.split(".")[0] == branch.name for layer in linear_group.layers)
+        group.norm
+        for group in groups
+        if group.norm and all(layer.projection.split(".")[0] == branch.name for layer in group.layers)
     }

@@ -21,7 +21,7 @@ from safetensors.torch import save_file
 
 from qworkbench.core import record
 from qworkbench.core.errors import CheckpointError, first_line
-from qworkbench.formats.provenance import library_versions
+from qworkbench.formats.common.provenance import library_versions
 from qworkbench.hardware.process_group import process_group
 from qworkbench.models.structure.basis import Basis
 from qworkbench.pipeline.hidden_states import HiddenStates

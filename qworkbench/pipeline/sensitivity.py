@@ -1,6 +1,6 @@
 """Estimate, from one backward pass, the KL that each quantized layer would cause by itself.
 
-Near the original, KL is half a quadratic form in the errors δ at a layer's output. `guidance.trace_back` gives
+Near the original, KL is half a quadratic form in the errors δ at a layer's output. `gradients.trace_back` gives
 gradients D whose covariance is that form, so a window's KL is about ½ (Σ D δ)², summed over tokens and outputs.
 
 That is one noisy number for each window. But each output's row is rounded by itself, so products of different

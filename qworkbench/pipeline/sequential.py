@@ -1,7 +1,7 @@
-"""Walk through the model one block at a time, and quantize each on what the blocks before it now produce.
+"""Quantize the model one block at a time, each on what the blocks before it now produce.
 
-`block_work` does the quantizing. This file is the way from block to block: it brings each to the device, begins it
-again if memory runs out, keeps it in the journal, and sends it back to wherever it waits.
+`block` does the quantizing. This file is the way from block to block: it brings each to the device, begins it again
+if memory runs out, keeps it in the resume state, and sends it back to wherever it waits.
 """
 
 import hashlib
@@ -18,7 +18,7 @@ from qworkbench.core.errors import SettingError
 from qworkbench.core.files import expanded, read_bytes
 from qworkbench.core.progress import OnProgress, Progress
 from qworkbench.data.calibration_set import Calibration
-from qworkbench.formats.delta import describe_block, rebuild_block
+from qworkbench.formats.common.delta import describe_block, rebuild_block
 from qworkbench.hardware.devices import is_out_of_memory, release_memory
 from qworkbench.hardware.memory_maps import release_pages
 from qworkbench.hardware.process_group import process_group
@@ -46,7 +46,7 @@ class SequentialPipeline:
     """`loaded.model` starts as a copy of the original, and gains packed layers block by block.
 
     With a `work_dir`, each finished block is kept there, and the first `resumed` blocks are read from there.
-    Some methods take gradients, so the walk leaves any inference mode that its caller is in.
+    Some methods take gradients, so the pipeline leaves any inference mode that its caller is in.
     """
 
     @torch.inference_mode(False)
@@ -65,16 +65,15 @@ class SequentialPipeline:
         self._original, self._plan, self._calibration, self._work_dir = original, plan, calibration, work_dir
         if recipe.kv_cache or recipe.stack.having("simulations"):
             route_attention(model)
-        transforms = Transforms(model, structure, recipe, plan.layers, stored) if recipe.transforms else None
+        transforms = Transforms(model, structure, plan, stored) if recipe.transforms else None
         if transforms:
             inside = tuple(f"{block.path}." for block in structure.blocks)
             make_storable(model, stored, lambda name: not name.startswith(inside))
         bases = transforms.bases if transforms else Bases()
         schemes = {name: scheme for name, scheme in plan.layers.items() if name in structure.layers}
-        self._tools = Tools(
-            model, structure, recipe, schemes, solver_of(recipe, stored, own), transforms, bases, stored
-        )
-        self._hidden_states = HiddenStates([], model.device, model.dtype, "device")
+        solver = solver_of(recipe, stored, own)
+        self._tools = Tools(model, structure, recipe, schemes, solver, transforms, bases, stored)
+        self._states = HiddenStates([], model.device, model.dtype, "device")
         self.loaded = replace(original, model=model, location=None, load_seconds=None, bases=bases)
         self.notices = self._tools.take_notices()
         self.resume_state: ResumeState | None = None
@@ -89,19 +88,19 @@ class SequentialPipeline:
             self._open_resume_state(self._work_dir, report)
         windows = self._windows(report)
         dtype = holding_dtype(model.dtype, self._original.stored_dtype)
-        hidden_states = self._hidden_states = HiddenStates(
+        states = self._states = HiddenStates(
             process_group().share(windows), model.device, dtype, self._plan.activations
         )
-        structure, own_windows = self._tools.structure, [window for ids in hidden_states.ids for window in ids]
+        structure, own_windows = self._tools.structure, [window for ids in states.ids for window in ids]
         names = [name for name in self._tools.schemes if name in structure.dense_layers]
         self._tools.guidance = recipe.stack.solver.guidance(self._original.model, structure, names, own_windows, report)
 
         unrounded = BlockInputCatcher(model)
         self._quantize_embeddings(batches(windows, model.device), report)
         aims_at_original = recipe.stack.solver.corrects or recipe.stack.tuning or not recipe.sees_earlier_blocks
-        hidden_states.enter(model, unrounded if aims_at_original else None)
+        states.enter(model, unrounded if aims_at_original else None)
         if self.resume_state and self.resumed:
-            self.resume_state.read_hidden_states(self.resumed, hidden_states)
+            self.resume_state.read_hidden_states(self.resumed, states)
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -131,28 +130,25 @@ class SequentialPipeline:
         before, notices = tools.state(block), []
         while True:
             try:
-                BlockQuantizer(tools, index, self._fetch(block, waiting), self._hidden_states, tick).run()
+                BlockQuantizer(tools, index, self._fetch(block, waiting), self._states, tick).run()
                 break
             except (MemoryError, RuntimeError) as error:
-                # A member of a team cannot begin again by itself, since the others are midway.
-                if not is_out_of_memory(error) or process_group().size > 1 or not self._hidden_states.can_shrink:
+                # One of several processes cannot begin again by itself, since the others are midway.
+                if not is_out_of_memory(error) or process_group().size > 1 or not self._states.can_shrink:
                     raise
             # Only now, outside the handler, are the failed attempt's tensors free.
             self._model.set_submodule(block.path, waiting)
             tools.restore(block, before)
             tools.take_notices()
             release_memory()
-            notices.append(
-                f"The device ran out of memory in {block.path}, so {self._hidden_states.shrink(self._model)}."
-            )
+            notices.append(f"The device ran out of memory in {block.path}, so {self._states.shrink(self._model)}.")
 
         notices = [*notices[-1:], *tools.take_notices()]
         self.notices += notices
         if self.resume_state:
             described = describe_block(self._model.get_submodule(block.path), waiting, self._original.stored_dtype)
-            self.resume_state.write(
-                index, {"block": described, "tools": tools.state(block), "notices": notices}, self._hidden_states
-            )
+            content = {"block": described, "tools": tools.state(block), "notices": notices}
+            self.resume_state.write(index, content, self._states)
 
     def _fetch(self, block: Block, waiting: nn.Module) -> nn.Module:
         module = working_copy(waiting, self._model.device, self._model.dtype)
@@ -161,15 +157,12 @@ class SequentialPipeline:
 
     def _open_resume_state(self, root: Path, report: OnProgress) -> None:
         original, recipe = self._original, self._plan.recipe
+        files = [path for method in recipe.stack for path in method.files]
         facts: dict[str, Any] = {
             "model": exact_digest(original.model, partial(_percent, report, "Hashing the model")),
             "recipe": recipe.to_dict(),
             "order": list(recipe.overrides),  # later ones win
-            "files": [
-                hashlib.sha256(read_bytes(expanded(path))).hexdigest()
-                for method in recipe.stack
-                for path in method.files
-            ],
+            "files": [hashlib.sha256(read_bytes(expanded(path))).hexdigest() for path in files],
             "text": self._calibration and self._calibration.hash,
             "template": str(original.tokenizer.chat_template) if recipe.stack.solver.extra_tokens else None,
             "computing": [original.model.device.type, str(original.model.dtype), str(original.stored_dtype)],
@@ -189,17 +182,16 @@ class SequentialPipeline:
 
     def _quantize_embeddings(self, all_ids: list[Tensor], report: OnProgress) -> None:
         recipe = self._plan.recipe
-        if not (ends := planned_embeddings(recipe, self._original.model)):
+        if not (schemes := planned_embeddings(recipe, self._original.model)):
             return
         tick = partial(_percent, report, "Quantizing the vocabulary")
         tick(0)
         catcher, basis, statistics = BlockInputCatcher(self._original.model), self._tools.bases.stream, None
         if all_ids and (recipe.head_bits or is_tied(self._model)):
-            hidden_states = (basis.apply(catcher.final_stream(ids).float()).to(self._model.dtype) for ids in all_ids)
-            statistics = head_statistics(self._model, hidden_states)
-        self.notices += quantize_embeddings(
-            self._model, ends, recipe.head_method, statistics, self._original.stored_dtype, tick
-        )
+            states = (basis.apply(catcher.final_stream(ids).float()).to(self._model.dtype) for ids in all_ids)
+            statistics = head_statistics(self._model, states)
+        stored = self._original.stored_dtype
+        self.notices += quantize_embeddings(self._model, schemes, recipe.head_method, statistics, stored, tick)
 
 
 def _percent(report: OnProgress, task: str, fraction: float) -> None:

@@ -1,9 +1,9 @@
-"""What the corrected method aims each stage at, taken from the original model's run of the block.
+"""What the corrected method aims each linear group at, taken from the original model's run of the block.
 
-The method needs G = (Y − X Wᵀ)ᵀ X, for the stage's input X in the quantized model and a target Y.
+The method needs G = (Y − X Wᵀ)ᵀ X, for the linear group's input X in the quantized model and a target Y.
 
-- For most stages Y is the original's output, X° Wᵀ. Then G = W (X° − X)ᵀ X.
-- A stage that writes into the residual stream h can do more. With Y = h°(after it) − h(before it), it
+- For most linear groups Y is the original's output, X° Wᵀ. Then G = W (X° − X)ᵀ X.
+- A linear group that writes into the residual stream h can do more. With Y = h°(after it) − h(before it), it
   aims to put the stream back where the original has it, and so cancels all the drift so far.
 """
 
@@ -21,18 +21,18 @@ from qworkbench.models.structure.catcher import Call
 def original_run(
     block: Block, module: nn.Module, call: Call, stream: Tensor
 ) -> tuple[dict[LinearGroup, Tensor], Tensor]:
-    """For one batch: each stage's reference (h° after it if it writes there, else X°), and the block's output."""
-    linear_groups = {linear_group.layers[0].projection: linear_group for linear_group in block.linear_groups}
+    """For one batch: each group's reference (h° after it if it writes there, else X°), and the block's output."""
+    groups = {group.layers[0].projection: group for group in block.linear_groups}
     references: dict[LinearGroup, Tensor] = {}
     running = stream
 
     def observe(name: str, given: Tensor, output: Any) -> None:
         nonlocal running
-        if linear_groups[name].writes_stream:
+        if groups[name].writes_stream:
             running = running + output.view_as(running)
-        references[linear_groups[name]] = running if linear_groups[name].writes_stream else given
+        references[groups[name]] = running if groups[name].writes_stream else given
 
-    with watching({name: module.get_submodule(name) for name in linear_groups}, observe):
+    with watching({name: module.get_submodule(name) for name in groups}, observe):
         output = call(module, stream)
     # With writers, `running` is the output already. Using it keeps one copy in place of two.
     return references, output if running is stream or block.routed else running
@@ -41,15 +41,15 @@ def original_run(
 class CrossTerm:
     """Sums, batch by batch, what G needs."""
 
-    def __init__(self, linear_group: LinearGroup, bias: Tensor | None, device: torch.device) -> None:
-        layer = linear_group.layers[0]
-        self._writes_stream = linear_group.writes_stream
+    def __init__(self, group: LinearGroup, bias: Tensor | None, device: torch.device) -> None:
+        layer = group.layers[0]
+        self._writes_stream = group.writes_stream
         self._bias = bias
-        outputs = layer.outputs if linear_group.writes_stream else layer.inputs
+        outputs = layer.outputs if group.writes_stream else layer.inputs
         self._sum = torch.zeros(outputs, layer.inputs, device=device, dtype=torch.float32)
 
     def add(self, X: Tensor, gap: Tensor, roots: Tensor | None) -> None:
-        """`gap` is h° after the stage less h before it, if it writes there, and otherwise X° − X.
+        """`gap` is h° after the linear group less h before it, if it writes there, and otherwise X° − X.
 
         If tokens are weighted, `roots` has the square roots of their weights, and X carries those already.
         """
@@ -58,7 +58,7 @@ class CrossTerm:
         self._sum.addmm_((gap if roots is None else gap * roots).T, X)
 
     def all_reduce(self) -> None:
-        """Add what the other members have summed."""
+        """Add what the other processes have summed."""
         self._sum = process_group().sum(self._sum)
 
     def total(self, W: Tensor, H: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ The proof follows a few tokens through the original. The embeddings, every block
 checked in turn against it, in float32, which together shows that the logits are unchanged.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -12,52 +12,40 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from qworkbench.grids.common.scheme import Scheme
 from qworkbench.hardware.process_group import process_group
 from qworkbench.methods.common.block_edit import BlockEdit, Probe, same_function, set_parameter, unproved
-from qworkbench.methods.common.hessian import HessianSum
 from qworkbench.methods.common.method import ScalingMethod
 from qworkbench.methods.common.problem import InputSums, ScalingProblem
 from qworkbench.models.finite import finite
-from qworkbench.models.hooks import rows, watching
 from qworkbench.models.structure.bases import Bases
 from qworkbench.models.structure.blocks import PROBE_TOKENS, LinearGroup, Structure
-from qworkbench.models.structure.catcher import BlockInputCatcher, Call
+from qworkbench.models.structure.catcher import BlockInputCatcher
 from qworkbench.models.structure.folds import Fold
+from qworkbench.pipeline.input_sums import sum_inputs
+from qworkbench.planning.plan import Plan
 from qworkbench.planning.resolve import fit_of
-from qworkbench.recipe import Recipe
-
-Batches = Callable[[], Iterable[tuple[Call, Tensor]]]
 
 
 class Transforms:
-    """Making one rotates the model's two ends, if the recipe rotates. `apply` then takes the blocks in order."""
+    """Making one rotates the embeddings and the head, if the recipe rotates. `apply` then takes each block in turn."""
 
-    def __init__(
-        self,
-        model: PreTrainedModel,
-        structure: Structure,
-        recipe: Recipe,
-        schemes: Mapping[str, Scheme],
-        scale_dtype: torch.dtype,
-    ) -> None:
+    def __init__(self, model: PreTrainedModel, structure: Structure, plan: Plan, scale_dtype: torch.dtype) -> None:
         self.bases = Bases()
         self.folds: list[Fold] = []  # those of the block that was last applied
         self.notices: list[str] = []
         self._structure = structure
-        self._recipe = recipe
-        self._schemes = schemes
+        self._recipe, self._schemes = plan.recipe, plan.layers
         self._scale_dtype = scale_dtype
         self._ids = torch.arange(PROBE_TOKENS)[None]
         stream, self._calls = BlockInputCatcher(model).enter(self._ids)
         self._stream = stream.float()
         self._rotator = None
-        if rotation := recipe.stack.rotation:
+        if rotation := plan.recipe.stack.rotation:
             self._rotator, self._method_name = rotation.start(model, structure), rotation.name
             self.bases.stream = self._rotator.stream
             self._rotate_embeddings(model, self._rotator)
 
-    def apply(self, index: int, module: nn.Module, batches: Batches) -> None:
+    def apply(self, index: int, module: nn.Module, run_all: Callable[[], None]) -> None:
         block, call, head_size = self._structure.blocks[index], self._calls[index], self._structure.head_size
         edit = BlockEdit(block, module)
         before = Probe(call, self._stream, edit.run(call, self._stream))
@@ -72,7 +60,7 @@ class Transforms:
         probe = Probe(call, probe.entering, edit.run(call, probe.entering))
         self.folds = edit.folds(probe, head_size)
         if (method := self._recipe.stack.scaling) and (folds := method.folds(self.folds)) is not None:
-            self._scale(edit, method, folds, batches)
+            self._scale(edit, method, folds, run_all)
             edit.prove(probe, method.name)
             edit.install(self.bases)
 
@@ -87,10 +75,8 @@ class Transforms:
 
     def _rotate_embeddings(self, model: PreTrainedModel, rotator: Any) -> None:
         tensors = rotator.rotated_embeddings()
-        original, rotated = (
-            _float32_embeddings(model, {name: model.get_parameter(name) for name in tensors}),
-            _float32_embeddings(model, tensors),
-        )
+        original = _float32_embeddings(model, {name: model.get_parameter(name) for name in tensors})
+        rotated = _float32_embeddings(model, tensors)
         stream = original.enter(self._ids)[0]
         if not same_function(rotated.enter(self._ids)[0], rotator.stream.apply(stream)):
             raise unproved(self._method_name, "the embeddings")
@@ -98,12 +84,13 @@ class Transforms:
             raise unproved(self._method_name, "the head")
         rotator.install_embeddings(tensors)
 
-    def _scale(self, edit: BlockEdit, method: ScalingMethod, folds: list[Fold], batches: Batches) -> None:
+    def _scale(self, edit: BlockEdit, method: ScalingMethod, folds: list[Fold], run_all: Callable[[], None]) -> None:
         folds = [fold for fold in folds if any(layer.name in self._schemes for layer in fold.linear_group.layers)]
         groups, scaled = [fold.linear_group for fold in folds], False
-        sums = cache(partial(_sum_inputs, edit.module, groups, method.scales_by_hessian, batches))
+        sums = cache(partial(sum_inputs, edit.module, groups, run_all, method.scales_by_hessian))
 
         def inputs(group: LinearGroup) -> InputSums:
+            finite(sums()[group].peaks, f"The calibration input of {group.layers[0].name}")
             return sums()[group]
 
         for fold, group in zip(folds, groups, strict=True):
@@ -112,17 +99,15 @@ class Transforms:
                 for layer in group.layers
                 if layer.name in self._schemes
             ]
-            if (
-                t := method.scales(ScalingProblem(group.layers[0].name, layers, partial(inputs, group), fold.share))
-            ) is not None:
+            problem = ScalingProblem(group.layers[0].name, layers, partial(inputs, group), fold.share)
+            if (t := method.scales(problem)) is not None:
                 edit.fold(fold, edit.storable(fold, process_group().from_member(t), self._scale_dtype))
                 scaled = True
         if not folds:
             self.notices.append(f"{method.name!r} found nothing in {edit.block.path} that it could scale.")
         elif not scaled:
-            self.notices.append(
-                f"{[*method.files, method.name][0]} has no scales for {edit.block.path}, so it was not scaled."
-            )
+            source = [*method.files, method.name][0]
+            self.notices.append(f"{source} has no scales for {edit.block.path}, so it was not scaled.")
 
 
 def _float32_embeddings(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> BlockInputCatcher:
@@ -130,34 +115,3 @@ def _float32_embeddings(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -
     for name, tensor in tensors.items():
         set_parameter(catcher.model, name, tensor, torch.float32)
     return catcher
-
-
-def _sum_inputs(
-    module: nn.Module, linear_groups: list[LinearGroup], with_hessians: bool, batches: Batches
-) -> dict[LinearGroup, InputSums]:
-    device, tokens = next(module.parameters()).device, 0
-    firsts = {group.layers[0].projection: group.layers[0] for group in linear_groups}
-    hessians = {name: HessianSum(layer.inputs, device) for name, layer in firsts.items() if with_hessians}
-    magnitudes = {name: torch.zeros(layer.inputs, device=device, dtype=torch.float32) for name, layer in firsts.items()}
-    peaks = dict(magnitudes)
-
-    def observe(name: str, given: Tensor, output: Any) -> None:
-        X = rows(given)
-        magnitudes[name], peaks[name] = magnitudes[name] + X.abs().sum(0), torch.maximum(peaks[name], X.abs().amax(0))
-        if with_hessians:
-            hessians[name].add(X)
-
-    with watching({name: module.get_submodule(name) for name in firsts}, observe):
-        for call, stream in batches():
-            call(module, stream)
-            tokens += stream.shape[:-1].numel()
-    everyone = process_group()
-    sums = (
-        InputSums(
-            everyone.sum(magnitudes[name]) / everyone.sum(peaks[name].new_tensor(tokens)),
-            finite(everyone.max(peaks[name]), f"The calibration input of {layer.name}"),
-            everyone.sum(hessians[name].total()) if with_hessians else None,
-        )
-        for name, layer in firsts.items()
-    )
-    return dict(zip(linear_groups, sums, strict=True))

@@ -12,8 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qworkbench.grids.common.qparams import QuantizedWeight
-from qworkbench.grids.common.scheme import Scheme
+from qworkbench.grids import QuantizedWeight, Scheme
 from qworkbench.hardware.process_group import process_group
 from qworkbench.methods.common.block_edit import BlockEdit
 from qworkbench.methods.common.method import TuningMethod
@@ -51,14 +50,10 @@ class Tuner:
         self._method = method
         self._edit = edit
         self._start = start
-        self._learned = {
-            layer: method.learner(
-                edit.weight(layer),
-                weight,
-                replace(fit_of(layer, weight.qparams.scheme), dtype=weight.qparams.scales.dtype),
-            )
-            for layer, weight in start.items()
-        }
+        self._learned = {}
+        for layer, weight in start.items():
+            fit = fit_of(layer, weight.qparams.scheme)
+            self._learned[layer] = method.learner(edit.weight(layer), weight, fit)
         self._log_scales = {
             fold: torch.zeros_like(fold.rows, dtype=torch.float32, requires_grad=True)
             for fold in (folds if method.transforms else ())

@@ -1,8 +1,8 @@
 """Spend a budget of bits where they remove the most KL.
 
-Each layer's harm is estimated once, on a quick *pilot* quantization at 4 bits. One more bit halves the step of its
-grid, and so leaves a quarter of that harm. Starting from the narrowest widths, we keep making the widening that
-removes the most harm for each bit that it costs, until no more fit.
+Each layer's sensitivity, the KL that it causes, is estimated once, on a quick proxy at 4 bits. One more bit halves
+the step of its grid, and so leaves a quarter of that. Starting from the narrowest widths, we keep making the widening
+that removes the most KL for each bit that it costs, until no more fit.
 """
 
 import heapq
@@ -52,7 +52,7 @@ def proxy_recipe(recipe: Recipe) -> Recipe:
 
 
 def traced_windows(windows: Sequence[Sequence[int]]) -> list[Sequence[int]]:
-    """The ends of windows, as the pilot was fitted to their starts. Each keeps its first token, in case it is BOS."""
+    """The tails of windows, as the proxy was fitted to their starts. Each keeps its first token, in case it is BOS."""
     chosen = windows[:: max(1, len(windows) * TRACED_LENGTH // TRACED_TOKENS)]
     return [[window[0], *window[1:][1 - TRACED_LENGTH :]] for window in chosen]
 
@@ -73,7 +73,7 @@ def spend(
     plain = at_one_width(recipe)
     sized = resolved(plain, layers, 1)
     plain = replace(plain, group_size=sized.group_size, overrides=sized.overrides)
-    schemes, ends = {layer: scheme_of(plain, layer) for layer in layers}, planned_embeddings(sized, loaded.model)
+    schemes, tables = {layer: scheme_of(plain, layer) for layer in layers}, planned_embeddings(sized, loaded.model)
     widths, pinned = recipe.widths or WIDTHS, pins(recipe, layers)
     sensitivity = {layer: sensitivities[layer.name] if sensitivities else layer.size for layer in layers}
 
@@ -87,14 +87,14 @@ def spend(
     def cost(layer: Layer, scheme: Scheme) -> int:
         return scheme.stored_bits(layer.outputs, layer.inputs, scale_bits)
 
-    weights = sum(layer.size for layer in (*layers, *ends))
+    weights = sum(layer.size for layer in (*layers, *tables))
     least = sum(cost(layer, replace(schemes[layer], bits=bits[layer])) for layer in layers)
-    least += sum(cost(layer, scheme) for layer, scheme in ends.items())
+    least += sum(cost(layer, scheme) for layer, scheme in tables.items())
     left = (recipe.target_bits or 0) * weights - least
     if left < 0:
         raise SettingError(
             f"target_bits is {recipe.target_bits:g}, and the least possible is {least / weights:.3f}, with scales"
-            f"{''.join(f' and the {end.role} at {scheme.bits} bits' for end, scheme in ends.items())}.",
+            f"{''.join(f' and the {table.role} at {scheme.bits} bits' for table, scheme in tables.items())}.",
             "Raise it, use larger groups, or pin fewer layers.",
         )
 
@@ -121,7 +121,7 @@ def spend(
 
 
 def _units(structure: Structure, schemes: Mapping[Layer, Scheme], fused_alike: bool) -> list[Unit]:
-    """The sets of layers that get one width. vLLM joins the layers of a stage, and all of a block's experts."""
+    """The sets of layers that get one width. vLLM joins the layers of a linear group, and all of a block's experts."""
     if not fused_alike:
         return [(layer,) for layer in schemes]
     units: dict[int | str, list[Layer]] = {}

@@ -36,7 +36,7 @@ def find_conflicts(recipe: Recipe, loaded: LoadedModel, structure: Structure, co
 
 def _needs_a_range(settings: Mapping[str, Any]) -> bool:
     """Whether a layer's input is rounded by something that calibration has to find."""
-    if settings["activations"] in (None, "float"):
+    if not settings["activations"]:
         return False
     return settings["static_activations"] or rounding_options("activations", settings["activations"]).centred
 

@@ -169,7 +169,7 @@ def _foreseen(recipe: Recipe, loaded: LoadedModel, kept: list[Layer], packed: Co
     names, roundings = {layer.name for layer in packed}, {}
     for layer in kept if recipe.input_roundings else ():
         own = settings_of(recipe, layer)
-        if own["activations"] not in (None, "float"):
+        if own["activations"]:
             options = rounding_options("activations", own["activations"])
             plain = options == RoundingOptions(options.kind)
             peak = 1.0 if own["static_activations"] else None

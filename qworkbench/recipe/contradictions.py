@@ -35,7 +35,7 @@ def refuse_contradictions(recipe: "Recipe") -> None:
             raise SettingError(*problem)
         if layer["grid_options"]:
             _check_grid(grid_options(layer["grid_options"]), layer, stack)
-        if layer["static_activations"] and layer["activations"] not in (None, "float"):
+        if layer["static_activations"] and layer["activations"]:
             check_static("activations", rounding_options("activations", layer["activations"]))
     for method in stack:
         method.check(recipe)

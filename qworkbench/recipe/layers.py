@@ -12,14 +12,14 @@ def symmetric_by_default(grid: str, stack: Stack) -> bool:
 
 
 def overridden(settings: Mapping[str, Any], overrides: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """A change of grid brings what that grid fixes."""
+    """A change of grid brings what that grid fixes. Activations that stay in float are None."""
     settings = dict(settings)
     for override in overrides:
         if "grid" in override and not (kind := GRIDS[override["grid"]]).plain:
             settings |= {"bits": kind.bits, "symmetric": not kind.offsets}
             settings["group_size"] = kind.group_size or settings["group_size"]
         settings |= override
-    return settings
+    return settings | ({"activations": None} if settings["activations"] == "float" else {})
 
 
 def layer_contradiction(layer: Mapping[str, Any], stack: Stack) -> tuple[str, str] | None:

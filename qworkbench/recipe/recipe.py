@@ -133,8 +133,7 @@ class Recipe(metaclass=_TakesMethodSettings):
     @property
     def input_roundings(self) -> list[str]:
         """Each way in which some layer's input is rounded."""
-        found = dict.fromkeys(layer["activations"] for layer in self.kinds_of_layer)
-        return [text for text in found if text and text != "float"]
+        return [*dict.fromkeys(layer["activations"] for layer in self.kinds_of_layer if layer["activations"])]
 
     @property
     def static(self) -> bool:

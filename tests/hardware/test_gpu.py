@@ -34,7 +34,7 @@ def triton():
     return triton
 
 
-def test_the_triton_kernels_match_their_twins(triton):
+def test_the_triton_kernels_match_their_references(triton):
     """In a process of its own, because the interpreter is chosen as Triton is imported."""
     env = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
     done = python(
@@ -67,6 +67,7 @@ def test_the_triton_kernels_compile_for_real_devices(triton, capability, shared_
     launches = [("int4", rows, dtype) for rows, dtype in [(1, half), (16, half), (100, brain), (300, half)]]
     launches += [("int2", 1, brain), ("int2", 9, half), ("int3-zeros", 1, half), ("int3-zeros", 9, brain)]
     launches += [("int8-channel", 1, brain), ("int8-channel", 9, half), ("nf4", 1, half), ("nvfp4", 9, half)]
+    launches += [("q4_k", 1, half), ("q4_k", 9, half), ("q6_k", 1, brain), ("q4_1", 9, half)]
     for case, rows, dtype in launches:
         error_of(triton_products.triton_product, case, rows, dtype)
     error_of(triton_products.expanded_product, "int4", 2, brain)
@@ -127,7 +128,7 @@ def test_torchs_op_is_tried_only_where_it_runs_and_its_copy_fits(triton, monkeyp
 def test_the_ops_copy_is_counted_follows_an_overwrite_and_is_not_made_without_room(monkeypatch):
     room = [True, True, False]
     monkeypatch.setattr(torch_op, "has_room", lambda device: room.pop(0))
-    monkeypatch.setattr(torch_op, "_repacked", lambda tiles: (tiles.words.clone(), 64, tiles.scales))
+    monkeypatch.setattr(torch_op, "_repacked", lambda tiles: (tiles.words.clone(), 64, tiles.numbers["scales"]))
     tiles, later = (Tiles.of(weight_of(*CASES["int4"])) for _ in range(2))
     assert (
         torch_op.copy_of(tiles) is torch_op.copy_of(tiles) and torch_op.copied_bytes(tiles.words) > tiles.words.nbytes

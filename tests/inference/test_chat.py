@@ -149,7 +149,7 @@ def test_sampling_follows_the_distribution():
     ],
 )
 def test_steering_changes_the_logits_that_it_names(settings, expected):
-    steered = LogitsProcessors(**settings).steer(torch.tensor([[4.0, -2, 6, 1]]), [0, 2, 1, 2], start=1, stops=[3])
+    steered = LogitsProcessors(**settings).apply(torch.tensor([[4.0, -2, 6, 1]]), [0, 2, 1, 2], start=1, stops=[3])
     assert steered[0].tolist() == pytest.approx(expected)
 
 

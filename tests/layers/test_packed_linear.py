@@ -78,7 +78,7 @@ def test_gradients_pass_through_a_packed_layer():
     torch.testing.assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (layer, exact)))
 
 
-@pytest.mark.parametrize(("fault", "message"), [(torch.zeros, "disagrees with its plain twin"), (None, "failed")])
+@pytest.mark.parametrize(("fault", "message"), [(torch.zeros, "disagrees with its reference kernel"), (None, "failed")])
 def test_a_bad_kernel_is_dropped_aloud(undecided, monkeypatch, fault, message):
     monkeypatch.setattr(cpu, "packed_product", lambda tiles, x, bias: fault(len(x), 48) + bias)
     layer, exact = layer_of(*CASES["int4"])

@@ -1,4 +1,4 @@
-"""The Triton kernels against their twins. Run on a real GPU, and by `test_gpu.py` under Triton's interpreter."""
+"""The Triton kernels against their references. Run on a real GPU, and by `test_gpu.py` under Triton's interpreter."""
 
 import pytest
 import torch
@@ -64,5 +64,5 @@ def test_the_solvers_kernel_passes_its_first_use_check_and_a_wrong_one_does_not(
         column_loop.round_in_turn(column_loop.replace(batch, feedback=0 * batch.feedback))
 
     monkeypatch.setattr("qworkbench.methods.common.column_kernel.round_in_one_launch", forgetful)
-    with pytest.warns(UserWarning, match="disagrees with its plain twin"):
+    with pytest.warns(UserWarning, match="disagrees with its reference kernel"):
         assert not check(table, torch.device(DEVICE))

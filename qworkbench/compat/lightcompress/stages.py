@@ -111,9 +111,9 @@ def _clips(W: Tensor, variant: Variant, recipe: Recipe, layer: Layer) -> tuple[F
     sizes = module.quantized_weight().qparams.sizes.to(W.device)
 
     def distance(ratio: float) -> Tensor:
-        return (fit(awq.clipped(W, fit, awq.end_ratios(W, fit, ratio, mirrored))).sizes - sizes).abs()
+        return (fit(awq.clipped(W, fit, awq.bound_ratios(W, fit, ratio, mirrored))).sizes - sizes).abs()
 
-    return fit, awq.end_ratios(W, fit, best_ratios(awq.CLIP_RATIOS, distance), mirrored)
+    return fit, awq.bound_ratios(W, fit, best_ratios(awq.CLIP_RATIOS, distance), mirrored)
 
 
 def _changed(recipe: Recipe, changes: dict[str, Any]) -> Recipe:

@@ -216,7 +216,7 @@ def _with_text_only_names(names: list[str]) -> list[str]:
 
 
 def _layout(scheme: Scheme, rounding: Rounding | None) -> str:
-    if scheme.grid in BLOCK_SETTINGS:
+    if scheme.kind.group_size:
         return f"{scheme.grid}-pack-quantized"
     if scheme.bits == 8 and not scheme.kind.plain:
         return "float-quantized" if rounding else "naive-quantized"

@@ -3,9 +3,7 @@
 import torch
 from torch import Tensor
 
-from qworkbench.grids import GRIDS
-from qworkbench.grids.common.qparams import QParams, QuantizedWeight
-from qworkbench.grids.common.scheme import Scheme
+from qworkbench.grids import GRIDS, QParams, QuantizedWeight, Scheme
 
 # By dtype: its number as a tensor's type, and as a whole file's.
 FLOAT_TYPES = {torch.float32: (0, 0), torch.float16: (1, 1), torch.bfloat16: (30, 32)}

@@ -85,10 +85,10 @@ def _flag(name: str, value: Any) -> bool:
 
 
 def _codes(name: str, value: Any) -> tuple[int, int]:
-    ends = [_typed(end) for end in str(value).split(":")]
-    if len(ends) != 2 or any(type(end) is not int for end in ends) or ends[0] >= ends[1]:
+    bounds = [_typed(bound) for bound in str(value).split(":")]
+    if len(bounds) != 2 or any(type(bound) is not int for bound in bounds) or bounds[0] >= bounds[1]:
         raise SettingError(f"codes cannot be {value!r}.", "Give the least and the greatest, as in codes=-7:7.")
-    return ends[0], ends[1]
+    return bounds[0], bounds[1]
 
 
 _COUNT = partial(whole_number, least=1)

@@ -14,45 +14,45 @@ SHRINKINGS = 100
 
 
 class RangeMeter:
-    """way: "max" spans every sample; "mean" and "moving" average their ends; "mse" has the least squared error."""
+    """way: "max" spans every sample; "mean" and "moving" average their bounds; "mse" has the least squared error."""
 
     def __init__(self, way: str) -> None:
         self._way = way
-        self._ends: list[Tensor] = []
+        self._bounds: list[Tensor] = []
         self._histograms: list[tuple[Tensor, Tensor]] = []
 
     def add(self, samples: Tensor) -> None:
         """samples: (samples, ...)."""
         values = samples.flatten(1).float()
-        ends = torch.stack([values.amin(1), values.amax(1)], 1).cpu()
-        self._ends.append(ends)
-        if self._way == "mse" and ends.isfinite().all():
-            low, high = float(ends.min()), float(ends.max())
+        bounds = torch.stack([values.amin(1), values.amax(1)], 1).cpu()
+        self._bounds.append(bounds)
+        if self._way == "mse" and bounds.isfinite().all():
+            low, high = float(bounds.min()), float(bounds.max())
             middles = low + (torch.arange(BINS, dtype=torch.float32) + 0.5) * ((high - low) / BINS)
             self._histograms.append((middles, torch.histc(values.cpu(), BINS, low, high)))
 
     def pool(self, joined: Callable[[Tensor], Tensor]) -> None:
         """Take in other meters' samples. `joined` gives a tensor's rows together with theirs."""
-        self._ends = [joined(self.ends)]
-        if self._way == "mse" and self.ends.isfinite().all():
+        self._bounds = [joined(self.bounds)]
+        if self._way == "mse" and self.bounds.isfinite().all():
             middles, counts = (joined(torch.cat(parts)) for parts in zip(*self._histograms, strict=True))
             self._histograms = [(middles, counts)]
 
     @property
-    def ends(self) -> Tensor:
+    def bounds(self) -> Tensor:
         """(samples, 2): each sample's least and greatest value."""
-        return torch.cat(self._ends)
+        return torch.cat(self._bounds)
 
     def fixed(self, rounding: Rounding) -> Rounding:
-        ends = self.ends
+        bounds = self.bounds
         if self._way in ("mean", "moving"):
-            weights = torch.ones(len(ends), dtype=torch.float32)
+            weights = torch.ones(len(bounds), dtype=torch.float32)
             if self._way == "moving":  # the first sample starts the average, and each later one moves it a little
-                weights = (1 - MOMENTUM) ** torch.arange(len(ends) - 1, -1, -1, dtype=torch.float32)
+                weights = (1 - MOMENTUM) ** torch.arange(len(bounds) - 1, -1, -1, dtype=torch.float32)
                 weights[1:] *= MOMENTUM
-            low, high = weights @ ends / weights.sum()
+            low, high = weights @ bounds / weights.sum()
         else:
-            low, high = ends.min(), ends.max()
+            low, high = bounds.min(), bounds.max()
         low, high = low.clamp(max=0), high.clamp(min=0)
         high = torch.maximum(-low, high) if rounding.symmetric else high
         if self._way == "mse":

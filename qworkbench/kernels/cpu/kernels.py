@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from llvmlite.ir import VectorType
 
-from qworkbench.grids.common.grid import Grid
+from qworkbench.grids import Grid
 from qworkbench.grids.common.qparams import TENSORS
 from qworkbench.kernels.cpu.jit import F16, F32, I8, I16, I32, I64, Compiled, Function, Processor, Value, filled
 from qworkbench.kernels.tiles import RUN, TILE, Layout

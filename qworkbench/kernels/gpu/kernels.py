@@ -37,20 +37,9 @@ def one_row(
                 products += x_i * _raised_levels(_codes(run, i, live, BITS), table, BITS)
                 x_sum += x_i
             scale, zero = _qparams(
-                scales,
-                zeros,
-                super_scales,
-                super_zeros,
-                table,
-                n[None, :],
-                (k + block) // group,
-                inputs // group,
-                live,
-                BITS,
-                HELD,
-                OFFSETS,
-                SHARING,
-            )
+                scales, zeros, super_scales, super_zeros, table, n[None, :], (k + block) // group, inputs // group,
+                live, BITS, HELD, OFFSETS, SHARING,
+            )  # fmt: skip
             totals += scale * (products - zero * x_sum)
     _store(y + tl.program_id(1) * outputs + n, tl.sum(totals, 0) * unit, bias, n, n < outputs)
 
@@ -69,25 +58,9 @@ def many_rows(
     for first in range(start, tl.minimum(start + per_split, inputs), BLOCK):
         given = tl.load(x + m * inputs + first + tl.arange(0, BLOCK)[None, :], m < rows, 0.0)
         W = _weights(
-            words,
-            scales,
-            zeros,
-            super_scales,
-            super_zeros,
-            table,
-            n,
-            first,
-            outputs,
-            inputs,
-            group,
-            unit,
-            BITS,
-            HELD,
-            OFFSETS,
-            SHARING,
-            BLOCK,
-            OUTPUTS,
-        )
+            words, scales, zeros, super_scales, super_zeros, table, n, first, outputs, inputs, group, unit,
+            BITS, HELD, OFFSETS, SHARING, BLOCK, OUTPUTS,
+        )  # fmt: skip
         totals = tl.dot(given, W.to(given.dtype), totals, input_precision="ieee")
     place = y + (tl.program_id(1) * rows + m) * outputs + n[None, :]
     _store(place, totals, bias, n[None, :], (m < rows) & (n[None, :] < outputs))
@@ -111,25 +84,9 @@ def expand(
     """Write Wᵀ itself to y, for an ordinary product."""
     n, first = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), tl.program_id(1) * BLOCK
     W = _weights(
-        words,
-        scales,
-        zeros,
-        super_scales,
-        super_zeros,
-        table,
-        n,
-        first,
-        outputs,
-        inputs,
-        group,
-        unit,
-        BITS,
-        HELD,
-        OFFSETS,
-        SHARING,
-        BLOCK,
-        OUTPUTS,
-    )
+        words, scales, zeros, super_scales, super_zeros, table, n, first, outputs, inputs, group, unit,
+        BITS, HELD, OFFSETS, SHARING, BLOCK, OUTPUTS,
+    )  # fmt: skip
     k = (first + tl.arange(0, BLOCK)).to(tl.int64)[:, None]
     _store(y + k * outputs + n[None, :], W, None, n[None, :], n[None, :] < outputs)
 
@@ -151,20 +108,9 @@ def _weights(
     else:
         codes = _codes(row, first + tl.arange(0, BLOCK)[:, None], live, BITS)
     scale, zero = _qparams(
-        scales,
-        zeros,
-        super_scales,
-        super_zeros,
-        table,
-        n[None, :],
-        first // group,
-        inputs // group,
-        live,
-        BITS,
-        HELD,
-        OFFSETS,
-        SHARING,
-    )
+        scales, zeros, super_scales, super_zeros, table, n[None, :], first // group, inputs // group,
+        live, BITS, HELD, OFFSETS, SHARING,
+    )  # fmt: skip
     return (_raised_levels(codes, table, BITS) - zero) * (scale * unit)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from qworkbench.inference.cuda_graph import captured
+from qworkbench.kernels.gpu.graphs import captured
 from qworkbench.kernels.gpu.torch_op import copy_of, fits_torch_op, has_room
 from qworkbench.kernels.reference import has_triton
 from qworkbench.kernels.tiles import Layout, Product, Tiles, plus

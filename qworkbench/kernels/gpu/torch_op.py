@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from qworkbench.grids.common.qparams import QuantizedWeight
+from qworkbench.grids import QuantizedWeight
 from qworkbench.hardware.devices import free_memory
 from qworkbench.kernels.tiles import Layout, Tiles
 

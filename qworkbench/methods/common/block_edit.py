@@ -42,9 +42,9 @@ class BlockEdit:
         self._changes: list[tuple[Layer, str, Basis]] = []
 
     def copy(self) -> "BlockEdit":
-        twin = copy.copy(self)
-        twin.tensors, twin._changes = dict(self.tensors), list(self._changes)
-        return twin
+        other = copy.copy(self)
+        other.tensors, other._changes = dict(self.tensors), list(self._changes)
+        return other
 
     def weight(self, layer: Layer) -> Tensor:
         return self.tensors[f"{layer.projection}.weight"]
@@ -69,7 +69,7 @@ class BlockEdit:
             self.tensors[name] = basis.apply(self.tensors[name])
 
     def fold(self, fold: Fold, t: Tensor) -> None:
-        """Divide the stage's input by t, and multiply its weights by t."""
+        """Divide the linear group's input by t, and multiply its weights by t."""
         for layer in fold.linear_group.layers:
             self.change_input(layer, Basis((Scaling(t),)))
         name = f"{fold.producer}.weight"
@@ -102,18 +102,14 @@ class BlockEdit:
             raise unproved(method, self.block.path)
 
     def folds(self, probe: Probe, head_size: int) -> list[Fold]:
-        """At most one for each stage: the first that survives a trial with random scales."""
+        """At most one for each linear group: the first that survives a trial with random scales."""
         generator = torch.Generator().manual_seed(0)
         found = {}
         for fold in likely_folds(self.block, self.module, head_size):
             if fold.linear_group not in found:
                 trial = self.copy()
-                t = (
-                    (2 * torch.rand(len(fold.rows), generator=generator, dtype=torch.float32) - 1)
-                    .exp()
-                    .to(fold.rows.device)
-                )
-                trial.fold(fold, fold.share(t))
+                log_t = 2 * torch.rand(len(fold.rows), generator=generator, dtype=torch.float32) - 1
+                trial.fold(fold, fold.share(log_t.exp().to(fold.rows.device)))
                 if trial.keeps_function(probe):
                     found[fold.linear_group] = fold
         return list(found.values())

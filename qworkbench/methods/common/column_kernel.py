@@ -1,4 +1,4 @@
-"""`columns.round_in_turn` as one Triton kernel. Outputs do not affect each other, so each program takes a few."""
+"""`column_loop.round_in_turn` as one Triton kernel. Outputs do not affect each other, so each program takes a few."""
 
 import torch
 import triton

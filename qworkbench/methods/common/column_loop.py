@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from qworkbench.core.errors import SettingError
+from qworkbench.grids import QParams
 from qworkbench.grids.common.levels import Codebook, Integers, Levels, Table
-from qworkbench.grids.common.qparams import QParams
 from qworkbench.kernels.reference import has_triton, trusted
 
 # Errors are passed on column by column within a batch, and by one matrix product between batches.
@@ -79,11 +79,11 @@ def _kernel_works(table: bool, device: torch.device) -> bool:
             torch.full_like(W, 3.0 if table else 0.4),
         )
         ours = Batch(W.clone(), torch.zeros_like(W), W, scales, torch.full_like(W, 8), 0.1 * feedback, levels)
-        twins = replace(ours, aims=W.clone(), errors=torch.zeros_like(W))
+        reference = replace(ours, aims=W.clone(), errors=torch.zeros_like(W))
         round_in_one_launch(ours)
-        round_in_turn(twins)
+        round_in_turn(reference)
         # Sums in another order may tip a near tie, and the rest of that output then differs too.
-        return bool(((ours.errors - twins.errors).abs().amax(0) < 1e-3).float().mean() > 0.9)
+        return bool(((ours.errors - reference.errors).abs().amax(0) < 1e-3).float().mean() > 0.9)
 
     return trusted(f"The solver's kernel on {device}", agrees)
 

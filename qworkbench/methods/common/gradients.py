@@ -1,6 +1,6 @@
 """One backward pass through the original, to learn how an error at each layer's output would reach the logits.
 
-The gradient of KL from the original is 0 at the original, so the harm of a small error lies in the second
+The gradient of KL from the original is 0 at the original, so the cost of a small error lies in the second
 derivative. At the logits that is diag(p) − p pᵀ, for the predicted probabilities p. So we send back a random
 vector that has just that covariance. Its gradient D at a layer's output then has the second derivative there
 as its own covariance. No labels are needed, and the noise is far less than a sampled label's would be.

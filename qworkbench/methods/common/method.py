@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from qworkbench.core.errors import one_of, real_number, switch, whole_number
 from qworkbench.core.progress import OnProgress
 from qworkbench.core.registry import Registry
-from qworkbench.grids.common.qparams import QParams, QuantizedWeight
+from qworkbench.grids import QParams, QuantizedWeight
 from qworkbench.methods.common.ranges import Fit
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure.blocks import Structure
@@ -225,12 +225,7 @@ class Solver(Method):
         return []
 
     def guidance(
-        self,
-        model: PreTrainedModel,
-        structure: Structure,
-        names: Sequence[str],
-        windows: Sequence[Tensor],
-        report: OnProgress,
+        self, model: PreTrainedModel, structure: Structure, names: list[str], windows: list[Tensor], report: OnProgress
     ) -> Any:
         """A pass through the whole model before the first block, which weighs tokens and outputs: `guided.Guidance`."""
         return None

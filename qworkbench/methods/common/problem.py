@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from qworkbench.core.errors import NumericalError, SettingError
-from qworkbench.grids.common.qparams import QParams, QuantizedWeight
-from qworkbench.grids.common.scheme import Scheme
+from qworkbench.grids import QParams, QuantizedWeight, Scheme
 from qworkbench.methods.common.hessian import Factor, factor
 from qworkbench.methods.common.ranges import Fit
 from qworkbench.methods.common.row_shards import by_rows
@@ -53,6 +52,7 @@ class InputSums:
     magnitudes: Tensor
     peaks: Tensor
     H: Tensor | None
+    tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -111,10 +111,8 @@ class LayerProblem:
     def ranges(self, importance: Tensor | None = None) -> tuple[Tensor, QParams]:
         """The weights to round and their scales, after any clipping by the stack's methods."""
         choosers = (method for method in self.stack if method.finds_ranges or not self.stack.finds_ranges)
-        return next(filter(None, (each.ranges(self, importance) for each in choosers)), None) or (
-            self.W,
-            self.plain(self.W),
-        )
+        chosen = next(filter(None, (each.ranges(self, importance) for each in choosers)), None)
+        return chosen or (self.W, self.plain(self.W))
 
     def factor(self, damping: float, act_order: bool, held_back: int = 0, setting: str = "damping") -> Factor:
         """H's Cholesky factor. A notice names the `setting` if it had to be raised."""
@@ -126,9 +124,8 @@ class LayerProblem:
         if (used := factors[key].damping) is None:
             self.notify(f"{self.names}: no {setting} made the Hessian usable, so it was not used.")
         elif used != damping:
-            self.notify(
-                f"{self.names}: the Hessian was singular, so {setting} was raised from {damping:g} to {used:g}."
-            )
+            change = f"{setting} was raised from {damping:g} to {used:g}"
+            self.notify(f"{self.names}: the Hessian was singular, so {change}.")
         return factors[key]
 
     def refine(self, W: Tensor, weight: QuantizedWeight) -> QuantizedWeight:
@@ -138,8 +135,7 @@ class LayerProblem:
         self, W: Tensor, qparams: QParams, solve: Callable[[Tensor, QParams], QuantizedWeight]
     ) -> QuantizedWeight:
         """Solve and refine. Rows are independent, so several processes each take some."""
-        nearest = qparams.round(W)
-        return by_rows(len(W), lambda rows: self.refine(W[rows], solve(W[rows], nearest.rows(rows).qparams)))
+        return by_rows(W, lambda rows, at: self.refine(rows, solve(rows, qparams.mapped(lambda tensor: tensor[at]))))
 
     def _down_the_columns(self) -> Unpacked:
         down, columns = self.fit.options.down, self.W.T.contiguous()
@@ -182,9 +178,8 @@ class LayerSolver:
         for (fit, _), layers in alike.items():
             W = fit.prepared(torch.cat([weights[layer] for layer in layers]))
             rows = torch.cat([clippable[layer] for layer in layers]) if clippable else None
-            stacked = LayerProblem(
-                self.stack, layers, W, fit, statistics, self.notices.append, rows, self._function
-            ).solve()
+            problem = LayerProblem(self.stack, layers, W, fit, statistics, self.notices.append, rows, self._function)
+            stacked = problem.solve()
             if self._unpackable:
                 stacked = Unpacked(stacked.dequantize().to(fit.dtype).float())
             solved |= zip(layers, stacked.split([layer.outputs for layer in layers]), strict=True)

@@ -10,11 +10,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from qworkbench.grids import QParams, Scheme
 from qworkbench.grids.common.levels import Integers
 from qworkbench.grids.common.options import ZERO_FIT, GridOptions
-from qworkbench.grids.common.qparams import QParams, group_range, min_max_qparams, storable
+from qworkbench.grids.common.qparams import group_range, min_max_qparams, storable
 from qworkbench.grids.common.scales import MSE_POWER, MSE_RATIOS, best_ratios
-from qworkbench.grids.common.scheme import Scheme
 
 
 @dataclass(frozen=True)
@@ -79,8 +79,8 @@ class Fit:
             middle, scales = 2 ** (scheme.bits - 1), storable(torch.maximum(-low, high) / codes[1], self.dtype)
             return NarrowQParams(scheme, scales, used=(middle + codes[0], middle + codes[1]))
         if scheme.symmetric:
-            ends = torch.stack([low, high], -1).flatten(1)  # as if each group were its two ends alone
-            return replace(min_max_qparams(ends, replace(scheme, group_size=2), self.dtype), scheme=scheme)
+            bounds = torch.stack([low, high], -1).flatten(1)  # as if each group were its two bounds alone
+            return replace(min_max_qparams(bounds, replace(scheme, group_size=2), self.dtype), scheme=scheme)
         top = codes[1] - codes[0] if codes else 2**scheme.bits - 1
         scales = storable((high - low) / top, self.dtype)
         zeros = -low / scales.float()

@@ -5,7 +5,7 @@ round() has no slope, so its gradient is taken to be 1 (the "straight-through" e
 
 from torch import Tensor
 
-from qworkbench.grids.common.qparams import QParams
+from qworkbench.grids import QParams
 
 
 def _as_if(value: Tensor, smooth: Tensor) -> Tensor:
@@ -16,7 +16,7 @@ def _as_if(value: Tensor, smooth: Tensor) -> Tensor:
 def soft_round(
     W: Tensor, base: QParams, ratios: Tensor, offsets: Tensor | None = None
 ) -> tuple[Tensor, QParams, Tensor]:
-    """Round W on `base` with its two ends scaled by `ratios` (2, outputs, groups). A symmetric grid uses the first.
+    """Round W on `base` with its two bounds scaled by `ratios` (2, outputs, groups). A symmetric grid uses the first.
 
     Returns the rounded weights, which carry gradients, and the grid and the steps that they stand for.
     """
