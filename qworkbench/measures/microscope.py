@@ -79,6 +79,10 @@ class Microscope(Plotted):
     held_out_tokens: int
     notices: tuple[str, ...] = ()
 
+    @property
+    def protocol(self) -> str:
+        return f"{self.layer} at {self.scheme.describe()}: {', '.join(self.trials)}"
+
     def table(self) -> Table:
         rows = [(name, f"{t.output_error:.2%}", f"{t.weight_error:.2%}") for name, t in self.trials.items()]
         kept = [(name, error) for name, error in self.protection.items() if name != "none"]
@@ -146,20 +150,14 @@ class Microscope(Plotted):
         return sheet.figure(showlegend=False, bottom=10, **scales)
 
 
-@measure(
-    "One layer",
-    order=15,
-    calibrated=True,
-    live=True,
-    extent=lambda found: 1,
-    protocol=lambda found: f"{found.layer} at {found.scheme.describe()}: {', '.join(found.trials)}",
-)
+@measure("One layer", order=15, calibrated=True, live=True, exact=True)
 def microscope(
     study: "Study",
     layer: str | None = None,
     *,
     methods: str | Sequence[str] = COMPARED_METHODS,
-    bits: int = 4,
+    grid: str = "int",
+    bits: int | None = None,
     group_size: int | str = "auto",
     symmetric: bool = True,
     progress: OnProgress = BAR,
@@ -169,7 +167,7 @@ def microscope(
     names: Any = methods if isinstance(methods, list | tuple) else [methods]
     if not names:
         raise SettingError("There is no method to try.", "Name one, such as 'gptq'.")
-    recipes = [layer_recipe(study.structure, chosen, name, bits, group_size, symmetric) for name in names]
+    recipes = [layer_recipe(study.structure, chosen, name, bits, group_size, symmetric, grid) for name in names]
     W, inputs = sampled_weight(study.model, chosen), layer_inputs(study, chosen, progress)
     return examine(chosen, W, inputs, recipes, study.original.stored_dtype)
 

@@ -3,12 +3,15 @@
 import pytest
 import torch
 
+import qworkbench as qw
+from qworkbench.formats.common.stored_weight import tensors_of, weight_from
+from qworkbench.formats.gguf import blocks
 from qworkbench.grids import GRIDS
 from qworkbench.grids.common import scales
 from qworkbench.grids.common.activations import Rounding
-from qworkbench.grids.common.qparams import min_max_qparams
+from qworkbench.grids.common.qparams import QuantizedWeight, min_max_qparams
 from qworkbench.grids.common.scheme import Scheme
-from qworkbench.layers.packed_linear import PackedLinear
+from qworkbench.layers.packed_linear import PackedLinear, packed_layers
 from qworkbench.methods import awq
 from qworkbench.methods.autoround import LearnedRounding
 from qworkbench.methods.clip import search_qparams
@@ -20,6 +23,7 @@ from qworkbench.methods.gptq import gptq
 from qworkbench.methods.omniquant import LearnedClipping
 from qworkbench.methods.smoothquant import smoothing_scales
 from tests.methods.test_solvers import loss, problem
+from tests.support.helpers import ROOT
 from tests.support.kernel_cases import hqq_grid
 
 FLOAT = torch.float32
@@ -166,3 +170,23 @@ def test_activations_are_rounded_for_each_token_or_by_a_static_scale():
     torch.testing.assert_close(Rounding("int4")(x), torch.tensor([[7, 3, -1], [0.7, 0.3, -0.1], [0, 0, 0]]))
     assert Rounding("int4", peak=3.5)(x).tolist() == [[3.5, 3.5, -0.5], [0.5, 0.5, 0], [0, 0, 0]]
     assert torch.equal(Rounding("fp8", peak=448)(x), x.to(torch.float8_e4m3fn).float())
+
+
+@pytest.mark.parametrize(("grid", "bits"), [("q4_k", 4.625), ("q6_k", 6.5625), ("q4_1", 5)])
+def test_ggufs_parameters_are_kept_as_its_blocks_hold_them(grid, bits):
+    W = problem(32, 512)[0]
+    weight = search_qparams(W, torch.ones(512), Scheme.of_grid(grid), FLOAT).round(W)
+    layer = PackedLinear(QuantizedWeight.stacked(weight.split([7, 25])), None).to(torch.bfloat16)
+    assert 8 * sum(tensor.nbytes for tensor in layer.buffers()) == bits * W.numel()
+    kept = layer.quantized_weight()
+    for found in (kept, blocks.decode(grid, blocks.encode(kept)), weight_from(layer.scheme, tensors_of(kept), 512)):
+        torch.testing.assert_close(found.qparams.tensors, weight.qparams.tensors, rtol=0, atol=0)
+        assert torch.equal(found.codes, weight.codes)
+
+
+def test_the_first_layouts_k_quants_are_read_as_the_second_stores_them():
+    folders = (ROOT / "tests" / "fixtures" / f"v{version}-qworkbench-k-quants" for version in (1, 2))
+    old, new = (packed_layers(qw.load(folder, device="cpu").model) for folder in folders)
+    assert {layer.scheme.grid for layer in new.values()} == {"q4_1", "q5_0", "q4_k", "q6_k"}
+    for name, layer in new.items():
+        assert torch.equal(blocks.encode(old[name].quantized_weight()), blocks.encode(layer.quantized_weight()))

@@ -13,7 +13,6 @@ from qworkbench.layers.packed_linear import packed_layers
 from qworkbench.methods import guided
 from qworkbench.methods.guided import Guidance, solve_in_parts
 from qworkbench.models.structure.bases import Bases
-from tests.methods.test_transforms import kls
 from tests.support.helpers import assert_same_weights, logits, random_ids, study_of
 from tests.support.tiny import FAMILIES, tiny_model
 
@@ -90,13 +89,17 @@ def test_the_hidden_units_of_the_mlp_are_solved_apart(study):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_guidance_lowers_kl_on_held_out_text(family):
-    """In a random model all errors do the same harm. So this one's head reads only a few directions."""
+    """In a random model all errors matter alike. So this one's head reads only a few directions."""
     model = tiny_model(family, tie_word_embeddings=False)
     directions = torch.linalg.qr(torch.randn(64, 4, generator=torch.Generator().manual_seed(0))).Q
     model.lm_head.weight.data = 4 * model.lm_head.weight.data @ directions @ directions.T
     study = study_of(model)
-    kl = kls(study, corrected={"bits": 3}, guided={"method": "guided", "bits": 3})
-    assert kl["guided"] < 0.95 * kl["corrected"]
+    windows = study.calibrate("builtin", samples=32, seq_len=64).windows
+    study.calibrate([list(window) for window in windows[::2]])
+    for method in ("corrected", "guided"):
+        study.quantize(qw.Recipe(method=method, bits=3), name=method)
+    scores = study.perplexity(text=[list(window) for window in windows[1::2]])  # unseen, and of the same kind
+    assert scores["guided"].kl < 0.95 * scores["corrected"].kl
 
 
 def test_rows_that_are_solved_apart_still_share_a_unit(study):

@@ -93,10 +93,16 @@ def sampled_weight(model: PreTrainedModel, layer: Layer) -> Tensor:
 
 
 def layer_recipe(
-    structure: Structure, layer: Layer, method: str, bits: int, group_size: int | str, symmetric: bool
+    structure: Structure,
+    layer: Layer,
+    method: str,
+    bits: int | None,
+    group_size: int | str,
+    symmetric: bool,
+    grid: str = "int",
 ) -> Recipe:
     """The settings, checked against this layer and spelt out."""
-    recipe = Recipe(method=one_layer_stack("tried here", method), bits=bits, group_size=group_size)
+    recipe = Recipe(method=one_layer_stack("tried here", method), grid=grid, bits=bits, group_size=group_size)
     if recipe.symmetric:  # hqq never is
         recipe = replace(recipe, symmetric=symmetric)
     return fitted(recipe, structure, layer)
