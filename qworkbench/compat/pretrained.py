@@ -17,7 +17,7 @@ from qworkbench.core.errors import ModelError, warn
 from qworkbench.core.files import expanded
 from qworkbench.formats.common.folder import check_place, claimed, staged
 from qworkbench.formats.common.load import read_packed
-from qworkbench.formats.provenance import PROVENANCE_FILE, Provenance
+from qworkbench.formats.common.provenance import PROVENANCE_FILE, Provenance
 from qworkbench.models.loading.original import open_source
 from qworkbench.models.loading.placement import LoadOptions
 from qworkbench.models.loading.source import Source, complete_model, loaders_of

@@ -143,7 +143,7 @@ class ByVariant(Shown, Mapping[str, Entry]):
             return self
         merged = self.with_entries({**earlier.entries, **self.entries}, {**earlier.colours, **self.colours})
         notices = tuple(dict.fromkeys(each for one in (self, earlier) for each in getattr(one, "notices", ())))
-        return replace(merged, **{"notices": notices}) if notices else merged
+        return replace(merged, notices=notices) if notices else merged  # type: ignore[call-arg]  # it has that field
 
     def renamed(self, old: str, new: str | None) -> Self:
         """This result with one model under a new name, or without it if that is None."""

@@ -94,6 +94,10 @@ class Replies(ByVariant[Reply]):
     notices: tuple[str, ...] = ()
     conversation_id: str = ""
 
+    @property
+    def protocol(self) -> str:
+        return f"conversation {self.conversation_id}"
+
     def first_difference(self, name: str) -> int | None:
         """The index of the first token at which a reply leaves the original's, or None so far."""
         pairs = zip(self[name].token_ids, self[ORIGINAL].token_ids, strict=False)

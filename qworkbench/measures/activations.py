@@ -64,6 +64,10 @@ class Activations(Plotted):
     blocks: tuple[Mapping[str, str], ...]
     layers: Mapping[str, ChannelSizes]
 
+    @property
+    def protocol(self) -> str:
+        return self.text
+
     def table(self) -> Table:
         worst = sorted(self.layers.items(), key=lambda item: -item[1].peak.max())[:5]
         rows = [
@@ -108,9 +112,7 @@ class Activations(Plotted):
         return sheet.figure(coloraxis={**scale, "cmin": 0, "cmax": max(1.0, *shades.values())})
 
 
-@measure(
-    "Activations", order=13, calibrated=True, protocol=lambda found: found.text, extent=lambda found: found.samples
-)
+@measure("Activations", order=13, calibrated=True, extent=lambda found: found.samples)
 def activations(study: "Study", samples: int | None = None, *, progress: OnProgress = BAR) -> Activations:
     """Each layer's input sizes over the first `samples` calibration windows. It goes on from the last call."""
     calibration = study.calibration or study.calibrate()

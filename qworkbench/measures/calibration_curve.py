@@ -6,15 +6,12 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import torch
-from transformers import PreTrainedModel
 
 from qworkbench.core.csv_files import Records
 from qworkbench.core.display import Plotted, Table
 from qworkbench.core.progress import OnProgress, Progress
 from qworkbench.core.record import stored
 from qworkbench.data.calibration import make_calibration
-from qworkbench.data.calibration_set import Calibration
-from qworkbench.data.evaluation import Evaluation
 from qworkbench.grids.common.qparams import min_max_qparams
 from qworkbench.grids.common.scheme import Scheme
 from qworkbench.measures.common.layer_inputs import inputs_of, layer_recipe, sampled_weight
@@ -24,9 +21,7 @@ from qworkbench.measures.plots.marks import curve
 from qworkbench.measures.plots.theme import ACCENT, NEUTRAL, SECOND, Figure, Sheet, go, label
 from qworkbench.methods.common.hessian import HessianSum, factor
 from qworkbench.methods.gptq import gptq
-from qworkbench.models.structure.blocks import Layer
 from qworkbench.planning.resolve import scheme_of
-from qworkbench.recipe import Recipe
 
 if TYPE_CHECKING:
     from qworkbench.study import Study
@@ -104,6 +99,7 @@ class CalibrationCurve(Plotted):
 
 
 @measure("Is the calibration enough?", order=14, calibrated=True)
+@torch.no_grad()
 def calibration_curve(
     study: "Study",
     layer: str | None = None,
@@ -120,27 +116,15 @@ def calibration_curve(
         longest = max(2, *map(len, own.windows))
         other = make_calibration(against, study.original, chosen.inputs, len(own.windows), longest)
         texts[other.text + " (the second text)" * (other.text in texts)] = other
-    return _curve(study.model, chosen, texts, study.held_out, recipe, study.original.stored_dtype, progress)
-
-
-@torch.no_grad()
-def _curve(
-    model: PreTrainedModel,
-    layer: Layer,
-    calibrations: Mapping[str, Calibration],
-    held_out: Evaluation,
-    recipe: Recipe,
-    dtype: torch.dtype,
-    report: OnProgress,
-) -> CalibrationCurve:
-    W, scheme = sampled_weight(model, layer), scheme_of(recipe, layer)
-    unseen = torch.cat(list(inputs_of(model, layer, [window.ids for window in held_out.windows])))
-    qparams, curves = min_max_qparams(W, scheme, dtype), {}
-    total, done = sum(len(calibration.windows) for calibration in calibrations.values()), 0
-    for name, calibration in calibrations.items():
+    model, held_out = study.model, study.held_out
+    W, scheme = sampled_weight(model, chosen), scheme_of(recipe, chosen)
+    unseen = torch.cat(list(inputs_of(model, chosen, [window.ids for window in held_out.windows])))
+    qparams, curves = min_max_qparams(W, scheme, study.original.stored_dtype), {}
+    total, done = sum(len(calibration.windows) for calibration in texts.values()), 0
+    for name, calibration in texts.items():
         windows = _mixed(calibration.windows)
-        hessian, seen, points = HessianSum(layer.inputs, model.device), unseen[:0], []
-        counts = zip(inputs_of(model, layer, windows), accumulate(map(len, windows)), strict=True)
+        hessian, seen, points = HessianSum(chosen.inputs, model.device), unseen[:0], []
+        counts = zip(inputs_of(model, chosen, windows), accumulate(map(len, windows)), strict=True)
         for samples, (X, tokens) in enumerate(counts, 1):
             hessian.add(X)
             seen = torch.cat([seen, X])[:SEEN_TOKENS]
@@ -151,11 +135,11 @@ def _curve(
                 errors = (relative_error(text @ rounded.T, text @ W.T) for text in (unseen, seen))
                 points.append(CurvePoint(samples, tokens, *errors))
             done += 1
-            report(Progress("Reading", done, total, "samples"))
+            progress(Progress("Reading", done, total, "samples"))
         curves[name] = tuple(points)
     plain = relative_error(unseen @ qparams.round(W).dequantize().T, unseen @ W.T)
-    notices = (*held_out.notices, *(notice for each in calibrations.values() for notice in each.notices))
-    return CalibrationCurve(layer.name, scheme, curves, plain, held_out.protocol.text, notices)
+    notices = (*held_out.notices, *(notice for each in texts.values() for notice in each.notices))
+    return CalibrationCurve(chosen.name, scheme, curves, plain, held_out.protocol.text, notices)
 
 
 def _mixed(windows: Sequence[Sequence[int]]) -> list[Sequence[int]]:

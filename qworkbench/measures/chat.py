@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from qworkbench.study.variant import Variant
 
 
-@measure("Chat", order=7, protocol=lambda replies: f"conversation {replies.conversation_id}", merges=False)
+@measure("Chat", order=7, merges=False)
 def chat(
     study: "Study",
     prompt: Prompt,

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from qworkbench.core.csv_files import Records
 from qworkbench.core.display import Plotted, Table
@@ -15,7 +14,6 @@ from qworkbench.core.record import stored
 from qworkbench.grids.common.qparams import min_max_qparams
 from qworkbench.grids.common.scheme import Scheme
 from qworkbench.measures.common.layer_inputs import (
-    LayerInputs,
     layer_inputs,
     layer_recipe,
     sampled_weight,
@@ -27,9 +25,7 @@ from qworkbench.measures.plots.marks import curve, dots, segments
 from qworkbench.measures.plots.theme import ACCENT, ALERT, DIVERGING, NEUTRAL, SECOND, Figure, Sheet, go
 from qworkbench.methods.common.hessian import factor
 from qworkbench.methods.gptq import gptq
-from qworkbench.models.structure.blocks import Layer
 from qworkbench.planning.resolve import scheme_of
-from qworkbench.recipe import Recipe
 
 if TYPE_CHECKING:
     from qworkbench.study import Study
@@ -56,6 +52,10 @@ class GptqStep(Plotted):
     now: np.ndarray
     gptq_error: np.ndarray
     rtn_error: np.ndarray
+
+    @property
+    def protocol(self) -> str:
+        return f"{self.layer} at {self.scheme.describe()}, after {self.done} columns"
 
     def table(self) -> Table:
         errors = (f"{own[self.done - 1] if self.done else 0:.2%}" for own in (self.gptq_error, self.rtn_error))
@@ -143,14 +143,8 @@ class GptqStep(Plotted):
         return sheet.figure(showlegend=True, coloraxis=scale)
 
 
-@measure(
-    "GPTQ, column by column",
-    order=16,
-    calibrated=True,
-    live=True,
-    extent=lambda step: 1,
-    protocol=lambda step: f"{step.layer} at {step.scheme.describe()}, after {step.done} columns",
-)
+@measure("GPTQ, column by column", order=16, calibrated=True, live=True, exact=True)
+@torch.no_grad()
 def gptq_step(
     study: "Study",
     layer: str | None = None,
@@ -165,34 +159,27 @@ def gptq_step(
     recipe = layer_recipe(study.structure, chosen, "gptq", bits, group_size, True)
     whole_number("columns", columns, 0, chosen.inputs)
     W, inputs = sampled_weight(study.model, chosen), layer_inputs(study, chosen, progress)
-    return _step(chosen, W, inputs, recipe, study.original.stored_dtype, columns)
-
-
-@torch.no_grad()
-def _step(layer: Layer, W: Tensor, inputs: LayerInputs, recipe: Recipe, dtype: torch.dtype, done: int) -> GptqStep:
-    """A few outputs as they stand once `done` columns are rounded.
-
-    Our solver only ever aims one column, so the state of the others is worked out from its result. With E the final
-    errors in its order, column k's own slip is (E R)_k, and the paper's update moves the rest by that times R⁻¹_k.
-    """
-    scheme = scheme_of(recipe, layer)
+    dtype = study.original.stored_dtype
+    # Our solver only ever aims one column, so the state of the others is worked out from its result. With E the final
+    # errors in its order, column k's own slip is (E R)_k, and the paper's update moves the rest by that times R⁻¹_k.
+    scheme = scheme_of(recipe, chosen)
     W, factored = some_rows(W, STEP_ROWS), factor(inputs.H, recipe.damping, dim=scheme.kind.dim)
     order, R, qparams = factored.order, factored.R, min_max_qparams(W, scheme, dtype)
     slips = (W - gptq(W, factored, qparams).dequantize())[:, order] @ R
-    so_far = slips * (torch.arange(layer.inputs, device=W.device) < done)
+    so_far = slips * (torch.arange(chosen.inputs, device=W.device) < columns)
     moves = -torch.linalg.solve_triangular(R, so_far, upper=True, left=False)
 
     # What rounding the first j columns to nearest costs, if nothing makes up for it.
     plain, H = qparams.errors(W).flatten(1)[:, order], inputs.H[order][:, order]
     uncorrected = (plain * (2 * plain @ H.triu(1) + plain * H.diagonal())).sum(0).cumsum(0).clamp(min=0)
     signal = ((W @ inputs.H) * W).sum().clamp(min=1e-30)
-    start = max(0, min(done - STEP_COLUMNS // 4, layer.inputs - STEP_COLUMNS))
+    start = max(0, min(columns - STEP_COLUMNS // 4, chosen.inputs - STEP_COLUMNS))
     window = slice(start, start + STEP_COLUMNS)
-    steps = qparams.sizes.repeat_interleave(layer.inputs // qparams.sizes.shape[1], 1)[:, order]
+    steps = qparams.sizes.repeat_interleave(chosen.inputs // qparams.sizes.shape[1], 1)[:, order]
     return GptqStep(
-        layer=layer.name,
+        layer=chosen.name,
         scheme=scheme,
-        done=int(done),
+        done=int(columns),
         start=start,
         channels=order[window].cpu().numpy(),
         before=(W[:, order] / steps)[:, window].cpu().numpy(),

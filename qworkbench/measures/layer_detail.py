@@ -5,11 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel
 
 from qworkbench.core.display import OfVariant, Table
 from qworkbench.core.record import stored
-from qworkbench.data.evaluation import Evaluation
 from qworkbench.grids.common.scheme import Scheme
 from qworkbench.layers.packed_linear import PackedLinear, effective_weight
 from qworkbench.measures.common.layer_inputs import inputs_of
@@ -23,8 +21,6 @@ from qworkbench.measures.layer_errors import (
 )
 from qworkbench.measures.plots.marks import dots, rules, stems
 from qworkbench.measures.plots.theme import NEUTRAL, Figure, Sheet, Trace, colour, go, label
-from qworkbench.models.loaded import LoadedModel
-from qworkbench.models.structure.blocks import Layer
 
 if TYPE_CHECKING:
     from qworkbench.study import Study
@@ -64,6 +60,10 @@ class LayerDetail(OfVariant):
     weight_error: float
     text: str
     text_hash: str
+
+    @property
+    def protocol(self) -> str:
+        return f"{self.layer} on {self.text} (hash {self.text_hash[:8]})"
 
     def table(self) -> Table:
         rows = [
@@ -121,42 +121,25 @@ class LayerDetail(OfVariant):
         return sheet.figure(bargap=0)
 
 
-@measure(
-    "One layer of a variant",
-    order=4,
-    protocol=lambda found: f"{found.layer} on {found.text} (hash {found.text_hash[:8]})",
-    extent=lambda found: 1,
-)
+@measure("One layer of a variant", order=4, exact=True)
+@torch.no_grad()
 def layer_detail(study: "Study", variant: "Variant | str", layer: str, *, text: Any = None) -> LayerDetail:
     """One layer's weights against its grid, and its error in each input channel."""
-    name = study.name_of(variant)
-    return _describe(
-        study.model, study.variants[name].loaded, study.layer(layer), study.sample(text), name, study.colours[name]
-    )
+    name, chosen, sample = study.name_of(variant), study.layer(layer), study.sample(text)
+    loaded = study.variants[name].loaded
+    module, bases = counterpart(loaded.model, chosen, name), bases_of(loaded, name)
+    W, rounded = unrounded_weight(study.model, module, chosen, bases).cpu(), effective_weight(module).cpu()
+    X = torch.cat(list(inputs_of(study.model, chosen, [window.ids for window in sample.windows])))
+    activation = input_basis(module, chosen, bases).apply(X).square().mean(0).sqrt().cpu()
 
-
-@torch.no_grad()
-def _describe(
-    original: PreTrainedModel,
-    variant: LoadedModel,
-    layer: Layer,
-    text: Evaluation,
-    name: str,
-    colour: int,
-) -> LayerDetail:
-    module, bases = counterpart(variant.model, layer, name), bases_of(variant, name)
-    W, rounded = unrounded_weight(original, module, layer, bases).cpu(), effective_weight(module).cpu()
-    X = torch.cat(list(inputs_of(original, layer, [window.ids for window in text.windows])))
-    activation = input_basis(module, layer, bases).apply(X).square().mean(0).sqrt().cpu()
-
-    scheme, values, group = None, W, layer.inputs
+    scheme, values, group = None, W, chosen.inputs
     levels = group_levels = W.new_empty(0)
     span = None
     order: Any = slice(None)  # the inputs, group by group
     if isinstance(module, PackedLinear):
         order = order if module.order is None else module.order.cpu()
         qparams, scheme = module.quantized_weight().qparams, module.scheme
-        group, sizes, zeros = scheme.group_size or layer.inputs, qparams.sizes.cpu(), qparams.zero_codes.cpu()
+        group, sizes, zeros = scheme.group_size or chosen.inputs, qparams.sizes.cpu(), qparams.zero_codes.cpu()
         middle = W.new_tensor(2 ** (scheme.bits - 1))
         kind = scheme.kind.levels(scheme.bits, W.device)
         levels, group_levels = kind.listed(middle), kind.listed(zeros[0, 0]) * sizes[0, 0]
@@ -169,9 +152,9 @@ def _describe(
 
     return LayerDetail(
         variant=name,
-        colour=colour,
-        layer=layer.name,
-        shape=(layer.outputs, layer.inputs),
+        colour=study.colours[name],
+        layer=chosen.name,
+        shape=(chosen.outputs, chosen.inputs),
         scheme=scheme,
         edges=edges,
         counts=counts,
@@ -182,8 +165,8 @@ def _describe(
         activation=activation.numpy(),
         channel_error=((W - rounded).square().mean(0).sqrt() * activation).numpy(),
         weight_error=weight_error(module, W),
-        text=text.protocol.text,
-        text_hash=text.protocol.text_hash,
+        text=sample.protocol.text,
+        text_hash=sample.protocol.text_hash,
     )
 
 

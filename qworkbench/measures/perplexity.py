@@ -262,7 +262,8 @@ def score_in(study: "Study", names: Collection[str], text: Evaluation, batch_siz
     models = {name: loaded.model for name, loaded in study.models([ORIGINAL, *names]).items()}
     known: dict[tuple[str, int], Sequence[float]] = {}
     for name, old in study.earlier("perplexity", models):
-        if old.protocol.cut == text.protocol.cut:
+        # Where several processes were stopped, each holds its own share of the windows, and not the first ones.
+        if old.protocol.cut == text.protocol.cut and not (old.protocol.planned and process_group().size > 1):
             rows = zip(old[name].window_loss, old[name].window_kl, old[name].window_agreements, strict=True)
             known |= {(name, place): row for place, row in zip(old.protocol.places, rows, strict=True)}
     key = text.protocol.cut, checksum(study.model)

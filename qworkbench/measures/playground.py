@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from qworkbench.core.csv_files import Records
 from qworkbench.core.display import Plotted, Table
@@ -18,7 +17,6 @@ from qworkbench.measures.common.measure import measure
 from qworkbench.measures.plots.marks import curve, dots, rules, segments
 from qworkbench.measures.plots.theme import ACCENT, ALERT, NEUTRAL, Figure, Sheet, go
 from qworkbench.models.linear import weight_of
-from qworkbench.models.structure.blocks import Layer
 from qworkbench.planning.resolve import scheme_of
 from qworkbench.recipe import Recipe
 
@@ -59,6 +57,10 @@ class GroupRounding(Plotted):
         low, high = (1.5 * self.levels[end] - 0.5 * self.levels[inner] for end, inner in ((0, 1), (-1, -2)))
         slack = 0.02 * (self.levels[-1] - self.levels[-2])  # for the rounding of the scale itself
         return (self.weights < low - slack) | (self.weights > high + slack)
+
+    @property
+    def protocol(self) -> str:
+        return f"{self.layer}, row {self.row}, group {self.group}: {self.scheme.describe()}, clip {self.clip}"
 
     def table(self) -> Table:
         rows = [
@@ -118,16 +120,7 @@ class GroupRounding(Plotted):
         return sheet.figure(showlegend=True)
 
 
-@measure(
-    "One group",
-    order=17,
-    live=True,
-    waits=False,
-    extent=lambda found: 1,
-    protocol=lambda found: (
-        f"{found.layer}, row {found.row}, group {found.group}: {found.scheme.describe()}, clip {found.clip}"
-    ),
-)
+@measure("One group", order=17, live=True, waits=False, exact=True)
 def playground(
     study: "Study",
     layer: str | None = None,
@@ -144,16 +137,10 @@ def playground(
     chosen = study.layer(layer)
     recipe = Recipe(method="rtn", grid=grid, bits=bits, group_size=group_size, symmetric=symmetric)
     scheme = scheme_of(fitted(recipe, study.structure, chosen), chosen)
-    W = weight_of(study.model.get_submodule(chosen.name))
-    return round_group(chosen, W, row, group, scheme, clip, study.original.stored_dtype)
-
-
-def round_group(
-    layer: Layer, W: Tensor, row: int, group: int, scheme: Scheme, clip: float, dtype: torch.dtype
-) -> GroupRounding:
-    size = scheme.group_size or layer.inputs
-    row = whole_number("row", row, 0, layer.outputs - 1)
-    group = whole_number("group", group, 0, layer.inputs // size - 1)
+    W, dtype = weight_of(study.model.get_submodule(chosen.name)), study.original.stored_dtype
+    size = scheme.group_size or chosen.inputs
+    row = whole_number("row", row, 0, chosen.outputs - 1)
+    group = whole_number("group", group, 0, chosen.inputs // size - 1)
     clip = real_number("clip", clip, 0.05, 1)
     weights = W[row, group * size : (group + 1) * size].float().cpu()
 
@@ -166,7 +153,7 @@ def round_group(
     errors = (rounded - copies).norm(dim=1) / weights.norm().clamp(min=1e-30)
     levels = qparams.levels.listed(qparams.zero_codes[0, 0]) * qparams.sizes[0, 0]
     return GroupRounding(
-        layer=layer.name,
+        layer=chosen.name,
         row=row,
         group=group,
         scheme=scheme,

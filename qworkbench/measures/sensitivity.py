@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from transformers import PreTrainedModel
 
 from qworkbench.core.csv_files import Records
 from qworkbench.core.display import OfVariant, Table
@@ -144,20 +143,16 @@ def sensitivity(
     """
     units, name, selected = units_of(measure, study.structure), study.variant_name(variant), study.selection.variant
     sample = make_evaluation(text, study.original, study.original.window_length(256, seq_len), None, windows)
-    sample, loaded = study.with_overlap_notices(sample, [study.variants[name]]), study.variants[name].loaded
+    sample = study.with_overlap_notices(sample, [study.variants[name]])
     warn(sample.notices)
     earlier = [found for _, found in study.earlier("sensitivity", [name]) if found.protocol == sample.protocol]
     with explaining_memory_errors("Lower seq_len."):
-        result = (
-            earlier[-1]
-            if earlier
-            else estimate(study.model, loaded, study.structure, sample, name, study.colours[name], progress)
-        )
+        result = earlier[-1] if earlier else _estimated(study, name, sample, progress)
         if study.selection.variant == selected:  # else a click has chosen another meanwhile
             study.chosen_selection = replace(study.chosen_selection, variant=name)
         if units:
             study.keep(MEASURES["sensitivity"], result)  # the estimate can be shown while the rest is measured
-        return _measured(result, study.model, loaded, study.structure, sample, units, progress)
+        return _measured(study, result, sample, units, progress)
 
 
 def swappable(variant: LoadedModel, name: str, structure: Structure) -> Bases:
@@ -181,39 +176,28 @@ def units_of(measure: Any, structure: Structure) -> dict[str, list[str]]:
     return {name: [name] for name in structure.dense_layers if any(matches(pattern, name) for pattern in patterns)}
 
 
-def estimate(
-    original: PreTrainedModel,
-    variant: LoadedModel,
-    structure: Structure,
-    text: Evaluation,
-    name: str,
-    colour: int,
-    report: OnProgress,
-) -> Sensitivity:
+def _estimated(study: "Study", name: str, text: Evaluation, report: OnProgress) -> Sensitivity:
+    variant, structure, colour = study.variants[name].loaded, study.structure, study.colours[name]
     bases, windows = swappable(variant, name, structure), [window.ids for window in text.windows]
     paths = [block.path for block in structure.blocks]
     sensitivities = estimate_sensitivity(
-        original, variant.model, bases, structure.dense_layers | structure.layers, windows, report, blocks=paths
+        study.model, variant.model, bases, structure.dense_layers | structure.layers, windows, report, blocks=paths
     )
     by_layer, by_block = ({key: sensitivities[key] for key in keys} for keys in (structure.dense_layers, paths))
     return Sensitivity(name, colour, structure.layout, by_layer, by_block, {}, {}, None, text.protocol, text.notices)
 
 
 def _measured(
-    so_far: Sensitivity,
-    original: PreTrainedModel,
-    variant: LoadedModel,
-    structure: Structure,
-    text: Evaluation,
-    units: Mapping[str, Sequence[str]],
-    report: OnProgress,
+    study: "Study", so_far: Sensitivity, text: Evaluation, units: Mapping[str, Sequence[str]], report: OnProgress
 ) -> Sensitivity:
     """`so_far` with these units measured too."""
     units = {unit: layers for unit, layers in units.items() if unit not in so_far.only}
     if not units:
         return so_far
     report(Progress("Swapping layers", 0, len(units), "trials"))
-    name, bases = so_far.variant, bases_of(variant, so_far.variant)
+    name, original, structure = so_far.variant, study.model, study.structure
+    variant = study.variants[name].loaded
+    bases = bases_of(variant, name)
     judge = Judge(original, [window.ids for window in text.windows], slice(None))
     rounded = [{layer: bases.in_original_terms(layer, variant.model) for layer in each} for each in units.values()]
     restored = [{layer: bases.in_variant_terms(layer, original) for layer in each} for each in units.values()]

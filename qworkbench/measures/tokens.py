@@ -29,7 +29,6 @@ from qworkbench.measures.plots.theme import ACCENT, DIVERGING, Figure, Sheet, co
 from qworkbench.measures.sensitivity import swappable
 from qworkbench.models.finite import non_finite_error
 from qworkbench.models.loaded import LoadedModel
-from qworkbench.models.structure.blocks import Structure
 from qworkbench.models.structure.catcher import BlockInputCatcher
 
 if TYPE_CHECKING:
@@ -184,7 +183,7 @@ class Blame(OfVariant):
         return sheet.figure(coloraxis=scale, bottom=26)
 
 
-@measure("Damaged tokens", order=10, extent=lambda damage: 1)
+@measure("Damaged tokens", order=10, exact=True)
 def tokens(study: "Study", text: Any, variant: "Variant | str | None" = None) -> TokenDamage:
     """The KL at each token of a string, a list of messages, or an answer that `chat` gave."""
     name = study.variant_name(variant)
@@ -197,7 +196,7 @@ def tokens(study: "Study", text: Any, variant: "Variant | str | None" = None) ->
     return damage
 
 
-@measure("Layers behind a token", order=11, follows="tokens", extent=lambda found: 1)
+@measure("Layers behind a token", order=11, follows="tokens", exact=True)
 def blame(study: "Study", token: int | None = None, *, progress: OnProgress = BAR) -> Blame:
     """Rank layers by how much restoring each repairs a token of the last `tokens` call, by default its worst.
 
@@ -206,15 +205,8 @@ def blame(study: "Study", token: int | None = None, *, progress: OnProgress = BA
     damage, chosen = study.results.latest("tokens"), study.selection.token
     place = next(each for each in (token, chosen, damage.worst[0]) if each is not None)
     place = whole_number("token", place, damage.first, len(damage.ids) - 1)
-    earlier = [
-        old for _, old in study.earlier("blame", [damage.variant]) if (old.ids, old.token) == (damage.ids, place)
-    ]
-    loaded = study.variants[damage.variant].loaded
-    found = (
-        replace(earlier[-1], damage=damage)
-        if earlier
-        else _restore_each(study.model, loaded, study.structure, damage, place, progress)
-    )
+    earlier = {(old.ids, old.token): old for _, old in study.earlier("blame", [damage.variant])}
+    found = replace(earlier.get((damage.ids, place)) or _restore_each(study, damage, place, progress), damage=damage)
     study.keep(MEASURES["blame"], found)  # before the views hear of the selection, or they would ask for it again
     study.select(
         layer=found.ranking[0], token=place if study.selection.token == chosen else None
@@ -273,15 +265,9 @@ def _likeliest(loaded: LoadedModel, log_odds: Tensor) -> list[tuple[Guess, ...]]
     ]
 
 
-def _restore_each(
-    original: PreTrainedModel,
-    variant: LoadedModel,
-    structure: Structure,
-    damage: TokenDamage,
-    token: int,
-    report: OnProgress,
-) -> Blame:
+def _restore_each(study: "Study", damage: TokenDamage, token: int, report: OnProgress) -> Blame:
     """Restore each layer in turn, and see what is left of the token's KL. Only the text before it is run."""
+    original, variant, structure = study.model, study.variants[damage.variant].loaded, study.structure
     name, layers = damage.variant, list(structure.dense_layers)
     report(Progress("Restoring layers", 0, len(layers), "layers"))
     bases, judge = swappable(variant, name, structure), Judge(original, [damage.ids[:token]], slice(-1, None))

@@ -12,7 +12,7 @@ from qworkbench.core.errors import Cancelled, SettingError, some, warn
 from qworkbench.core.progress import OnProgress, Progress, reporting, silent
 from qworkbench.data.calibration_set import Calibration
 from qworkbench.data.evaluation import Evaluation
-from qworkbench.formats.provenance import Provenance
+from qworkbench.formats.common.provenance import Provenance
 from qworkbench.hardware.devices import explaining_memory_errors
 from qworkbench.hardware.memory_maps import scratch_folder
 from qworkbench.measures.layer_errors import ErrorMeter, LayerErrors

@@ -34,11 +34,11 @@ class Measurement:
 
     def holds(self, other: "Measurement") -> bool:
         """Whether this has all that `other` has, as the sizes over ten samples have those over nine."""
-        extent = MEASURES[self.measure].extent
+        measure = MEASURES[self.measure]
         alike = (self.measure, self.protocol, self.calibration) == (other.measure, other.protocol, other.calibration)
-        if extent is None or not alike or not {*other.variants.values()} <= {*self.variants.values()}:
+        if not alike or self.stopped > other.stopped or not {*other.variants.values()} <= {*self.variants.values()}:
             return False
-        return extent(self.result) >= extent(other.result) and self.stopped <= other.stopped
+        return measure.extent(self.result) >= measure.extent(other.result) if measure.extent else measure.exact
 
 
 class Results(Shown, Sequence[Measurement]):
@@ -111,6 +111,8 @@ class Results(Shown, Sequence[Measurement]):
     def follow(self, ids: set[str], calibration: str | None) -> None:
         """Be told which variants and calibration the study has now."""
         with self._lock:
+            if self._ids - {ORIGINAL, *ids}:
+                self._tables = {}
             if calibration != self._calibration:
                 self._tables = {name: kept for name, kept in self._tables.items() if not MEASURES[name].calibrated}
             self._ids, self._calibration = {ORIGINAL, *ids}, calibration

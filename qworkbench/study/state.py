@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count, product
@@ -199,8 +200,8 @@ class StudyState(Shown):
         """Delete measurements from `results`. They are computed again if asked for, and the next save lacks them."""
         if strangers := [each for each in measurements if not isinstance(each, Measurement)]:
             raise SettingError(f"A {type(strangers[0]).__name__} is not a measurement.", "Give items of study.results.")
-        self.results.drop(lambda each: each in measurements)
-        self._check_selected_token()
+        with self._following_the_text():
+            self.results.drop(lambda each: each in measurements)
         for name in dict.fromkeys(each.measure for each in measurements):
             self.announce(name)
 
@@ -215,7 +216,7 @@ class StudyState(Shown):
     def subscribe(self, listener: Listener) -> Callable[[], None]:
         """Hear of changes, on the thread that made them. Returns the function that unsubscribes.
 
-        The listener gets "calibration", "variants", "selection", "arena", or the name of a measure whose results changed.
+        The listener gets "calibration", "variants", "selection", "arena", or the name of a measure.
         """
         self._listeners = (*self._listeners, listener)
 
@@ -346,9 +347,12 @@ class StudyState(Shown):
             {each.id for each in self._variants.values()}, self._calibration.hash if self._calibration else None
         )
 
-    def _check_selected_token(self) -> None:
-        damage, token = self.results.latest("tokens"), self.chosen_selection.token
-        if token is not None and not (damage and damage.first <= token < len(damage.ids)):
+    @contextmanager
+    def _following_the_text(self) -> Iterator[None]:
+        """A selected token is a place in the latest text, so it is dropped if that text goes."""
+        before = getattr(self.results.latest("tokens"), "ids", None)
+        yield
+        if getattr(self.results.latest("tokens"), "ids", None) != before:
             self.chosen_selection = replace(self.chosen_selection, token=None)
 
     def _check_name(self, name: str) -> None:
@@ -372,9 +376,9 @@ class StudyState(Shown):
         # Results and votes outlive their variant, under a name that no later one can be mistaken for.
         used = {*self.colours, *(name for each in self.results for name in each.variants), *self._ballots.names}
         label = new or next(name for n in count(1) if (name := f"{old} (removed{f', {n}' * (n > 1)})") not in used)
-        self._tell_results()
-        self.results.rename(old, label)
+        with self._following_the_text():
+            self._tell_results()
+            self.results.rename(old, label)
         self._ballots.rename(old, label)
         if self.chosen_selection.variant == old:
             self.chosen_selection = replace(self.chosen_selection, variant=new)
-        self._check_selected_token()

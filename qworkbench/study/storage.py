@@ -25,10 +25,10 @@ from qworkbench.core.display import Table
 from qworkbench.core.errors import CheckpointError, TextError, first_line, whole_number
 from qworkbench.core.files import expanded, read_json, write_text
 from qworkbench.formats.common.contents import STUDY_FILE
+from qworkbench.formats.common.delta import describe_variant, rebuild_variant
 from qworkbench.formats.common.folder import check_destination, staged
+from qworkbench.formats.common.provenance import Provenance, library_versions
 from qworkbench.formats.common.save import write_checkpoint
-from qworkbench.formats.delta import describe_variant, rebuild_variant
-from qworkbench.formats.provenance import Provenance, library_versions
 from qworkbench.hardware.devices import explaining_memory_errors
 from qworkbench.measures.common.measure import MEASURES
 from qworkbench.models.fingerprint import Fingerprint

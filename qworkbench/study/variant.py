@@ -18,10 +18,10 @@ from qworkbench.core.files import expanded
 from qworkbench.core.progress import OnProgress, reporting
 from qworkbench.data.conversations import Reply
 from qworkbench.formats.common.load import read_checkpoint
+from qworkbench.formats.common.provenance import Provenance
 from qworkbench.formats.common.save import write_checkpoint
 from qworkbench.formats.common.saved import Saved
 from qworkbench.formats.gguf.header import GGUF_FILE
-from qworkbench.formats.provenance import Provenance
 from qworkbench.hardware.devices import release_memory
 from qworkbench.inference.chat import converse
 from qworkbench.inference.generation import Sampling

@@ -1,16 +1,16 @@
 """Step 2: choose the calibration text, read it, and watch what it does inside the model."""
 
 import re
+from typing import Any
 
 import ipywidgets as widgets
 
-from qworkbench.core.progress import OnProgress
 from qworkbench.data.calibration import DEFAULT_SAMPLES
 from qworkbench.data.calibration_set import Calibration
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, card, field, row, set_style, show, styled
-from qworkbench.widgets.panel import StudyPanel, call
+from qworkbench.widgets.panel import Call, StudyPanel
 from qworkbench.widgets.player import Player
 from qworkbench.widgets.text_source import TextSource, length_field
 
@@ -61,20 +61,16 @@ class CalibratePanel(StudyPanel):
             Player(study, self._show_python),
         )
 
-    def _show_settings(self) -> None:
-        text = self._source.as_python()
+    def _call(self, text: Any) -> Call:
         settings = {"samples": self._samples.value, "seq_len": self._length.value}
-        self._show_python(call("study.calibrate", *([] if text is None else [text]), **settings))
+        return Call("calibrate", () if text is None else (text,), settings)
+
+    def _show_settings(self) -> None:
+        self._show_python(str(self._call(self._source.as_python())))
 
     def _calibrate(self) -> None:
-        text, samples, seq_len = self._source.read(), self._samples.value, self._length.value
-
-        def work(progress: OnProgress) -> None:
-            self._study.calibrate(text, samples=samples, seq_len=seq_len)
-            self._study.activations(1, progress=progress)
-
         self._show_settings()
-        self._run("Reading the text", work, timed=False)
+        self._submit("Reading the text", self._call(self._source.read()), Call("activations", (1,)), timed=False)
 
     @classmethod
     def _has_result(cls, study: Study) -> bool:

@@ -5,13 +5,12 @@ from typing import Any
 import ipywidgets as widgets
 
 from qworkbench.core.errors import SettingError
-from qworkbench.core.progress import OnProgress
 from qworkbench.data.conversations import Replies
 from qworkbench.inference.generation import Sampling
 from qworkbench.study import Study
 from qworkbench.widgets import markup, transcript
 from qworkbench.widgets.controls import button, column, field, on_enter, replace_children, row, show, styled
-from qworkbench.widgets.panel import StudyPanel, call
+from qworkbench.widgets.panel import Call, StudyPanel, call
 from qworkbench.widgets.picker import VariantPicker
 from qworkbench.widgets.worker import Task
 
@@ -112,15 +111,13 @@ class ChatPanel(StudyPanel):
             raise SettingError("There is nothing to send.", "Type a message first.")
         after, names = self._last, self._picker.or_original
         settings: dict[str, Any] = {key: control.value for key, control in self._sampling.items()}
-
-        def work(progress: OnProgress) -> None:
-            self._study.chat(prompt, *names, after=after, progress=progress, **settings)
-
         changed = {key: value for key, value in settings.items() if value != getattr(Sampling, key)}
         line = call("study.chat", prompt, *self._picker.to_write(self._study), **changed)
         self._show_python(f"replies = {line[:-1]}, after=replies)" if after else f"replies = {line}")
         self._asked, self._message.value = prompt, ""
-        self._run("Replying", work, stoppable=False, timed=False)
+        self._submit(
+            "Replying", Call("chat", (prompt, *names), {"after": after, **settings}), stoppable=False, timed=False
+        )
 
     def _on_progress(self, task: Task) -> None:
         if task.progress and task.progress.partial:

@@ -10,7 +10,7 @@ from qworkbench.widgets import markup
 from qworkbench.widgets.anchor import Anchor
 from qworkbench.widgets.controls import button, card, field, offer, row, set_style, show, styled
 from qworkbench.widgets.figure import FigureView
-from qworkbench.widgets.panel import StudyPanel, call
+from qworkbench.widgets.panel import Call, StudyPanel, call
 from qworkbench.widgets.picker import VariantPicker
 from qworkbench.widgets.worker import Task
 
@@ -59,7 +59,7 @@ class ErrorsPanel(StudyPanel):
 
     @property
     def _errors(self) -> LayerErrors | None:
-        return self._study.results.latest("layer_errors")
+        return self._latest("layer_errors")
 
     @property
     def _unmeasured(self) -> list[str]:
@@ -92,13 +92,8 @@ class ErrorsPanel(StudyPanel):
             self._pick(str(variant), layer)
 
     def _start(self) -> None:
-        names = self._picker.chosen
-
-        def work(progress: OnProgress) -> None:
-            self._study.layer_errors(*names, progress=progress)
-
         self._show_call()
-        self._run("Measuring", work)
+        self._submit("Measuring", Call("layer_errors", tuple(self._picker.chosen)))
 
     def _show_call(self) -> None:
         measure = call("study.layer_errors", *self._picker.chosen)
@@ -133,9 +128,8 @@ class ErrorsPanel(StudyPanel):
         self._measure.disabled = self._busy or not self._picker.chosen
         set_style(self._measure, "primary", bool(self._unmeasured))
         errors = self._errors
-        for name in list(errors or ()):
-            if errors is not None and name not in self._picker.chosen:
-                errors = errors.renamed(name, None)
+        if errors is not None:
+            errors = errors.with_entries({n: errors[n] for n in errors if n in self._picker.chosen}, errors.colours)
 
         show(self._closeup, errors)
         self._draw_closeup(errors)

@@ -4,9 +4,13 @@ A panel's controls only queue work on the study. `_refresh` then draws whatever 
 looks the same whether a click or a cell made it.
 """
 
+import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
+from dataclasses import field as data_field
+from operator import attrgetter
 from typing import Any
 
 import ipywidgets as widgets
@@ -28,6 +32,23 @@ from qworkbench.widgets.worker import WORKER, Task, Work
 warnings.filterwarnings("ignore", category=QWorkbenchWarning, module=r"qworkbench\.widgets\.")
 
 VIEWED: set[str] = set()  # the measures that have a panel of their own
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call of one of the study's methods. It can be compared with the last, shown as Python, and made."""
+
+    method: str
+    arguments: tuple[Any, ...] = ()
+    keywords: Mapping[str, Any] = data_field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return call(f"study.{self.method}", *self.arguments, **self.keywords)
+
+    def on(self, study: Study, progress: OnProgress) -> Any:
+        method = attrgetter(self.method)(study)
+        reports = {"progress": progress} if "progress" in inspect.signature(method).parameters else {}
+        return method(*self.arguments, **self.keywords, **reports)
 
 
 class Panel(Frame):
@@ -189,6 +210,18 @@ class StudyPanel(Panel):
                 "Load a model in the workbench first, or make one with qw.Study(model).",
             )
         super().__init__(study)
+
+    def _latest(self, measure: str) -> Any:
+        return self._study.results.latest(measure)
+
+    def _submit(self, label: str, *calls: Call, **options: bool) -> None:
+        """Queue calls on the study. The options are those of `_run`."""
+
+        def work(progress: OnProgress) -> None:
+            for each in calls:
+                each.on(self._study, progress)
+
+        self._run(label, work, **options)
 
 
 class InnerPanel(StudyPanel):

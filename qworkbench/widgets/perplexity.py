@@ -5,13 +5,13 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from qworkbench.core.progress import OnProgress
+from qworkbench.data.evaluation import Protocol
 from qworkbench.measures.perplexity import Scores
 from qworkbench.study import Study
 from qworkbench.widgets import markup
-from qworkbench.widgets.controls import button, field, row, styled
-from qworkbench.widgets.figure import FigureView
-from qworkbench.widgets.panel import StudyPanel, call
+from qworkbench.widgets.controls import button, field, row
+from qworkbench.widgets.figure import Board
+from qworkbench.widgets.panel import Call, StudyPanel
 from qworkbench.widgets.picker import VariantPicker
 from qworkbench.widgets.text_source import TextSource, length_field
 from qworkbench.widgets.worker import Task
@@ -34,7 +34,6 @@ class PerplexityPanel(StudyPanel):
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
-        self._drawn: Scores | None = None
         changed = self._guarded(partial(self._show_call, True))
         self._picker = VariantPicker("Score this variant beside the original", changed)
         self._source = TextSource(changed)
@@ -70,78 +69,60 @@ class PerplexityPanel(StudyPanel):
         quick, full = (self._guarded(partial(self._start, is_quick)) for is_quick in (True, False))
         self._quick = button("Quick run", "Score a part of the text", quick, "primary", "right")
         self._full = button("Full test set", "Score all of the text, which may take long", full)
-        self._figure = FigureView()
-        self._report = widgets.HTML()
+        self._board = Board("Press Quick run for a first figure, with its error bar.", describe=self._describe)
         self._show_call(True)
         self._lay_out(
             row(self._source.menu, self._length, self._overlap, self._protocol, self._windows, self._quick, self._full),
             self._source.details,
             self._picker,
             self._status,
-            self._figure,
-            styled(self._report, "scrolls"),
+            self._board,
         )
 
-    def _settings(self, quick: bool) -> dict[str, Any]:
+    def _call(self, names: list[str], text: Any, quick: bool) -> Call:
         length, parts = self._length.value, self._overlap.value
-        stride = None if parts == 1 else length // parts
+        cut = {"seq_len": length, "stride": None if parts == 1 else length // parts}
         named = {} if self._protocol.value == "model" else {"protocol": self._protocol.value}
-        return {"seq_len": length, "stride": stride, "windows": self._windows.value if quick else None, **named}
+        return Call(
+            "perplexity",
+            tuple(names),
+            {"text": text, **cut, "windows": self._windows.value if quick else None, **named},
+        )
 
     def _show_call(self, quick: bool) -> None:
-        names = self._picker.to_write(self._study)
-        measure = call("study.perplexity", *names, text=self._source.as_python(), **self._settings(quick))
-        self._show_python(f"scores = {measure}", "scores.plot()")
+        shown = self._call(self._picker.to_write(self._study), self._source.as_python(), quick)
+        self._show_python(f"scores = {shown}", "scores.plot()")
 
     def _start(self, quick: bool) -> None:
-        names, text, settings = self._picker.or_original, self._source.read(), self._settings(quick)
-
-        def work(progress: OnProgress) -> None:
-            self._study.perplexity(*names, text=text, progress=progress, **settings)
-
         self._show_call(quick)
-        self._run("Scoring", work)
+        self._submit("Scoring", self._call(self._picker.or_original, self._source.read(), quick))
 
     def _on_progress(self, task: Task) -> None:
         if task.progress and task.progress.partial:
-            self._draw(task.progress.partial, markup.badge("Still running"))
+            self._draw(task.progress.partial)
 
     def _on_end(self, task: Task) -> None:
-        self._drawn = None  # what is on show was only on the way to a result
+        self._board.draw(None)  # a stopped run's scores are on show already, but as if it were still running
 
     def _refresh(self) -> None:
         self._source.refresh()
         self._picker.refresh(self._study)
         self._quick.disabled = self._full.disabled = self._busy
-        scores: Scores | None = self._study.results.latest("perplexity")
-        if self._busy:
-            return
-        if scores is None:
-            self._drawn = None
-            self._figure.draw(None)
-            self._report.value = markup.empty("Press Quick run for a first figure, with its error bar.")
-        elif scores is not self._drawn:
-            protocol = scores.protocol
-            extent = "Stopped" if protocol.planned else "Partial"
-            share = f"{extent} run: {protocol.windows:,} of {protocol.total_windows:,} windows"
-            self._draw(
-                scores,
-                markup.badge(share, "warning") if protocol.partial else markup.badge("Whole text", "good"),
-            )
+        if not self._busy:
+            self._draw(self._latest("perplexity"))
 
-    def _draw(self, scores: Scores, badge: str) -> None:
-        self._drawn = scores
-        table = scores.table()
-        self._figure.draw(scores.plot(), f"{scores.protocol.text_hash} {scores.protocol.seq_len}")
-        self._report.value = (
-            badge
-            + markup.table(table, scores.colours)
-            + markup.hint(table.notes[0])
-            + (markup.hint(_GUIDE) if len(scores) > 1 else "")
-            + markup.notices(scores.notices)
-            + "".join(
-                markup.badge("Earlier run") + markup.result(each)
-                for each in self._study.results.tables("perplexity")
-                if each.protocol != scores.protocol
-            )
-        )
+    def _draw(self, scores: Scores | None) -> None:
+        self._board.draw(scores, str(scores and scores.protocol.cut))
+
+    def _describe(self, scores: Scores) -> str:
+        """The other runs follow, so that a quick one never hides a longer one."""
+        badge = markup.badge("Still running") if self._busy else _extent(scores.protocol)
+        others = [each for each in self._study.results.tables("perplexity") if each.protocol != scores.protocol]
+        earlier = "".join(markup.badge("Earlier") + _extent(each.protocol) + markup.result(each) for each in others)
+        return badge + markup.result(scores) + (markup.hint(_GUIDE) if len(scores) > 1 else "") + earlier
+
+
+def _extent(protocol: Protocol) -> str:
+    kind = "Stopped" if protocol.planned else "Partial"
+    share = f"{kind} run: {protocol.windows:,} of {protocol.total_windows:,} windows"
+    return markup.badge(share, "warning") if protocol.partial else markup.badge("Whole text", "good")

@@ -11,7 +11,7 @@ from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, field, row, show, styled
 from qworkbench.widgets.figure import FigureView
-from qworkbench.widgets.panel import InnerPanel, call
+from qworkbench.widgets.panel import Call, InnerPanel, call
 from qworkbench.widgets.worker import SECONDS_BETWEEN_UPDATES, Task
 
 
@@ -34,23 +34,15 @@ class Player(InnerPanel):
         self._lay_out(row(*buttons, self._count, styled(self._status, "grow"), menu), self._figure)
 
     @property
-    def _activations(self) -> Activations | None:
-        return self._study.results.latest("activations")
-
-    @property
     def _seen(self) -> int:
-        activations = self._activations
-        return activations.samples if activations else 0
+        return getattr(self._latest("activations"), "samples", 0)
 
     @property
     def _total(self) -> int:
         return len(self._study.calibration.windows) if self._study.calibration else 0
 
     def _feed(self, samples: int) -> None:
-        def work(progress: OnProgress) -> None:
-            self._study.activations(samples, progress=progress)
-
-        self._run(f"Feeding in sample {samples}", work, stoppable=False, timed=False)
+        self._submit(f"Feeding in sample {samples}", Call("activations", (samples,)), stoppable=False, timed=False)
 
     def _toggle(self) -> None:
         self._playing = not self._playing
@@ -77,7 +69,7 @@ class Player(InnerPanel):
         self._show_python(f"{call('study.activations', self._seen or 1)}.{call('plot', layer=self._layer.value)}")
 
     def _refresh(self) -> None:
-        activations, seen, total = self._activations, self._seen, self._total
+        activations, seen, total = self._latest("activations"), self._seen, self._total
         show(self, total)
         self._play.description = "Pause" if self._playing else "Play"
         self._play.disabled = not self._playing and (self._busy or seen == total)

@@ -1,17 +1,14 @@
 """Step 8: time the original and its variants on the same work."""
 
-from typing import Any
-
 import ipywidgets as widgets
 
-from qworkbench.core.progress import OnProgress
 from qworkbench.measures.speed import Speeds
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, field, row, styled
-from qworkbench.widgets.panel import StudyPanel, call
+from qworkbench.widgets.figure import Board
+from qworkbench.widgets.panel import Call, StudyPanel
 from qworkbench.widgets.picker import VariantPicker
-from qworkbench.widgets.views.view import Board
 from qworkbench.widgets.worker import Task
 
 _GUIDE = (
@@ -58,22 +55,16 @@ class SpeedPanel(StudyPanel):
             self._board,
         )
 
-    def _settings(self) -> dict[str, Any]:
+    def _call(self, names: list[str]) -> Call:
         """The lists go as they were typed, since `workloads` reads those, and names what is wrong with them."""
         controls = {"pairs": self._pairs, "batch_sizes": self._batches, **self._counts}
-        return {name: control.value for name, control in controls.items()}
+        return Call("speed", tuple(names), {name: control.value for name, control in controls.items()})
 
     def _show_call(self) -> None:
-        names = self._picker.to_write(self._study)
-        self._show_python(f"speeds = {call('study.speed', *names, **self._settings())}", "speeds.plot()")
+        self._show_python(f"speeds = {self._call(self._picker.to_write(self._study))}", "speeds.plot()")
 
     def _start(self) -> None:
-        names, settings = self._picker.or_original, self._settings()
-
-        def work(progress: OnProgress) -> None:
-            self._study.speed(*names, progress=progress, **settings)
-
-        self._run("Timing", work)
+        self._submit("Timing", self._call(self._picker.or_original))
 
     def _on_progress(self, task: Task) -> None:
         # Drawing takes a core from the model that is being timed, so a board draws each result only once.
@@ -84,7 +75,7 @@ class SpeedPanel(StudyPanel):
         self._picker.refresh(self._study)
         self._go.disabled = self._busy
         if not self._busy:
-            self._board.draw(self._study.results.latest("speed"))
+            self._board.draw(self._latest("speed"))
 
 
 def _report(speeds: Speeds) -> str:

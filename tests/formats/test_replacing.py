@@ -11,7 +11,7 @@ import pytest
 
 import qworkbench as qw
 from qworkbench.formats.common.folder import check_destination, claimed, staged
-from qworkbench.formats.provenance import Provenance
+from qworkbench.formats.common.provenance import Provenance
 from tests.support.helpers import ROOT
 
 RTN = qw.Recipe(method="rtn")

@@ -10,7 +10,7 @@ import torch
 
 import qworkbench as qw
 from qworkbench.formats.common.format import FORMATS
-from qworkbench.formats.provenance import Provenance
+from qworkbench.formats.common.provenance import Provenance
 from tests.support.helpers import ROOT, assert_same_weights, logits, python, random_ids, study_of
 from tests.support.tiny import TEMPLATE, save_tiny, tiny_model
 

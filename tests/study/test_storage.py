@@ -9,7 +9,7 @@ import torch
 
 import qworkbench as qw
 from qworkbench.core.csv_files import write_csv
-from qworkbench.formats import delta
+from qworkbench.formats.common import delta
 from qworkbench.layers.embeddings import is_tied
 from qworkbench.measures.common.measure import MEASURES
 from qworkbench.models.loading.source import Source
@@ -130,7 +130,7 @@ def test_a_save_replaces_only_a_study_and_only_when_it_is_whole(full, tmp_path, 
         with pytest.raises(qw.QWorkbenchError, match=message):
             save()
     with monkeypatch.context() as patch, pytest.raises(qw.QWorkbenchError, match="No space"):
-        patch.setattr(delta, "pack", lambda *_: (_ for _ in ()).throw(OSError(28, "No space left")))
+        patch.setattr(delta, "_packed", lambda *_: (_ for _ in ()).throw(OSError(28, "No space left")))
         full.save(folder, overwrite=True)
     assert qw.Study.open(folder).arena.votes
     assert (full.save(folder, overwrite=True) / "notes.txt").read_text() == "mine"
@@ -142,11 +142,12 @@ def test_a_save_replaces_only_a_study_and_only_when_it_is_whole(full, tmp_path, 
         ("study.json", '"version": 2', '"version": 3', "Upgrade qworkbench"),
         ("study.json", '"variants"', '"others"', "damaged: 'variants' is missing"),
         ("results.json", '"Selection"', '"os.system"', "'os.system' is missing or unknown"),
+        ("results.json", '"Selection"', '"Selection@2"', "only a newer qworkbench"),
         (
             "variant-0.json",
             '"bits": 3, "group_size": 64, "symmetric": true, "grid"',
             '"bits": 8, "group_size": 64, "symmetric": true, "grid"',
-            "wrong shape",
+            "not that of 8-bit codes",
         ),
         ("results.json", None, None, "damaged: .* is not valid JSON"),
         ("variant-0.safetensors", None, None, "damaged"),
@@ -177,6 +178,24 @@ def test_a_study_of_version_1_that_only_names_its_original_opens_whole():
     assert list(stored) == ["original", "w8a8", "small"] and stored["w8a8"].kl > 0
     expected = [each.kl for each in stored.values()]
     assert [each.kl for each in again.values()] == pytest.approx(expected, rel=0.02, abs=1e-6)  # float32's own noise
+
+
+def test_a_study_of_version_2_opens_whole():
+    fixtures = ROOT / "tests" / "fixtures"
+    study = qw.Study.open(fixtures / "v2-study", model=fixtures / "v1-study" / "original", device="cpu")
+    assert [(each.measure, *each.variants, each.stopped) for each in study.results] == [
+        ("perplexity", "original", "w3", "w2 (removed)", False),
+        ("perplexity", "original", "w3", True),
+        ("chat", "original", "w3", False),
+        ("chat", "original", "w3", False),
+    ]
+    stopped, whole = study.results.tables("perplexity")
+    assert (stopped.protocol.windows, stopped.protocol.planned, list(whole)) == (1, 3, ["original", "w3"])
+    assert study.results[0].variants["w3"] == study.variants["w3"].id
+    assert [turn["w3"].messages[-1]["content"] for turn in study.conversations[0]] == ["Hello", "Go on"]
+    study.forget(*study.results)
+    again = study.perplexity(text=[[*range(2, 50)]], seq_len=24)
+    assert again["w3"].kl == pytest.approx(whole["w3"].kl, rel=0.02) and whole["w3"].kl > 0
 
 
 def test_the_report_stands_alone_and_escapes_what_users_wrote(full, tmp_path):

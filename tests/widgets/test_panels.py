@@ -140,7 +140,7 @@ def test_a_step_is_ticked_before_it_is_opened_and_opens_while_the_study_is_at_wo
         for step in workbench._tabs:
             click(workbench, step._step, wait=False)
 
-    with ThreadPoolExecutor() as pool, quantized._lock:
+    with ThreadPoolExecutor() as pool, quantized.lock:
         pool.submit(open_every_step).result(PATIENCE)
     assert len(workbench._panels) == 9
 

@@ -69,6 +69,11 @@ def test_a_token_leads_to_its_layers_and_to_a_repaired_variant(view, quantized):
     fill(panel, {"Variant": "w4"})  # the same text and token, for another variant
     assert (quantized.results.latest("blame").variant, quantized.results.latest("blame").token) == ("w4", 3)
     quantized.remove("w4")
+    settle()
+    assert quantized.results.latest("tokens").variant == quantized.selection.variant != "w4"
+    for name in [*quantized.variants]:
+        quantized.remove(name)
+    quantized.quantize(qw.Recipe(method="rtn"))
     assert "Read a text to see" in words(panel) and "qw-error" not in source(panel)
 
 
@@ -159,7 +164,7 @@ def test_what_a_cell_measured_is_shown_with_its_own_controls_and_is_not_thrown_a
         result = made()
         settle()
         assert [control(panel, label).value for label in ("Layer", "Bits", "Group size")] == [result.layer, 2, 8]
-        assert quantized.results.latest(panel._kind) is result
+        assert quantized.results.latest(panel._measures[0]) is result
 
 
 def test_two_calibration_texts_are_compared(view, quantized):

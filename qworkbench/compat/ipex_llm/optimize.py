@@ -13,7 +13,7 @@ from qworkbench.compat.pretrained import Pretrained, Where, save, saved_variant,
 from qworkbench.compat.recipe_fit import rounded_at_load
 from qworkbench.core.errors import CheckpointError, ModelError, SettingError
 from qworkbench.formats.common.load import quantization_of
-from qworkbench.formats.provenance import PROVENANCE_FILE, Provenance
+from qworkbench.formats.common.provenance import PROVENANCE_FILE, Provenance
 from qworkbench.hardware.devices import DTYPES
 from qworkbench.models.loaded import moved_copy
 from qworkbench.models.loading.source import Source

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qworkbench.core.files import read_json
-from qworkbench.formats.provenance import CARD_FILE, PROVENANCE_FILE
+from qworkbench.formats.common.provenance import CARD_FILE, PROVENANCE_FILE
 
 STUDY_FILE = "study.json"
 _WEIGHTS = (".safetensors", ".gguf")

@@ -19,7 +19,7 @@ from safetensors import SafetensorError
 from qworkbench.core.errors import CheckpointError, QWorkbenchError, first_line, some, warn
 from qworkbench.core.files import expanded, is_disk_full
 from qworkbench.formats.common.contents import hand_over, list_files, record_in
-from qworkbench.formats.provenance import PROVENANCE_FILE
+from qworkbench.formats.common.provenance import PROVENANCE_FILE
 
 _ANOTHER = "Choose another folder."
 _NAME_LENGTH = 40

@@ -10,7 +10,7 @@ from qworkbench.core.errors import CheckpointError, warn
 from qworkbench.core.files import read_json
 from qworkbench.formats.common.format import FORMATS
 from qworkbench.formats.common.packed import PackedFormat
-from qworkbench.formats.provenance import Provenance
+from qworkbench.formats.common.provenance import Provenance
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.loading.file_checks import HEADER_BYTES
 from qworkbench.models.loading.original import open_source, unread_quantization

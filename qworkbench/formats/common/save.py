@@ -9,11 +9,12 @@ from transformers import PreTrainedModel
 
 from qworkbench.core.errors import CheckpointError, some
 from qworkbench.data.tokens import encode
-from qworkbench.formats.card import model_card
+from qworkbench.formats.common.card import model_card
 from qworkbench.formats.common.folder import check_destination, staged
 from qworkbench.formats.common.format import Format
 from qworkbench.formats.common.load import read_checkpoint
 from qworkbench.formats.common.packed import PackedFormat
+from qworkbench.formats.common.provenance import Provenance
 from qworkbench.formats.common.runtimes import TRANSFORMERS, Target, readers_of
 from qworkbench.formats.common.saved import Saved
 from qworkbench.formats.common.shards import UNSEEN_STEM
@@ -22,7 +23,6 @@ from qworkbench.formats.common.spec import CheckpointSpec, spec_of
 from qworkbench.formats.common.tensors import expect, same_floats
 from qworkbench.formats.common.trial import is_installed, try_in_transformers
 from qworkbench.formats.common.usage import usage
-from qworkbench.formats.provenance import Provenance
 from qworkbench.hardware.devices import explaining_memory_errors, free_memory
 from qworkbench.hardware.memory_maps import check_unchanged
 from qworkbench.layers.embeddings import hold_embeddings

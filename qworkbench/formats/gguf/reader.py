@@ -15,13 +15,13 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from qworkbench.core.errors import CheckpointError, QWorkbenchError, first_line, some, warn
 from qworkbench.core.files import expanded
 from qworkbench.formats.common.assembly import Overflow, assembled, packable_layers, packed_module, placed
+from qworkbench.formats.common.provenance import PROVENANCE_FILE
 from qworkbench.formats.common.shards import needed_file
 from qworkbench.formats.gguf import blocks
 from qworkbench.formats.gguf.architectures import KEYS, ROPE_FACTORS, config_from, row_order, tensor_names
 from qworkbench.formats.gguf.generation import generation_from
 from qworkbench.formats.gguf.header import Entry, read_header
 from qworkbench.formats.gguf.vocabulary import tokenizer_from
-from qworkbench.formats.provenance import PROVENANCE_FILE
 from qworkbench.grids.common.qparams import QuantizedWeight
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.loading.placement import LoadOptions, arrange, is_streaming

@@ -7,9 +7,9 @@ from typing import Any
 import yaml
 
 from qworkbench.core.errors import QWorkbenchError
+from qworkbench.formats.common.provenance import CARD_FILE
 from qworkbench.formats.common.source_files import SOURCE_CARD
 from qworkbench.formats.gguf.header import read_header
-from qworkbench.formats.provenance import CARD_FILE
 from qworkbench.models.loaded import LoadedModel
 
 # By their names in a model card.

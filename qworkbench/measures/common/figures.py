@@ -31,7 +31,8 @@ class Figures(Plotted, ByVariant[Mapping[str, float]]):
         )
 
     def records(self) -> Records:
-        return [("model", *self.columns), *((n, *(own[c] for c in self.columns)) for n, own in self.items())]
+        rows: Records = [(name, *(own[c] for c in self.columns)) for name, own in self.items()]
+        return [("model", *self.columns), *rows]
 
     def figure(self) -> Figure:
         sheet, hues = Sheet([34 * len(self) + 8]), [colour(self.colours[name]) for name in self]

@@ -35,10 +35,8 @@ class Measure:
     title: str
     function: Callable[..., Any]
     order: int = 100  # its place in a report
-    protocol: Callable[[Any], object] | None = (
-        None  # what makes results comparable; else its `protocol`, or the settings
-    )
     extent: Callable[[Any], float] | None = None  # if given, a result holds all that a smaller one does
+    exact: bool = False  # its protocol fixes its result, so the log keeps that once
     merges: bool = True  # results by variant share a table if their protocol is the same
     needs_variant: bool = False
     follows: str = ""  # the measure whose latest result it starts from
@@ -69,8 +67,9 @@ class Measure:
         }
 
     def protocol_of(self, result: Any, settings: Mapping[str, Any]) -> str:
-        if self.protocol or hasattr(result, "protocol"):
-            return str(self.protocol(result) if self.protocol else result.protocol)
+        """What makes results comparable: a result's own `protocol` if it has one, and otherwise the settings."""
+        if hasattr(result, "protocol"):
+            return str(result.protocol)
         # A setting may be a whole text, so a long one is named by its hash.
         texts = {key: ascii(value) for key, value in settings.items()}
         return ", ".join(
@@ -78,6 +77,7 @@ class Measure:
         )
 
     def plan(self, study: "Study", /, *arguments: Any, **settings: Any) -> "MeasurePlan":
+        """What `run` would do, and what would stop it. The values of the settings are checked only in `run`."""
         conflicts = [
             SettingError(f"The measure {self.name} has no setting {key!r}.", choices(key, [*self.defaults, "progress"]))
             for key in settings
@@ -96,7 +96,8 @@ class Measure:
         if self.needs_variant and not models:
             conflicts.append(SettingError("There is no variant to measure.", "Make one with study.quantize()."))
         if self.follows and study.results.latest(self.follows) is None:
-            cause = f"This goes on from study.{self.follows}(), and there is no result of that."
+            needed = ", ".join(key for key, value in MEASURES[self.follows].defaults.items() if value is ...)
+            cause = f"This goes on from study.{self.follows}({needed}), and there is no result of that."
             conflicts.append(SettingError(cause, "Call it first."))
         used = {key: given.get(key, default) for key, default in self.defaults.items()}
         return MeasurePlan(self, tuple(models) if self.takes_variants else (), used, tuple(conflicts))

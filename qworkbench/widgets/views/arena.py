@@ -11,7 +11,9 @@ from qworkbench.measures.ratings import Match, Vote
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, field, fold, on_enter, row, show, styled
-from qworkbench.widgets.views.view import Board, Call, View
+from qworkbench.widgets.figure import Board
+from qworkbench.widgets.panel import Call
+from qworkbench.widgets.views.view import View
 from qworkbench.widgets.worker import Task
 
 _CHOICES = {"A is better": "a", "B is better": "b", "Tie": "tie", "Both are bad": "both bad"}

@@ -13,7 +13,9 @@ from qworkbench.recipe.recipe import WIDTHS
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, field, row, set_style, show, styled
-from qworkbench.widgets.views.view import Board, Call, View
+from qworkbench.widgets.figure import Board
+from qworkbench.widgets.panel import Call
+from qworkbench.widgets.views.view import View
 
 PLAIN = "rtn"  # offered beside the named recipes, as it takes seconds
 

@@ -4,11 +4,12 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from qworkbench.core.progress import OnProgress
 from qworkbench.study import Study
 from qworkbench.widgets.controls import button, field, row, show
+from qworkbench.widgets.figure import Board
+from qworkbench.widgets.panel import Call
 from qworkbench.widgets.text_source import TextSource
-from qworkbench.widgets.views.view import Board, Call, View, bits_field
+from qworkbench.widgets.views.view import View, bits_field
 
 
 class CalibrationCurvePanel(View):
@@ -41,12 +42,7 @@ class CalibrationCurvePanel(View):
         return Call("calibration_curve", (self._study.selection.layer,), {"against": against, "bits": self._bits.value})
 
     def _start(self) -> None:
-        wanted = self._call(self._source.read() if self._compare.value else None)
-
-        def work(progress: OnProgress) -> None:
-            wanted.on(self._study, progress)
-
-        self._run("Measuring", work)
+        self._submit("Measuring", self._call(self._source.read() if self._compare.value else None))
 
     def _draw(self) -> None:
         self._source.refresh()

@@ -8,7 +8,9 @@ from qworkbench.measures.gptq_step import GptqStep
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, field, row, styled
-from qworkbench.widgets.views.view import Board, Call, View, bits_field, group_field, group_sizes
+from qworkbench.widgets.figure import Board
+from qworkbench.widgets.panel import Call
+from qworkbench.widgets.views.view import View, bits_field, group_field, group_sizes
 
 
 class GptqPanel(View):
@@ -16,7 +18,7 @@ class GptqPanel(View):
 
     _step = "GPTQ"
     _measures = ("gptq_step",)
-    _kind = "gptq_step"
+    _adopts = True
     _title = "Watch GPTQ work"
     _lead = "Each column is rounded, and the columns still to come are moved to cancel what that did to the output."
 

@@ -5,9 +5,10 @@ import ipywidgets as widgets
 from qworkbench.measures.common.measure import MEASURES, typed_setting
 from qworkbench.study import Study
 from qworkbench.widgets.controls import button, field, offer, replace_children, row, show, styled
-from qworkbench.widgets.panel import VIEWED
+from qworkbench.widgets.figure import Board
+from qworkbench.widgets.panel import VIEWED, Call
 from qworkbench.widgets.picker import VariantPicker
-from qworkbench.widgets.views.view import Board, Call, View
+from qworkbench.widgets.views.view import View
 
 
 def without_a_view() -> list[str]:
@@ -54,7 +55,6 @@ class MeasurePanel(View):
             replace_children(
                 self._settings, [field(widgets.Text, k, tip, self._redraw, placeholder=h) for k, h in hints.items()]
             )
-        if measure is not None:
-            self._show_python(str(self._call()))
+        self._show_python(str(self._call()) if measure else "study.results")
         self._board.invitation = measure.summary if measure else "No measure has been added."
         self._board.draw(measure and self._latest(measure.name))

@@ -6,7 +6,9 @@ from qworkbench.measures.microscope import Microscope
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import field, row, styled
-from qworkbench.widgets.views.view import Board, Call, View, bits_field, group_field, group_sizes
+from qworkbench.widgets.figure import Board
+from qworkbench.widgets.panel import Call
+from qworkbench.widgets.views.view import View, bits_field, group_field, group_sizes
 
 ALWAYS = ("rtn", "awq", "gptq")
 OTHERS = ("clip", "hqq", "clip+gptq", "awq+gptq", "clip+gptq+descent")
@@ -21,7 +23,7 @@ class MicroscopePanel(View):
 
     _step = "Microscope"
     _measures = ("microscope",)
-    _kind = "microscope"
+    _adopts = True
     _title = "Look inside a layer"
     _lead = "Its inputs are read once. After that, any change is solved again at once."
 

@@ -8,8 +8,10 @@ from qworkbench.measures.playground import GroupRounding
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import field, row, styled
+from qworkbench.widgets.figure import Board
+from qworkbench.widgets.panel import Call
 from qworkbench.widgets.recipe_form import LEVELS_TIP, grid_choices
-from qworkbench.widgets.views.view import Board, Call, View
+from qworkbench.widgets.views.view import View
 
 
 class PlaygroundPanel(View):
@@ -17,7 +19,7 @@ class PlaygroundPanel(View):
 
     _step = "Playground"
     _measures = ("playground",)
-    _kind = "playground"
+    _adopts = True
     _title = "Round one group"
     _lead = "These are real weights. Narrowing the grid rounds most of them more finely, and clips the largest."
 

@@ -7,8 +7,10 @@ from qworkbench.measures.sensitivity import Sensitivity
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, row
+from qworkbench.widgets.figure import Board
+from qworkbench.widgets.panel import Call
 from qworkbench.widgets.small_machines import is_short_of_memory
-from qworkbench.widgets.views.view import Board, Call, View
+from qworkbench.widgets.views.view import View
 from qworkbench.widgets.worker import Task
 
 # A backward pass holds a whole window's activations, for which a small container has no room.

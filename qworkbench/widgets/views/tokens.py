@@ -3,14 +3,17 @@
 import ipywidgets as widgets
 
 from qworkbench.core.display import ORIGINAL
+from qworkbench.data.chats import bos_ids
 from qworkbench.data.conversations import Reply
 from qworkbench.measures.repair import Repair
 from qworkbench.measures.tokens import Blame, TokenDamage
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import button, card, field, row, set_style, show
+from qworkbench.widgets.figure import Board
+from qworkbench.widgets.panel import Call
 from qworkbench.widgets.views.token_text import TokenText
-from qworkbench.widgets.views.view import Board, Call, View
+from qworkbench.widgets.views.view import View
 
 EXAMPLE = (
     "The Danube rises in the Black Forest in Germany and flows through Vienna, Bratislava, Budapest and Belgrade "
@@ -30,7 +33,8 @@ class TokensPanel(View):
     def __init__(self, study: Study) -> None:
         super().__init__(study)
         kept = self._latest("tokens")  # if the study has one, the box and the Python should be about its text
-        text = "".join(kept.pieces) if kept else EXAMPLE
+        bos = study.tokenizer.decode(bos_ids(study.tokenizer))  # reading the text adds it again
+        text = "".join(kept.pieces).removeprefix(bos) if kept else EXAMPLE
         self._text = field(widgets.Textarea, "Text", "Any text, for both models to read", value=text, rows=2)
         self._read = button("Read this text", "Compare the predictions at each token", self._guarded(self._read_text))
         self._answer = button(

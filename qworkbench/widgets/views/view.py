@@ -1,66 +1,20 @@
-"""What the views share: the selection's menus, calls on the study, and boards that show its latest results."""
+"""What the views share: the selection's menus, and calls that follow the controls."""
 
-import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from dataclasses import field as data_field
-from operator import attrgetter
+from collections.abc import Callable
 from typing import Any
 
 import ipywidgets as widgets
 
-from qworkbench.core.display import Plotted
-from qworkbench.core.progress import OnProgress
 from qworkbench.study import Study
-from qworkbench.widgets import markup
-from qworkbench.widgets.controls import field, offer, show, styled
-from qworkbench.widgets.figure import FigureView
-from qworkbench.widgets.panel import StudyPanel, call
-
-
-@dataclass(frozen=True)
-class Call:
-    """A call of one of the study's methods. It can be compared with the last, shown as Python, and made."""
-
-    method: str
-    arguments: tuple[Any, ...] = ()
-    keywords: Mapping[str, Any] = data_field(default_factory=dict)
-
-    def __str__(self) -> str:
-        return call(f"study.{self.method}", *self.arguments, **self.keywords)
-
-    def on(self, study: Study, progress: OnProgress) -> Any:
-        method = attrgetter(self.method)(study)
-        reports = {"progress": progress} if "progress" in inspect.signature(method).parameters else {}
-        return method(*self.arguments, **self.keywords, **reports)
-
-
-class Board(widgets.Box):
-    """A result's plot, and under it whatever `describe` says of it: by default its table."""
-
-    def __init__(
-        self, invitation: str, on_click: Callable[..., None] | None = None, describe: Callable[[Any], str] | None = None
-    ) -> None:
-        self._figure, self._words = FigureView(on_click), styled(widgets.HTML(), "scrolls")
-        super().__init__([self._figure, self._words])
-        styled(self, "column", "tight")
-        self.invitation, self._describe = invitation, describe or markup.result
-        self._drawn: tuple[Any, Mapping[str, Any]] | None = None
-
-    def draw(self, result: Any, **options: Any) -> None:
-        if self._drawn is not None and self._drawn[0] is result and self._drawn[1] == options and result:
-            return
-        self._drawn = result, options
-        self._figure.draw(result.plot(**options) if result and isinstance(result, Plotted) else None, str(id(result)))
-        self._words.value = self._describe(result) if result else self.invitation and markup.empty(self.invitation)
-        show(self, result or self.invitation)
+from qworkbench.widgets.controls import field, offer, styled
+from qworkbench.widgets.panel import Call, StudyPanel
 
 
 class View(StudyPanel):
     """A view does its work, and draws, only while it is in sight."""
 
     _follows_views = True
-    _kind = ""  # the result that its controls describe, if they describe one
+    _adopts = False  # whether its controls describe a result of its measure
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
@@ -74,15 +28,12 @@ class View(StudyPanel):
         """The call that its controls and the selection now describe, if that is to be made without a click."""
 
     def _adopt(self, result: Any) -> None:
-        """Set the controls to those of a result of its `_kind` that a cell has made."""
+        """Set the controls to those of a result that a cell has made."""
 
     def _draw(self) -> None:
         raise NotImplementedError
 
     # What a view uses
-
-    def _latest(self, kind: str) -> Any:
-        return self._study.results.latest(kind)
 
     def _menu(self, what: str) -> widgets.Dropdown:
         """The menu of the selection's "variant" or "layer"."""
@@ -100,12 +51,8 @@ class View(StudyPanel):
             self._study.select(layer=layer)
 
     def _ask(self, label: str, *calls: Call) -> None:
-        def work(progress: OnProgress) -> None:
-            for each in calls:
-                each.on(self._study, progress)
-
         self._show_calls(*calls)
-        self._run(label, work)
+        self._submit(label, *calls)
 
     def _show_calls(self, *calls: Call) -> None:
         self._show_python(*map(str, calls[:-1]), f"{calls[-1]}.plot()")
@@ -113,7 +60,7 @@ class View(StudyPanel):
     def _hear(self, change: str) -> None:
         if change == "calibration":
             self._asked = None
-        elif change == self._kind and not self._busy and self._latest(change):
+        elif self._adopts and change in self._measures and not self._busy and self._latest(change):
             with self._quietly():
                 self._study.select(layer=self._latest(change).layer)
                 self._adopt(self._latest(change))

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 
 from qworkbench.core.display import size
-from qworkbench.formats.provenance import RECIPE_FILE, Provenance
-from qworkbench.planning.plan import Saved
+from qworkbench.formats.common.provenance import RECIPE_FILE, Provenance
+from qworkbench.formats.common.saved import Saved
 
 # What starts HTML, emphasis, a link, a bare address, a formula or a block. An underscore inside a word does not.
 _MARKUP = re.compile(r"[\\`*\[\]<>&|~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[#+=-]", re.IGNORECASE)
