@@ -18,6 +18,7 @@ class Calibration(Shown):
 
     @property
     def tokens(self) -> int:
+        """How many there are, in all the windows."""
         return sum(map(len, self.windows))
 
     def table(self) -> Table:

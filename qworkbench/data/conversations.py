@@ -76,10 +76,12 @@ class Reply:
 
     @property
     def text(self) -> str:
+        """What the model wrote."""
         return "".join(self.pieces)
 
     @property
     def conversation(self) -> tuple[Message, ...]:
+        """The messages, with this reply after them."""
         return (*self.messages, {"role": "assistant", "content": self.text})
 
     def __str__(self) -> str:

@@ -54,6 +54,7 @@ class Protocol:
 
     @property
     def partial(self) -> bool:
+        """Whether some of the text's windows were left out."""
         return self.windows < self.total_windows
 
     def __str__(self) -> str:
@@ -76,6 +77,8 @@ class Window:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The windows of a text that are to be scored."""
+
     windows: Sequence[Window]
     protocol: Protocol
     notices: tuple[str, ...]

@@ -125,6 +125,8 @@ def activations(study: "Study", samples: int | None = None, *, progress: OnProgr
 
 
 class ActivationMeter:
+    """Sums the sizes one window at a time, so that a later call can go on from an earlier one."""
+
     def __init__(self, model: PreTrainedModel, structure: Structure, calibration: Calibration) -> None:
         self.samples = 0
         self._tokens = 0

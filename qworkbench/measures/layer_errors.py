@@ -174,6 +174,8 @@ class LayerTrace:
 
 
 class ErrorMeter:
+    """Compares one block at a time, so that a job can show its errors as it goes."""
+
     def __init__(
         self,
         original: PreTrainedModel,

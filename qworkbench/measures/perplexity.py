@@ -68,14 +68,17 @@ class Score:
 
     @property
     def tokens(self) -> int:
+        """How many were scored."""
         return int(self.window_tokens.sum())
 
     @property
     def perplexity(self) -> float:
+        """exp of the mean loss per token."""
         return float(np.exp(self._mean(self.window_loss)))
 
     @property
     def perplexity_stderr(self) -> float | None:
+        """One standard error, or None from a single window."""
         error = self._stderr(self.window_loss)
         return None if error is None else self.perplexity * error
 
@@ -86,6 +89,7 @@ class Score:
 
     @property
     def kl_stderr(self) -> float | None:
+        """One standard error, or None from a single window."""
         return self._stderr(self.window_kl)
 
     @property
@@ -95,10 +99,12 @@ class Score:
 
     @property
     def top1_stderr(self) -> float | None:
+        """One standard error, or None from a single window."""
         return self._stderr(self.window_agreements)
 
     @property
     def running_perplexity(self) -> np.ndarray:
+        """The perplexity so far, after each window."""
         return np.exp(self.window_loss.cumsum() / self.window_tokens.cumsum())
 
     def minus(self, other: "Score") -> Difference:

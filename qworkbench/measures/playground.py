@@ -49,6 +49,7 @@ class GroupRounding(Plotted):
 
     @property
     def levels_used(self) -> int:
+        """How many of the grid's levels some weight was rounded to."""
         return len(np.unique(self.rounded))
 
     @property

@@ -66,6 +66,7 @@ class Timing:
 
     @property
     def first_token_ms(self) -> float:
+        """The mean over the trials."""
         return 1000 * fmean(self.first_seconds)
 
     @property
@@ -75,9 +76,11 @@ class Timing:
 
     @property
     def peak_memory_gb(self) -> float:
+        """`peak_bytes`, in units of 10⁹."""
         return self.peak_bytes / 1e9
 
     def figures(self) -> dict[str, Any]:
+        """The workload and its figures, as one row."""
         names = ("first_token_ms", "decode_tokens_per_s", "peak_memory_gb", "load_seconds", "path")
         return {**asdict(self.workload), **{name: getattr(self, name) for name in names}}
 

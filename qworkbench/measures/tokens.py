@@ -66,6 +66,7 @@ class TokenDamage(OfVariant):
 
     @property
     def mean_kl(self) -> float:
+        """Over the scored tokens."""
         return float(self.kl[self.first :].mean())
 
     @property
@@ -148,6 +149,7 @@ class Blame(OfVariant):
         return tuple(sorted(self.repairs, key=self.repairs.__getitem__, reverse=True))
 
     def share(self, layer: str) -> float:
+        """The share of the token's KL that restoring this layer removes."""
         return self.repairs[layer] / self.kl if self.kl else 0.0
 
     def renamed(self, old: str, new: str | None) -> Self | None:
@@ -165,6 +167,7 @@ class Blame(OfVariant):
 
     @property
     def ids(self) -> tuple[int, ...]:
+        """The tokens of the text."""
         return self.damage.ids
 
     @property

@@ -98,11 +98,13 @@ class Results(Shown, Sequence[Measurement]):
     # For the study, which announces each change
 
     def add(self, new: Measurement) -> None:
+        """Append a measurement. Any older one that it holds whole gives way."""
         with self._lock:
             self._log = (*(old for old in self._log if not new.holds(old)), new)
             self._tables.pop(new.measure, None)
 
     def drop(self, unwanted: Callable[[Measurement], bool]) -> None:
+        """Delete measurements. `Study.forget` does this, and tells the widgets."""
         with self._lock:
             for each in filter(unwanted, self._log):
                 self._tables.pop(each.measure, None)

@@ -51,6 +51,8 @@ class Selection:
 
 
 class StudyState(Shown):
+    """The part of `Study` that holds its state."""
+
     def __init__(
         self,
         model: str | PathLike[str] | PreTrainedModel,

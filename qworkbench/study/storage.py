@@ -42,6 +42,8 @@ STUDY_VERSION = 2
 
 
 class StorageMethods(StudyState):
+    """The part of `Study` that writes and reads files."""
+
     def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> Path:
         """Keep the variants, calibration, results and votes. The original is named, or copied if no files hold it."""
         original = self.original

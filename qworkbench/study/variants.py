@@ -24,6 +24,8 @@ from qworkbench.study.variant import Variant
 
 
 class VariantMethods(StudyState):
+    """The part of `Study` that plans and makes variants."""
+
     def plan(self, recipe: Recipe | None = None, *, format: str | None = None, runtime: str | None = None) -> Plan:
         """What a recipe would do, and every conflict, without doing any of it.
 

@@ -9,7 +9,7 @@ from qworkbench.data.calibration import DEFAULT_SAMPLES
 from qworkbench.data.calibration_set import Calibration
 from qworkbench.study import Study
 from qworkbench.widgets import markup
-from qworkbench.widgets.controls import button, card, field, row, set_style, show, styled
+from qworkbench.widgets.controls import card, field, row, set_style, show, styled
 from qworkbench.widgets.panel import Call, StudyPanel
 from qworkbench.widgets.player import Player
 from qworkbench.widgets.text_source import TextSource, length_field
@@ -44,7 +44,7 @@ class CalibratePanel(StudyPanel):
             study.summary.context,
             self._guarded(self._show_settings),
         )
-        self._choose = button("Use this text", "Cut the text into samples", self._guarded(self._calibrate))
+        self._choose = self._button("Use this text", "Cut the text into samples", self._calibrate)
         self._summary = widgets.HTML()
 
         self._sample = field(widgets.IntSlider, "Read sample", "Which one to read", self._redraw, min=1, max=1)

@@ -9,7 +9,7 @@ from qworkbench.data.conversations import Replies
 from qworkbench.inference.generation import Sampling
 from qworkbench.study import Study
 from qworkbench.widgets import markup, transcript
-from qworkbench.widgets.controls import button, column, field, on_enter, replace_children, row, show, styled
+from qworkbench.widgets.controls import column, field, on_enter, replace_children, row, show, styled
 from qworkbench.widgets.panel import Call, StudyPanel, call
 from qworkbench.widgets.picker import VariantPicker
 from qworkbench.widgets.worker import Task
@@ -81,9 +81,9 @@ class ChatPanel(StudyPanel):
             placeholder="The sky is blue because" if self._completes else "Why is the sky blue?",
         )
         on_enter(self._message, self._guarded(self._ask))
-        self._go = button("Send", "Ask all the models", self._guarded(self._ask), "primary")
-        self._halt = button("Stop", "Stop the replies where they are", self._guarded(self._stop_tasks))
-        self._clear = button("New chat", "Forget this conversation", self._guarded(self._forget))
+        self._go = self._button("Send", "Ask all the models", self._ask, "primary")
+        self._halt = self._button("Stop", "Stop the replies where they are", self._stop_tasks)
+        self._clear = self._button("New chat", "Forget this conversation", self._forget)
         self._show_python(f"replies = {call('study.chat', self._message.placeholder)}")
         self._lay_out(
             row(*self._sampling.values(), styled(self._picker, "right")),

@@ -3,7 +3,7 @@
 from functools import partial
 
 from qworkbench.study import Study
-from qworkbench.widgets.controls import button, column, row, set_style, show, styled
+from qworkbench.widgets.controls import column, row, set_style, show, styled
 from qworkbench.widgets.panel import StudyPanel
 from qworkbench.widgets.views.arena import ArenaPanel
 from qworkbench.widgets.views.budget import BudgetPanel
@@ -41,7 +41,7 @@ class DiagnosePanel(StudyPanel):
         self._views: dict[type[View], View] = {}
         self._current = VIEWS[0]
         self._chips = {
-            view: button(view._step, view._title, self._guarded(partial(self._turn_to, view)), "chip") for view in VIEWS
+            view: self._button(view._step, view._title, partial(self._turn_to, view), "chip") for view in VIEWS
         }
         self._pages = column()
         show(self._python, False)  # each view shows its own

@@ -8,7 +8,7 @@ from qworkbench.measures.layer_errors import METRICS, LayerErrors
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.anchor import Anchor
-from qworkbench.widgets.controls import button, card, field, offer, row, set_style, show, styled
+from qworkbench.widgets.controls import card, field, offer, row, set_style, show, styled
 from qworkbench.widgets.figure import FigureView
 from qworkbench.widgets.panel import Call, StudyPanel, call
 from qworkbench.widgets.picker import VariantPicker
@@ -37,7 +37,7 @@ class ErrorsPanel(StudyPanel):
             options=[(name.capitalize(), name) for name in METRICS],
             tooltips=list(METRICS.values()),
         )
-        self._measure = button("Measure", "Compare the ticked variants", self._guarded(self._start), "right")
+        self._measure = self._button("Measure", "Compare the ticked variants", self._start, "right")
         self._about = widgets.HTML()
         self._map = FigureView(self._guarded(self._pick))
         self._variant = field(widgets.Dropdown, "Variant", "Whose layer to open", self._guarded(self._open))

@@ -10,7 +10,7 @@ from qworkbench.core.progress import OnProgress
 from qworkbench.measures.common.measure import MEASURES
 from qworkbench.study import Study
 from qworkbench.widgets import markup
-from qworkbench.widgets.controls import button, field, offer, row, styled
+from qworkbench.widgets.controls import field, offer, row, styled
 from qworkbench.widgets.panel import InnerPanel, call
 from qworkbench.widgets.worker import Task
 
@@ -32,10 +32,10 @@ class Keep(InnerPanel):
         self._overwrite = field(widgets.Checkbox, "Replace older files", "Those of these names, from an earlier save")
         self._table = field(widgets.Dropdown, "Table", "The latest result of this kind")
         self._buttons = [
-            button("Save study", "Its variants, calibration, results and votes", self._guarded(self._save)),
-            button("Write report", "One HTML file that needs no network", self._guarded(self._report)),
-            button("Export votes", "As JSON Lines, in FastChat's form", self._guarded(self._export_votes)),
-            button("Export CSV", "All of this table's figures", self._guarded(self._export_table)),
+            self._button("Save study", "Its variants, calibration, results and votes", self._save),
+            self._button("Write report", "One HTML file that needs no network", self._report),
+            self._button("Export votes", "As JSON Lines, in FastChat's form", self._export_votes),
+            self._button("Export CSV", "All of this table's figures", self._export_table),
         ]
         self._lay_out(
             row(styled(self._name, "grow"), self._overwrite),

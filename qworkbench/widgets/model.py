@@ -14,7 +14,7 @@ from qworkbench.models.loading.original import preview
 from qworkbench.models.loading.summary import ModelSummary
 from qworkbench.study import Study
 from qworkbench.widgets import markup
-from qworkbench.widgets.controls import button, field, on_enter, row, set_style, styled
+from qworkbench.widgets.controls import field, on_enter, row, set_style, styled
 from qworkbench.widgets.panel import Panel, call
 
 SUGGESTIONS = {
@@ -62,12 +62,12 @@ class ModelPanel(Panel):
         )
         # Consent is for one model, and must not carry over to the next.
         self._name.observe(lambda _: setattr(self._trust, "value", False), "value")
-        self._check_button = button(
-            "Check size", "Read only its configuration, to see whether it fits", self._guarded(self._check)
+        self._check_button = self._button(
+            "Check size", "Read only its configuration, to see whether it fits", self._check
         )
-        self._load_button = button("Load model", "Fetch and load its weights", self._guarded(self._load))
+        self._load_button = self._button("Load model", "Fetch and load its weights", self._load)
         self._chips = {
-            name: button(name.split("/")[1], words, self._guarded(partial(self._pick, name)), "chip")
+            name: self._button(name.split("/")[1], words, partial(self._pick, name), "chip")
             for name, words in SUGGESTIONS.items()
         }
         self._facts = widgets.HTML()

@@ -21,7 +21,7 @@ from qworkbench.measures.common.measure import MEASURES
 from qworkbench.recipe import Recipe
 from qworkbench.study import Study
 from qworkbench.widgets import markup
-from qworkbench.widgets.controls import descendants, show, styled
+from qworkbench.widgets.controls import button, descendants, show, styled
 from qworkbench.widgets.frame import DRAWING, Frame
 from qworkbench.widgets.picker import VariantPicker
 from qworkbench.widgets.small_machines import fit_defaults, make_room
@@ -138,6 +138,9 @@ class Panel(Frame):
                 self._attempt(self._on_change)
 
         return guarded
+
+    def _button(self, label: str, tooltip: str, action: Callable[[], None], *styles: str) -> widgets.Button:
+        return button(label, tooltip, self._guarded(action), *styles)
 
     @contextmanager
     def _quietly(self) -> Iterator[None]:

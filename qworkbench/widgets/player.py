@@ -9,7 +9,7 @@ from qworkbench.core.progress import OnProgress, Progress, silent
 from qworkbench.measures.activations import Activations
 from qworkbench.study import Study
 from qworkbench.widgets import markup
-from qworkbench.widgets.controls import button, field, row, show, styled
+from qworkbench.widgets.controls import field, row, show, styled
 from qworkbench.widgets.figure import FigureView
 from qworkbench.widgets.panel import Call, InnerPanel, call
 from qworkbench.widgets.worker import SECONDS_BETWEEN_UPDATES, Task
@@ -23,9 +23,9 @@ class Player(InnerPanel):
         super().__init__(study, show_python)
         self._playing = False
         self._drawn: tuple[Activations | None, str | None] = (None, None)
-        self._play = button("Play", "Feed in the samples one by one", self._guarded(self._toggle), "primary")
-        self._one = button("Step", "Feed in one more sample", self._guarded(lambda: self._feed(self._seen + 1)))
-        self._rewind = button("Restart", "Go back to the first sample", self._guarded(lambda: self._feed(1)))
+        self._play = self._button("Play", "Feed in the samples one by one", self._toggle, "primary")
+        self._one = self._button("Step", "Feed in one more sample", lambda: self._feed(self._seen + 1))
+        self._rewind = self._button("Restart", "Go back to the first sample", lambda: self._feed(1))
         self._count = widgets.HTML()
         self._layer = field(widgets.Dropdown, "Layer", "Or click a cell of the map", self._guarded(self._show_call))
         self._figure = FigureView(self._guarded(self._pick))

@@ -15,7 +15,7 @@ from qworkbench.study import Study
 from qworkbench.study.job import Job
 from qworkbench.widgets import markup
 from qworkbench.widgets.config_opener import ConfigOpener
-from qworkbench.widgets.controls import button, column, descendants, field, row, show, styled
+from qworkbench.widgets.controls import column, descendants, field, row, show, styled
 from qworkbench.widgets.figure import FigureView
 from qworkbench.widgets.panel import StudyPanel
 from qworkbench.widgets.recipe_form import RecipeForm
@@ -39,7 +39,7 @@ class QuantizePanel(StudyPanel):
         self._form = RecipeForm(self._guarded(self._show_recipe))
         self._opener = ConfigOpener(study, self._take_recipe, self._guarded)
         self._forecast = widgets.HTML()
-        self._mend = button("Use the recipe that fits", "Change the form to it", self._guarded(self._take_advice))
+        self._mend = self._button("Use the recipe that fits", "Change the form to it", self._take_advice)
         self._mending = row(self._mend)
         self._name = field(
             widgets.Text,
@@ -48,10 +48,10 @@ class QuantizePanel(StudyPanel):
             self._guarded(self._show_recipe),
             placeholder="automatic",
         )
-        self._go = button("Run", "Quantize all the blocks that are left", self._guarded(self._run_all), "primary")
-        self._pause = button("Pause", "Wait after this block", self._guarded(self._ask_pause))
-        self._one = button("Step one block", "Quantize a block, then wait", self._guarded(self._run_one))
-        self._cancel = button("Cancel", "Give up this run", self._guarded(self._give_up))
+        self._go = self._button("Run", "Quantize all the blocks that are left", self._run_all, "primary")
+        self._pause = self._button("Pause", "Wait after this block", self._ask_pause)
+        self._one = self._button("Step one block", "Quantize a block, then wait", self._run_one)
+        self._cancel = self._button("Cancel", "Give up this run", self._give_up)
         self._figure = FigureView()
         self._notes = widgets.HTML()
         self._shelf = Shelf(study, self._show_python)

@@ -25,7 +25,7 @@ class Shelf(InnerPanel):
         self._list = styled(column(), "list")
         self._none = widgets.HTML(markup.empty("No variants yet. Press Run to make the first."))
         self._folder = field(widgets.Text, "Checkpoint", "The folder or hub id of a checkpoint of this model")
-        add = button("Add", "Load it as a variant", self._guarded(self._add))
+        add = self._button("Add", "Load it as a variant", self._add)
         saved = fold("Add a saved checkpoint", row(styled(self._folder, "grow"), add))
         self._lay_out(self._list, self._none, saved, self._status)
 

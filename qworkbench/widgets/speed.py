@@ -5,7 +5,7 @@ import ipywidgets as widgets
 from qworkbench.measures.speed import Speeds
 from qworkbench.study import Study
 from qworkbench.widgets import markup
-from qworkbench.widgets.controls import button, field, row, styled
+from qworkbench.widgets.controls import field, row, styled
 from qworkbench.widgets.figure import Board
 from qworkbench.widgets.panel import Call, StudyPanel
 from qworkbench.widgets.picker import VariantPicker
@@ -43,8 +43,8 @@ class SpeedPanel(StudyPanel):
             "warm_up": count("Warm-up runs", "These are not timed", 1, 0),
             "trials": count("Timed runs", "The figures are their means", 3, 1),
         }
-        self._go = button(
-            "Time them", "Other work on this machine will slow them", self._guarded(self._start), "primary", "right"
+        self._go = self._button(
+            "Time them", "Other work on this machine will slow them", self._start, "primary", "right"
         )
         self._board = Board("Press Time them to see what the smaller weights are worth.", describe=_report)
         self._show_call()

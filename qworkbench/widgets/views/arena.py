@@ -10,7 +10,7 @@ from qworkbench.data.prompts import BUILT_IN
 from qworkbench.measures.ratings import Match, Vote
 from qworkbench.study import Study
 from qworkbench.widgets import markup
-from qworkbench.widgets.controls import button, field, fold, on_enter, row, show, styled
+from qworkbench.widgets.controls import field, fold, on_enter, row, show, styled
 from qworkbench.widgets.figure import Board
 from qworkbench.widgets.panel import Call
 from qworkbench.widgets.views.view import View
@@ -34,12 +34,12 @@ class ArenaPanel(View):
         self._prompt = field(widgets.Text, "Prompt", "Press Enter to ask", value=BUILT_IN[0])
         on_enter(self._prompt, self._guarded(self._put))
         self._length = field(widgets.BoundedIntText, "Longest reply", "In tokens", value=96, min=1, max=8192)
-        self._go = button("Ask", "Two hidden models answer", self._guarded(self._put), "primary")
+        self._go = self._button("Ask", "Two hidden models answer", self._put, "primary")
         self._answers = widgets.HTML()
         self._ballot = styled(
             row(
                 *(
-                    button(words, "Vote, and see whose they were", self._guarded(partial(self._vote, choice)))
+                    self._button(words, "Vote, and see whose they were", partial(self._vote, choice))
                     for words, choice in _CHOICES.items()
                 )
             ),
@@ -47,9 +47,7 @@ class ArenaPanel(View):
         )
         self._ratings = Board("")
         self._prompts = field(widgets.Textarea, "Prompts", "One on each line", value="\n".join(BUILT_IN), rows=5)
-        self._bulk = button(
-            "Run them all", "Every variant answers each, beside the original", self._guarded(self._run_all)
-        )
+        self._bulk = self._button("Run them all", "Every variant answers each, beside the original", self._run_all)
         self._partings = Board("")
         self._show_python(str(Call("arena.ask", (self._prompt.value,))))
         self._lay_out(

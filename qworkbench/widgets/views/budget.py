@@ -12,7 +12,7 @@ from qworkbench.recipe import NAMED_RECIPES, Recipe
 from qworkbench.recipe.recipe import WIDTHS
 from qworkbench.study import Study
 from qworkbench.widgets import markup
-from qworkbench.widgets.controls import button, field, row, set_style, show, styled
+from qworkbench.widgets.controls import field, row, set_style, show, styled
 from qworkbench.widgets.figure import Board
 from qworkbench.widgets.panel import Call
 from qworkbench.widgets.views.view import View
@@ -61,14 +61,10 @@ class BudgetPanel(View):
         self._alike = field(
             widgets.Checkbox, "Fit for vLLM", "Give q, k and v one width, and gate and up likewise", changed
         )
-        self._plan = button(
-            "Plan the widths", "Estimate each layer's harm. It is done once", self._guarded(self._begin)
-        )
-        self._pin = button("Pin this layer", "Or click a cell of the map", self._guarded(self._toggle_selected))
-        self._make = button(
-            "Make this variant", "Quantize with these widths, and score it", self._guarded(self._quantize)
-        )
-        self._score = button("Score the variants", "Put each on the chart", self._guarded(self._score_all), "right")
+        self._plan = self._button("Plan the widths", "Estimate each layer's harm. It is done once", self._begin)
+        self._pin = self._button("Pin this layer", "Or click a cell of the map", self._toggle_selected)
+        self._make = self._button("Make this variant", "Quantize with these widths, and score it", self._quantize)
+        self._score = self._button("Score the variants", "Put each on the chart", self._score_all, "right")
         self._widths = Board(
             "Press Plan the widths. After that, the map follows the slider.", self._guarded(self._toggle), _tiles
         )

@@ -5,7 +5,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from qworkbench.study import Study
-from qworkbench.widgets.controls import button, field, row, show
+from qworkbench.widgets.controls import field, row, show
 from qworkbench.widgets.figure import Board
 from qworkbench.widgets.panel import Call
 from qworkbench.widgets.text_source import TextSource
@@ -27,9 +27,7 @@ class CalibrationCurvePanel(View):
         self._bits = bits_field(self._redraw)
         self._compare = field(widgets.Checkbox, "Compare another", "Calibrate on a second text too", self._redraw)
         self._source = TextSource(self._redraw, "Built-in text")
-        self._go = button(
-            "Measure", "Solve the layer on more and more samples", self._guarded(self._start), "primary", "right"
-        )
+        self._go = self._button("Measure", "Solve the layer on more and more samples", self._start, "primary", "right")
         self._board = Board("Press Measure to solve this layer on 1, 2, 4 and more samples.")
         self._lay_out(
             row(self._menu("layer"), self._bits, self._compare, self._source.menu, self._go),

@@ -7,7 +7,7 @@ import ipywidgets as widgets
 from qworkbench.measures.gptq_step import GptqStep
 from qworkbench.study import Study
 from qworkbench.widgets import markup
-from qworkbench.widgets.controls import button, field, row, styled
+from qworkbench.widgets.controls import field, row, styled
 from qworkbench.widgets.figure import Board
 from qworkbench.widgets.panel import Call
 from qworkbench.widgets.views.view import View, bits_field, group_field, group_sizes
@@ -29,10 +29,8 @@ class GptqPanel(View):
         self._columns = field(
             widgets.IntSlider, "Columns rounded", "Those with the largest inputs go first", changed, value=1
         )
-        back = button("Step back", "Undo the last column", self._guarded(partial(self._move, -1)))
-        ahead = button(
-            "Round the next column", "And push its error on", self._guarded(partial(self._move, 1)), "primary"
-        )
+        back = self._button("Step back", "Undo the last column", partial(self._move, -1))
+        ahead = self._button("Round the next column", "And push its error on", partial(self._move, 1), "primary")
         self._board = Board("Reading this layer's inputs…", describe=_notes)
         self._lay_out(
             row(self._menu("layer"), self._bits, self._group),

@@ -4,7 +4,7 @@ import ipywidgets as widgets
 
 from qworkbench.measures.common.measure import MEASURES, typed_setting
 from qworkbench.study import Study
-from qworkbench.widgets.controls import button, field, offer, replace_children, row, show, styled
+from qworkbench.widgets.controls import field, offer, replace_children, row, show, styled
 from qworkbench.widgets.figure import Board
 from qworkbench.widgets.panel import VIEWED, Call
 from qworkbench.widgets.picker import VariantPicker
@@ -28,7 +28,7 @@ class MeasurePanel(View):
         self._choice = field(widgets.Dropdown, "Measure", "Which one to run", self._redraw)
         self._settings = row()
         self._picker = VariantPicker("Measure this variant", self._redraw)
-        self._go = button("Run", "Measure, and keep the result", self._guarded(self._start), "primary", "right")
+        self._go = self._button("Run", "Measure, and keep the result", self._start, "primary", "right")
         self._board = Board("")
         menus = row(styled(self._choice, "medium"), self._settings, self._go)
         self._lay_out(menus, self._picker, self._status, self._board)

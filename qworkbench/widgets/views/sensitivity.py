@@ -6,7 +6,7 @@ from typing import Any
 from qworkbench.measures.sensitivity import Sensitivity
 from qworkbench.study import Study
 from qworkbench.widgets import markup
-from qworkbench.widgets.controls import button, row
+from qworkbench.widgets.controls import row
 from qworkbench.widgets.figure import Board
 from qworkbench.widgets.panel import Call
 from qworkbench.widgets.small_machines import is_short_of_memory
@@ -28,7 +28,7 @@ class SensitivityPanel(View):
     def __init__(self, study: Study) -> None:
         super().__init__(study)
         self._buttons = [
-            button(words, tip, self._guarded(partial(self._measure, what)))
+            self._button(words, tip, partial(self._measure, what))
             for words, tip, what in (
                 ("Measure this layer", "With only it quantized, and with all but it", None),
                 ("Measure every block", "Measure each block as a whole", "blocks"),

@@ -9,7 +9,7 @@ from qworkbench.measures.repair import Repair
 from qworkbench.measures.tokens import Blame, TokenDamage
 from qworkbench.study import Study
 from qworkbench.widgets import markup
-from qworkbench.widgets.controls import button, card, field, row, set_style, show
+from qworkbench.widgets.controls import card, field, row, set_style, show
 from qworkbench.widgets.figure import Board
 from qworkbench.widgets.panel import Call
 from qworkbench.widgets.views.token_text import TokenText
@@ -36,17 +36,17 @@ class TokensPanel(View):
         bos = study.tokenizer.decode(bos_ids(study.tokenizer))  # reading the text adds it again
         text = "".join(kept.pieces).removeprefix(bos) if kept else EXAMPLE
         self._text = field(widgets.Textarea, "Text", "Any text, for both models to read", value=text, rows=2)
-        self._read = button("Read this text", "Compare the predictions at each token", self._guarded(self._read_text))
-        self._answer = button(
-            "Read the last chat answer", "The original's, from the Chat step", self._guarded(self._read_answer)
+        self._read = self._button("Read this text", "Compare the predictions at each token", self._read_text)
+        self._answer = self._button(
+            "Read the last chat answer", "The original's, from the Chat step", self._read_answer
         )
         self._notes = widgets.HTML()
         self._passage = TokenText(self._guarded(self._pick_token))
         self._blame = Board("", self._guarded(self._pick_layer), _ranking)
         self._count = field(widgets.BoundedIntText, "Layers", "How many of the worst to widen", value=3, min=1, max=999)
         self._bits = field(widgets.BoundedIntText, "To bits", "Their new width", value=8, min=3, max=8)
-        self._widen = button(
-            "Widen them and measure", "Make a new variant by the same recipe", self._guarded(self._repair), "primary"
+        self._widen = self._button(
+            "Widen them and measure", "Make a new variant by the same recipe", self._repair, "primary"
         )
         self._cause = card(self._blame, row(self._count, self._bits, self._widen))
         self._outcome = Board("", describe=_outcome)
