@@ -120,7 +120,7 @@ def test_our_own_layout_holds_every_variant_and_transformers_refuses_it(family, 
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda f: edit(f / "config.json", '"version": 1', '"version": 2'), "version 2 of our layout.*Upgrade"),
+        (lambda f: edit(f / "config.json", '"version": 2', '"version": 3'), "version 3 of our layout.*Upgrade"),
         (lambda f: edit(f / "config.json", '"grid": "int"', '"grid": "fp4"'), "stand for no level"),
         (lambda f: edit(f / "config.json", '"group_size": 32', '"group_size": 24'), "do not divide"),
         (lambda f: (f / "simulation.json").unlink(), r"no file simulation\.json"),

@@ -155,11 +155,7 @@ class RotationMethod(Method):
 
     role = "rotation"
     calibrated = local = False
-    groups_down = True
-
-    @property
-    def transforms(self) -> bool:
-        return True
+    groups_down = transforms = True
 
     def start(self, model: PreTrainedModel, structure: Structure) -> Any:
         """The object that rotates this model, such as `quarot.Rotator`."""
@@ -171,15 +167,12 @@ class ScalingMethod(Method):
     """Divides each input channel by some t, and multiplies the weights' column by it."""
 
     role = "scaling"
+    transforms = True
     scales_by_hessian: ClassVar[bool] = False
 
     @property
     def needs_hessian(self) -> bool:
         return False
-
-    @property
-    def transforms(self) -> bool:
-        return True
 
     def folds(self, possible: Sequence[Fold]) -> list[Fold] | None:
         """The places where it scales. None, if it is set not to."""
