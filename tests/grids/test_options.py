@@ -167,7 +167,7 @@ def test_propagate_says_which_errors_reach_a_layer(monkeypatch):
         for bits in (2, 8):
             study.quantize(qw.Recipe(method="gptq", bits=bits, propagate=propagate))
         half = len(seen) // 2
-        # The last stage of the first block, and the first of the second.
+        # The last linear group of the first block, and the first of the second.
         assert (
             tuple(not torch.equal(seen[linear_group], seen[half + linear_group]) for linear_group in (3, 4)) == expected
         )

@@ -55,11 +55,11 @@ def test_a_chat_model_gets_its_template_and_a_base_model_is_called_completion(st
 
 def test_the_original_against_itself_gives_the_same_sampled_reply(tiny_folder):
     study = qw.Study(tiny_folder)
-    study.add(qw.load(tiny_folder), name="twin")
+    study.add(qw.load(tiny_folder), name="copy")
     first, again, other = (study.chat("Hi", temperature=1.0, max_new_tokens=20, seed=seed) for seed in (1, 1, 2))
-    assert first["twin"].token_ids == first["original"].token_ids == again["twin"].token_ids
-    assert first.first_difference("twin") is None
-    assert other["twin"].token_ids != first["twin"].token_ids
+    assert first["copy"].token_ids == first["original"].token_ids == again["copy"].token_ids
+    assert first.first_difference("copy") is None
+    assert other["copy"].token_ids != first["copy"].token_ids
 
 
 def test_replies_grow_together_and_the_first_difference_is_found(study):

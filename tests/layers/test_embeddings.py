@@ -25,7 +25,7 @@ def file_bytes(folder):
         (False, {"embedding_bits": 8, "method": "rtn"}, {"model.embed_tokens"}),
     ],
 )
-def test_quantized_ends_are_planned_measured_saved_and_loaded(tied, settings, packed, tmp_path):
+def test_quantized_embeddings_are_planned_measured_saved_and_loaded(tied, settings, packed, tmp_path):
     study = study_of(tiny_model(tie_word_embeddings=tied, vocab_size=517, dtype=torch.bfloat16))
     before, recipe = logits(study.model), qw.Recipe(bits=8, group_size=32, **settings)
     plan, variant = study.plan(recipe), study.quantize(recipe)
@@ -74,7 +74,7 @@ def test_the_gptq_layout_holds_a_head_of_its_own(study, tmp_path):
         ("llama", {"head_bits": 8, "skip": "lm_head"}, None, "both skips lm_head"),
     ],
 )
-def test_ends_that_cannot_be_quantized_so_are_conflicts(family, settings, format, message):
+def test_embeddings_that_cannot_be_quantized_so_are_conflicts(family, settings, format, message):
     (conflict,) = study_of(family).plan(qw.Recipe(method="rtn", **settings), format=format).conflicts
     assert message in conflict
 

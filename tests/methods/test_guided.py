@@ -41,7 +41,7 @@ def test_each_row_aims_at_the_best_answer_to_the_rows_before_it(monkeypatch):
 
 
 @pytest.mark.parametrize("sizes", [[64], [40, 3, 21]])
-def test_rows_that_make_up_for_each_other_do_less_harm(sizes):
+def test_rows_that_make_up_for_each_other_lose_less(sizes):
     generator = torch.Generator().manual_seed(0)
     W, curvatures = torch.randn(64, 32, generator=generator), [curvature(size, generator) for size in sizes]
     errors = [W - weight.dequantize() for weight in (nearest(W), solve_in_parts(W, curvatures, 0.1, nearest))]

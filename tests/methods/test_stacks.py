@@ -77,7 +77,7 @@ def test_tuning_beats_its_starting_point_on_held_out_text(symmetric):
     assert kl["scales_too"] < kl["clipping"] < 0.95 * kl["rtn"]
 
 
-def test_tuning_that_does_harm_is_dropped_aloud(study):
+def test_tuning_that_makes_it_worse_is_dropped_aloud(study):
     with pytest.warns(qw.QWorkbenchWarning, match=r"did not improve model\.layers\.0"):
         wild = study.quantize(qw.Recipe(method="corrected+autoround", steps=2, learning_rate=5))
     assert_same_weights(wild, study.quantize())

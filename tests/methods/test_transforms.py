@@ -30,7 +30,7 @@ def with_outliers(family="llama", **config):
     return model
 
 
-# The inputs of how many stages can be scaled: GELU stands in the way of the last in GPT-2 and NeoX.
+# The inputs of how many linear groups can be scaled: GELU stands in the way of the last in GPT-2 and NeoX.
 FOLDS = {family: 3 if family in ("gpt2", "gpt_neox") else 4 for family in ALL}
 
 

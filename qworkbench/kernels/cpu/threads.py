@@ -15,8 +15,8 @@ def run(worker: Any, job: int, threads: int) -> None:
     """`job` is the address that each worker is given."""
     if threads == 1:
         worker.ctypes(job)
-    elif (start_team := _openmp()) is not None:
-        start_team(worker.address, job, threads, 0)
+    elif (in_parallel := _openmp()) is not None:
+        in_parallel(worker.address, job, threads, 0)
     else:
         others = [_pool(threads - 1).submit(worker.ctypes, job) for _ in range(threads - 1)]
         try:
@@ -30,11 +30,11 @@ def run(worker: Any, job: int, threads: int) -> None:
 def _openmp() -> Any:
     """torch's own threads. They spin for a while after each of its ops, so any others would fight them for cores."""
     try:
-        start_team = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        in_parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
     except (OSError, AttributeError):
         return None
-    start_team.argtypes, start_team.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
-    return start_team
+    in_parallel.argtypes, in_parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    return in_parallel
 
 
 @cache
