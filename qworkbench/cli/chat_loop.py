@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from qworkbench.cli.terminal import Simple, texts_of
+from qworkbench.cli.terminal import Simple
 from qworkbench.compat.fastchat import Conversation
 from qworkbench.core.errors import QWorkbenchError, SettingError, choices, warn
 from qworkbench.core.progress import OnProgress
@@ -48,7 +48,7 @@ class Talk:
 
     def show_answer(self, prompt: str) -> None:
         with self.terminal.showing(len(self.models)) as show:
-            replies = self.answer(prompt, lambda event: show(texts_of(event.partial)))
+            replies = self.answer(prompt, lambda event: show({n: reply.text for n, reply in event.partial.items()}))
         warn(replies.notices)
         for name, reply in replies.items() if self.debug else ():
             rate = f", {reply.tokens_per_second:.1f} a second" if reply.tokens_per_second else ""

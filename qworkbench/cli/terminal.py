@@ -6,8 +6,6 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
-from qworkbench.data.conversations import Replies
-
 # What each model has written so far.
 Texts = Mapping[str, str]
 END_OF_MESSAGE = " __END_OF_A_MESSAGE_47582648__\n"
@@ -84,10 +82,6 @@ class Programmatic(Simple):
 
 
 STYLES = {"simple": Simple, "rich": Rich, "programmatic": Programmatic}
-
-
-def texts_of(replies: Replies) -> Texts:
-    return {name: reply.text for name, reply in replies.items()}
 
 
 @contextmanager

@@ -40,7 +40,7 @@ class ChatPanel(StudyPanel):
     def __init__(self, study: Study) -> None:
         super().__init__(study)
         self._live: Replies | None = None  # the turn that is being written
-        self._ended: set[str] = set()  # older conversations, which New chat should not bring back
+        self._ended: set[tuple[str, int]] = set()  # older conversations and their lengths, which New chat hides
         self._asked = ""
         self._picker = VariantPicker("Let this variant answer too", self._redraw)
         self._sampling = {
@@ -97,7 +97,7 @@ class ChatPanel(StudyPanel):
     def _conversation(self) -> list[Replies]:
         """The turns of the conversation that was spoken in last."""
         turns: list[Replies] = next(reversed(self._study.conversations), [])
-        return [] if turns and turns[0].conversation_id in self._ended else turns
+        return [] if turns and (turns[0].conversation_id, len(turns)) in self._ended else turns
 
     @property
     def _last(self) -> Replies | None:
@@ -135,7 +135,7 @@ class ChatPanel(StudyPanel):
 
     def _forget(self) -> None:
         if last := self._last:
-            self._ended = {turns[0].conversation_id for turns in self._study.conversations}
+            self._ended = {(turns[0].conversation_id, len(turns)) for turns in self._study.conversations}
             self._study.forget_chat(last)
 
     def _draw_turns(self) -> None:

@@ -101,8 +101,9 @@ class PerplexityPanel(StudyPanel):
         if task.progress and task.progress.partial:
             self._draw(task.progress.partial)
 
-    def _on_end(self, task: Task) -> None:
-        self._board.draw(None)  # a stopped run's scores are on show already, but as if it were still running
+    def _hear(self, change: str) -> None:
+        if change in self._measures:  # the scores on show may be the same, with another badge or other runs under them
+            self._board.draw(None)
 
     def _refresh(self) -> None:
         self._source.refresh()
@@ -118,7 +119,9 @@ class PerplexityPanel(StudyPanel):
         """The other runs follow, so that a quick one never hides a longer one."""
         badge = markup.badge("Still running") if self._busy else _extent(scores.protocol)
         others = [each for each in self._study.results.tables("perplexity") if each.protocol != scores.protocol]
-        earlier = "".join(markup.badge("Earlier") + _extent(each.protocol) + markup.result(each) for each in others)
+        earlier = "".join(
+            "<br>" + markup.badge("Earlier") + _extent(each.protocol) + markup.result(each) for each in others
+        )
         return badge + markup.result(scores) + (markup.hint(_GUIDE) if len(scores) > 1 else "") + earlier
 
 

@@ -328,7 +328,7 @@ def test_each_preproc_draws_samples_in_its_own_way(study):
     assert min(map(len, drawn("pileval_smooth"))) < 32
     joined = drawn("pileval_awq", count=12)
     assert 1 < len(joined) < 12 and all("of a few" in study.tokenizer.decode(window) for window in joined)
-    with pytest.warns(qw.errors.QWorkbenchWarning, match="give 0 of 5 samples"):
+    with pytest.warns(qw.QWorkbenchWarning, match="give 0 of 5 samples"):
         assert [len(window) for window in drawn("general", short)] == [32] * 5
 
 
