@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -15,9 +15,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from qworkbench.core.errors import QWorkbenchError, SettingError, TextError, first_line, some
+from qworkbench.core.files import decode
 from qworkbench.inference.completion import Token
 from qworkbench.serve.access import Access
-from qworkbench.serve.fields import Fields
 from qworkbench.serve.lightllm import Generate
 from qworkbench.serve.model import Exchange, Limits, Served
 from qworkbench.serve.openai import ChatCompletion, TextCompletion
@@ -30,7 +30,6 @@ HUNG_UP = 499
 # Whatever watches over a server asks these, and has no key.
 HEALTH, READINESS = ("/health", "/healthz"), ("/liveness", "/readiness")
 
-Dialect = Callable[[Served, Fields], Exchange]
 log = logging.getLogger("uvicorn.error")
 
 
@@ -49,15 +48,15 @@ class Server(uvicorn.Server):
         handlers: Any = dict.fromkeys([404, 405], _no_route)
         app = FastAPI(openapi_url=None, exception_handlers=handlers)
         app.add_middleware(self._guarded)
-        dialects: dict[str, Dialect] = {
-            "/generate": Generate,
-            "/generate_stream": partial(Generate, streams=True),
-            "/": partial(Generate, streams=None),
-            "/v1/chat/completions": ChatCompletion,
-            "/v1/completions": TextCompletion,
+        routes = {
+            "/generate": partial(self._answer, Generate),
+            "/generate_stream": partial(self._answer, Generate, streams=True),
+            "/": partial(self._answer, Generate, streams=None),
+            "/v1/chat/completions": partial(self._answer, ChatCompletion),
+            "/v1/completions": partial(self._answer, TextCompletion),
         }
-        for path, dialect in dialects.items():
-            app.add_route(path, partial(self._answer, dialect), ["POST"])
+        for path, answer in routes.items():
+            app.add_route(path, answer, ["POST"])
         card = {"id": self.served.name, "object": "model", "created": int(time.time()), "owned_by": "qworkbench"}
         facts: dict[str, Any] = {
             **{path: {"message": "Ok"} for path in HEALTH},
@@ -83,11 +82,11 @@ class Server(uvicorn.Server):
 
         return guarded
 
-    async def _answer(self, dialect: Dialect, request: Request) -> Response:
+    async def _answer(self, dialect: type[Exchange], request: Request, **options: Any) -> Response:
         try:
             body = await _read_body(request, self.served.limits)
             async with self.line.reading(len(body)):
-                exchange, headers = await asyncio.to_thread(self._read, dialect, body)
+                exchange, headers = await asyncio.to_thread(self._read, dialect, body, **options)
             queued = self.line.join(exchange.completions)
             self._watchers.add(watcher := asyncio.create_task(self._watch(request, queued)))
             watcher.add_done_callback(self._watchers.discard)
@@ -103,15 +102,16 @@ class Server(uvicorn.Server):
         except Exception as error:
             return _refuse(request, *_explained(error))
 
-    def _read(self, dialect: Dialect, body: bytes) -> tuple[Exchange, dict[str, str]]:
+    def _read(self, dialect: Any, body: bytes, **options: Any) -> tuple[Exchange, dict[str, str]]:
         """Tokenizing takes a while, so this runs beside the event loop. The headers name what was ignored."""
+        text, notices = decode(body, "The body")  # whatever its content type, since `curl -d` calls everything a form
         try:
-            fields = Fields.of_body(body)
-            exchange = dialect(self.served, fields)
-        except (OverflowError, RecursionError):
-            raise SettingError("The body is nested too deeply or holds a huge number.", "Check it.") from None
-        unread = some([ascii(name[:100])[1:-1] for name in fields.unread], 12)
-        if not (notice := " ".join([*fields.notices, *([f"Ignored: {unread}."] if unread else [])])):
+            fields = dialect.schema.parse(text)
+            exchange = dialect(self.served, fields, **options)
+        except RecursionError:
+            raise SettingError("The body is nested too deeply.", "Check it.") from None
+        unread = some([ascii(name[:100])[1:-1] for name in [*fields.unknown, *exchange.ignored]], 12)
+        if not (notice := " ".join([*notices, *([f"Ignored: {unread}."] if unread else [])])):
             return exchange, {}
         log.warning(notice)
         return exchange, {"X-Notice": notice}

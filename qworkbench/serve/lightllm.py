@@ -4,41 +4,48 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from qworkbench.core.errors import SettingError, real_number, whole_number
+from qworkbench.core.errors import SettingError, whole_number
 from qworkbench.inference.completion import Completion, Token
 from qworkbench.inference.generation import Sampling
-from qworkbench.inference.logits_processors import STRONGEST, LogitsProcessors
-from qworkbench.serve.fields import Fields
-from qworkbench.serve.model import MOST_ANSWERS, Exchange, Served, repeated, seed_of, top_k_of
+from qworkbench.inference.logits_processors import LogitsProcessors
+from qworkbench.serve.model import Exchange, Served, repeated, sampling_of
+from qworkbench.serve.schemas import GenerateBody, Parameters
 
-CONSTRAINTS = ("regular_constraint", "guided_grammar", "guided_json")
 SAMPLED = ("temperature", "top_p", "top_k")
+PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
 class Generate(Exchange):
-    def __init__(self, served: Served, body: Fields, streams: bool | None = False) -> None:
-        """With `streams` None, the body says which."""
-        self.streams = body.switch("stream") if streams is None else streams
-        given = body.within("parameters")
-        given.refuse(dict.fromkeys(CONSTRAINTS, ()))
-        body.within("multimodal_params").refuse({"images": (), "audios": ()})
-        self._prompt = served.prompt_ids("inputs", body.take("inputs"), given.switch("add_special_tokens", True))
-        self._special = {*served.loaded.tokenizer.all_special_ids}
-        self._details = given.switch("return_details")
+    schema = GenerateBody
 
-        best_of = given.whole("best_of", None, 1, MOST_ANSWERS)
-        count = given.whole("n", best_of or 1, 1, MOST_ANSWERS)
-        if count != (best_of or count):
+    def __init__(self, served: Served, body: GenerateBody, streams: bool | None = False) -> None:
+        """With `streams` None, the body says which."""
+        self.streams = body.stream if streams is None else streams
+        asked = body.parameters.model_fields_set
+        # As in LightLLM, the model's generation_config.json comes before the server's defaults.
+        usual = served.loaded.model.generation_config.to_dict()
+        unasked = {"do_sample", *SAMPLED, *PENALTIES} - asked
+        given = body.parameters.model_copy(update={key: usual[key] for key in unasked if usual.get(key) is not None})
+        self.ignored = [
+            f"{key} (do_sample is false)" for key in (*SAMPLED, "seed") if key in asked and not given.do_sample
+        ]
+        self.ignored += ["stream"] if body.stream and not self.streams else []
+        self._prompt = served.prompt_ids("inputs", body.inputs, given.add_special_tokens)
+        self._special = {*served.loaded.tokenizer.all_special_ids}
+        self._details = given.return_details
+
+        count = given.n or given.best_of or 1
+        if count != (given.best_of or count):
             raise SettingError("n and best_of differ, and answers are not ranked.", "Give only one of them.")
         if self.streams and count > 1:
             raise SettingError("A stream holds one answer.", "Leave out n and best_of, or use /generate.")
         completion = Completion(
             self._prompt,
             _sampling(served, given, self._prompt),
-            **served.stops(given, "stop_sequences"),
-            ignores_stop_token=given.switch("ignore_eos"),
-            shows_stop_token=given.switch("print_eos_token"),
-            shows_special_tokens=not given.switch("skip_special_tokens", True),
+            **served.stops("stop_sequences", given.stop_sequences),
+            ignores_stop_token=given.ignore_eos,
+            shows_stop_token=given.print_eos_token,
+            shows_special_tokens=not given.skip_special_tokens,
         )
         self.completions = repeated(completion, count)
 
@@ -82,37 +89,17 @@ def _event(token: dict[str, Any] | None, finish: str | None, **more: str) -> str
     return f"data:{json.dumps({**record, 'details': None, **more})}\n\n"
 
 
-def _sampling(served: Served, given: Fields, prompt: Sequence[int]) -> Sampling:
-    def usual(key: str, default: Any) -> Any:
-        """As in LightLLM, the model's generation_config.json comes before the server's defaults."""
-        own = getattr(served.loaded.model.generation_config, key, None)
-        return default if own is None else own
-
-    longest = served.new_tokens("max_new_tokens", given.whole("max_new_tokens", None, 1), prompt)
-    allowed = tuple(served.token_ids("allowed_token_ids", given.take("allowed_token_ids", [])))
+def _sampling(served: Served, given: Parameters, prompt: Sequence[int]) -> Sampling:
+    longest = served.new_tokens("max_new_tokens", given.max_new_tokens, prompt)
     processors = LogitsProcessors(
-        repetition_penalty=given.real("repetition_penalty", max(1, usual("repetition_penalty", 1)), 1, STRONGEST),
-        presence_penalty=given.real("presence_penalty", usual("presence_penalty", 0), 0, STRONGEST),
-        frequency_penalty=given.real("frequency_penalty", usual("frequency_penalty", 0), 0, STRONGEST),
-        counts_prompt=given.switch("input_penalty"),
-        stop_after=given.whole("min_new_tokens", 1, 1, longest),
-        stop_growth=_growth(given.take("exponential_decay_length_penalty", [1, 1.0])),
-        allowed=allowed,
+        repetition_penalty=max(1, given.repetition_penalty),
+        presence_penalty=given.presence_penalty,
+        frequency_penalty=given.frequency_penalty,
+        counts_prompt=given.input_penalty,
+        stop_after=whole_number("min_new_tokens", given.min_new_tokens, 1, longest),
+        stop_growth=given.exponential_decay_length_penalty,
+        allowed=tuple(served.token_ids("allowed_token_ids", given.allowed_token_ids)),
     )
-    idle = [key for key in SAMPLED if key in given.unread]
-    sampled: dict[str, Any] = {
-        "temperature": given.real("temperature", usual("temperature", 1), 0, STRONGEST),
-        "top_p": given.real("top_p", usual("top_p", 1), 0, 1),
-        "top_k": top_k_of(given, usual("top_k", -1)),
-    }
-    if given.switch("do_sample", usual("do_sample", False)):
-        return Sampling(longest, seed=seed_of(given), processors=processors, **sampled)
-    given.ignore(f"{key} (do_sample is false)" for key in idle)
+    if given.do_sample:
+        return sampling_of(given, longest, given.temperature, processors)
     return Sampling(longest, processors=processors)
-
-
-def _growth(given: Any) -> tuple[int, float]:
-    name = "exponential_decay_length_penalty"
-    if not isinstance(given, list) or len(given) != 2:
-        raise SettingError(f"{name} cannot be {given!r}.", "Give a start and a factor, such as [20, 1.05].")
-    return whole_number(f"{name}'s start", given[0], 0), real_number(f"{name}'s factor", given[1], 1, STRONGEST)

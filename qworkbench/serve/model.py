@@ -8,10 +8,11 @@ from typing import Any
 
 from qworkbench.core.errors import SettingError, whole_number
 from qworkbench.inference.completion import Completion, Token
+from qworkbench.inference.generation import Sampling
+from qworkbench.inference.logits_processors import LogitsProcessors
 from qworkbench.models.loaded import LoadedModel
-from qworkbench.serve.fields import Fields
+from qworkbench.serve.schemas import Sampled, Schema
 
-MOST_ANSWERS = 8
 MOST_STOPS = 10
 LONGEST_STOP = 256
 USUAL_NEW_TOKENS = 16
@@ -45,9 +46,7 @@ class Served:
                 "Shorten it.",
             )
 
-    def token_ids(self, key: str, given: Any) -> list[int]:
-        if not isinstance(given, list):
-            raise SettingError(f"{key} cannot be {given!r}.", "Give a list of token ids.")
+    def token_ids(self, key: str, given: Sequence[Any]) -> list[int]:
         return [whole_number(f"A token id in {key}", token, 0, self.loaded.vocabulary - 1) for token in given]
 
     def prompt_ids(self, key: str, given: Any, special: bool = True) -> list[int]:
@@ -76,12 +75,11 @@ class Served:
             )
         return asked or min(usual, room)
 
-    def stops(self, fields: Fields, key: str) -> dict[str, Any]:
+    def stops(self, key: str, given: Any) -> dict[str, Any]:
         """The settings of a `Completion`, from one string, or a list of strings and runs of token ids."""
-        given = fields.take(key, [])
         stops = [given] if isinstance(given, str) else given
         if (
-            not isinstance(stops, list)
+            not isinstance(stops, list | tuple)
             or len(stops) > MOST_STOPS
             or not all(isinstance(stop, str | list) and len(stop) <= LONGEST_STOP for stop in stops)
         ):
@@ -98,8 +96,10 @@ class Served:
 class Exchange:
     """One request, read and checked, and the shape of its reply. `completions` has one item for each answer."""
 
+    schema: type[Schema]
     completions: list[Completion]
     streams: bool
+    ignored: Sequence[str] = ()  # the known fields that changed nothing
 
     def whole(self, answers: Sequence[Sequence[Token]]) -> dict[str, Any]:
         raise NotImplementedError
@@ -118,15 +118,9 @@ class Exchange:
         raise NotImplementedError
 
 
-def seed_of(fields: Fields) -> int:
-    """-1 asks for a random one, as no seed does."""
-    seed = fields.whole("seed", -1, -(2**63), 2**64)
-    return secrets.randbits(62) if seed == -1 else seed % 2**62
-
-
-def top_k_of(fields: Fields, default: int = -1) -> int | None:
-    top_k = fields.whole("top_k", default, -1)
-    return top_k if top_k > 0 else None
+def sampling_of(given: Sampled, length: int, temperature: float, processors: LogitsProcessors) -> Sampling:
+    seed = secrets.randbits(62) if given.seed == -1 else given.seed % 2**62
+    return Sampling(length, temperature, given.top_p, seed, given.top_k if given.top_k > 0 else None, processors)
 
 
 def repeated(completion: Completion, count: int) -> list[Completion]:

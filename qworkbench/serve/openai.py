@@ -7,24 +7,14 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from qworkbench.core.errors import SettingError, TextError, real_number
+from qworkbench.core.errors import SettingError, TextError
 from qworkbench.data.chats import has_template, with_parsed_arguments
 from qworkbench.data.conversations import Chat
 from qworkbench.inference.completion import Completion, Token
-from qworkbench.inference.generation import Sampling
-from qworkbench.inference.logits_processors import STRONGEST, LogitsProcessors
+from qworkbench.inference.logits_processors import LogitsProcessors
 from qworkbench.inference.prompts import as_chat, prompt_ids, template_kwargs_of, unread_by
-from qworkbench.serve.fields import Fields
-from qworkbench.serve.model import MOST_ANSWERS, Exchange, Served, repeated, seed_of, top_k_of
-
-MOST_RIVALS = 20
-# What we cannot do, each with the values that ask for nothing.
-REFUSED: dict[str, Sequence[Any]] = {
-    **dict.fromkeys(["functions", "audio", "web_search_options", "suffix"], ()),
-    **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
-    "response_format": [{"type": "text"}],
-    "modalities": [["text"]],
-}
+from qworkbench.serve.model import Exchange, Served, repeated, sampling_of
+from qworkbench.serve.schemas import MOST_ANSWERS, ChatBody, OpenAIBody, TextBody
 
 
 class _OpenAI(Exchange):
@@ -33,33 +23,29 @@ class _OpenAI(Exchange):
     prefix: str
     kinds: tuple[str, str]  # the reply's `object`, whole and streamed
 
-    def __init__(self, served: Served, body: Fields) -> None:
-        self._served = served
+    def __init__(self, served: Served, body: OpenAIBody) -> None:
+        self._served, self.streams, self._reports_usage = served, body.stream, body.stream_options.include_usage
         self._head = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": served.name}
-        self.streams = body.switch("stream")
-        self._reports_usage = body.within("stream_options").switch("include_usage")
-        if (name := body.take("model", served.name)) != served.name:
-            body.ignore([f"model (this is {served.name}, not {name})"])
-        body.refuse(REFUSED)
+        self.ignored = [] if body.model in (None, served.name) else [f"model (this is {served.name}, not {body.model})"]
 
-    def _order(self, body: Fields, prompts: Sequence[list[int]], lengths: Sequence[int], **more: Any) -> None:
-        served, count = self._served, body.whole("n", 1, 1, MOST_ANSWERS)
-        body.refuse({"best_of": [count]})
-        if count * len(prompts) > MOST_ANSWERS:
+    def _order(self, body: OpenAIBody, prompts: Sequence[list[int]], lengths: Sequence[int], **more: Any) -> None:
+        if body.best_of not in (None, body.n):
+            raise SettingError("This server cannot honour best_of.", "Leave it out.")
+        if body.n * len(prompts) > MOST_ANSWERS:
             raise SettingError(f"This asks for more than {MOST_ANSWERS} answers.", "Send several requests.")
+        biased = self._served.token_ids("logit_bias", [int(key) for key in body.logit_bias])
         processors = LogitsProcessors(
-            repetition_penalty=body.real("repetition_penalty", 1, 1 / STRONGEST, STRONGEST),
-            presence_penalty=body.real("presence_penalty", 0, -2, 2),
-            frequency_penalty=body.real("frequency_penalty", 0, -2, 2),
-            bias=_bias(served, body.take("logit_bias", {})),
+            **body.model_dump(include={"repetition_penalty", "presence_penalty", "frequency_penalty"}),
+            bias=dict(zip(biased, body.logit_bias.values(), strict=True)),
         )
-        sampled = body.real("temperature", 1, 0, 2), body.real("top_p", 1, 0, 1), seed_of(body), top_k_of(body)
-        more |= served.stops(body, "stop") | {"cuts_stop_text": True, "ignores_stop_token": body.switch("ignore_eos")}
+        more |= self._served.stops("stop", body.stop) | {"cuts_stop_text": True, "ignores_stop_token": body.ignore_eos}
         self._prompt_tokens = sum(map(len, prompts))
         self.completions = [
             each
             for ids, length in zip(prompts, lengths, strict=True)
-            for each in repeated(Completion(ids, Sampling(length, *sampled, processors), **more), count)
+            for each in repeated(
+                Completion(ids, sampling_of(body, length, body.temperature, processors), **more), body.n
+            )
         ]
 
     def _choice(self, index: int, tokens: Sequence[Token], first: int) -> dict[str, Any]:
@@ -98,20 +84,22 @@ class _OpenAI(Exchange):
 
 
 class ChatCompletion(_OpenAI):
-    prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+    schema, prefix, kinds = ChatBody, "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
-    def __init__(self, served: Served, body: Fields) -> None:
-        tokenizer, messages = served.loaded.tokenizer, _chat(served, body)
+    def __init__(self, served: Served, body: ChatBody) -> None:
         super().__init__(served, body)
+        tokenizer, messages = served.loaded.tokenizer, _chat(served, body)
+        idle = {"top_logprobs": not body.logprobs, "max_tokens": body.max_completion_tokens}
+        overruled = [key for key in idle if idle[key] and key in body.model_fields_set]
+        self.ignored = [*self.ignored, *overruled, *unread_by(tokenizer, messages.template_kwargs)]
         served.check_length("".join(message["content"] for message in messages))
         try:
             ids = prompt_ids(tokenizer, Chat(map(with_parsed_arguments, messages), messages.template_kwargs))
         except TextError:  # DeepSeek's templates take a call's arguments only as OpenAI's string
             ids = prompt_ids(tokenizer, messages)
-        key = "max_completion_tokens" if "max_completion_tokens" in body.unread else "max_tokens"
-        length = served.new_tokens(key, body.whole(key, None, 1), ids, usual=served.limits.tokens)
-        self._odds = body.switch("logprobs")
-        rivals = body.whole("top_logprobs", 0, 0, MOST_RIVALS) if self._odds else 0
+        key = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
+        length = served.new_tokens(key, getattr(body, key), ids, usual=served.limits.tokens)
+        self._odds, rivals = body.logprobs, body.top_logprobs if body.logprobs else 0
         calls = bool(messages.template_kwargs.get("tools"))  # many models mark a call with special tokens
         said = messages if has_template(tokenizer) else ()
         self._order(body, [ids], [length], messages=said, rivals=rivals, shows_special_tokens=calls)
@@ -132,20 +120,18 @@ class ChatCompletion(_OpenAI):
 
 
 class TextCompletion(_OpenAI):
-    prefix, kinds = "cmpl", ("text_completion", "text_completion")
+    schema, prefix, kinds = TextBody, "cmpl", ("text_completion", "text_completion")
 
-    def __init__(self, served: Served, body: Fields) -> None:
+    def __init__(self, served: Served, body: TextBody) -> None:
         super().__init__(served, body)
-        body.refuse({"tools": ()})
-        given = body.take("prompt")
+        given = body.prompt
         several = isinstance(given, list) and given and isinstance(given[0], str | list)
         # One too many is enough to be refused.
         prompts = [served.prompt_ids("prompt", each) for each in (given[: MOST_ANSWERS + 1] if several else [given])]
-        asked = body.whole("max_tokens", None, 1)
-        self._echoes, self._rivals = body.switch("echo"), body.whole("logprobs", None, 0, MOST_RIVALS)
+        self._echoes, self._rivals = body.echo, body.logprobs
         if self._echoes and self._rivals is not None:
             raise SettingError("The prompt's own logprobs are not computed.", "Leave out echo or logprobs.")
-        lengths = [served.new_tokens("max_tokens", asked, ids) for ids in prompts]
+        lengths = [served.new_tokens("max_tokens", body.max_tokens, ids) for ids in prompts]
         self._order(body, prompts, lengths, rivals=self._rivals or 0)
 
     def _choice(self, index: int, tokens: Sequence[Token], first: int) -> dict[str, Any]:
@@ -166,30 +152,14 @@ def _event(record: dict[str, Any]) -> str:
     return f"data: {json.dumps(record)}\n\n"
 
 
-def _chat(served: Served, body: Fields) -> Chat:
-    given, tools, choice = body.take("messages"), body.take("tools") or None, body.take("tool_choice")
-    if not isinstance(given, list):
-        raise SettingError("The request has no list of messages.", 'Give [{"role": "user", "content": "..."}].')
-    if choice and choice not in REFUSED["tool_choice"]:
-        raise SettingError("This server cannot honour tool_choice.", 'Give "auto" or "none".')
-    unshown = ["function_call", *unread_by(served.loaded.tokenizer, {"tool_calls": True})]
-    for record in given:
-        Fields(record, "A message").refuse(dict.fromkeys(unshown, ()))
-    variables = template_kwargs_of(
-        None if choice == "none" else tools, body.take("enable_thinking"), body.take("chat_template_kwargs")
-    )
-    if effort := body.take("reasoning_effort"):
-        variables["reasoning_effort"] = effort
-    if "tools" in (unread := unread_by(served.loaded.tokenizer, variables)):
+def _chat(served: Served, body: ChatBody) -> Chat:
+    for key in ["function_call", *unread_by(served.loaded.tokenizer, {"tool_calls": True})]:
+        if any(message.get(key) for message in body.messages):
+            raise SettingError(f"This server cannot honour {key}.", "Leave it out.")
+    tools = None if body.tool_choice == "none" else body.tools or None
+    variables = template_kwargs_of(tools, body.enable_thinking, body.chat_template_kwargs)
+    if body.reasoning_effort:
+        variables["reasoning_effort"] = body.reasoning_effort
+    if "tools" in unread_by(served.loaded.tokenizer, variables):
         raise SettingError(f"{served.name} has no chat template that reads tools.", "Leave them out.")
-    body.ignore(unread)
-    return as_chat(given, variables)
-
-
-def _bias(served: Served, given: Any) -> dict[int, float]:
-    if not isinstance(given, dict) or not all(key.isdecimal() and len(key) < 10 for key in given):
-        raise SettingError(f"logit_bias cannot be {given!r}.", 'Give token ids and numbers, as in {"42": -100}.')
-    ids = served.token_ids("logit_bias", [int(key) for key in given])
-    return {
-        token: real_number("A logit_bias", bias, -100, 100) for token, bias in zip(ids, given.values(), strict=True)
-    }
+    return as_chat(body.messages, variables)

@@ -74,7 +74,7 @@ class RequestQueue:
         return queued
 
     def leave(self, queued: QueuedRequest, reason: Refusal) -> None:
-        """If the model is writing for this ticket, it stops after the token in hand."""
+        """If the model is writing for this request, it stops after the token in hand."""
         if (work := self._work.pop(queued, None)) is not None:
             queued.left.set()
             work.cancel()

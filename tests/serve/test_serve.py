@@ -30,7 +30,7 @@ def variant():
 
 @pytest.fixture(scope="module")
 def client(variant):
-    with serving(variant._loaded) as client:
+    with serving(variant.loaded) as client:
         yield client
 
 
@@ -76,8 +76,8 @@ def test_generate_answers_in_lightllms_shape_on_the_fast_decoder(client, variant
         "finish_reason": "length",
         "prompt_tokens": len(prompt),
     }
-    eventually(lambda: variant._loaded.kept)  # the reply may arrive before the decoder is put back
-    assert variant._loaded.kept[0].decoder.path == "fused" and "X-Notice" not in client.headers
+    eventually(lambda: variant.loaded.kept)  # the reply may arrive before the decoder is put back
+    assert variant.loaded.kept[0].decoder.path == "fused" and "X-Notice" not in client.headers
     tokens = client.generate(prompt, return_details=True)["tokens"]
     odds = variant.model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
     assert [token["logprob"] for token in tokens] == pytest.approx(odds[range(16), ids].tolist(), abs=0.01)
@@ -96,7 +96,7 @@ def test_a_stream_has_an_event_for_each_token(client):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_penalties_agree_with_transformers_on_either_decoder(family):
     variant = study_of(family).quantize(qw.Recipe(method="rtn"))
-    with serving(variant._loaded) as client:
+    with serving(variant.loaded) as client:
         plain = client.ids(max_new_tokens=60, ignore_eos=True)
         penalised = client.ids(max_new_tokens=40, repetition_penalty=1.5, input_penalty=True)
         assert penalised == expected(variant, 40, repetition_penalty=1.5)
@@ -191,7 +191,7 @@ def test_the_official_client_completes_text(client, variant):
 @pytest.mark.parametrize("room", [4, 16])
 def test_16_clients_at_once_each_get_their_own_answer_or_busy(variant, monkeypatch, room):
     answers = [variant.chat(f"Count to {n}", max_new_tokens=10).text for n in range(16)]
-    with serving(variant._loaded, requests=room) as client, ThreadPoolExecutor(16) as pool:
+    with serving(variant.loaded, requests=room) as client, ThreadPoolExecutor(16) as pool:
         create = official(client).chat.completions.create
 
         def ask(n):
@@ -224,7 +224,7 @@ def test_a_client_that_hangs_up_frees_the_model_and_its_place(client, monkeypatc
 
 
 def test_stopping_the_server_tells_those_who_wait(variant, monkeypatch):
-    with serving(variant._loaded) as client, rationed(monkeypatch, 1) as (_, written):
+    with serving(variant.loaded) as client, rationed(monkeypatch, 1) as (_, written):
         stream = client.send("/generate_stream", {"inputs": "Hi"}).getresponse()
         waiting = client.send("/generate", {"inputs": "Hi"})
         eventually(lambda: len(client.server.line) == 2 and len(written) == 2)
@@ -235,7 +235,7 @@ def test_stopping_the_server_tells_those_who_wait(variant, monkeypatch):
 
 def test_a_nan_fails_its_request_and_no_other():
     study = study_of("llama")
-    with serving(study._original) as client:
+    with serving(study.original) as client:
         good, ids = client.ids(inputs="Hi"), client.ids()
         poison = next(token for token in ids[2:] if token not in good)
         study.model.model.embed_tokens.weight[poison] = torch.nan
@@ -268,13 +268,15 @@ def test_a_nan_fails_its_request_and_no_other():
             ({"inputs": "Hi", "parameters": parameters}, message)
             for parameters, message in [
                 ({"max_new_tokens": 128}, "or less"),
-                ({"max_new_tokens": "17"}, "whole number"),
+                ({"max_new_tokens": "17"}, "a valid integer"),
                 ({"min_new_tokens": 17}, "from 1 to 16"),
                 ({"temperature": float("nan")}, "temperature cannot be nan"),
-                ({"temperature": 10**400}, "huge number"),
-                ({"repetition_penalty": 0.5}, "from 1 to 100"),
-                ({"do_sample": "no" * 9999}, "true or false"),
+                ({"temperature": 10**400}, "temperature cannot be 1000"),
+                ({"repetition_penalty": 0.5}, "greater than or equal to 1"),
+                ({"do_sample": "no" * 9999}, "a valid boolean"),
                 ({"stop_sequences": list("abcdefghijk")}, "up to 10"),
+                ({"top_k": True}, "top_k cannot be True"),
+                ({"exponential_decay_length_penalty": [1, 0.5]}, "exponential_decay_length_penalty cannot be 0.5"),
                 ({"n": 2, "best_of": 3}, "differ"),
                 ({"guided_json": {"type": "object"}}, "cannot honour guided_json"),
             ]
@@ -302,7 +304,7 @@ def test_no_value_of_any_field_makes_the_server_fail(client):
 
 
 def test_a_body_has_limits_of_size_and_time_but_not_of_encoding(variant):
-    with serving(variant._loaded, body_bytes=1000, body_seconds=0.5) as client:
+    with serving(variant.loaded, body_bytes=1000, body_seconds=0.5) as client:
         assert "limit of 1,000 bytes" in client.generate("a" * 1000, status=413)["message"]
         assert client.ask("/v1/completions", iter([b" " * 600] * 2), 413)["error"]["message"]  # no length is declared
         assert client.send("/generate", b"", **{"Content-Length": str(10**9)}).getresponse().status == 413

@@ -18,7 +18,7 @@ KEY = "k3y-for-tests"
 
 @pytest.fixture(scope="module")
 def loaded():
-    return study_of("gpt2")._original
+    return study_of("gpt2").original
 
 
 def status(client, path="/generate", body=ASKED, **headers):
