@@ -16,7 +16,7 @@ export VLLM_PYTHON ?= build/interop/vllm/bin/python
 export GPTQMODEL_PYTHON ?= build/interop/gptqmodel/bin/python
 export LLMCOMPRESSOR_PYTHON ?= build/interop/llmcompressor/bin/python
 
-.PHONY: run test quick interop lint install
+.PHONY: run test quick interop lint docs install
 
 run: install
 	$(BIN)/qworkbench $(ARGS)
@@ -64,6 +64,11 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+# The manual and the API reference, as a site under build/.
+docs: install
+	$(BIN)/mkdocs build --strict
 
 install: .venv/installed
 

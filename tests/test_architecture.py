@@ -1,49 +1,45 @@
-"""Imports point down the table in docs/architecture.md."""
+"""No package uses another's private members. import-linter holds the layers, in `make lint`."""
 
 import ast
+from collections import defaultdict
 
 from tests.support.helpers import ROOT
 
 PACKAGE = ROOT / "qworkbench"
-ROOMS = [
-    ["__init__", "__main__"],
-    ["cli"],
-    ["launch", "lessons"],
-    ["widgets"],
-    ["compat"],
-    ["plots"],
-    ["study"],
-    ["job"],
-    ["variant"],
-    ["measure"],
-    ["pipeline"],
-    ["formats"],
-    ["runtime"],
-    ["text"],
-    ["models"],
-    ["quant"],
-    ["results"],
-    ["recipe"],
-    ["files", "progress", "twins"],
-    ["errors", "version"],
-]
-LEVELS = {room: level for level, rooms in enumerate(ROOMS) for room in rooms}
 
 
-def imported_rooms(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            assert not getattr(node, "level", 0), f"{path} has a relative import"
-            for name in [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]:
-                if name.split(".")[0] == "qworkbench":
-                    yield [*name.split("."), "__init__"][1]
+def private_names(tree):
+    """The private names that a module defines, and those that it takes from elsewhere."""
+    defined, used = set(), set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            defined.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            defined.add(node.id)
+        elif isinstance(node, ast.ImportFrom):
+            used |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.Attribute):
+            own = isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")
+            (defined if own and isinstance(node.ctx, ast.Store) else used).add(node.attr)
+    return [{name for name in names if name[0] == "_" and name[-2:] != "__"} for names in (defined, used)]
 
 
-def test_imports_point_downward_but_for_the_one_behind_plot():
-    upward = [
-        (path.relative_to(PACKAGE).as_posix(), room)
-        for path in PACKAGE.rglob("*.py")
-        for room in imported_rooms(path)
-        if LEVELS[room] < LEVELS[path.relative_to(PACKAGE).parts[0].removesuffix(".py")]
-    ]
-    assert upward == [("results/base.py", "plots")]
+def trespasses(sources):
+    """sources: (package, text). A name that none of our packages defines is torch's or transformers'."""
+    defined, used = defaultdict(set), defaultdict(set)
+    for package, text in sources:
+        own, taken = private_names(ast.parse(text))
+        defined[package] |= own
+        used[package] |= taken
+    ours = set().union(*defined.values())
+    return {package: names for package in used if (names := (used[package] - defined[package]) & ours)}
+
+
+def test_a_use_of_another_packages_private_member_is_found():
+    study = "class Study:\n    def __init__(self): self._log = []"
+    assert trespasses([("study", study), ("widgets", "study._log"), ("study", "study._log")]) == {"widgets": {"_log"}}
+
+
+def test_no_package_uses_anothers_private_members():
+    files = PACKAGE.rglob("*.py")
+    assert not trespasses((path.relative_to(PACKAGE).parts[0], path.read_text("utf-8")) for path in files)
