@@ -83,7 +83,8 @@ for absent in ("pydantic", "plotly", "ipywidgets", "anywidget", "compressed_tens
 
 import pytest, transformers
 print("transformers", transformers.__version__)
-sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "tests/inference/test_chat.py", "tests/study/test_study.py", *sys.argv[1:]]))
+tests = ["tests/inference/test_chat.py", "tests/study/test_study.py"]
+sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *tests, *sys.argv[1:]]))
 """
 
 

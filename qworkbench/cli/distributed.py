@@ -9,7 +9,7 @@ from qworkbench.hardware.process_group import ProcessGroup, joining
 
 
 def join(context: typer.Context, device: str | None) -> ProcessGroup:
-    """Until the command ends, it is one of a team. Only the first member speaks, but any may report an error."""
+    """Until the command ends, it is in a process group. Only rank 0 speaks, but any may report an error."""
     process_group = context.with_resource(joining(device))
     if not process_group.leads:
         context.with_resource(redirect_stdout(io.StringIO()))

@@ -78,7 +78,7 @@ def _devices() -> dict[str, str]:
 
 
 def _kernels(device: Any) -> dict[str, str]:
-    """What a small 4-bit model really gets here, once each kernel has been checked against its plain twin."""
+    """What a small 4-bit model really gets here, once each kernel has been checked against its reference kernel."""
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 

@@ -10,8 +10,8 @@ from qworkbench.compat.recipe_fit import rounded_at_load
 from qworkbench.core.errors import QWorkbenchError, SettingError, TextError
 from qworkbench.core.files import CONFIG_BYTES, expanded, read_json, write_text
 from qworkbench.data.conversations import Message
+from qworkbench.formats.common.load import quantization_of
 from qworkbench.formats.gguf.reader import find_gguf
-from qworkbench.formats.load import quantization_of
 from qworkbench.models.loading.source import Source
 from qworkbench.recipe import Recipe
 from qworkbench.study import Study

@@ -1,4 +1,4 @@
-"""Several processes that share one job, as `accelerate launch` starts them. Alone, a process is a team of one.
+"""Several processes that share one job, as `accelerate launch` starts them. Alone, a process is a group of one.
 
 Each member takes some of the windows, and what they learn is summed. Every member then holds the same model.
 """
@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from qworkbench.core.errors import QWorkbenchError, SettingError, first_line
 
 Item = TypeVar("Item")
-Tensor = Any  # torch is imported only when there is a team, so that `--help` stays instant
+Tensor = Any  # torch is imported only when there are several, so that `--help` stays instant
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def is_launched() -> bool:
 
 @contextmanager
 def joining(device: str | None) -> Iterator[ProcessGroup]:
-    """Within this, `process_group()` is the processes that were launched together. Each takes its own GPU, if there are any."""
+    """Within this, `process_group()` is the processes that were launched together, each on its own GPU if any."""
     if not is_launched():
         yield ProcessGroup(device=device)
         return

@@ -107,7 +107,7 @@ def shared_copy(model: PreTrainedModel, *, for_gradients: bool = False) -> PreTr
 
 
 def working_copy(block: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Module:
-    """A copy of a block that is all on `device`, whatever seat it has."""
+    """A copy of a block that is all on `device`, wherever it is kept."""
     block = shared_copy(block)
     set_offload(block, None)
     bring(block, device, dtype)

@@ -1,7 +1,7 @@
 """Blocks that are not simply on the model's device: they are on another GPU, or streamed from a file.
 
-Such a block has a *seat*, and two hooks. As it is called, its arguments and any weights that are elsewhere come to
-the seat. Afterwards its output goes back, and the copies are dropped. So the model's own forward pass still works.
+Such a block has a placement, and two hooks. As it is called, its arguments and any weights that are elsewhere come to
+its device. Afterwards its output goes back, and the copies are dropped. So the model's own forward pass still works.
 """
 
 from dataclasses import dataclass

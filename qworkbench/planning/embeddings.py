@@ -18,24 +18,24 @@ def stays_tied(recipe: Recipe, model: PreTrainedModel) -> bool:
 
 
 def planned_embeddings(recipe: Recipe, model: PreTrainedModel) -> Contents:
-    """The ends that a recipe quantizes. A tied pair is one matrix, which goes by the embeddings' name."""
+    """The embeddings and `lm_head`, if quantized. A tied pair is one matrix, which goes by the embeddings' name."""
     widths = {"embeddings": recipe.embedding_bits, "head": recipe.head_bits}
     if stays_tied(recipe, model):
         widths = {"embeddings": recipe.embedding_bits or recipe.head_bits}
-    ends = {}
-    for end, bits in widths.items():
-        module = model.get_output_embeddings() if end == "head" else model.get_input_embeddings()
+    by_role = {}
+    for role, bits in widths.items():
+        module = model.get_output_embeddings() if role == "head" else model.get_input_embeddings()
         if bits and module is not None:
             name, (outputs, inputs) = name_of(model, module), weight_of(module).shape
             sizes = (size for size in (recipe.group_size, *AUTO_GROUPS) if isinstance(size, int) and inputs % size == 0)
-            ends[Layer(name, name, outputs, inputs, conv1d=False, role=end)] = _gguf_scheme(
+            by_role[Layer(name, name, outputs, inputs, conv1d=False, role=role)] = _gguf_scheme(
                 recipe, bits, inputs
             ) or Scheme(bits, next(sizes, None), True)
-    return ends
+    return by_role
 
 
 def _gguf_scheme(recipe: Recipe, bits: int, inputs: int) -> Scheme | None:
-    """Beside blocks on one of GGUF's grids, the ends go on one too."""
+    """Beside blocks on one of GGUF's grids, the embeddings and `lm_head` go on one too."""
     own = GRIDS[recipe.grid]
     others = sorted((grid for grid in GRIDS.values() if grid.gguf and grid.integer), key=lambda grid: grid.gguf or ())
     fitting = (grid.name for grid in (own, *others) if own.gguf and grid.bits == bits and inputs % grid.block == 0)

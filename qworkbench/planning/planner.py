@@ -106,8 +106,8 @@ def _plan(
     kept = kept_layers(asked, structure)
     recipe = resolved(asked, kept, amount.tokens / structure.widest_input)
     contents: Contents = {layer: scheme_of(recipe, layer) for layer in kept}
-    ends = planned_embeddings(recipe, loaded.model)
-    packed = {} if not recipe.stack.solver.rounds else ends if recipe.unpackable else {**contents, **ends}
+    by_role = planned_embeddings(recipe, loaded.model)
+    packed = {} if not recipe.stack.solver.rounds else by_role if recipe.unpackable else {**contents, **by_role}
     spec = _foreseen(recipe, loaded, kept, packed)
     format = target.format_for(spec)
     conflicts = find_conflicts(recipe, loaded, structure, contents) + embedding_conflicts(recipe, loaded.model)
@@ -135,7 +135,7 @@ def _plan(
     return Plan(
         recipe=recipe,
         format=format.name,
-        layers={layer.name: scheme for layer, scheme in {**contents, **ends}.items()},
+        layers={layer.name: scheme for layer, scheme in {**contents, **by_role}.items()},
         skipped=tuple(name for name in (*structure.layers, *structure.unsupported) if covered(name, recipe.skip)),
         bytes=loaded.stored_bytes + (added - weights) * dtype.itemsize + packed_bytes,
         original_bytes=loaded.stored_bytes,

@@ -124,8 +124,8 @@ def _mended(recipe: Recipe, structure: Structure, widths: Sequence[int]) -> Reci
     layers = list(structure.layers.values())
     names = [*structure.layers, *structure.unsupported]
     blocks = [f"{block.path}." for block in structure.blocks]
-    ends = ("lm_head", "embed_tokens", "wte")  # skipping these keeps them in float in a GGUF file
-    skip = [p for p in recipe.skip if p.endswith(ends) or any(matches(p, name) for name in names)]
+    embeddings = ("lm_head", "embed_tokens", "wte")  # skipping these keeps them in float in a GGUF file
+    skip = [p for p in recipe.skip if p.endswith(embeddings) or any(matches(p, name) for name in names)]
     left = (name for name in structure.unsupported if not covered(name, skip))
     skip += dict.fromkeys(name.removeprefix(path) for name in left for path in blocks if name.startswith(path))
     kept = [layer for layer in layers if not covered(layer.name, skip)]

@@ -10,7 +10,7 @@ import torch
 import qworkbench as qw
 from qworkbench.cli.terminal import END_OF_MESSAGE
 from qworkbench.compat.fastchat import Conversation
-from qworkbench.formats.load import read_checkpoint
+from qworkbench.formats.common.load import read_checkpoint
 from qworkbench.inference.generation import Sampler
 from tests.support.helpers import ROOT
 from tests.support.tiny import save_tiny

@@ -1,4 +1,4 @@
-"""The outputs that a refactoring must not change. `tests/support/pinned.py` has the cases, and says how to record again.
+"""The outputs that a refactoring must not change. `tests/support/pinned.py` has the cases, and records them.
 
 CPUs round float32 sums differently, and one code that falls the other way changes those after it. So tensors are
 compared bit for bit where they need no sum, or where a probe shows the arithmetic that they were recorded with.

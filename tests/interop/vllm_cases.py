@@ -1,4 +1,4 @@
-"""Checkpoints that vLLM loads rightly, and some that it does not. tests/formats/test_vllm.py takes a few of them too."""
+"""Checkpoints that vLLM loads rightly, and some that it does not. tests/formats/test_vllm.py takes a few too."""
 
 from typing import Any, NamedTuple
 

@@ -252,18 +252,18 @@ def test_voila_shows_the_workbench_alone_and_follows_a_dark_theme(page, serve, t
 
 NEVER_ENDING = """
 import time
-from qworkbench.pipeline.sequential import Walk
-sound = Walk.quantize_block
+from qworkbench.pipeline.sequential import SequentialPipeline
+sound = SequentialPipeline.quantize_block
 def never_ending(self, block, tick):
     while True: tick(0.5); time.sleep(0.01)
-Walk.quantize_block = never_ending
+SequentialPipeline.quantize_block = never_ending
 print("slowed", "down")
 """
 FAILING = """
 def failing(self, block, tick):
-    Walk.quantize_block = sound
+    SequentialPipeline.quantize_block = sound
     raise RuntimeError("the disk is on fire")
-Walk.quantize_block = failing
+SequentialPipeline.quantize_block = failing
 print("set to", "fail")
 """
 

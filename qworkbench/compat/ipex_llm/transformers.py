@@ -11,7 +11,7 @@ from qworkbench.compat.ipex_llm.optimize import IGNORED, converted, low_bit_reci
 from qworkbench.compat.low_bit import FLOATS
 from qworkbench.compat.pretrained import Where, float_study, source_of
 from qworkbench.core.errors import SettingError, warn
-from qworkbench.formats.load import quantization_of
+from qworkbench.formats.common.load import quantization_of
 
 __all__ = ["AutoModelForCausalLM"]
 

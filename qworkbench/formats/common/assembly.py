@@ -97,17 +97,17 @@ def assembled(
     else:
         model = with_split_experts(model)
 
-    ends = {layer.role: module for layer, module in packed.items() if isinstance(module, PackedHead)}
-    if "embeddings" in ends and is_tied(model):
-        ends.setdefault("head", ends["embeddings"])
-    if "head" in ends and (bias := bias_of(model.get_output_embeddings())) is not None:
-        ends["head"].bias = nn.Parameter(bias, requires_grad=False)
+    by_role = {layer.role: module for layer, module in packed.items() if isinstance(module, PackedHead)}
+    if "embeddings" in by_role and is_tied(model):
+        by_role.setdefault("head", by_role["embeddings"])
+    if "head" in by_role and (bias := bias_of(model.get_output_embeddings())) is not None:
+        by_role["head"].bias = nn.Parameter(bias, requires_grad=False)
     for layer, module in packed.items():
         if not layer.role:
             if (bias := bias_of(model.get_submodule(layer.name))) is not None:
                 module.bias = nn.Parameter(bias, requires_grad=False)
             model.set_submodule(layer.name, module)
-    install_embeddings(model, ends.get("embeddings"), ends.get("head"))
+    install_embeddings(model, by_role.get("embeddings"), by_role.get("head"))
     return model
 
 

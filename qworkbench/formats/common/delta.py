@@ -73,8 +73,8 @@ def rebuild_variant(record: Mapping[str, Any], original: LoadedModel, folder: Pa
         head = model.get_output_embeddings()
         head.weight = nn.Parameter(head.weight.detach(), requires_grad=False)
     _apply_changes(model, record)
-    ends = {"head": model.get_output_embeddings(), "embeddings": model.get_input_embeddings()}
-    weights = {end: record[end] and _unpacked(record[end], module) for end, module in ends.items()}
+    by_role = {"head": model.get_output_embeddings(), "embeddings": model.get_input_embeddings()}
+    weights = {role: record[role] and _unpacked(record[role], module) for role, module in by_role.items()}
     pack_embeddings(model, weights["head" if record["tied"] else "embeddings"], weights["head"])
 
     simulate(model, record)

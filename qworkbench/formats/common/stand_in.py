@@ -38,12 +38,12 @@ _IN_AN_EXPERT = re.compile(r"(?P<experts>.*experts)\.(?P<expert>\d+)\.(?P<layer>
 
 @dataclass(frozen=True)
 class StandIn:
-    """layers: how each is stored, by its name in the stand-in. ends: the same for "embeddings" and "head"."""
+    """layers: how each is stored, by its name in the stand-in. by_role: the same for "embeddings" and "head"."""
 
     architecture: type[PreTrainedModel]
     config: PreTrainedConfig
     layers: Mapping[str, Storage]
-    ends: Mapping[str, Scheme]
+    by_role: Mapping[str, Scheme]
     dtype: torch.dtype
 
     @classmethod
@@ -53,13 +53,13 @@ class StandIn:
         unit = math.lcm(64, *{size for size in sizes if size <= 256})
         config = type(spec.config).from_dict(_shrunk(spec.config, unit, depth))
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = spec.tied
-        ends = {layer.role: scheme for layer, scheme in spec.layers.items() if layer.role}
-        return cls(spec.architecture, config, layers, ends, spec.dtype)
+        by_role = {layer.role: scheme for layer, scheme in spec.layers.items() if layer.role}
+        return cls(spec.architecture, config, layers, by_role, spec.dtype)
 
     @property
     def key(self) -> tuple[object, ...]:
         """The same for any two that build the same model."""
-        return self.architecture, self.config.to_json_string(), repr(self.layers), repr(self.ends), self.dtype
+        return self.architecture, self.config.to_json_string(), repr(self.layers), repr(self.by_role), self.dtype
 
     def build(self) -> tuple[PreTrainedModel, PreTrainedModel]:
         """The model with packed layers, and the same with ordinary layers that hold the rounded weights."""
@@ -72,11 +72,11 @@ class StandIn:
                 set_weight(layer, weight.dequantize().to(self.dtype))
                 for model in (packed, rounded) if rounding else ():
                     prepare_input(model.get_submodule(name), Preparation(rounding=rounding))
-        ends = {"embeddings": rounded.get_input_embeddings(), "head": rounded.get_output_embeddings()}
-        weights = {end: self._round(ends[end], scheme) for end, scheme in self.ends.items()}
+        by_role = {"embeddings": rounded.get_input_embeddings(), "head": rounded.get_output_embeddings()}
+        weights = {role: self._round(by_role[role], scheme) for role, scheme in self.by_role.items()}
         pack_embeddings(packed, weights.get("embeddings"), weights.get("embeddings" if self._tied else "head"))
-        for end, weight in weights.items():
-            ends[end].weight.data = (
+        for role, weight in weights.items():
+            by_role[role].weight.data = (
                 weight.dequantize().to(self.dtype).float()
             )  # the same Parameter, so a tied head follows
         return packed, rounded

@@ -106,10 +106,10 @@ def _of_experts(spec: CheckpointSpec) -> Iterator[str]:
 
 def _of_embeddings(spec: CheckpointSpec) -> Iterator[str]:
     family = spec.family
-    ends = {layer.role: scheme for layer, scheme in spec.layers.items() if layer.role}
-    if "head" in ends and family in REFUSE_A_PACKED_HEAD:
+    by_role = {layer.role: scheme for layer, scheme in spec.layers.items() if layer.role}
+    if "head" in by_role and family in REFUSE_A_PACKED_HEAD:
         yield f"vLLM does not read a packed head in a {family}. Leave it in float."
-    if (scheme := ends.get("embeddings")) is None:
+    if (scheme := by_role.get("embeddings")) is None:
         return
     if spec.tied:
         yield "vLLM cannot tie a head to packed embeddings. Leave both in float."

@@ -57,49 +57,49 @@ def on_gguf_grids(recipe: Recipe) -> Recipe:
 
 
 def with_gguf_embeddings(recipe: Recipe, model: PreTrainedModel) -> Recipe:
-    """GGUF's default: 8 bits for each end that the recipe neither skips nor gives a width."""
+    """GGUF's default: 8 bits for the embeddings and the head, unless the recipe skips them or gives a width."""
     if not recipe.stack.solver.rounds:
         return recipe
-    ends, tied = float_embeddings(model, recipe), is_tied(model) and not recipe.stack.rotation
+    by_role, tied = float_embeddings(model, recipe), is_tied(model) and not recipe.stack.rotation
     if tied and (recipe.head_bits or recipe.embedding_bits):
         return recipe
-    head = "head" in ends or (bool(ends) and is_tied(model) and not tied)  # a rotation unties them
+    head = "head" in by_role or (bool(by_role) and is_tied(model) and not tied)  # a rotation unties them
     return replace(
         recipe,
-        embedding_bits=recipe.embedding_bits or (8 if "embeddings" in ends else None),
+        embedding_bits=recipe.embedding_bits or (8 if "embeddings" in by_role else None),
         head_bits=recipe.head_bits or (8 if head else None),
     )
 
 
 def float_embeddings(model: PreTrainedModel, recipe: Recipe | None) -> list[str]:
-    """The ends that are in float and that GGUF's default applies to. A tied pair counts as the embeddings."""
+    """Which of the embeddings and the head are floats that GGUF's default applies to. A tied pair is the first."""
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-    ends = {"embeddings": [embeddings, head]} if is_tied(model) else {"embeddings": [embeddings], "head": [head]}
+    by_role = {"embeddings": [embeddings, head]} if is_tied(model) else {"embeddings": [embeddings], "head": [head]}
 
-    def is_float(end: Any) -> bool:
-        end = end.table if isinstance(end, Lookup) else end
-        return isinstance(end, HalfHead) or is_plain(end)
+    def is_float(module: Any) -> bool:
+        module = module.table if isinstance(module, Lookup) else module
+        return isinstance(module, HalfHead) or is_plain(module)
 
     skip = recipe.skip if recipe else ()
     return [
         name
-        for name, modules in ends.items()
+        for name, modules in by_role.items()
         if all(is_float(module) and not covered(name_of(model, module), skip) for module in modules)
         and getattr(model.config, "hidden_size", 1) % 32 == 0
     ]
 
 
 def with_packed_embeddings(loaded: LoadedModel, recipe: Recipe | None) -> LoadedModel:
-    """A copy whose float ends are rounded to nearest in Q8_0. A model with no packed layers is left as it is."""
-    if not packed_layers(loaded.model) or not (ends := float_embeddings(loaded.model, recipe)):
+    """A copy whose float embeddings and head are rounded to Q8_0. A model with no packed layers is left as it is."""
+    if not packed_layers(loaded.model) or not (by_role := float_embeddings(loaded.model, recipe)):
         return loaded
     model, tied = shared_copy(loaded.model), is_tied(loaded.model)
     restore_embeddings(model, loaded.stored_dtype, HalfHead)
     tables: dict[str, Head] = {}
-    for end in ends:
-        W = weight_of(model.get_output_embeddings() if end == "head" else model.get_input_embeddings())
+    for role in by_role:
+        W = weight_of(model.get_output_embeddings() if role == "head" else model.get_input_embeddings())
         parts = (part.float() for part in W.split(max(1, EXPANDED_AT_ONCE // W.shape[1])))
         rounded = [min_max_qparams(part, Scheme.of_grid(EMBEDDING_GRID), torch.float16).round(part) for part in parts]
-        tables[end] = PackedHead(QuantizedWeight.stacked(rounded), None)
+        tables[role] = PackedHead(QuantizedWeight.stacked(rounded), None)
     install_embeddings(model, tables.get("embeddings"), tables.get("embeddings" if tied else "head"))
     return replace(loaded, model=model)

@@ -93,7 +93,7 @@ def open_source(
             model, unused = mapped_model(source, skeleton, streamed=bool(arrangement.offloads))
     except ModelError as error:
         if source.file("quantize_config.json"):  # AutoGPTQ's older checkpoints say so nowhere else
-            raise _quantized_already(source.name, "gptq") from error
+            raise _quantized_already(source.name, None) from error
         raise
     if model.dtype != (source.config.dtype or torch.float32):  # the config did not say what the files hold
         arrangement = arrange(model, model.dtype, load_options, in_files=True)
@@ -134,7 +134,7 @@ def _as_it_lies(model: PreTrainedModel, load_options: LoadOptions) -> LoadOption
 
 
 def _undispatched(model: PreTrainedModel) -> PreTrainedModel:
-    """Without the hooks that `from_pretrained(device_map=...)` leaves, since seats do their job here."""
+    """Without the hooks that `from_pretrained(device_map=...)` leaves, since `offload` has its own."""
     if not hasattr(model, "hf_device_map"):
         return model
     from accelerate.hooks import remove_hook_from_module
@@ -149,14 +149,14 @@ def _refuse_quantized(model: PreTrainedModel, name: str) -> None:
     config = getattr(model.config, "quantization_config", None)
     if packed or config:
         method = config.get("quant_method") if isinstance(config, dict) else getattr(config, "quant_method", None)
-        raise _quantized_already(name, "qworkbench" if packed else getattr(method, "value", method))
+        raise _quantized_already(name, getattr(method, "value", method))
 
 
 def _quantized_already(name: str, method: object) -> ModelError:
-    if method in (None, "compressed-tensors", "gptq", "awq", "qworkbench"):
+    if str(method) not in _EXPANDING_CONFIGS:
         return ModelError(
             f"{name} is quantized already.",
-            "Start from its float original. To measure it beside that, use study.add(qw.load(...)).",
+            "Start from its float original. To measure it beside that, try study.add(qw.load(...)).",
         )
     return unread_quantization(name, method)
 

@@ -75,9 +75,9 @@ class Arrangement:
             if is_mapped(tensor) and tensor not in waiting:
                 tensor.data = in_memory(tensor.data)
                 release_pages()
-        if spilling and self.streamed and self.placement.device.type == "cpu":  # the ends are idle most of the time
-            ends = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
-            spill(torch.nn.ModuleList(ends), self.placement.dtype)
+        if spilling and self.streamed and self.placement.device.type == "cpu":  # these are mostly idle
+            embeddings = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+            spill(torch.nn.ModuleList(embeddings), self.placement.dtype)
         return model
 
 

@@ -61,7 +61,7 @@ class Call:
 
 
 class BlockInputCatcher:
-    """A model's two ends, to be run apart: tokens to residual stream, and residual stream to logits.
+    """What comes before and after the blocks: tokens to residual stream, and residual stream to logits.
 
     It works on a copy, so its hooks never touch a model that another thread may be using.
     """

@@ -192,18 +192,18 @@ def _mark_writers(
     linear_groups: list[LinearGroup], sparse: set[str], seen: Seen, before: Tensor, after: Tensor
 ) -> tuple[LinearGroup, ...]:
     """Mark the stages that end branches, if the block's output is its input plus theirs and the `sparse` branches'."""
-    ends = [
+    writers = [
         linear_group
         for linear_group in linear_groups
         if linear_group.branch and linear_group.layers[0].outputs == before.shape[-1]
     ]
-    terms = [before, *(seen[linear_group.layers[0].projection][0][1].reshape(before.shape) for linear_group in ends)]
+    terms = [before, *(seen[linear_group.layers[0].projection][0][1].reshape(before.shape) for linear_group in writers)]
     outputs = [first(seen[branch][0][1]) for branch in sparse if branch in seen]
     terms += [output.reshape(before.shape) for output in outputs if output.numel() == before.numel()]
     stacked = torch.stack(terms).float()
     if not _agree(stacked.sum(0), after, stacked.abs().sum(0)):
         return tuple(linear_groups)
-    return tuple(replace(linear_group, writes_stream=linear_group in ends) for linear_group in linear_groups)
+    return tuple(replace(linear_group, writes_stream=linear_group in writers) for linear_group in linear_groups)
 
 
 def _agree(ours: Tensor, theirs: Tensor, scale: Tensor | float) -> bool:
