@@ -77,8 +77,12 @@ class Shown:
     def __repr__(self) -> str:
         return self.table().text()
 
-    def _repr_html_(self) -> str:
+    def to_html(self) -> str:
+        """What a notebook and the report show."""
         return self.table().html()
+
+    def _repr_html_(self) -> str:
+        return self.to_html()
 
 
 class Plotted(Shown):

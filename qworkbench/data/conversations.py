@@ -113,6 +113,6 @@ class Replies(ByVariant[Reply]):
         ]
         return Table((), rows, self.notices)
 
-    def _repr_html_(self) -> str:
+    def to_html(self) -> str:
         asked = [message["content"] for reply in [*self.values()][:1] for message in reply.messages[-1:]]
         return Table((), [*(("prompt", str(text)) for text in asked), *self.table().rows], self.notices).html()

@@ -90,7 +90,7 @@ class TokenDamage(OfVariant):
         note = f"The worst of {len(self.worst):,} tokens, whose mean KL is {self.mean_kl:.4f}."
         return Table(("place", "token", "KL", "the original expects", f"{self.variant} expects"), rows, [note])
 
-    def _repr_html_(self) -> str:
+    def to_html(self) -> str:
         def span(i: int) -> str:
             lists = (", ".join(f"{visible(t)} {p:.0%}" for t, p in own[i]) for own in (self.expected, self.found))
             tip = "KL {:.3f}\noriginal: {}\nvariant: {}".format(self.kl[i], *lists) if i >= self.first else "context"

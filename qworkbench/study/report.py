@@ -39,9 +39,9 @@ def report_page(
             options = {"full_html": False, "config": {"displayModeBar": False}}
             parts.append(result.plot().to_html(include_plotlyjs=not has_library, **options))
             has_library = True
-        parts.append(result._repr_html_())
+        parts.append(result.to_html())
         if earlier:
-            tables = "".join(f"<section>{each._repr_html_()}</section>" for each in earlier)
+            tables = "".join(f"<section>{each.to_html()}</section>" for each in earlier)
             parts.append(
                 f"<details{'' if MEASURES[name].live else ' open'}><summary>Earlier</summary>{tables}</details>"
             )
