@@ -89,6 +89,7 @@ class Plotted(Shown):
     """A result that also has a figure. Its options are the keywords of `figure`."""
 
     def figure(self) -> Any:
+        """Draw this result. `plot` checks the options, and then calls this."""
         raise NotImplementedError
 
     def plot(self, **options: Any) -> Any:

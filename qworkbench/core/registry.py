@@ -32,6 +32,7 @@ class Registry(Mapping[str, Item], Generic[Item]):
         return item
 
     def remove(self, name: str) -> None:
+        """Unregister a name, if it is there."""
         self._items = {other: item for other, item in self._items.items() if other != name}
 
     def find(self, name: object) -> Item:

@@ -98,6 +98,7 @@ class Replies(ByVariant[Reply]):
 
     @property
     def protocol(self) -> str:
+        """The conversation that this turn belongs to."""
         return f"conversation {self.conversation_id}"
 
     def first_difference(self, name: str) -> int | None:

@@ -66,6 +66,7 @@ class Activations(Plotted):
 
     @property
     def protocol(self) -> str:
+        """What results must share to be compared: the text."""
         return self.text
 
     def table(self) -> Table:

@@ -55,6 +55,7 @@ class GptqStep(Plotted):
 
     @property
     def protocol(self) -> str:
+        """What results must share to be compared: the layer, its scheme and the columns done."""
         return f"{self.layer} at {self.scheme.describe()}, after {self.done} columns"
 
     def table(self) -> Table:

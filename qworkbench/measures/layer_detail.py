@@ -63,6 +63,7 @@ class LayerDetail(OfVariant):
 
     @property
     def protocol(self) -> str:
+        """What results must share to be compared: the layer and the text."""
         return f"{self.layer} on {self.text} (hash {self.text_hash[:8]})"
 
     def table(self) -> Table:

@@ -81,6 +81,7 @@ class Microscope(Plotted):
 
     @property
     def protocol(self) -> str:
+        """What results must share to be compared: the layer, its scheme and the methods."""
         return f"{self.layer} at {self.scheme.describe()}: {', '.join(self.trials)}"
 
     def table(self) -> Table:

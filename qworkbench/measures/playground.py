@@ -61,6 +61,7 @@ class GroupRounding(Plotted):
 
     @property
     def protocol(self) -> str:
+        """What results must share to be compared: the group, its scheme and its clipping."""
         return f"{self.layer}, row {self.row}, group {self.group}: {self.scheme.describe()}, clip {self.clip}"
 
     def table(self) -> Table:

@@ -130,6 +130,7 @@ class Speeds(ByVariant[tuple[Timing, ...]], Plotted):
 
     @property
     def protocol(self) -> str:
+        """What results must share to be compared: the workloads, and how they were timed."""
         return f"{'; '.join(dict.fromkeys(str(t.workload) for own in self.values() for t in own))}. {self.method}"
 
     def figure(self) -> Figure:

@@ -122,6 +122,7 @@ class Recipe(metaclass=_TakesMethodSettings):
 
     @property
     def calibrated(self) -> bool:
+        """Whether it needs calibration text."""
         centred = any(rounding_options("activations", text).centred for text in self.input_roundings)
         return bool(self.static or centred or self.target_bits or self.stack.having("calibrated"))
 
@@ -143,10 +144,12 @@ class Recipe(metaclass=_TakesMethodSettings):
 
     @property
     def sees_own_block(self) -> bool:
+        """Whether a layer's calibration input has been through the rounded layers of its own block."""
         return self.propagate in (None, "within_blocks")
 
     @property
     def sees_earlier_blocks(self) -> bool:
+        """Whether a layer's calibration input has been through the rounded layers of earlier blocks."""
         return self.propagate in (None, "between_blocks")
 
     @property
@@ -193,10 +196,12 @@ class Recipe(metaclass=_TakesMethodSettings):
         return given | own
 
     def to_record(self) -> dict[str, Any]:
+        """As a saved study holds it."""
         return self.to_dict()
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Recipe":
+        """The reverse of `to_record`."""
         return cls(**{key: value for key, value in record.items() if key != "version"})
 
     def to_dict(self) -> dict[str, Any]:

@@ -58,6 +58,7 @@ class Format:
         return spec.simulations
 
     def layer_bytes(self, layer: Layer, scheme: Scheme, dtype: torch.dtype) -> int:
+        """The bytes of one layer's tensors in this format. `dtype` is the model's."""
         raise NotImplementedError
 
     def is_usual(self, spec: CheckpointSpec) -> bool:

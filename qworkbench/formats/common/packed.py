@@ -57,6 +57,7 @@ class PackedFormat(Format):
         write_tensors(loaded, self, spec, folder, UNSEEN_STEM if unseen else self.stem)
 
     def read(self, source: Source, config: dict[str, Any], options: LoadOptions) -> LoadedModel:
+        """The checkpoint's model, with each packed layer from `decode`. `config` is its `quantization_config`."""
         return _read(self, source, config, options)
 
     def stacks_float_experts(self, spec: CheckpointSpec) -> bool:

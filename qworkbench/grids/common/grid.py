@@ -36,6 +36,7 @@ class Grid:
 
     @property
     def integer(self) -> bool:
+        """Whether its levels are evenly spaced integers."""
         return self.table is None
 
     @property
@@ -50,12 +51,15 @@ class Grid:
 
     @property
     def scale_bits(self) -> int | None:
+        """The bits of one stored scale. None if it is in the model's dtype."""
         return 8 * self.scale_dtype.itemsize if self.scale_dtype else None
 
     def code_bits(self, bits: int) -> int:
+        """The bits of one code. That is `bits`, unless a code stands for several weights."""
         return bits if self.table is None or self.dim == 1 else (len(self.table) - 1).bit_length()
 
     def levels(self, bits: int, device: torch.device) -> Levels:
+        """Its levels at this width, in units of the scale."""
         return Integers(2**bits - 1) if self.table is None else _levels_on(self.table, device)
 
     def search_span(self, bits: int) -> tuple[float, float]:

@@ -39,6 +39,7 @@ class QParams:
 
     @cached_property
     def levels(self) -> Levels:
+        """The grid's levels, on the device of the scales."""
         return self.scheme.kind.levels(self.scheme.bits, self.scales.device)
 
     @cached_property
@@ -48,6 +49,7 @@ class QParams:
 
     @cached_property
     def zero_codes(self) -> Tensor:
+        """Each group's zero point in units of its scale, in float32. A symmetric grid's is the middle code."""
         if self.zeros is None:
             return torch.full_like(self.sizes, 2 ** (self.scheme.bits - 1))
         return _times(self.zeros, self.super_zeros) / self.sizes if self.scheme.kind.offsets else self.zeros.float()
@@ -86,10 +88,12 @@ class QParams:
         return self.nearest_steps(W).mul_(self.sizes[..., None]).sub_(self.grouped(W))
 
     def weight(self, steps: Tensor) -> "QuantizedWeight":
+        """The codes of levels that are given in units of the scale, with these parameters."""
         codes = self.levels.codes(self.grouped(steps), self.zero_codes[..., None])
         return QuantizedWeight(codes.flatten(1), self)
 
     def round(self, W: Tensor) -> "QuantizedWeight":
+        """Each weight at its nearest level."""
         return self.weight(self.nearest_steps(W))
 
 
@@ -126,9 +130,11 @@ class QuantizedWeight:
         return self.qparams.levels.values(self.qparams.grouped(self.codes), self.qparams.zero_codes[..., None])
 
     def dequantize(self) -> Tensor:
+        """Ŵ in float32: (outputs, inputs)."""
         return self.in_place(self.steps().mul_(self.qparams.sizes[..., None]).flatten(1))
 
     def rows(self, index: Tensor | slice) -> "QuantizedWeight":
+        """Some of its outputs, with their scales."""
         return replace(self, codes=self.codes[index], qparams=self.qparams.mapped(lambda tensor: tensor[index]))
 
     def split(self, rows: list[int]) -> list["QuantizedWeight"]:

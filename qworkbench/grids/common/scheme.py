@@ -34,18 +34,22 @@ class Scheme:
 
     @property
     def kind(self) -> "Grid":
+        """The `Grid` that `grid` names."""
         return GRIDS[self.grid]
 
     @property
     def code_bits(self) -> int:
+        """The bits of one code, which may stand for several weights."""
         return self.kind.code_bits(self.bits)
 
     def describe(self) -> str:
+        """In words, such as "4 bits in groups of 128"."""
         grid = f"{self.bits} bits" if self.kind.plain else self.grid.upper()
         groups = f"in groups of {self.group_size}" if self.group_size else "per channel"
         return f"{grid} {groups}{'' if self.symmetric else ', asymmetric'}"
 
     def groups(self, inputs: int) -> int:
+        """How many groups a row of so many weights has."""
         return inputs // (self.group_size or inputs)
 
     def stored_bits(self, outputs: int, inputs: int, dtype_bits: int) -> int:

@@ -18,11 +18,13 @@ class Figures(Plotted, ByVariant[Mapping[str, float]]):
 
     @classmethod
     def of(cls, numbers: Mapping[str, Mapping[str, float]], colours: Mapping[str, int]) -> Self:
+        """From {model's name: {figure's name: number}}."""
         entries = {name: {key: float(value) for key, value in own.items()} for name, own in numbers.items()}
         return cls(entries, {name: colours.get(name, 0) for name in entries})
 
     @property
     def columns(self) -> list[str]:
+        """The figures' names."""
         return [*next(iter(self.values()), ())]
 
     def table(self) -> Table:

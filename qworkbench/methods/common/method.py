@@ -47,6 +47,7 @@ class Setting:
     of_ranges: bool = False
 
     def checked(self, name: str, value: Any) -> Any:
+        """The value as it will be kept. One that is not allowed raises a SettingError."""
         if self.takes_file and is_file(value):
             return str(value)
         if self.choices or isinstance(self.default, bool):
@@ -95,6 +96,7 @@ class Method:
 
     @classmethod
     def settings(cls) -> dict[str, Setting]:
+        """Each of its settings, by name."""
         return {item.name: item.metadata["setting"] for item in fields(cls)}
 
     @classmethod
@@ -104,6 +106,7 @@ class Method:
 
     @property
     def needs_hessian(self) -> bool:
+        """Whether H has to be summed for it."""
         return self.calibrated
 
     @property
@@ -138,6 +141,7 @@ class Method:
         return iter(())
 
     def notices(self, loaded: LoadedModel, structure: Structure) -> Iterator[str]:
+        """What there is to know of it on this model, short of a conflict."""
         return iter(())
 
     def memory(self, loaded: LoadedModel, structure: Structure, window: int) -> int:
@@ -206,6 +210,7 @@ class Solver(Method):
         raise NotImplementedError
 
     def solve(self, problem: "LayerProblem") -> "Rounded":
+        """Take the stack's scales, `round` the rows, and let any descent refine them."""
         W, qparams = problem.ranges()
         return problem.by_rows(W, qparams, lambda rows, own: self.round(rows, problem.H, own))
 
@@ -215,6 +220,7 @@ class Solver(Method):
         return 0
 
     def extra_windows(self, original: LoadedModel, windows: Sequence[Sequence[int]], report: OnProgress) -> list[Any]:
+        """Windows of tokens that it adds to the calibration's."""
         return []
 
     def guidance(
@@ -232,6 +238,7 @@ class DescentMethod(Method):
     finds_scales = revisits_codes = True
 
     def refine(self, W: Tensor, H: Tensor, weight: QuantizedWeight) -> QuantizedWeight:
+        """A better `weight` for W, by the error that H = XᵀX measures."""
         raise NotImplementedError
 
 

@@ -29,6 +29,7 @@ class ModelSummary(Shown):
 
     @property
     def fits(self) -> bool:
+        """Whether the model's bytes are within the free memory."""
         return self.bytes <= self.free_bytes
 
     def table(self) -> Table:
