@@ -165,7 +165,7 @@ def allocate(study: "Study", recipe: Recipe, *, progress: OnProgress = BAR) -> A
     )
 
 
-@measure("Quality against size", order=2, extent=len)
+@measure("Quality against size", order=2, extent=len, reused=True)
 def frontier(study: "Study", *, progress: OnProgress = BAR) -> Frontier:
     """Every variant's KL on a few held-out windows, against its bytes. Each is scored only once."""
     return frontier_of(study, list(study.variants), progress)

@@ -91,6 +91,7 @@ class LayerErrors(Plotted, ByVariant[VariantErrors]):
 
     @property
     def protocol(self) -> str:
+        """What results must share to be compared: the text, and how many of its tokens."""
         return f"{self.text} (hash {self.text_hash[:8]}): {self.tokens:,} tokens"
 
     def figure(self, *, metric: str = "accumulated", layer: str | None = None) -> Figure:
@@ -133,7 +134,7 @@ class LayerErrors(Plotted, ByVariant[VariantErrors]):
         return sheet.figure(coloraxis=scale, showlegend=True)
 
 
-@measure("Layer errors", order=4, needs_variant=True)
+@measure("Layer errors", order=4, needs_variant=True, reused=True)
 def layer_errors(
     study: "Study", *variants: "Variant | str", text: Any = None, progress: OnProgress = BAR
 ) -> LayerErrors:

@@ -47,6 +47,7 @@ class Partings(Plotted, ByVariant[tuple[int | None, ...]]):
 
     @property
     def protocol(self) -> str:
+        """What results must share to be compared: the prompts, and the most tokens of a reply."""
         digest = crc32(ascii(self.prompts).encode())
         return f"{len(self.prompts)} prompts (hash {digest:08x}), {self.max_new_tokens} tokens"
 
@@ -71,7 +72,7 @@ class Partings(Plotted, ByVariant[tuple[int | None, ...]]):
         return sheet.figure(showlegend=True)
 
 
-@measure("Where answers part", order=8, needs_variant=True)
+@measure("Where answers part", order=8, needs_variant=True, reused=True)
 def partings(
     study: "Study",
     *variants: "Variant | str",

@@ -224,7 +224,7 @@ class Scores(Plotted, ByVariant[Score]):
         return sheet.figure(showlegend=True)
 
 
-@measure("Perplexity and KL", order=1)
+@measure("Perplexity and KL", order=1, reused=True)
 def perplexity(
     study: "Study",
     *variants: "Variant | str",

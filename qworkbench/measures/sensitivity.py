@@ -125,7 +125,7 @@ class Sensitivity(OfVariant):
         return sheet.figure(showlegend=True, coloraxis=scale)
 
 
-@measure("Sensitivity", order=5, extent=lambda found: len(found.only))
+@measure("Sensitivity", order=5, extent=lambda found: len(found.only), reused=True)
 def sensitivity(
     study: "Study",
     variant: "Variant | str | None" = None,

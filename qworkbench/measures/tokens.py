@@ -109,6 +109,7 @@ class TokenDamage(OfVariant):
 
     @property
     def protocol(self) -> str:
+        """What results must share to be compared: the tokens, and the first that is scored."""
         return f"{len(self.ids):,} tokens (hash {fingerprint([self.ids])[:8]}), scored from {self.first}"
 
     def figure(self) -> Figure:
@@ -172,6 +173,7 @@ class Blame(OfVariant):
 
     @property
     def protocol(self) -> str:
+        """What results must share to be compared: the token and its text."""
         return f"token {self.token} of {self.damage.protocol}"
 
     def figure(self, *, layer: str | None = None) -> Figure:
@@ -199,7 +201,7 @@ def tokens(study: "Study", text: Any, variant: "Variant | str | None" = None) ->
     return damage
 
 
-@measure("Layers behind a token", order=11, follows="tokens", exact=True)
+@measure("Layers behind a token", order=11, follows="tokens", exact=True, reused=True)
 def blame(study: "Study", token: int | None = None, *, progress: OnProgress = BAR) -> Blame:
     """Rank layers by how much restoring each repairs a token of the last `tokens` call, by default its worst.
 

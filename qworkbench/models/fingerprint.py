@@ -3,18 +3,20 @@
 import hashlib
 import json
 import re
+import secrets
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from qworkbench.hardware.memory_maps import check_unchanged, raw, release_pages
-from qworkbench.models.offload import is_streamed
+from qworkbench.hardware.memory_maps import check_unchanged, is_mapped, raw, release_pages
 
 ROWS_AT_ONCE = 1024
+CACHED_VALUES = 2**16  # as many as stay in a CPU's cache between two sums
 # Settings that change what a model computes, and not the shapes of its weights.
 _MATTERS = re.compile(r"eps|rope|rotary|sliding_window|hidden_act|activation|heads|softcap|scal|multiplier")
 
@@ -48,12 +50,30 @@ class Fingerprint:
 
 
 def checksum(model: PreTrainedModel) -> str:
-    """A hash of a few values from every tensor. It takes milliseconds, and may miss an edit of single weights."""
-    digest = hashlib.sha256(f"{model.device.type} {model.dtype}".encode())
-    for tensor in () if is_streamed(model) else chain(model.parameters(), model.buffers()):
-        corner = tensor.detach()[(slice(0, 4),) * tensor.dim()]
-        digest.update(str(corner.float().tolist()).encode())
+    """The same for as long as the model computes the same. Nobody can tell that of one with a user's own code in it."""
+    if any(map(_is_patched, model.modules())):
+        return secrets.token_hex(8)
+    settings = {key: value for key, value in _flattened(model.config.to_dict(), "") if _MATTERS.search(key)}
+    kinds = [type(module).__name__ for module in model.modules()]
+    digest = hashlib.sha256(repr((model.device.type, model.dtype, sorted(settings.items()), kinds)).encode())
+    for tensor in chain(model.parameters(), model.buffers()):
+        if tensor.numel() and not is_mapped(tensor):  # an edit of a file's view does not last
+            digest.update(_sums(tensor))
     return digest.hexdigest()[:16]
+
+
+def _sums(tensor: Tensor) -> bytes:
+    """Of each row's bits and each column's. They are taken on the tensor's device, far quicker than a hash."""
+    bits = torch.atleast_2d(tensor.detach()).flatten(1).contiguous().view(getattr(torch, f"int{8 * tensor.itemsize}"))
+    parts = (part.long() for part in bits.split(max(1, CACHED_VALUES // bits.shape[1])))
+    rows, columns = zip(*((part.sum(1), part.sum(0)) for part in parts), strict=True)
+    return bytes(raw(torch.cat([*rows, sum(columns[1:], columns[0])])))
+
+
+def _is_patched(module: nn.Module) -> bool:
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    ours = ("qworkbench.", "transformers.")
+    return "forward" in vars(module) or not all(getattr(hook, "__module__", "").startswith(ours) for hook in hooks)
 
 
 def exact_digest(model: PreTrainedModel, tick: Callable[[float], None]) -> str:

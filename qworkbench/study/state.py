@@ -237,7 +237,7 @@ class StudyState(Shown):
         if result and not (self.results and self.results[-1].result is result):
             entry = self._entry(measure, result, settings)
             models = {name: self.models([name])[name] for name in {ORIGINAL, *entry.variants} if name in self.colours}
-            checksums = {self._id_of(name): checksum(each.model) for name, each in models.items() if entry.variants}
+            checksums = {self._id_of(name): checksum(each.model) for name, each in models.items() if measure.reused}
             self.results.add(replace(entry, time=time.time(), stopped=stopped, checksums=checksums))
             self.announce(measure.name)
 

@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 
 import qworkbench as qw
 from qworkbench.measures import perplexity
@@ -20,12 +21,14 @@ def passes(study):
         study.quantize(qw.Recipe(method="rtn", bits=bits), name=name)
     counts = Counter()
     for name, loaded in study.models().items():
+        loaded.model.model.layers[-1].mlp.counted_as = name
 
-        def count(module, given, output, name=name):
-            counts.update([name] * len(given[0]) * (given[0].shape[1] > 2))
+    def count(module, given, output):
+        if hasattr(module, "counted_as"):
+            counts.update([module.counted_as] * len(given[0]) * (given[0].shape[1] > 2))
 
-        loaded.model.model.layers[-1].mlp.register_forward_hook(count)
-    return counts
+    with torch.nn.modules.module.register_module_forward_hook(count):  # on a model, it would rule out any reuse
+        yield counts
 
 
 def stop_after(done):
@@ -109,6 +112,29 @@ def test_a_model_that_was_edited_is_scored_again(study, passes):
     scores = study.perplexity("a", **TEXT)
     assert scores["original"].perplexity != before["original"].perplexity
     assert_as_if_fresh(study, scores)
+
+
+@pytest.mark.parametrize("edit", ["one weight", "one code", "signs", "two columns", "hook", "forward", "module"])
+def test_any_edit_is_measured(study, passes, edit):
+    mlp, packed = (each.model.model.layers[1].mlp for each in (study, study.variants["a"]))
+    W, strength = mlp.down_proj.weight.data, [1.0]
+    if edit == "hook":
+        packed.register_forward_hook(lambda module, given, output: strength[0] * output)
+    before = study.perplexity("a", **TEXT)
+    strength[0] = 0.0
+    if edit == "one weight":
+        W[37, 91] += 1
+    elif edit == "one code":
+        packed.down_proj.words.view(-1)[201] ^= 8
+    elif edit == "signs":
+        W *= -1
+    elif edit == "two columns":
+        W[:, [20, 21]] = W[:, [21, 20]]
+    elif edit == "forward":
+        packed.forward = torch.zeros_like
+    elif edit == "module":
+        packed.act_fn = torch.nn.Tanh()
+    assert study.perplexity("a", **TEXT)["a"].kl != before["a"].kl
 
 
 def test_a_reopened_study_does_not_score_again(study, passes, tmp_path, monkeypatch):

@@ -38,6 +38,7 @@ class Measure:
     extent: Callable[[Any], float] | None = None  # if given, a result holds all that a smaller one does
     exact: bool = False  # its protocol fixes its result, so the log keeps that once
     merges: bool = True  # results by variant share a table if their protocol is the same
+    reused: bool = False  # it asks `study.earlier` for its old results, so they are kept with the models' checksums
     needs_variant: bool = False
     follows: str = ""  # the measure whose latest result it starts from
     calibrated: bool = False  # it describes the calibration, and so is out of date once that changes
