@@ -1,7 +1,7 @@
 """Quantize a language model, and see what that did to it.
 
-The names in `__all__` are the public interface. So is what the manual describes of `widgets`, `compat` and `lessons`.
-Every other module is internal.
+The names in `__all__` are the public interface. So is what the manual describes of `widgets`, `compat` and `lessons`,
+and the base classes in docs/extending.md. Everything else is internal.
 """
 
 import gc

@@ -59,6 +59,17 @@ def test_it_stacks_and_comes_back_from_a_saved_recipe_and_study(study, tmp_path)
     assert_same_weights(again, variant)
 
 
+@pytest.mark.parametrize("settings", [{}, {"trust": 0.75}])
+def test_its_checkpoint_loads_where_it_is_not_defined(settings, study, tmp_path):
+    variant = study.quantize(qw.Recipe(method="wary", **settings))
+    folder = variant.save(tmp_path / "out").path
+    METHODS.remove("wary")
+    with pytest.warns(qw.QWorkbenchWarning, match="without their recipe.*(wary|trust)"):
+        loaded = qw.load(folder, device="cpu")
+    assert loaded.recipe is None
+    assert_same_weights(loaded, variant)
+
+
 def test_the_command_line_lists_and_takes_it(run, tiny_folder):
     assert json.loads(run("list", "--json").out)["method"]["wary"] == Wary.summary
     little = ("--samples", 4, "--seq-len", 64, "--card-windows", 0)

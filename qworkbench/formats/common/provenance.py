@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import transformers
 
-from qworkbench.core.errors import CheckpointError, QWorkbenchError
+from qworkbench.core.errors import CheckpointError, QWorkbenchError, SettingError, warn
 from qworkbench.core.files import read_json
 from qworkbench.core.record import stored
 from qworkbench.core.version import __version__
@@ -118,13 +118,22 @@ class Provenance:
             if used := record["calibration"]:
                 used = {**used, "text": str(used["text"]), "tokens": int(used["tokens"]), "hash": str(used["hash"])}
             facts = used, dict(record["made_with"]), tuple(map(str, record["notices"])), quality
-            return cls(record["original"], Recipe.open(recipe) if recipe else None, *facts)
+            return cls(record["original"], _recipe_in(recipe) if recipe else None, *facts)
         except QWorkbenchError:
             raise
         except (KeyError, TypeError, ValueError) as error:
             raise CheckpointError(
                 f"{path} is damaged ({error!r}).", "Restore it, or delete it to load the weights without it."
             ) from error
+
+
+def _recipe_in(path: Path) -> Recipe | None:
+    """The weights need none of a method's code, so they load where it is not installed."""
+    try:
+        return Recipe.open(path)
+    except SettingError as error:
+        warn([f"The weights are loaded without their recipe, which is damaged or needs code not here. {error.cause}"])
+        return None
 
 
 def library_versions() -> dict[str, str]:
