@@ -123,8 +123,10 @@ class Results(Shown, Sequence[Measurement]):
         """Give a variant another name in every measurement."""
 
         def renamed(each: Measurement) -> Measurement:
+            if (result := each.result.renamed(old, new)) is each.result and old not in each.variants:
+                return each
             variants = {new if name == old else name: id for name, id in each.variants.items()}
-            return replace(each, variants=variants, result=each.result.renamed(old, new))
+            return replace(each, variants=variants, result=result)
 
         with self._lock:
             self._log, self._tables = tuple(map(renamed, self._log)), {}

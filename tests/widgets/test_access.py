@@ -17,6 +17,8 @@ import sys; sys.path.insert(0, {str(ROOT)!r})
 from tests.support.helpers import use_every_measure
 workbench.study.calibrate("builtin", samples=4, seq_len=64)
 use_every_measure(workbench.study, workbench.study.quantize(qw.Recipe(method="rtn")))
+from qworkbench.measures.common.measure import measure
+measure("Letters", name="letters")(lambda study, *variants, text="Hi": {{"original": {{"letters": len(text)}}}})
 print("filled", "up")
 """
 OTHER_STOPS = 8  # boxes that scroll, and the buttons of plots

@@ -222,3 +222,15 @@ def test_a_study_is_kept_from_the_save_step_and_opened_in_the_model_step(quantiz
     click(workbench, "Open study")
     click(workbench, "Perplexity")
     assert list(workbench.study.variants) == ["w4", "w2"] and "Partial run: 1 of" in words(workbench)
+
+
+def test_browsing_does_not_fill_the_log_or_lose_what_a_cell_measured(quantized, opened):
+    first, *others = list(quantized.structure.dense_layers)[:5]
+    panel = opened(panels.MicroscopePanel, quantized)
+    settle()
+    quantized.microscope(others[0], bits=3, methods=["rtn", "awq", "gptq", "clip"])
+    for layer in (*others[1:], others[0], first):
+        quantized.select(layer=layer)
+        settle()
+    assert [each.result.layer for each in quantized.results.of("microscope")] == [others[0], first]
+    assert first in python(panel)

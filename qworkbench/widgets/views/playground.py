@@ -81,11 +81,10 @@ class PlaygroundPanel(View):
         self._wanted()
         self._row.value, self._group.value, self._clip.value = result.row, result.group, result.clip
 
-    def _ask(self, label: str, *calls: Call) -> None:
+    def _follow(self, wanted: Call) -> None:
         """It takes a millisecond, so it does not queue behind other work."""
-        self._show_calls(*calls)
         self._status.say("")
-        calls[0].on(self._study, silent)
+        self._preview(wanted, silent)
 
     def _draw(self) -> None:
         self._board.draw(self._latest("playground"))

@@ -1,11 +1,15 @@
 """What the views share: the selection's menus, and calls that follow the controls."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
 
+from qworkbench.core.progress import OnProgress
+from qworkbench.measures.common.measure import MEASURES
 from qworkbench.study import Study
+from qworkbench.study.results import Measurement
 from qworkbench.widgets.controls import field, offer, styled
 from qworkbench.widgets.panel import Call, StudyPanel
 
@@ -20,6 +24,7 @@ class View(StudyPanel):
         super().__init__(study)
         self._in_sight: Callable[[], bool] = lambda: True
         self._asked: Call | None = None
+        self._previews: list[Measurement] = []
         self._menus: dict[str, widgets.Dropdown] = {}
 
     # What a view fills in
@@ -77,8 +82,21 @@ class View(StudyPanel):
         # While one call runs, the controls may move many times. Only where they end up is asked for next.
         if not self._busy and (wanted := self._wanted()) is not None and wanted != self._asked:
             self._asked = wanted
-            self._ask("Working", wanted)
+            self._show_calls(wanted)
+            self._follow(wanted)
         self._draw()
+
+    def _follow(self, wanted: Call) -> None:
+        self._run("Working", partial(self._preview, wanted))
+
+    def _preview(self, wanted: Call, progress: OnProgress) -> None:
+        """What a slider or a menu asked for gives way to the next, so that browsing does not fill the log."""
+        log, older = self._study.results, self._previews
+        from_cells = {(each.measure, each.protocol) for each in log if each not in older}
+        result = wanted.on(self._study, progress)
+        new = (each for each in log if each.result is result and MEASURES[each.measure].live)
+        self._previews = [each for each in new if (each.measure, each.protocol) not in from_cells]
+        log.drop(lambda each: each in older and each not in self._previews)
 
 
 def group_sizes(menu: widgets.Dropdown, study: Study, chosen: int | str | None = None) -> None:
