@@ -119,7 +119,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--peer-python", required=True)
     parser.add_argument("--models", nargs="+", default=MODELS)
-    parser.add_argument("--tools", help="not needed: the scorer and the other tools' scripts are in this folder")
     args = parser.parse_args()
     torch.set_num_threads(THREADS)
     for model in args.models:

@@ -146,7 +146,6 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=[*OURS, *PEERS], default=[*OURS, *PEERS])
     parser.add_argument("--keep", type=absolute)
     parser.add_argument("--chart", type=Path)
-    parser.add_argument("--tools", help="not needed: the scorer and the other tools' scripts are in this folder")
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
