@@ -11,8 +11,6 @@ from itertools import chain, islice
 from pathlib import PurePath
 from typing import IO, Any
 
-from pyarrow import ArrowException, CompressedInputStream, ipc, parquet
-
 from qworkbench.core.errors import TextError, first_line
 from qworkbench.core.files import CHUNK, decoded, json_decoder, json_error, plain_key
 from qworkbench.data.records import KNOWN_COLUMNS, RECORD_CHARACTERS, from_arrow, too_long
@@ -27,7 +25,7 @@ SUFFIXES = PLAIN + JSON + TABLES + COLUMNAR
 # Read as plain text, these would calibrate on their markup without a word of complaint.
 _UNREAD = (".zip", ".tar", ".tgz", ".pdf", ".doc", ".docx", ".xls", ".xlsx", ".rtf", ".pkl", ".pt", ".npy")
 _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {rb"\x1f\x8b": gzip.open, rb"BZh[1-9]1AY&SY": bz2.open}
-_UNPACKERS |= {rb"\xfd7zXZ": lzma.open, rb"\(\xb5/\xfd|P\*M\x18": lambda stream: CompressedInputStream(stream, "zstd")}
+_UNPACKERS |= {rb"\xfd7zXZ": lzma.open, rb"\(\xb5/\xfd|P\*M\x18": lambda stream: _open_zstd(stream)}
 DOCUMENT_CHARACTERS = 16_000_000
 BATCH_ROWS = 256
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined end to end keep their byte-order marks
@@ -46,8 +44,12 @@ def file_records(stream: IO[bytes], name: str, column: str | None, notify: Calla
     start = stream.peek(64)  # type: ignore[attr-defined]
     if start.startswith(b"version https://git-lfs"):
         raise TextError(f"{name} is only a Git LFS pointer.", "Run `git lfs pull` in its folder.")
+    damage: tuple[type[Exception], ...] = (OSError, EOFError, ValueError, OverflowError, zlib.error, lzma.LZMAError)
     try:
         if suffix in COLUMNAR:
+            from pyarrow import ArrowException  # only when needed, since pyarrow takes 25 MB
+
+            damage += (ArrowException,)
             yield from _columnar(stream, name, column)
             return
         # By what the file holds, since a browser may unpack a download and leave its name.
@@ -61,12 +63,20 @@ def file_records(stream: IO[bytes], name: str, column: str | None, notify: Calla
             yield from _JsonText(pieces, name).values(may_be_array=suffix == ".json")
         else:  # one document, unless it is too long to hold at once
             yield from iter(lambda: "".join(islice(pieces, 1 + DOCUMENT_CHARACTERS // CHUNK)), "")
-    except (OSError, EOFError, ValueError, OverflowError, zlib.error, lzma.LZMAError, ArrowException) as error:
+    except damage as error:
         cause = f"{name} is damaged or cut short: {first_line(error).split('. ')[0]}."
         raise TextError(cause, "Fetch it again. If it is in a cache, delete it first.") from error
 
 
+def _open_zstd(stream: IO[bytes]) -> IO[bytes]:
+    from pyarrow import CompressedInputStream
+
+    return CompressedInputStream(stream, "zstd")
+
+
 def _columnar(stream: IO[bytes], name: str, column: str | None) -> Iterator[dict[str, Any]]:
+    from pyarrow import ipc, parquet
+
     if format_of(name) == ".parquet":
         file = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
         names = file.schema_arrow.names

@@ -151,6 +151,10 @@ def test_help_does_not_wait_for_torch():
     python("-c", "import sys, qworkbench.cli; assert 'torch' not in sys.modules")
 
 
+def test_a_study_leaves_pyarrow_unloaded_for_the_sake_of_small_machines():
+    python("-c", "import sys, qworkbench.study; assert 'pyarrow' not in sys.modules")
+
+
 def test_every_command_that_reads_a_checkpoint_takes_a_gguf_file(run, tiny_folder):
     run("quantize", tiny_folder, "--out", "out", "--method", "rtn", "--format", "gguf", "--card-windows", 0)
     scores = json.loads(run("perplexity", "out/model.gguf", "--against", tiny_folder, "--windows", 1, "--json").out)
