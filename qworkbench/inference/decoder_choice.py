@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from qworkbench.inference.decoder import Decoder, FastDecoder, StockDecoder
 from qworkbench.kernels.reference import trusted
 from qworkbench.layers.simulation import PREFIX
+from qworkbench.models.hooks import is_patched
 from qworkbench.models.loaded import LoadedModel
 
 FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
@@ -103,7 +104,7 @@ def _obstacle(model: PreTrainedModel, length: int) -> str | None:
         return f"there is no fast step for {model.device.type}"
     if config._attn_implementation.startswith(PREFIX) or any("preparation" in vars(m) for m in model.modules()):
         return "it simulates rounded activations or rotations"
-    if any(map(_is_watched, model.modules())):
+    if any(map(is_patched, model.modules())):
         return "it has hooks, which a fast step would not run"
     if model.training:
         return "it is in training mode"
@@ -121,12 +122,6 @@ def _reach(model: PreTrainedModel) -> float:
     return (slides and getattr(config, "sliding_window", None)) or math.inf
 
 
-def _is_watched(module: torch.nn.Module) -> bool:
-    """transformers leaves hooks of its own behind after `output_hidden_states=True`, and those are idle."""
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return "forward" in vars(module) or any(not getattr(h, "__module__", "").startswith("transformers.") for h in hooks)
-
-
 def _state(model: PreTrainedModel) -> tuple[Any, ...]:
     """It changes when the model is moved, cast, edited or hooked, after which neither a step nor a cache holds."""
     tensors = [
@@ -138,5 +133,5 @@ def _state(model: PreTrainedModel) -> tuple[Any, ...]:
     return (
         *tensors,
         *map(hash, vectors),
-        *((id(module), module.training, _is_watched(module)) for module in model.modules()),
+        *((id(module), module.training, is_patched(module)) for module in model.modules()),
     )

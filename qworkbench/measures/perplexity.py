@@ -1,9 +1,8 @@
 """Perplexity, KL from the original and top-1 agreement, all from one pass of each model."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,17 +15,15 @@ from qworkbench.core.display import ORIGINAL, ByVariant, Plotted, Table
 from qworkbench.core.errors import SettingError, warn, whole_number
 from qworkbench.core.progress import OnProgress, Progress
 from qworkbench.core.record import stored
-from qworkbench.data.evaluation import Evaluation, Protocol, Window, make_evaluation
+from qworkbench.data.evaluation import Evaluation, Protocol, make_evaluation
 from qworkbench.data.overlap import OVERLAPS
 from qworkbench.hardware.devices import explaining_memory_errors, free_memory, is_out_of_memory, release_memory
 from qworkbench.hardware.process_group import process_group
 from qworkbench.measures.common.measure import BAR, measure
+from qworkbench.measures.common.predictions import final_streams, window_sums, windows_at_once
 from qworkbench.measures.plots.marks import curve, dots
 from qworkbench.measures.plots.theme import FAINT, Figure, Sheet, Trace, colour, label, line
 from qworkbench.models.fingerprint import checksum
-from qworkbench.models.finite import non_finite_error
-from qworkbench.models.loaded import vocabulary_of, working_copy
-from qworkbench.models.offload import is_streamed
 from qworkbench.models.structure.catcher import BlockInputCatcher
 from qworkbench.models.structure.probe import check_causal
 
@@ -36,9 +33,6 @@ if TYPE_CHECKING:
 
 
 Z_95 = 1.96
-# The logits of a whole window can outweigh a small model, so only this many exist at a time.
-LOGITS_PER_SLICE = 2**23
-MOST_STREAM_BYTES = 2**28
 # What is kept of the original, so that the next variant is scored without running it again.
 CACHE_SHARE_OF_FREE_MEMORY, MOST_CACHE_BYTES = 0.05, 2**30
 UNKNOWN_CALIBRATION = "Another tool made this model, and may have calibrated it on the text that is measured."
@@ -309,13 +303,13 @@ def score(
     def streams_of(name: str, indices: Sequence[int]) -> dict[int, Tensor]:
         kept = cache if cache and name == reference else {}
         run = [i for i in indices if places[i] not in kept]
-        found = _final_streams(catchers[name], [text.windows[i] for i in run], batch_size, tick) if run else []
+        found = final_streams(catchers[name], [text.windows[i] for i in run], batch_size, tick) if run else []
         return {i: kept[places[i]] for i in indices if i not in run} | dict(zip(run, found, strict=True))
 
     def tick() -> None:
         report(Progress("Scoring", done, len(own), "windows"))
 
-    done, at_once = 0, _windows_at_once(models.values(), text.protocol.seq_len)
+    done, at_once = 0, windows_at_once(models.values(), text.protocol.seq_len)
     tick()
     with explaining_memory_errors("Lower seq_len, or remove some variants."):
         while done < len(own):
@@ -334,7 +328,7 @@ def score(
                 continue
             for i in indices:
                 ran = {name: each[i].to(models[name].device) for name, each in streams.items() if i in each}
-                fresh = _window_sums({name: catchers[name] for name in ran}, ran, text.windows[i]) if ran else {}
+                fresh = window_sums({name: catchers[name] for name in ran}, ran, text.windows[i]) if ran else {}
                 sums[:, :, i] = [known.get((name, places[i])) or fresh[name] for name in models]
                 if ran and cache is not None and places[i] not in cache and _has_room(cache, ran[reference]):
                     cache[places[i]] = ran[reference].to("cpu", copy=True)
@@ -348,72 +342,6 @@ def score(
 def _has_room(cache: Mapping[int, Tensor], stream: Tensor) -> bool:
     room = min(MOST_CACHE_BYTES, CACHE_SHARE_OF_FREE_MEMORY * free_memory(torch.device("cpu")))
     return stream.nbytes + sum(each.nbytes for each in cache.values()) <= room
-
-
-def _windows_at_once(models: Collection[PreTrainedModel], length: int) -> int:
-    """A streamed model is read once for as many windows as there is room for."""
-    if not any(map(is_streamed, models)):
-        return 1
-    each = sum(length * model.config.get_text_config().hidden_size * model.dtype.itemsize for model in models)
-    return min(MOST_STREAM_BYTES, *(free_memory(model.device) // 8 for model in models)) // each
-
-
-def _final_streams(
-    catcher: BlockInputCatcher, windows: Sequence[Window], batch_size: int, tick: Callable[[], None]
-) -> list[Tensor]:
-    """(tokens, width) for each window."""
-    batches = [torch.tensor([window.ids for window in batch]) for batch in _batches(windows, batch_size)]
-    if not is_streamed(catcher.model):
-        return [stream for ids in batches for stream in catcher.final_stream(ids)]
-    streams, calls = (list(each) for each in zip(*map(catcher.enter, batches), strict=True))
-    for index, block in enumerate(catcher.blocks):
-        tick()
-        block = working_copy(block, catcher.model.device, catcher.model.dtype)
-        for stream, own in zip(streams, calls, strict=True):
-            stream.copy_(own[index](block, stream))
-    return [row for stream in streams for row in stream]
-
-
-def _batches(windows: Sequence[Window], size: int) -> Iterator[list[Window]]:
-    for _, run in groupby(windows, key=lambda window: len(window.ids)):
-        alike = list(run)
-        yield from (alike[start : start + size] for start in range(0, len(alike), size))
-
-
-def log_probabilities(catcher: BlockInputCatcher, stream: Tensor) -> Iterator[Tensor]:
-    """The predictions from a final stream of (tokens, width), in float32, some tokens at a time."""
-    for part in stream.split(_slice_length(catcher)):
-        yield catcher.logits(part[None])[0].float().log_softmax(-1)
-
-
-def _slice_length(catcher: BlockInputCatcher) -> int:
-    return max(1, LOGITS_PER_SLICE // vocabulary_of(catcher.model))
-
-
-def _window_sums(
-    catchers: Mapping[str, BlockInputCatcher], streams: Mapping[str, Tensor], window: Window
-) -> dict[str, np.ndarray]:
-    reference = next(iter(catchers.values())).model
-    ids = torch.tensor(window.ids, device=reference.device)
-    step = _slice_length(next(iter(catchers.values())))
-    sums = np.zeros((len(catchers), 3))
-    for start in range(window.first_scored, len(ids), step):
-        targets = ids[start : start + step, None]
-        for m, (name, catcher) in enumerate(catchers.items()):
-            # The stream at one position predicts the token at the next.
-            logits = catcher.logits(streams[name][None, start - 1 : start - 1 + len(targets)])[0]
-            log_q = logits.to(reference.device).float().log_softmax(-1)
-            loss, best = -float(log_q.gather(1, targets).sum()), log_q.argmax(-1)
-            if m == 0:
-                log_p, expected, kl = log_q, best, 0.0
-                p = log_p.exp() if len(catchers) > 1 else log_p
-            else:
-                # A token that both rule out gives 0 × NaN, which counts for nothing.
-                kl = float(log_q.neg_().add_(log_p).mul_(p).nansum())
-            if not np.isfinite(loss + kl):
-                raise non_finite_error(name, catcher.model, ids[None], reference)
-            sums[m] += loss, kl, int((best == expected).sum())
-    return dict(zip(catchers, sums, strict=True))
 
 
 def _difference(scores: Scores, name: str, row: int) -> Trace:

@@ -22,8 +22,8 @@ from qworkbench.data.tokens import check_ids, encode, fingerprint
 from qworkbench.hardware.devices import explaining_memory_errors
 from qworkbench.inference.prompts import as_chat, prompt_ids
 from qworkbench.measures.common.measure import BAR, MEASURES, measure
+from qworkbench.measures.common.predictions import log_probabilities
 from qworkbench.measures.common.swapping import Judge, run_trials, token_kl
-from qworkbench.measures.perplexity import log_probabilities
 from qworkbench.measures.plots.block_map import add_map, colour_axis, map_height
 from qworkbench.measures.plots.theme import ACCENT, DIVERGING, Figure, Sheet, colour, go, label
 from qworkbench.measures.sensitivity import swappable

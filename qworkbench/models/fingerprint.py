@@ -10,10 +10,11 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from qworkbench.hardware.memory_maps import check_unchanged, is_mapped, raw, release_pages
+from qworkbench.models.hooks import is_patched
 
 ROWS_AT_ONCE = 1024
 CACHED_VALUES = 2**16  # as many as stay in a CPU's cache between two sums
@@ -51,7 +52,7 @@ class Fingerprint:
 
 def checksum(model: PreTrainedModel) -> str:
     """The same for as long as the model computes the same. Nobody can tell that of one with a user's own code in it."""
-    if any(map(_is_patched, model.modules())):
+    if any(is_patched(module, trusted=("qworkbench.",)) for module in model.modules()):
         return secrets.token_hex(8)
     settings = {key: value for key, value in _flattened(model.config.to_dict(), "") if _MATTERS.search(key)}
     kinds = [type(module).__name__ for module in model.modules()]
@@ -68,12 +69,6 @@ def _sums(tensor: Tensor) -> bytes:
     parts = (part.long() for part in bits.split(max(1, CACHED_VALUES // bits.shape[1])))
     rows, columns = zip(*((part.sum(1), part.sum(0)) for part in parts), strict=True)
     return bytes(raw(torch.cat([*rows, sum(columns[1:], columns[0])])))
-
-
-def _is_patched(module: nn.Module) -> bool:
-    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    ours = ("qworkbench.", "transformers.")
-    return "forward" in vars(module) or not all(getattr(hook, "__module__", "").startswith(ours) for hook in hooks)
 
 
 def exact_digest(model: PreTrainedModel, tick: Callable[[float], None]) -> str:

@@ -97,3 +97,12 @@ def standing_in(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None
         del vars(module)["forward"]
         if own is not None:
             vars(module)["forward"] = own
+
+
+def is_patched(module: nn.Module, trusted: tuple[str, ...] = ()) -> bool:
+    """Whether it has a `forward` of its own, or a hook from outside the `trusted` packages.
+
+    transformers leaves hooks of its own behind after `output_hidden_states=True`, and those are idle.
+    """
+    hooks, known = (*module._forward_hooks.values(), *module._forward_pre_hooks.values()), ("transformers.", *trusted)
+    return "forward" in vars(module) or not all(getattr(hook, "__module__", "").startswith(known) for hook in hooks)

@@ -6,7 +6,6 @@ import torch
 
 import qworkbench as qw
 from qworkbench.data.builtin import read_builtin
-from qworkbench.measures import perplexity
 from tests.support.helpers import logits, random_ids, study_of, weights
 from tests.support.tiny import VOCABULARY, tiny_model
 
@@ -79,7 +78,7 @@ def test_a_head_of_zeros_scores_the_vocabulary_size_and_the_run_is_labelled():
 
 def test_sliced_logits_equal_whole_ones_with_a_capped_head(monkeypatch):
     study, ids = study_of("gemma2", head_dim=16, final_logit_softcapping=1.0), random_ids(1, 60)
-    monkeypatch.setattr(perplexity, "LOGITS_PER_SLICE", 7 * VOCABULARY)
+    monkeypatch.setattr("qworkbench.measures.common.predictions.LOGITS_PER_SLICE", 7 * VOCABULARY)
     sizes = []
     study.model.lm_head.register_forward_hook(lambda _, args, output: sizes.append(output.shape[1]))
     found = study.perplexity(text=ids)["original"].perplexity

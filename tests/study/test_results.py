@@ -140,7 +140,7 @@ def test_any_edit_is_measured(study, passes, edit):
 def test_a_reopened_study_does_not_score_again(study, passes, tmp_path, monkeypatch):
     scores = study.perplexity(**TEXT)
     again = qw.Study.open(study.save(tmp_path / "study"), device="cpu")
-    monkeypatch.delattr(perplexity, "_final_streams")
+    monkeypatch.delattr(perplexity, "final_streams")
     assert again.perplexity(**TEXT).records() == scores.records()
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from qworkbench.hardware.devices import free_memory
-from qworkbench.measures.perplexity import log_probabilities
+from qworkbench.measures.common.predictions import log_probabilities
 from qworkbench.models.finite import non_finite_error
 from qworkbench.models.loaded import vocabulary_of
 from qworkbench.models.structure.blocks import Structure
