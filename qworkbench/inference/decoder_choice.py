@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from qworkbench.hardware.trust import trusted
 from qworkbench.inference.decoder import Decoder, FastDecoder, StockDecoder
-from qworkbench.kernels.reference import trusted
 from qworkbench.layers.simulation import PREFIX
 from qworkbench.models.hooks import is_patched
 from qworkbench.models.loaded import LoadedModel

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qworkbench.kernels.reference import trusted
+from qworkbench.hardware.trust import trusted
 from qworkbench.kernels.tiles import Product, Tiles
 
 # Kernels that work in bfloat16 are good to about 0.4%. A wrong layout is off by 100% or more.

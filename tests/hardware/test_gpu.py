@@ -12,8 +12,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import qworkbench as qw
 from qworkbench.grids import GRIDS
 from qworkbench.grids.common.scheme import Scheme
+from qworkbench.hardware import trust
 from qworkbench.inference import cuda_graph
-from qworkbench.kernels import reference
 from qworkbench.kernels.gpu import products, torch_op
 from qworkbench.kernels.gpu.torch_op import as_int4
 from qworkbench.kernels.tiles import Tiles
@@ -148,9 +148,9 @@ def test_an_overflow_in_one_chat_does_not_spoil_the_next(monkeypatch):
 
 
 def test_a_gpu_without_triton_is_told_so(monkeypatch):
-    monkeypatch.setattr(reference, "find_spec", lambda name: None)
+    monkeypatch.setattr(trust, "find_spec", lambda name: None)
     with pytest.warns(qw.QWorkbenchWarning, match="Install triton"):
-        assert not reference.has_triton.__wrapped__()
+        assert not trust.has_triton.__wrapped__()
 
 
 @pytest.mark.gpu

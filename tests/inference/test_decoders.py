@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import qworkbench as qw
+from qworkbench.hardware import threads
 from qworkbench.inference.cpu_decoder import FusedDecoder
 from qworkbench.inference.decoder import FastDecoder
 from qworkbench.inference.decoder_choice import borrowed_decoder
-from qworkbench.kernels.cpu import threads
 from tests.support.helpers import decoded_logits, logits, random_ids, study_of
 
 RTN = qw.Recipe(method="rtn")

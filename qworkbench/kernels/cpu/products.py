@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from qworkbench.grids.common.qparams import TENSORS
-from qworkbench.kernels.cpu import jit, threads
+from qworkbench.hardware import threads
+from qworkbench.hardware.workers import array_at, compile_worker, count_up
+from qworkbench.kernels.cpu import jit
 from qworkbench.kernels.cpu.kernels import (
     MATRIX,
     Packed,
@@ -20,7 +22,7 @@ from qworkbench.kernels.cpu.kernels import (
     packed_kernel,
     scratch_bytes,
 )
-from qworkbench.kernels.cpu.primitives import array_at, call_kernel, compile_worker, count_up, share
+from qworkbench.kernels.cpu.primitives import call_kernel, share
 from qworkbench.kernels.tiles import RUN, TILE, Layout, Product, Tiles, plus
 
 # A task is one panel of x's rows, times one part of the outputs. `claimed` counts tasks, and has to come first.

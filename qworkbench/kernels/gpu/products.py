@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from qworkbench.hardware.trust import has_triton
 from qworkbench.kernels.gpu.graphs import captured
 from qworkbench.kernels.gpu.torch_op import copy_of, fits_torch_op, has_room
-from qworkbench.kernels.reference import has_triton
 from qworkbench.kernels.tiles import Layout, Product, Tiles, plus
 
 # Products are chosen for x of up to these many rows. The last stands for any more.

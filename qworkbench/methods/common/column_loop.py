@@ -10,7 +10,7 @@ from torch import Tensor
 from qworkbench.core.errors import SettingError
 from qworkbench.grids import QParams
 from qworkbench.grids.common.levels import Codebook, Integers, Levels, Table
-from qworkbench.kernels.reference import has_triton, trusted
+from qworkbench.hardware.trust import has_triton, trusted
 
 # Errors are passed on column by column within a batch, and by one matrix product between batches.
 BATCH = 64
