@@ -3,9 +3,11 @@
 import difflib
 import inspect
 import math
+import re
 import traceback
 import warnings
 from collections.abc import Collection, Iterable, Sequence
+from decimal import Decimal
 from numbers import Integral, Real
 
 
@@ -103,6 +105,18 @@ def real_number(name: str, value: object, least: float, most: float = math.inf) 
             return number
     span = f"of {least:g} or more" if most == math.inf else f"from {least:g} to {most:g}"
     raise SettingError(f"{name} cannot be {value!r}.", f"Give a number {span}.")
+
+
+def byte_count(name: str, value: object) -> int:
+    """From a number, or from words such as "90MB" or "1.5 GiB". A GB is 10⁹ bytes, as disks and model hubs count."""
+    found = re.fullmatch(
+        r"(\d{1,20}\.?\d{0,20}|\.\d{1,20})\s*(?:([kmgt])(i)?)?(?:b|bytes)?", str(value).strip().lower()
+    )
+    if found:
+        count = Decimal(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+        if count >= 1 and (found[2] or count == int(count)):
+            return int(count)
+    raise SettingError(f"{name} cannot be {value!r}.", "Write it as in '90MB' or '4.5GB', or give a number of bytes.")
 
 
 def switch(name: str, value: object) -> bool:

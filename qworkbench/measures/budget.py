@@ -16,7 +16,7 @@ from qworkbench.measures.perplexity import score_in
 from qworkbench.measures.plots.block_map import add_map, colour_axis, map_height
 from qworkbench.measures.plots.marks import curve
 from qworkbench.measures.plots.theme import FAINT, Figure, Sheet, colour, go, label
-from qworkbench.planning.budget import pins, sensitivity_at, spend
+from qworkbench.planning.budget import pins
 from qworkbench.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -147,11 +147,10 @@ def allocate(study: "Study", recipe: Recipe, *, progress: OnProgress = BAR) -> A
         raise SettingError("This recipe has no budget to spend.", "Write one like qw.Recipe(target_bits=3.75).")
     plan.check()
     calibration = study.calibration or study.calibrate()
-    sensitivities = study.budget_sensitivities(recipe, calibration, progress)
-    spent = spend(recipe, study.original, study.structure, sensitivities)
+    spent, harm = study.spend(recipe, calibration, progress)
     final = study.plan(spent)
-    layers = [study.structure.layers[name] for name in sensitivities]
-    widths = {name: final.layers[name].bits for name in sensitivities}
+    layers = [study.structure.layers[name] for name in harm]
+    widths = {name: final.layers[name].bits for name in harm}
     return Allocation(
         recipe=spent,
         target_bits=plan.recipe.target_bits,
@@ -159,7 +158,7 @@ def allocate(study: "Study", recipe: Recipe, *, progress: OnProgress = BAR) -> A
         bytes=final.bytes,
         blocks=study.structure.layout,
         widths=widths,
-        harm={name: sensitivity_at(bits, sensitivities[name]) for name, bits in widths.items()},
+        harm=harm,
         pinned=tuple(sorted(pins(recipe, layers))),
         notices=plan.notices,
     )

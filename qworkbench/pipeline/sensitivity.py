@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 
 from qworkbench.core.errors import ModelError
 from qworkbench.core.progress import OnProgress, Progress
+from qworkbench.layers.embeddings import Lookup, PackedHead
 from qworkbench.methods.common.gradients import trace_back
 from qworkbench.models.finite import finite
 from qworkbench.models.hooks import first, rows
@@ -37,11 +38,13 @@ def estimate_sensitivity(
     *,
     blocks: Collection[str] = (),
     corrected: bool = False,
+    tables: PreTrainedModel | None = None,
 ) -> dict[str, float]:
     """For each layer in `names`, and each of `blocks` as a whole: its layers may cancel each other's errors.
 
     If later layers will be `corrected` for these errors, the part that is the same for every token is left out.
     That is the mean error, and the first token's, at which attention looks from everywhere. Both are easy to cancel.
+    `tables` is the original with its embeddings or head quantized, if those are wanted too.
     """
     if is_streamed(original):
         raise ModelError(
@@ -51,20 +54,24 @@ def estimate_sensitivity(
     model, rounded = shared_copy(original, for_gradients=True), shared_copy(original)
     for name in names:
         rounded.set_submodule(name, bases.in_original_terms(name, variant))
-    sums = {name: torch.zeros((), device=model.device, dtype=torch.float32) for name in (*names, *blocks)}
+    ends = {name: m for name, m in tables.named_modules() if isinstance(m, Lookup | PackedHead)} if tables else {}
+    ends = {name: module for name, module in ends.items() if not name.endswith(".table")}
+    for name, module in ends.items():
+        rounded.set_submodule(name, module)
+    sums = {name: torch.zeros((), device=model.device, dtype=torch.float32) for name in (*names, *blocks, *ends)}
 
     def compare(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         with torch.no_grad():
             exact = rows(first(output))
             error = rows(first(rounded.get_submodule(name)(*args, **kwargs))).to(exact.device) - exact
-            if corrected:
+            if corrected and not isinstance(ends.get(name), PackedHead):  # no layer comes after the head
                 error[0] = 0
                 error[1:] -= error[1:].mean(0)
 
         def record(gradient: Tensor) -> None:
             sums[name] += (rows(gradient) * error).sum(0).square().sum().to(model.device)
 
-        first(output).register_hook(record)
+        first(output).requires_grad_().register_hook(record)
 
     for name in sums:  # the copy is ours alone, so the hooks can stay
         model.get_submodule(name).register_forward_hook(partial(compare, name), with_kwargs=True)

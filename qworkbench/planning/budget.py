@@ -1,12 +1,10 @@
 """Spend a budget of bits where they remove the most KL.
 
 Each layer's sensitivity, the KL that it causes, is estimated once, on a quick proxy at 4 bits. One more bit halves
-the step of its grid, and so leaves a quarter of that. Starting from the narrowest widths, we keep making the widening
-that removes the most KL for each bit that it costs, until no more fit.
+the step of its grid, and so leaves a quarter of that. `knapsack` then chooses the widths.
 """
 
-import heapq
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +16,7 @@ from qworkbench.models.structure.blocks import Layer, Structure
 from qworkbench.models.structure.experts import experts_path
 from qworkbench.models.structure.patterns import covered, matches
 from qworkbench.planning.embeddings import planned_embeddings
+from qworkbench.planning.knapsack import Option, greedy
 from qworkbench.planning.resolve import kept_layers, resolved, scheme_of
 from qworkbench.recipe import Recipe
 from qworkbench.recipe.recipe import BUDGET_SETTINGS, WIDTHS
@@ -38,8 +37,10 @@ def sensitivity_at(bits: int, sensitivity: float) -> float:
 def at_one_width(recipe: Recipe) -> Recipe:
     """The recipe without its budget."""
     plain: dict[str, Any] = {**dict.fromkeys(BUDGET_SETTINGS), "bits": PROXY_BITS}
-    calibrated = replace(recipe, **plain, max_tokens=None).calibrated
-    return replace(recipe, **plain, max_tokens=recipe.max_tokens if calibrated else None)
+    plain["head_method"] = recipe.head_method if recipe.head_bits or recipe.embedding_bits else None
+    if not replace(recipe, **plain, max_tokens=None, propagate=None).calibrated:
+        plain |= {"max_tokens": None, "propagate": None}
+    return replace(recipe, **plain)
 
 
 def proxy_recipe(recipe: Recipe) -> Recipe:
@@ -78,7 +79,7 @@ def spend(
     sensitivity = {layer: sensitivities[layer.name] if sensitivities else layer.size for layer in layers}
 
     bits, free = {layer: schemes[layer].bits for layer in layers}, []
-    for unit in _units(structure, schemes, bool(recipe.fused_alike)):
+    for unit in units_of(structure, schemes, bool(recipe.fused_alike)):
         unpinned = tuple(layer for layer in unit if layer.name not in pinned)
         fixed = [bits[layer] for layer in unit if layer.name in pinned]
         bits |= dict.fromkeys(unpinned, max(fixed, default=widths[0]))
@@ -98,29 +99,18 @@ def spend(
             "Raise it, use larger groups, or pin fewer layers.",
         )
 
-    def offer(index: int, step: int) -> tuple[float, int, int, int]:
-        now, wider = widths[step - 1], widths[step]
-        gain = sum(
-            sensitivity_at(now, sensitivity[layer]) - sensitivity_at(wider, sensitivity[layer]) for layer in free[index]
+    def option(unit: Unit, width: int) -> Option:
+        extra = sum(
+            cost(la, replace(schemes[la], bits=width)) - cost(la, replace(schemes[la], bits=bits[la])) for la in unit
         )
-        price = sum(
-            cost(layer, replace(schemes[layer], bits=wider)) - cost(layer, replace(schemes[layer], bits=now))
-            for layer in free[index]
-        )
-        return -gain / price, index, step, price
+        return Option(extra, sum(sensitivity_at(width, sensitivity[layer]) for layer in unit))
 
-    offers = sorted(offer(index, 1) for index in range(len(free)) if len(widths) > 1)
-    while offers:
-        _, index, step, price = heapq.heappop(offers)
-        if price <= left:
-            left -= price
-            bits |= dict.fromkeys(free[index], widths[step])
-            if step + 1 < len(widths):
-                heapq.heappush(offers, offer(index, step + 1))
+    chosen = greedy([[option(unit, width) for width in widths] for unit in free], left)
+    bits |= {layer: widths[index] for unit, index in zip(free, chosen, strict=True) for layer in unit}
     return _with_widths(plain, {layer: width for layer, width in bits.items() if layer.name not in pinned}, structure)
 
 
-def _units(structure: Structure, schemes: Mapping[Layer, Scheme], fused_alike: bool) -> list[Unit]:
+def units_of(structure: Structure, schemes: Collection[Layer], fused_alike: bool) -> list[Unit]:
     """The sets of layers that get one width. vLLM joins the layers of a linear group, and all of a block's experts."""
     if not fused_alike:
         return [(layer,) for layer in schemes]
@@ -142,7 +132,8 @@ def _with_widths(recipe: Recipe, bits: Mapping[Layer, int], structure: Structure
 
 
 def short_name(name: str, structure: Structure) -> str:
-    """A pattern for this layer alone: from its block's number on, if that is enough."""
+    """A pattern for this layer or module alone: from its block's number on, if that is enough."""
     parts = name.split(".")
     short = ".".join(parts[next((i for i, part in enumerate(parts) if part.isdecimal()), 0) :])
-    return short if sum(matches(short, other) for other in structure.layers if short in other) == 1 else name
+    others = (other for other in structure.layers if short in other and not matches(name, other))
+    return name if any(matches(short, other) for other in others) else short

@@ -7,6 +7,7 @@ from qworkbench.core.display import Shown, Table, size
 from qworkbench.core.errors import SettingError
 from qworkbench.formats.common.saved import Readers
 from qworkbench.grids.common.scheme import Scheme
+from qworkbench.planning.ceiling import Ceiling
 from qworkbench.recipe import Recipe
 
 
@@ -14,13 +15,14 @@ from qworkbench.recipe import Recipe
 class Plan(Shown):
     """`recipe` has every setting spelt out, and `layers` holds the layers to be quantized.
 
-    With `target_bits`, `layers` only has widths that fit. The job chooses which layer gets which.
+    With a size or `target_bits`, `layers` only has grids that fit. The job chooses which layer gets which.
 
     bytes: the tensors of a checkpoint in `format`; `original_bytes` is the same for the float model.
     bits_per_weight: over the quantized layers, scales and zero points included.
     share: the fraction of the model's parameters that get quantized.
     memory: an estimate of the bytes that the job needs besides the model itself.
     streamed, activations: whether blocks are read one at a time, and where those wait: "device", "host" or "disk".
+    ceiling: for a size, the bytes that the weight files may take.
     suggestion: where there are conflicts, the nearest recipe without them, if one was found.
     """
 
@@ -37,6 +39,7 @@ class Plan(Shown):
     activations: str
     conflicts: tuple[str, ...]
     notices: tuple[str, ...]
+    ceiling: Ceiling | None = None
     suggestion: Recipe | None = None
     _readers: Callable[[], Readers] = field(default=Readers, compare=False)  # it takes a trial, so it waits until asked
 
@@ -61,10 +64,11 @@ class Plan(Shown):
         streamed = ", streamed block by block" if self.streamed else ""
         waiting = "" if self.activations == "device" else f", with activations on the {self.activations}"
         rows = [
-            ("recipe", repr(self.recipe)),
+            ("recipe", self.recipe.brief()),
             ("layers", f"{len(self.layers)} quantized, {len(self.skipped)} skipped"),
             ("parameters", f"{self.share:.0%} quantized, at {self.bits_per_weight:.2f} bits each"),
             ("size", f"{size(self.bytes)} as {self.format}, from {size(self.original_bytes)}"),
+            *([("ceiling", str(self.ceiling))] if self.ceiling else []),
             ("working memory", f"about {size(self.memory)}{streamed}{waiting}"),
             *self._readers().rows(),
             *(("conflict", conflict) for conflict in self.conflicts),

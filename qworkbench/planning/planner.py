@@ -10,26 +10,28 @@ from qworkbench.core.errors import SettingError
 from qworkbench.data.calibration import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN
 from qworkbench.data.calibration_set import Calibration
 from qworkbench.formats.common.format import FORMATS
-from qworkbench.formats.common.runtimes import VLLM, Target, readers_of
+from qworkbench.formats.common.runtimes import LLAMA_CPP, TRANSFORMERS, VLLM, Target, readers_of
 from qworkbench.formats.common.saved import Readers
-from qworkbench.formats.common.spec import CheckpointSpec, Contents, float_layers
-from qworkbench.grids.common.activations import Rounding
-from qworkbench.grids.common.options import RoundingOptions, rounding_options
+from qworkbench.formats.common.spec import CheckpointSpec, Contents
+from qworkbench.grids import Scheme
 from qworkbench.layers.embeddings import is_tied
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.offload import is_streamed
-from qworkbench.models.structure.blocks import Layer, Structure
+from qworkbench.models.structure.blocks import Structure
 from qworkbench.models.structure.patterns import covered
 from qworkbench.planning.budget import at_one_width, pins, spend
 from qworkbench.planning.conflicts import find_conflicts
-from qworkbench.planning.embeddings import embedding_conflicts, planned_embeddings, stays_tied
+from qworkbench.planning.embeddings import embedding_conflicts, planned_embeddings
+from qworkbench.planning.foresight import foreseen
 from qworkbench.planning.memory import Amount, find_need
 from qworkbench.planning.plan import Plan
-from qworkbench.planning.resolve import AUTO_GROUPS, kept_layers, resolved, scheme_of, settings_of
+from qworkbench.planning.resolve import AUTO_GROUPS, kept_layers, resolved, scheme_of
+from qworkbench.planning.size import SizeSearch, even_loss
 from qworkbench.planning.suggestions import nearest_fit
 from qworkbench.recipe import Recipe
 from qworkbench.recipe.recipe import WIDTHS
 
+SIZE_RUNTIMES = (LLAMA_CPP, TRANSFORMERS, VLLM)  # GGUF has the most grids to choose among
 NOT_FOR_VLLM = "transformers loads that, but vLLM joins them into one matrix and does not."
 
 
@@ -50,8 +52,8 @@ def make_plan(
     target = Target.named(format, runtime)
     planned = partial(_plan, loaded=loaded, structure=structure, amount=Amount(tokens, longest), target=target)
     plan = planned(recipe)
-    if not plan.conflicts:
-        return plan
+    if not plan.conflicts or recipe.sized:
+        return replace(plan, _readers=Readers) if plan.conflicts else plan
     widths = target.widths(FORMATS[plan.format]) if format or runtime or recipe.target_bits else range(2, 9)
     nearest = nearest_fit(recipe, structure, target, widths, lambda other: not planned(other).conflicts)
     if nearest and target.format:
@@ -91,6 +93,70 @@ def _budget_plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amoun
     return replace(plan, recipe=recipe, conflicts=(*conflicts, *plan.conflicts), notices=tuple(notices))
 
 
+def _size_plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amount, target: Target) -> Plan:
+    """Which tensor gets which grid is not known until work is done. Spread evenly, they take the same room."""
+    target = _size_target(asked, loaded, structure, target)
+    assert target.format
+    uniform = replace(at_one_width(asked), bits=8)
+    plan, conflicts, notices = _plan(uniform, loaded, structure, amount, Target()), [], []
+    if not plan.conflicts and not (conflicts := _unfit(asked, loaded, structure, target)):
+        try:
+            search = SizeSearch(asked, loaded, structure, target)
+            plan = _plan(search.recipe(search.choose(even_loss, timed=False)), loaded, structure, amount, target)
+            plan = replace(plan, ceiling=search.ceiling)
+            if search.largest < search.ceiling.bytes:
+                notices.append(f"With every tensor on its widest grid, the model takes only {size(search.largest)}.")
+        except SettingError as error:
+            conflicts.append(str(error))
+    if plan.streamed:
+        conflicts.append("A size needs the whole model at once, and this one is streamed. Give a grid or bits.")
+    runtime = target.runtime and target.runtime.name
+    recipe = replace(asked, runtime=runtime, format=target.format.name, method_settings=plan.recipe.method_settings)
+    return replace(
+        plan,
+        recipe=recipe,
+        format=target.format.name,
+        conflicts=(*conflicts, *plan.conflicts),
+        notices=(*notices, *plan.notices),
+    )
+
+
+def _size_target(asked: Recipe, loaded: LoadedModel, structure: Structure, given: Target) -> Target:
+    """With a format. If nothing is named, it is for the first runtime that takes the model."""
+    own = Target.named(asked.format, asked.runtime)
+    for ours, theirs in ((own.runtime, given.runtime), (own.format, given.format)):
+        if ours and theirs and ours is not theirs:
+            raise SettingError(f"The recipe's size is for {ours.name}, not {theirs.name}.", "Name only one of them.")
+    format, runtime = own.format or given.format, own.runtime or given.runtime
+    if format and not runtime:
+        return Target(format, next((each for each in SIZE_RUNTIMES if each.formats == [format]), None))
+    spec = _at_eight_bits(asked, loaded, structure)
+    runtimes = [runtime] if runtime else [each for each in SIZE_RUNTIMES if not (asked.memory and each.expands)]
+    targets = (Target(format or Target.named(None, each.name).format_for(spec), each) for each in runtimes)
+    tried = []
+    for target in targets:
+        tried.append(target)
+        if len(runtimes) == 1 or not _unfit(asked, loaded, structure, target):
+            return target
+    return tried[1]  # its conflicts are the likeliest to be mended
+
+
+def _at_eight_bits(asked: Recipe, loaded: LoadedModel, structure: Structure) -> CheckpointSpec:
+    kept = kept_layers(asked, structure)
+    return foreseen(asked, loaded, kept, dict.fromkeys(kept, Scheme(8, None, True)))
+
+
+def _unfit(asked: Recipe, loaded: LoadedModel, structure: Structure, target: Target) -> list[str]:
+    """What stands in the way, whatever the size."""
+    assert target.format
+    if asked.memory and target.runtime and target.runtime.expands:
+        return [
+            f"{target.runtime.title} expands packed weights to floats as it runs, so they save no memory there. "
+            "Give a size, or the runtime llama.cpp or vllm."
+        ]
+    return target.conflicts(target.format, _at_eight_bits(asked, loaded, structure))
+
+
 def _plan(
     asked: Recipe,
     loaded: LoadedModel,
@@ -99,6 +165,8 @@ def _plan(
     target: Target,
     budget: Recipe | None = None,
 ) -> Plan:
+    if asked.sized:
+        return _size_plan(asked, loaded, structure, amount, target)
     if asked.target_bits:
         return _budget_plan(asked, loaded, structure, amount, target)
     for format in FORMATS.values():
@@ -108,7 +176,7 @@ def _plan(
     contents: Contents = {layer: scheme_of(recipe, layer) for layer in kept}
     by_role = planned_embeddings(recipe, loaded.model)
     packed = {} if not recipe.stack.solver.rounds else by_role if recipe.unpackable else {**contents, **by_role}
-    spec = _foreseen(recipe, loaded, kept, packed)
+    spec = foreseen(recipe, loaded, kept, packed)
     format = target.format_for(spec)
     conflicts = find_conflicts(recipe, loaded, structure, contents) + embedding_conflicts(recipe, loaded.model)
     notices = _fused_notices(structure, packed) if target.runtime is None and format in VLLM.formats else []
@@ -162,26 +230,6 @@ def _at_any_widths(spec: CheckpointSpec, budget: Recipe, held: Sequence[int], st
                 turn = index + (0 if budget.fused_alike else place)
                 layers[layer] = replace(layers[layer], bits=widths[turn % len(widths)])
     return replace(spec, layers=layers)
-
-
-def _foreseen(recipe: Recipe, loaded: LoadedModel, kept: list[Layer], packed: Contents) -> CheckpointSpec:
-    """Its roundings are stand-ins, which say only whether each is a plain one, and whether it is static."""
-    names, roundings = {layer.name for layer in packed}, {}
-    for layer in kept if recipe.input_roundings else ():
-        own = settings_of(recipe, layer)
-        if own["activations"]:
-            options = rounding_options("activations", own["activations"])
-            plain = options == RoundingOptions(options.kind)
-            peak = 1.0 if own["static_activations"] else None
-            roundings[layer.name] = Rounding(options.kind if plain else own["activations"], peak=peak)
-    extras = [words for words in recipe.simulations if "activations" not in words]
-    floats = [name for name in float_layers(loaded.model) if name not in names]
-    if recipe.scatters:
-        packed = {layer: replace(s, scattered=bool(s.group_size) and not layer.role) for layer, s in packed.items()}
-    model, tied = loaded.model, stays_tied(recipe, loaded.model)
-    return CheckpointSpec(
-        model.config, loaded.tokenizer, packed, floats, roundings, extras, type(model), loaded.stored_dtype, tied
-    )
 
 
 def _recipe_notices(recipe: Recipe, structure: Structure) -> Iterator[str]:

@@ -19,7 +19,11 @@ from qworkbench.recipe.layers import overridden, symmetric_by_default
 from qworkbench.recipe.settings import LAYER_SETTINGS, check_keys, checked
 
 RECIPE_VERSION = 1
-BUDGET_SETTINGS = ("target_bits", "widths", "fused_alike")
+CEILINGS = ("target_bits", "size", "memory")
+SIZE_SETTINGS = ("context", "runtime", "format", "min_speed")
+BUDGET_SETTINGS = (*CEILINGS, *SIZE_SETTINGS, "widths", "fused_alike")
+TABLE_SETTINGS = {"head_grid": "head_bits", "embedding_grid": "embedding_bits"}
+LISTED_OVERRIDES = 12
 WIDTHS = (2, 3, 4, 5, 6, 8)
 _IDLE = {"grid_options": "", "activations": "float", "static_range": "max", "propagate": "all"}  # the same as None
 NAMED_RECIPES: Mapping[str, Mapping[str, Any]] = {
@@ -43,6 +47,11 @@ class _TakesMethodSettings(type):
 class Recipe(metaclass=_TakesMethodSettings):
     """How to quantize a model. docs/methods.md explains the methods and their settings.
 
+    size: a ceiling on the bytes of the weight files, such as "90MB"; or "Q4_K_M", for that of llama-quantize's file.
+        Every tensor then gets the grid that serves best, among those that the `runtime` loads.
+    memory: in place of size, such as "8GB": room for the weights, and for the KV cache of `context` tokens.
+    runtime, format: what a size is for. By default llama.cpp, or transformers for a model that GGUF does not hold.
+    min_speed: in llama.cpp on a CPU, as a share of that of the preset of this size. By default 0.9; 0 is no limit.
     method: a name such as "gptq", or a stack such as "quarot+gptq+descent".
     grid: "int", or another of `GRIDS`, such as "nf4" or "fp8".
     bits: 2 to 8. By default 4, or the grid's own.
@@ -55,6 +64,7 @@ class Recipe(metaclass=_TakesMethodSettings):
     skip: patterns of layers to leave in float, such as "down_proj" or "layers.0".
     overrides: {pattern: {setting: value}}, for the settings of the grid and of activations. Later patterns win.
     head_bits, embedding_bits: quantize those too, to symmetric integers. If they are tied, either sets both.
+    head_grid, embedding_grid: in place of those, one of GGUF's grids, such as "q5_k".
     head_method: what solves the head: any stack that needs only one layer. By default "clip+gptq".
     activations, kv_cache: such as "int8", "fp8" or "int4+asymmetric", to simulate rounding those as well.
     static_activations: one calibrated scale for each layer's input, in place of one for each token.
@@ -66,6 +76,12 @@ class Recipe(metaclass=_TakesMethodSettings):
     Any other keyword, such as `damping`, is a setting of one of the methods. None takes that method's default.
     """
 
+    size: int | str | None = None
+    memory: int | str | None = None
+    context: int | None = None
+    runtime: str | None = None
+    format: str | None = None
+    min_speed: float | None = None
     method: str = "corrected"
     grid: str = "int"
     bits: int | None = None
@@ -79,6 +95,8 @@ class Recipe(metaclass=_TakesMethodSettings):
     overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
     head_bits: int | None = None
     embedding_bits: int | None = None
+    head_grid: str | None = None
+    embedding_grid: str | None = None
     head_method: str | None = None
     activations: str | None = None
     static_activations: bool = False
@@ -102,8 +120,10 @@ class Recipe(metaclass=_TakesMethodSettings):
             value = getattr(self, item.name)
             if item.name not in tidy and not (value is None and item.default is None):
                 tidy[item.name] = checked(item.name, value)
-        if "target_bits" not in tidy:
+        if tidy.keys().isdisjoint(CEILINGS):
             tidy.setdefault("bits", GRIDS[tidy["grid"]].bits or 4)
+        for grid in tidy.keys() & TABLE_SETTINGS:
+            tidy.setdefault(TABLE_SETTINGS[grid], GRIDS[tidy[grid]].bits)
         tidy.setdefault("symmetric", symmetric_by_default(tidy["grid"], stack))
         tidy |= {name: None for name, idle in _IDLE.items() if tidy.get(name) == idle}
         for name, value in tidy.items():
@@ -121,10 +141,20 @@ class Recipe(metaclass=_TakesMethodSettings):
         return Stack(self.method, self.method_settings)
 
     @property
+    def sized(self) -> bool:
+        """Whether it has a `size` or a `memory` to fit."""
+        return bool(self.size or self.memory)
+
+    @property
+    def budgeted(self) -> bool:
+        """Whether a search chooses its layers' grids or widths."""
+        return bool(self.sized or self.target_bits)
+
+    @property
     def calibrated(self) -> bool:
         """Whether it needs calibration text."""
         centred = any(rounding_options("activations", text).centred for text in self.input_roundings)
-        return bool(self.static or centred or self.target_bits or self.stack.having("calibrated"))
+        return bool(self.static or centred or self.budgeted or self.stack.having("calibrated"))
 
     @property
     def kinds_of_layer(self) -> list[dict[str, Any]]:
@@ -190,6 +220,12 @@ class Recipe(metaclass=_TakesMethodSettings):
         changed = (f"{name}={value!r}" for name, value in self._given().items() if value != usual.get(name))
         return f"Recipe({', '.join(changed)})"
 
+    def brief(self) -> str:
+        """As it prints, but without the overrides if there are many, as there are once a size has been fitted."""
+        if len(self.overrides) <= LISTED_OVERRIDES:
+            return repr(self)
+        return repr(self).replace(repr(self.overrides), f"{{… {len(self.overrides)} patterns}}")
+
     def _given(self) -> dict[str, Any]:
         given = {name: value for name, value in asdict(self).items() if value is not None}
         own = given.pop("method_settings")
@@ -235,13 +271,16 @@ def amended(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> Recipe:
     kept = {method.name for method in base.stack}
     staying = {name for method in new.stack if method.name in kept for name in method.settings()}
     gone = method_settings().keys() - (staying & new.stack.settings.keys())
-    gone |= {"bits"} if changes.get("target_bits") else {*BUDGET_SETTINGS} if changes.get("bits") else set()
+    ceilings = {name for name in CEILINGS if changes.get(name)}
+    gone |= {"bits", *CEILINGS} if ceilings else {*BUDGET_SETTINGS} if changes.get("bits") else set()
+    gone |= {*SIZE_SETTINGS} if changes.get("target_bits") else {"context"} if changes.get("size") else set()
+    gone |= {other for pair in TABLE_SETTINGS.items() for one, other in (pair, pair[::-1]) if one in changes}
     if (grid := checked("grid", changes.get("grid", base.grid))) != base.grid:
         fixed = {"bits": GRIDS[grid].bits, "symmetric": GRIDS[grid].bits, "group_size": GRIDS[grid].group_size}
         gone |= {name for name, is_fixed in fixed.items() if is_fixed}
     if new.stack.having("fits_zeros") and not base.stack.having("fits_zeros"):
         gone.add("symmetric")
-    if not (new.calibrated or base.static_activations or changes.get("target_bits", base.target_bits)):
+    if not (new.calibrated or base.static_activations or ceilings or (base.budgeted and "bits" not in changes)):
         gone |= {"max_tokens", "propagate"}
     return Recipe(**{name: value for name, value in settings.items() if name not in gone} | dict(changes))
 

@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from qworkbench.core.errors import SettingError, choices, one_of, real_number, switch, whole_number
+from qworkbench.core.errors import SettingError, byte_count, choices, one_of, real_number, switch, whole_number
 from qworkbench.grids import GRIDS
 from qworkbench.grids.common.options import STATIC_RANGES, grid_options, rounding_options, spelt
 from qworkbench.methods.common.method import METHODS
 from qworkbench.methods.common.stack import Stack
 from qworkbench.models.structure.patterns import checked_pattern
+from qworkbench.recipe.presets import ALIASES, PRESETS
 
 LAYER_SETTINGS = ("grid", "bits", "group_size", "symmetric", "grid_options", "activations", "static_activations")
 ROUNDINGS = ("int8", "int4", "fp8")
@@ -73,6 +74,30 @@ def _widths(name: str, value: Any) -> tuple[int, ...]:
     return tuple(sorted({whole_number("A width", bits, 2, 8) for bits in value}))
 
 
+def _amount(name: str, value: Any) -> int | str:
+    """With its unit, it stays as the user put it."""
+    count, words = byte_count(name, value), "".join(str(value).upper().split()).removesuffix("YTES").removesuffix("B")
+    return f"{words.replace('I', 'i')}B" if words[-1].isalpha() else count
+
+
+def _size(name: str, value: Any) -> int | str:
+    if not (isinstance(value, str) and value.strip()[:1].isalpha()):
+        return _amount(name, value)
+    preset = value.strip().upper().replace("-", "_")
+    if (preset := ALIASES.get(preset, preset)) not in PRESETS:
+        raise SettingError(
+            f"size cannot be {value!r}.", f"Give bytes, as in '90MB', or a preset. {choices(preset, PRESETS)}"
+        )
+    return preset
+
+
+def _name(name: str, value: Any) -> str:
+    """Of a runtime or a format. The plan knows which there are."""
+    if not isinstance(value, str):
+        raise SettingError(f"{name} cannot be {value!r}.", "Give its name.")
+    return value.strip().lower()
+
+
 def _overrides(name: str, value: Any) -> dict[str, dict[str, Any]]:
     if not isinstance(value, Mapping) or not all(isinstance(each, Mapping) for each in value.values()):
         raise SettingError(f"overrides cannot be {value!r}.", 'Write {"down_proj": {"bits": 8}}.')
@@ -88,14 +113,18 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(["bits", "head_bits", "embedding_bits"], partial(whole_number, least=2, most=8)),
     "group_size": _group_size,
     "target_bits": partial(real_number, least=2, most=16),
+    "size": _size,
+    "memory": _amount,
+    "min_speed": partial(real_number, least=0, most=2),
+    **dict.fromkeys(["runtime", "format"], _name),
     "widths": _widths,
     "skip": _skip,
     "overrides": _overrides,
     "head_method": _head_method,
-    "grid": lambda name, value: one_of(name, value, GRIDS),
+    **dict.fromkeys(["grid", "head_grid", "embedding_grid"], partial(one_of, known=GRIDS)),
     "static_range": partial(one_of, known=STATIC_RANGES),
     "propagate": partial(one_of, known=("all", "between_blocks", "within_blocks", "none")),
     **dict.fromkeys(["symmetric", "static_activations", "fused_alike"], switch),
     **dict.fromkeys(["grid_options", "activations", "kv_cache"], _options),
-    "max_tokens": partial(whole_number, least=1),
+    **dict.fromkeys(["max_tokens", "context"], partial(whole_number, least=1)),
 }

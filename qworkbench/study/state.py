@@ -15,7 +15,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from qworkbench.core.display import ORIGINAL, ByVariant, Shown, Table, size
-from qworkbench.core.errors import SettingError, choices, warn, whole_number
+from qworkbench.core.errors import SettingError, byte_count, choices, warn, whole_number
 from qworkbench.core.record import stored
 from qworkbench.data.calibration import DEFAULT_SAMPLES, at_most, make_calibration
 from qworkbench.data.calibration_set import Calibration
@@ -26,12 +26,13 @@ from qworkbench.measures.common.measure import Measure
 from qworkbench.models.fingerprint import Fingerprint, checksum
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.loading.original import open_original
-from qworkbench.models.loading.placement import DeviceMap, LoadOptions, as_bytes
+from qworkbench.models.loading.placement import DeviceMap, LoadOptions
 from qworkbench.models.loading.source import at_revision
 from qworkbench.models.loading.summary import ModelSummary
 from qworkbench.models.structure.blocks import Layer, Structure
 from qworkbench.models.structure.catcher import batches
 from qworkbench.models.structure.probe import find_structure
+from qworkbench.pipeline.proxy import Sensitivities
 from qworkbench.recipe import Recipe
 from qworkbench.study.arena import Arena, BallotBox
 from qworkbench.study.results import Measurement, Results
@@ -66,7 +67,8 @@ class StudyState(Shown):
         max_memory: int | str | None = None,
         revision: str | None = None,
     ) -> None:
-        load_options = LoadOptions(device, dtype, stream, device_map, as_bytes(max_memory))
+        most = None if max_memory is None else byte_count("max_memory", max_memory)
+        load_options = LoadOptions(device, dtype, stream, device_map, most)
         self.original, self._summary = open_original(
             at_revision(model, revision), tokenizer, load_options, trust_remote_code
         )
@@ -84,7 +86,7 @@ class StudyState(Shown):
         # What measures keep to spare themselves work, each under a key of its own. Either may be emptied at any time.
         self.cache: dict[object, Any] = {}
         self.calibration_cache: dict[object, Any] = {}
-        self._budget_sensitivities: dict[tuple[str, Recipe, bool], Mapping[str, float]] = {}
+        self._budget_sensitivities: dict[tuple[str, Recipe, bool, bool], Sensitivities] = {}
         self._listeners: tuple[Listener, ...] = ()
         self._ballots = BallotBox()
         warn(self._summary.notices)

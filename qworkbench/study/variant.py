@@ -160,7 +160,7 @@ class Variant(Shown):
         if self.share:
             rows.append(("parameters", f"{self.share:.0%} quantized"))
         if self.recipe:
-            rows.append(("recipe", repr(self.recipe)))
+            rows.append(("recipe", self.recipe.brief()))
         return Table((), rows, self.notices)
 
 

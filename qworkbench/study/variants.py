@@ -1,6 +1,7 @@
 """A study's ways to make a variant."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from typing import Any
@@ -10,13 +11,16 @@ from qworkbench.core.files import expanded
 from qworkbench.core.progress import OnProgress
 from qworkbench.data.calibration import at_most
 from qworkbench.data.calibration_set import Calibration
+from qworkbench.formats.common.runtimes import Target
 from qworkbench.grids import GRIDS
 from qworkbench.hardware.devices import explaining_memory_errors
 from qworkbench.methods.own import OwnSolver
-from qworkbench.pipeline.proxy import proxy_sensitivities
-from qworkbench.planning.budget import proxy_recipe, spend
+from qworkbench.pipeline.proxy import Sensitivities, proxy_sensitivities
+from qworkbench.planning.budget import proxy_recipe, sensitivity_at, spend
 from qworkbench.planning.plan import Plan
 from qworkbench.planning.planner import make_plan
+from qworkbench.planning.resolve import scheme_of
+from qworkbench.planning.size import SizeSearch
 from qworkbench.recipe import Recipe
 from qworkbench.study.job import Job
 from qworkbench.study.state import StudyState
@@ -77,7 +81,7 @@ class VariantMethods(StudyState):
             on_finish=self.add,
             solver=solver,
             work_dir=None if work_dir is None else expanded(work_dir).absolute(),
-            spend=partial(self._spent, recipe, self._calibration) if plan.recipe.target_bits else None,
+            spend=partial(self._spent, recipe, plan, self._calibration) if plan.recipe.budgeted else None,
         )
 
     def quantize(
@@ -95,15 +99,31 @@ class VariantMethods(StudyState):
         """
         return self.start(recipe, name=name, solver=solver, work_dir=work_dir).run(progress=progress)
 
-    def _spent(self, recipe: Any, calibration: Any, report: OnProgress) -> Plan:
-        spent = spend(recipe, self.original, self.structure, self.budget_sensitivities(recipe, calibration, report))
-        plan = make_plan(spent, self.original, self.structure, calibration, None)
-        plan.check()
-        return plan
+    def spend(self, recipe: Recipe, calibration: Calibration, report: OnProgress) -> tuple[Recipe, Mapping[str, float]]:
+        """The ordinary recipe that a size or a budget comes to, and the KL that each layer is expected to cause."""
+        planned = self.plan(recipe).recipe
+        sensitivities = self._sensitivities(planned, calibration, report)
+        if planned.sized:
+            search = SizeSearch(recipe, self.original, self.structure, Target.named(planned.format, planned.runtime))
+            loss = sensitivities.on_other_grids(self.original, search.units, report)
+            chosen = search.choose(loss)
+            return search.recipe(chosen), {layer.name: loss(layer, scheme) for layer, scheme in chosen.items()}
+        spent, layers = spend(recipe, self.original, self.structure, sensitivities.kl), self.structure.layers
+        return spent, {n: sensitivity_at(scheme_of(spent, layers[n]).bits, kl) for n, kl in sensitivities.kl.items()}
 
-    def budget_sensitivities(self, recipe: Recipe, calibration: Calibration, report: OnProgress) -> Mapping[str, float]:
-        """Each layer's sensitivity, by which a budget is spent. Those of the last proxy recipe are kept."""
-        key = (calibration.hash, proxy_recipe(self.plan(recipe).recipe), recipe.stack.solver.corrects)
+    def _spent(self, recipe: Any, asked: Plan, calibration: Any, report: OnProgress) -> Plan:
+        spent, _ = self.spend(recipe, calibration, report)
+        plan = make_plan(spent, self.original, self.structure, calibration, asked.recipe.format, asked.recipe.runtime)
+        plan.check()
+        return replace(
+            plan,
+            ceiling=asked.ceiling,
+            notices=tuple(dict.fromkeys([*asked.notices, *plan.notices])) if asked.ceiling else plan.notices,
+        )
+
+    def _sensitivities(self, recipe: Recipe, calibration: Calibration, report: OnProgress) -> Sensitivities:
+        """Those of the last proxy are kept, so further sizes and budgets need no pass of their own."""
+        key = (calibration.hash, proxy_recipe(recipe), recipe.stack.solver.corrects, recipe.sized)
         if key not in self._budget_sensitivities:
             with explaining_memory_errors("Remove some variants, or give each layer's bits yourself."):
                 self._budget_sensitivities = {
@@ -115,6 +135,8 @@ class VariantMethods(StudyState):
 def _default_name(recipe: Recipe) -> str:
     if not recipe.stack.solver.rounds:
         return recipe.method
+    if recipe.sized:
+        return f"{recipe.method}-{recipe.size or f'in-{recipe.memory}'}"
     weights = (
         f"b{recipe.target_bits:g}"
         if recipe.target_bits

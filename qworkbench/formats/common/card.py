@@ -57,7 +57,9 @@ def _quality(provenance: Provenance) -> str:
 def _recipe(provenance: Provenance) -> str:
     if provenance.recipe is None:
         return "It was not quantized by qworkbench, so its recipe is not known."
-    text = f"```python\nqw.{provenance.recipe!r}\n```\n\n`{RECIPE_FILE}` has every setting, and `--recipe` takes it."
+    text = (
+        f"```python\nqw.{provenance.recipe.brief()}\n```\n\n`{RECIPE_FILE}` has every setting, and `--recipe` takes it."
+    )
     if used := provenance.calibration:
         text += f" It was calibrated on {used['tokens']:,} tokens of {_code(used['text'])}"
         text += f" (hash {_plain(used['hash'][:8])})."

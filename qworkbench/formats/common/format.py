@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from qworkbench.core.errors import SettingError
 from qworkbench.core.registry import Registry
-from qworkbench.formats.common.spec import CheckpointSpec
+from qworkbench.formats.common.spec import CheckpointSpec, Contents
 from qworkbench.grids.common.scheme import Scheme
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.loading.placement import LoadOptions
@@ -18,6 +19,7 @@ from qworkbench.models.structure.blocks import Layer
 from qworkbench.recipe.recipe import Recipe
 
 FORMATS: Registry["Format"] = Registry("format", "qworkbench.formats", lambda format: format.rank)
+USUAL_GROUPS = (32, 64, 128)
 USE_OURS = "use the format 'qworkbench'"
 
 
@@ -35,7 +37,7 @@ class Format:
     joins_layers = False  # whether it is mostly read by runtimes that make one matrix of q, k and v
     runtimes: Sequence[str] = ()  # those that know it, by the names that `runtime=` takes
     readers: Sequence[str] = ()  # the packages that transformers needs for it
-    in_transformers: Mapping[str, str] = {}  # what `from_pretrained` has to be told
+    packs_tables = False  # whether its runtimes expect the embeddings and the head to be quantized too
     vllm_bits: Sequence[int] | None = None  # if vLLM takes fewer widths than it holds
     vllm_least_group = 16
 
@@ -59,6 +61,23 @@ class Format:
 
     def layer_bytes(self, layer: Layer, scheme: Scheme, dtype: torch.dtype) -> int:
         """The bytes of one layer's tensors in this format. `dtype` is the model's."""
+        raise NotImplementedError
+
+    def choices(self, layer: Layer) -> list[Scheme]:
+        """The schemes among which a size chooses for this layer. By default, integers in the usual groups."""
+        groups = [*(group for group in USUAL_GROUPS if layer.inputs % group == 0), None]
+        return [Scheme(bits, group, symmetric) for bits in self.bits for group in groups for symmetric in (True, False)]
+
+    def other_bytes(self, loaded: LoadedModel, spec: CheckpointSpec) -> int:
+        """The most that the weight files take besides the `layer_bytes` of `spec.layers`. `loaded` is the original."""
+        raise SettingError(f"{self.name} does not pack its weights, so it fits no size.", "Choose another format.")
+
+    def presets(self, loaded: LoadedModel, layers: Sequence[Layer]) -> Mapping[str, Contents]:
+        """By name, what the presets of this format's own tool would make of these layers, where that is known."""
+        return {}
+
+    def decoding_cost(self, scheme: Scheme) -> float:
+        """The time for which its runtime works on one weight, in any one unit. It is asked only if it has presets."""
         raise NotImplementedError
 
     def is_usual(self, spec: CheckpointSpec) -> bool:
@@ -110,7 +129,11 @@ class Format:
         """What vLLM refuses or misreads in this format alone."""
         return iter(())
 
-    def commands(self, folder: str) -> list[str]:
+    def in_transformers(self, spec: CheckpointSpec) -> Mapping[str, str]:
+        """What `from_pretrained` has to be told."""
+        return {}
+
+    def commands(self, folder: str, spec: CheckpointSpec) -> list[str]:
         """How to run it from a shell."""
         return []
 

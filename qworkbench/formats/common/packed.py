@@ -20,6 +20,7 @@ from qworkbench.formats.common.assembly import (
 )
 from qworkbench.formats.common.format import Format
 from qworkbench.formats.common.shards import UNSEEN_STEM, by_layer, read_shard, shard_paths
+from qworkbench.formats.common.sizes import other_bytes
 from qworkbench.formats.common.spec import CheckpointSpec
 from qworkbench.formats.common.tensors import write_tensors
 from qworkbench.grids.common.activations import Rounding
@@ -46,6 +47,9 @@ class PackedFormat(Format):
     def conflicts(self, spec: CheckpointSpec) -> list[str]:
         empty = [] if spec.layers or self.grids is None else ["There are no packed layers. Use the format 'dense'."]
         return [*super().conflicts(spec), *empty]
+
+    def other_bytes(self, loaded: LoadedModel, spec: CheckpointSpec) -> int:
+        return other_bytes(self, loaded, spec)
 
     def stems(self, config: Mapping[str, Any]) -> list[str]:
         """What its files may be called."""

@@ -36,6 +36,7 @@ class Provenance:
 
     `quality` has its latest figures on held-out text. `seen` is the calibration itself. It may be private, so a saved
     study holds it, and a checkpoint never does.
+    `fitted` has the "bytes" and the "format" of a size that it was made to fit.
     """
 
     original: str | None = None
@@ -45,6 +46,7 @@ class Provenance:
     notices: tuple[str, ...] = ()
     quality: Mapping[str, Any] | None = None
     seen: Calibration | None = None
+    fitted: Mapping[str, Any] | None = None
 
     @classmethod
     def of_job(
@@ -59,7 +61,8 @@ class Provenance:
                 "tokens": calibration.tokens,
                 "hash": calibration.hash,
             }
-        return cls(original, plan.recipe, facts, library_versions(), tuple(notices), seen=calibration)
+        fitted = {"bytes": plan.ceiling.bytes, "format": plan.format} if plan.ceiling else None
+        return cls(original, plan.recipe, facts, library_versions(), tuple(notices), seen=calibration, fitted=fitted)
 
     def measured(self, score: "Score", original: "Score", caveats: Sequence[str]) -> "Provenance":
         quality = {name: getattr(score, name) for name in QUALITY_FIGURES}

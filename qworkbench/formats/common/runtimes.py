@@ -10,18 +10,26 @@ from qworkbench.formats.common.saved import Readers
 from qworkbench.formats.common.spec import CheckpointSpec
 from qworkbench.formats.common.trial import try_in_transformers
 from qworkbench.formats.common.vllm import vllm_limits
+from qworkbench.grids import Scheme
+from qworkbench.models.structure.blocks import Layer
 from qworkbench.models.structure.experts import is_expert
 
 
 @dataclass(frozen=True)
 class Runtime:
-    """`limits` gives each thing that it refuses, in a format that it knows. `how` says why we believe that it runs."""
+    """`limits` gives each thing that it refuses, in a format that it knows. `how` says why we believe that it runs.
+
+    joins_layers: q, k and v have to be stored alike. joins_all_experts: so do the experts of all blocks.
+    expands: it turns packed weights back into floats to run them.
+    """
 
     name: str
     title: str
     how: str
     limits: Callable[[Format, CheckpointSpec], Iterator[str]] = lambda format, spec: iter(())
     joins_layers: bool = False
+    joins_all_experts: bool = False
+    expands: bool = False
 
     @property
     def formats(self) -> list[Format]:
@@ -49,6 +57,8 @@ TRANSFORMERS = Runtime(
     "transformers",
     "A small stand-in was saved like this, loaded there and compared.",
     _limits_of_transformers,
+    joins_all_experts=True,
+    expands=True,
 )
 VLLM = Runtime("vllm", "vLLM", "By the rules of its own loaders.", vllm_limits, joins_layers=True)
 LLAMA_CPP = Runtime("llama.cpp", "llama.cpp", "With its tokenizer and chat template.")
@@ -88,6 +98,11 @@ class Target:
     def widths(self, format: Format) -> Sequence[int]:
         """Those of plain integers that it can take in this format."""
         return (format.vllm_bits if self.runtime is VLLM else None) or format.bits
+
+    def choices(self, layer: Layer) -> list[Scheme]:
+        """The schemes of its format that a size may give this layer."""
+        assert self.format
+        return [s for s in self.format.choices(layer) if not s.kind.plain or s.bits in self.widths(self.format)]
 
 
 def not_checked(runtime: Runtime, format: Format, spec: CheckpointSpec) -> str:

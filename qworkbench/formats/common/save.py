@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from qworkbench.core.display import size
 from qworkbench.core.errors import CheckpointError, some
 from qworkbench.data.tokens import encode
 from qworkbench.formats.common.card import model_card
 from qworkbench.formats.common.folder import check_destination, staged
-from qworkbench.formats.common.format import Format
+from qworkbench.formats.common.format import FORMATS, Format
 from qworkbench.formats.common.load import read_checkpoint
 from qworkbench.formats.common.packed import PackedFormat
 from qworkbench.formats.common.provenance import Provenance
@@ -45,8 +46,12 @@ def write_checkpoint(
     format_name: str | None,
     overwrite: bool,
     runtime: str | None = None,
+    stem: str = CheckpointSpec.stem,
 ) -> Saved:
-    spec, target = spec_of(loaded), Target.named(format_name, runtime)
+    spec, target = replace(spec_of(loaded), stem=stem), Target.named(format_name, runtime)
+    fitted = provenance.fitted and FORMATS.get(provenance.fitted["format"])
+    if fitted and not target.format and not target.conflicts(fitted, spec):
+        target = replace(target, format=fitted)
     format = target.format_for(spec)
     if conflicts := target.conflicts(format, spec):
         reader = f" for {target.runtime.title}" if target.runtime else ""
@@ -78,6 +83,9 @@ def write_checkpoint(
         measured, loaded = loaded, format.prepare(loaded, provenance.recipe)
         provenance = provenance if loaded is measured else replace(provenance, quality=None)
         notices += format.write(loaded, spec, stage, hidden)
+        if provenance.fitted and (taken := weight_bytes(stage)) > provenance.fitted["bytes"]:
+            over, made = size(taken - provenance.fitted["bytes"]), provenance.fitted["format"]
+            notices.append(f"As {format.name} the weights take {over} more than the size that they fit as {made}.")
         loaded.tokenizer.save_pretrained(stage)
         notices += copy_source_files(loaded, stage, str((provenance.calibration or {}).get("text", "")))
         bits = bits_per_weight(loaded.model) if format.kind == "packed" else None
@@ -85,6 +93,11 @@ def write_checkpoint(
         provenance.write(stage, format.name, kind, card)
         _check_predictions(loaded, stage, exact=format.kind == "packed")
     return summary(destination, str(folder))
+
+
+def weight_bytes(folder: Path) -> int:
+    """What a size is a ceiling on."""
+    return sum(path.stat().st_size for path in folder.iterdir() if path.suffix in (".safetensors", ".gguf"))
 
 
 def format_notices(loaded: LoadedModel, provenance: Provenance, format: Format, spec: CheckpointSpec) -> list[str]:

@@ -29,6 +29,7 @@ class CheckpointSpec:
     extras: in words, whatever else happens as the model runs, such as the rounding of its KV cache.
     tied: whether the head is the embeddings. carried: the layers of the source that the model has no use for.
     routers: those that are not linear layers here. They are in float, and other readers make linear layers of them.
+    stem: what to call the weights' file, in a format whose readers take any name.
     """
 
     config: PreTrainedConfig
@@ -42,6 +43,7 @@ class CheckpointSpec:
     tied: bool = False
     carried: Sequence[str] = ()
     routers: Sequence[str] = ()
+    stem: str = "model"
 
     @property
     def family(self) -> str:

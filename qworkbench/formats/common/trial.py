@@ -83,7 +83,7 @@ def _trial(stand_in: StandIn, format: Format, spec: CheckpointSpec) -> Verdict:
         format.write_weights(loaded, spec_of(loaded), Path(folder))
         inputs = _spread_tokens(loaded)
         expected, most = _logits(rounded, inputs), ROUGH_AGREEMENT if spec.roundings else AGREEMENT
-        options = {"trust_remote_code": has_own_code(spec.architecture), **format.in_transformers}
+        options = {"trust_remote_code": has_own_code(spec.architecture), **format.in_transformers(spec_of(loaded))}
         verdicts = [_load(loader, folder, options, inputs, expected, most) for loader in loaders_of(spec.config)]
         if not any(verdict.runs for verdict in verdicts) and (other := format.second_try(folder, options)):
             expanded = _load(loaders_of(spec.config)[0], folder, other, inputs, expected, most)

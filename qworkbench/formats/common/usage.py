@@ -11,13 +11,13 @@ from qworkbench.models.loading.source import has_own_code
 
 def usage(folder: str, format: Format, spec: CheckpointSpec) -> str:
     """Python, without qworkbench where that can be done. Commands for other runtimes go before it, as comments."""
-    runs_in, comments = readers_of(format, spec).runs_in, format.commands(folder)
+    runs_in, comments = readers_of(format, spec).runs_in, format.commands(folder, spec)
     trust = ", trust_remote_code=True" if has_own_code(spec.architecture) else ""
     if "vllm" in runs_in:
         comments.append(f"In vLLM: vllm serve {shlex.quote(folder)}{' --trust-remote-code' if trust else ''}")
     if "transformers" in runs_in:
         loader = try_in_transformers(format, spec).loader
-        file = "".join(f", {name}={value!r}" for name, value in format.in_transformers.items())
+        file = "".join(f", {name}={value!r}" for name, value in format.in_transformers(spec).items())
         comments.append(" ".join(["pip install transformers", *format.readers]))
         code = (
             f"from transformers import {loader}, AutoTokenizer\n\n"

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from qworkbench.core.errors import some
 from qworkbench.formats.common.format import FORMATS, Format
-from qworkbench.formats.common.spec import CheckpointSpec
+from qworkbench.formats.common.spec import CheckpointSpec, Contents
 from qworkbench.formats.gguf.architectures import architecture_conflicts
 from qworkbench.formats.gguf.blocks import block_bytes, block_grid, gguf_grids
 from qworkbench.formats.gguf.defaults import (
@@ -20,8 +20,8 @@ from qworkbench.formats.gguf.defaults import (
     with_gguf_embeddings,
     with_packed_embeddings,
 )
-from qworkbench.formats.gguf.header import GGUF_FILE
 from qworkbench.formats.gguf.reader import find_gguf, read_gguf
+from qworkbench.formats.gguf.sizes import other_bytes, preset_contents
 from qworkbench.formats.gguf.vocabulary import tokenizer_conflicts
 from qworkbench.formats.gguf.writer import write_gguf, write_gguf_weights
 from qworkbench.grids import GRIDS
@@ -33,13 +33,20 @@ from qworkbench.models.loading.source import Source
 from qworkbench.models.structure.blocks import Layer
 from qworkbench.recipe.recipe import Recipe
 
+# llama.cpp's time for one weight, with AVX2, as benchmarks/gguf_speed.py gives it. Lattices save bytes and cost time.
+DECODING_COSTS = {
+    **{"q4_0": 1.0, "q4_1": 1.31, "q5_0": 1.56, "q5_1": 1.30, "q8_0": 1.56},
+    **{"q2_k": 0.73, "q3_k": 1.03, "q4_k": 0.85, "q5_k": 1.24, "q6_k": 1.40},
+    **{"iq4_nl": 0.95, "iq4_xs": 1.18, "iq3_s": 2.65, "iq3_xxs": 1.80, "iq2_s": 1.66, "iq2_xs": 1.68, "iq2_xxs": 1.80},
+}
+
 
 class Gguf(Format):
     name = "gguf"
     summary = "One GGUF file, with its tokenizer and chat template"
     rank, holds_unused = 3, False
     runtimes = ("transformers", "llama.cpp")
-    in_transformers = {"gguf_file": GGUF_FILE}  # noqa: RUF012 (it is never changed)
+    packs_tables = True
     bits = (4, 5, 8)
     readers = ("gguf",)
 
@@ -70,6 +77,20 @@ class Gguf(Format):
             return scheme.stored_bits(layer.outputs, layer.inputs, 16) // 8
         return block_bytes(grid, layer.outputs, layer.inputs)
 
+    def choices(self, layer: Layer) -> list[Scheme]:
+        return [Scheme.of_grid(name) for name in gguf_grids() if layer.inputs % GRIDS[name].block == 0]
+
+    def other_bytes(self, loaded: LoadedModel, spec: CheckpointSpec) -> int:
+        return other_bytes(loaded, spec.layers)
+
+    def presets(self, loaded: LoadedModel, layers: Sequence[Layer]) -> Mapping[str, Contents]:
+        config = loaded.model.config
+        unwritten = architecture_conflicts(config) or tokenizer_conflicts(loaded.tokenizer, config)
+        return {} if unwritten else preset_contents(loaded, layers)
+
+    def decoding_cost(self, scheme: Scheme) -> float:
+        return DECODING_COSTS.get(str(block_grid(scheme)), max(DECODING_COSTS.values()))
+
     def is_usual(self, spec: CheckpointSpec) -> bool:
         return any(self.owns(scheme.grid) for scheme in spec.layers.values())
 
@@ -94,18 +115,21 @@ class Gguf(Format):
         ]
 
     def write_weights(self, loaded: LoadedModel, spec: CheckpointSpec, folder: Path, hidden: bool = False) -> None:
-        write_gguf_weights(loaded, folder / GGUF_FILE)
+        write_gguf_weights(loaded, folder / f"{spec.stem}.gguf")
 
     def write(self, loaded: LoadedModel, spec: CheckpointSpec, folder: Path, hidden: bool) -> list[str]:
-        return write_gguf(loaded, folder)
+        return write_gguf(loaded, folder / f"{spec.stem}.gguf")
 
     def open(self, where: str | PathLike[str], options: LoadOptions) -> tuple[LoadedModel, Source, str] | None:
         return (read_gguf(*found, options), *found) if (found := find_gguf(where)) else None
 
-    def commands(self, folder: str) -> list[str]:
+    def in_transformers(self, spec: CheckpointSpec) -> Mapping[str, str]:
+        return {"gguf_file": f"{spec.stem}.gguf"}
+
+    def commands(self, folder: str, spec: CheckpointSpec) -> list[str]:
         name = re.sub(r"[^a-z0-9]+", "-", Path(folder).name.lower()).strip("-") or "model"
         return [
-            f"In llama.cpp: llama-cli -m {shlex.quote(f'{folder}/{GGUF_FILE}')}",
+            f"In llama.cpp: llama-cli -m {shlex.quote(f'{folder}/{spec.stem}.gguf')}",
             f"In Ollama: ollama create {name} -f {shlex.quote(f'{folder}/Modelfile')}",
         ]
 

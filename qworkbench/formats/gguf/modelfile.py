@@ -9,7 +9,6 @@ from transformers import PreTrainedTokenizerBase
 
 from qworkbench.formats.gguf.generation import ALL_STOPS_KEY, SAMPLING
 from qworkbench.formats.gguf.go_template import UNWRITTEN, go_template
-from qworkbench.formats.gguf.header import GGUF_FILE
 from qworkbench.formats.gguf.vocabulary import TEMPLATE_KEY
 from qworkbench.models.loaded import LoadedModel
 
@@ -19,8 +18,8 @@ PARAMETERS = {"temp": "temperature", "penalty_repeat": "repeat_penalty", "penalt
 PARAMETERS |= {name: name for name in ("top_k", "top_p", "min_p")}
 
 
-def write_modelfile(loaded: LoadedModel, keys: Mapping[str, Any], folder: Path) -> list[str]:
-    """`keys` are the GGUF file's. Returns notices of what the Modelfile does not carry."""
+def write_modelfile(loaded: LoadedModel, keys: Mapping[str, Any], path: Path) -> list[str]:
+    """`keys` are those of the GGUF file at `path`. Returns notices of what the Modelfile does not carry."""
     template, notices = _template(loaded.tokenizer, keys)
     generation = loaded.model.generation_config
     parameters = {"repeat_penalty": 1.0}  # Ollama's default is a penalty of 1.1
@@ -32,12 +31,12 @@ def write_modelfile(loaded: LoadedModel, keys: Mapping[str, Any], folder: Path) 
     stops += [strings] if isinstance(strings, str) else strings
     lines = [
         "# For Ollama. In this folder: ollama create NAME, and then: ollama run NAME",
-        f"FROM ./{GGUF_FILE}",
+        f"FROM ./{path.name}",
         f'TEMPLATE """{template}"""',
         *(f"PARAMETER {name} {value}" for name, value in parameters.items() if value is not None),
         *(f'PARAMETER stop "{stop}"' for stop in stops if '"' not in stop and stop.replace("\n", "").isprintable()),
     ]
-    (folder / MODELFILE).write_text("\n".join(lines) + "\n", encoding="utf-8", newline="\n")
+    path.with_name(MODELFILE).write_text("\n".join(lines) + "\n", encoding="utf-8", newline="\n")
     return notices
 
 

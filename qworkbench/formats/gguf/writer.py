@@ -14,7 +14,7 @@ from qworkbench.formats.common.tensors import expect, float_part, float_tensors,
 from qworkbench.formats.gguf import blocks
 from qworkbench.formats.gguf.architectures import ROPE_FACTORS, describe, rope_factors, row_order, tensor_names
 from qworkbench.formats.gguf.generation import SAMPLING, describe_generation
-from qworkbench.formats.gguf.header import GGUF_FILE, read_header
+from qworkbench.formats.gguf.header import read_header
 from qworkbench.formats.gguf.modelfile import write_modelfile
 from qworkbench.formats.gguf.reader import read_tensor
 from qworkbench.formats.gguf.source import describe_source
@@ -26,13 +26,28 @@ from qworkbench.models.linear import is_conv1d
 from qworkbench.models.loaded import LoadedModel
 
 
-def write_gguf(loaded: LoadedModel, folder: Path) -> list[str]:
+def write_gguf(loaded: LoadedModel, path: Path) -> list[str]:
     """Write the file and Ollama's Modelfile. Returns a notice for each thing of the model's that they cannot carry."""
+    keys, notices = file_keys(loaded)
+    write_gguf_weights(loaded, path, keys)
+    return [*notices, *write_modelfile(loaded, keys, path)]
+
+
+def file_keys(loaded: LoadedModel) -> tuple[dict[str, Any], list[str]]:
+    """Those of the tokenizer, the generation settings and the source; and notices of what they leave out."""
     keys, notices = fitted_tokenizer(loaded.tokenizer, loaded.vocabulary)
     generation, left_out = describe_generation(loaded, keys)
-    keys |= generation | describe_source(loaded)
-    write_gguf_weights(loaded, folder / GGUF_FILE, keys)
-    return [*notices, *left_out, *write_modelfile(loaded, keys, folder)]
+    return keys | generation | describe_source(loaded), [*notices, *left_out]
+
+
+def model_keys(loaded: LoadedModel, file_type: int) -> dict[str, Any]:
+    general = {"name": loaded.name, "file_type": file_type, "quantization_version": 2}
+    return {f"general.{key}": value for key, value in general.items()} | describe(loaded.model.config)
+
+
+def is_matrix(name: str, tensor: Tensor) -> bool:
+    """llama.cpp reads only these in 16 bits. The other tensors are stored in float32."""
+    return tensor.dim() == 2 and not name.startswith("position_embd")
 
 
 def write_gguf_weights(loaded: LoadedModel, path: Path, keys: Mapping[str, Any] | None = None) -> None:
@@ -50,8 +65,7 @@ def write_gguf_weights(loaded: LoadedModel, path: Path, keys: Mapping[str, Any] 
             (number, as_a_file), size, shape = blocks.FLOAT_TYPES[tensor.dtype], tensor.nbytes, tuple(tensor.shape)
         writer.add_tensor_info(name, shape, np.dtype(np.float32), size, GGMLQuantizationType(number))
         weights_by_type[as_a_file] += int(np.prod(shape)) if name.startswith("blk.") else 0
-    general = {"name": loaded.name, "file_type": weights_by_type.most_common(1)[0][0], "quantization_version": 2}
-    _add_keys(writer, {f"general.{key}": value for key, value in general.items()} | describe(config) | dict(keys or {}))
+    add_keys(writer, model_keys(loaded, weights_by_type.most_common(1)[0][0]) | dict(keys or {}))
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -76,20 +90,19 @@ def write_gguf_weights(loaded: LoadedModel, path: Path, keys: Mapping[str, Any] 
 
 
 def _tensors(loaded: LoadedModel) -> dict[str, PackedLinear | Tensor]:
-    """By llama.cpp's names. It reads only the layers' matrices in 16 bits."""
+    """By llama.cpp's names."""
     model, tensor_name = float_part(loaded), tensor_names(loaded.model.config)
     tensors: dict[str, PackedLinear | Tensor] = {}
     for key, tensor in float_tensors(model).items():
         name, transposed = tensor_name(key), is_conv1d(model.get_submodule(key.rpartition(".")[0]))
-        is_matrix = tensor.dim() == 2 and not name.startswith("position_embd")
-        tensors[name] = (tensor.T if transposed else tensor) if is_matrix else tensor.float()
+        tensors[name] = (tensor.T if transposed else tensor) if is_matrix(name, tensor) else tensor.float()
     tensors |= {tensor_name(f"{layer.name}.weight"): module for layer, module in stored_layers(loaded.model).items()}
     if (factors := rope_factors(model.config)) is not None:
         tensors[ROPE_FACTORS] = factors
     return tensors
 
 
-def _add_keys(writer: Any, keys: Mapping[str, Any]) -> None:
+def add_keys(writer: Any, keys: Mapping[str, Any]) -> None:
     adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
     for key, value in keys.items():
         signed = key.startswith(SAMPLING) and type(value) is int

@@ -20,7 +20,8 @@ def trace_back(model: PreTrainedModel, window: Tensor, generator: torch.Generato
     """Run a window forward and the random vector back. To get a layer's D, put a hook on its output."""
 
     def start(module: torch.nn.Module, args: Any, output: Tensor) -> Tensor:
-        return output.detach().requires_grad_().clone()  # some families go on to change it in place
+        leaf = output if output.requires_grad else output.detach().requires_grad_()
+        return leaf.clone()  # some families go on to change it in place
 
     ids = window[None]
     with model.get_input_embeddings().register_forward_hook(start):

@@ -1,6 +1,5 @@
 """Decide where each block of a model goes: all on one device, spread over several, or streamed from files."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from qworkbench.core.display import size
-from qworkbench.core.errors import SettingError, choices, some, whole_number
+from qworkbench.core.errors import SettingError, choices, some
 from qworkbench.hardware import devices
 from qworkbench.hardware.devices import Placement, pick_device, place
 from qworkbench.hardware.memory_maps import in_memory, is_mapped, release_pages
@@ -22,7 +21,6 @@ Dtype = str | torch.dtype | None
 DeviceMap = str | Mapping[str, str | int | torch.device] | None
 # The share of a device's free memory that weights may take. The first device also does the quantizing.
 FIRST_SHARE, OTHERS_SHARE, ONLY_SHARE = 0.5, 0.9, 0.8
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
 @dataclass(frozen=True)
@@ -79,15 +77,6 @@ class Arrangement:
             embeddings = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
             spill(torch.nn.ModuleList(embeddings), self.placement.dtype)
         return model
-
-
-def as_bytes(amount: int | str | None) -> int | None:
-    if not isinstance(amount, str):
-        return None if amount is None else whole_number("max_memory", amount, 1)
-    found = re.fullmatch(r"(\d+\.?\d*) *([kmgt]i?)?b?", amount.strip().lower())
-    if not found:
-        raise SettingError(f"max_memory cannot be {amount!r}.", "Write it as in '8GB', or give a number of bytes.")
-    return int(float(found[1]) * _UNITS[found[2] or ""])
 
 
 def arrange(

@@ -2,14 +2,14 @@
 
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
-from functools import lru_cache
 
 from qworkbench.core.errors import SettingError, choices, some
 
 
-@lru_cache(maxsize=2**16)  # a budget makes a pattern for most layers, and a plan tries each on all
 def matches(pattern: str, name: str) -> bool:
     """Whether a glob matches a run of whole dotted components: "layers.1" is not in "layers.10.mlp"."""
+    if not ("*" in pattern or "?" in pattern or "[" in pattern):  # a size makes such a pattern for most layers
+        return f".{pattern}." in f".{name}."
     wanted, parts = pattern.split("."), name.split(".")
     starts = range(len(parts) - len(wanted) + 1)
     return any(all(map(fnmatchcase, parts[start:], wanted)) for start in starts)

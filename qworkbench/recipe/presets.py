@@ -1,0 +1,116 @@
+"""llama-quantize's presets, such as Q4_K_M: which type each gives each tensor. Here they only name sizes.
+
+A preset is one type, and rules that give some tensors another. Where an importance matrix changes its choice, this is
+the smaller one. tests/interop holds the table against the program.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Place:
+    """A tensor. `kind` is its GGUF name without the block, such as "attn_v". A tied head is an "output".
+
+    shared_values: four or more query heads read each value head. large: the model is of the 70B class.
+    """
+
+    kind: str
+    inputs: int
+    block: int = 0
+    blocks: int = 1
+    shared_values: bool = False
+    large: bool = False
+
+
+def _always(place: Place) -> bool:
+    return True
+
+
+def _early(place: Place) -> bool:
+    return place.block < place.blocks // 8
+
+
+def _middle(place: Place) -> bool:
+    return place.blocks // 8 <= place.block < 7 * place.blocks // 8
+
+
+def _favoured(place: Place) -> bool:
+    """The first and the last eighth of the blocks, and every third between them."""
+    return not _middle(place) or (place.block - place.blocks // 8) % 3 == 2
+
+
+def _shared(place: Place) -> bool:
+    return place.shared_values
+
+
+Rule = tuple[str, Callable[[Place], bool], str]  # for these kinds, where this holds, this type; later rules win
+V, DOWN, OUT, QK, HEAD, EMBEDDINGS = (
+    "attn_v attn_qkv",
+    "ffn_down",
+    "attn_output",
+    "attn_q attn_k",
+    "output",
+    "token_embd",
+)
+_SHARED_V: Rule = (V, _shared, "q4_k")
+
+
+def _two_bits(wider: str) -> list[Rule]:
+    return [(f"{V} {EMBEDDINGS}", _always, wider), _SHARED_V, (DOWN, _early, wider), (HEAD, _always, "q5_k")]
+
+
+_IQ2_S = [*_two_bits("iq3_s"), (OUT, _always, "iq3_s")]
+PRESETS: dict[str, tuple[str, Sequence[Rule]]] = {
+    "Q8_0": ("q8_0", [(HEAD, _always, "q8_0")]),
+    "Q6_K": ("q6_k", []),
+    "Q5_1": ("q5_1", []),
+    "Q5_K_M": ("q5_k", [(f"{V} {DOWN}", _favoured, "q6_k")]),
+    "Q5_K_S": ("q5_k", []),
+    "Q5_0": ("q5_0", []),
+    "Q4_1": ("q4_1", []),
+    "Q4_K_M": ("q4_k", [(f"{V} {DOWN}", _favoured, "q6_k")]),
+    "Q4_K_S": ("q4_k", [(V, lambda place: place.block < 4, "q5_k"), (DOWN, _early, "q5_k")]),
+    "Q4_0": ("q4_0", []),
+    "IQ4_NL": ("iq4_nl", [(V, _shared, "q5_k")]),
+    "IQ4_XS": ("iq4_xs", [(V, _shared, "q5_k")]),
+    "Q3_K_L": ("q3_k", [(f"{V} {DOWN} {OUT}", _always, "q5_k")]),
+    "Q3_K_M": (
+        "q3_k",
+        [
+            (f"{V} {DOWN} {OUT}", _always, "q4_k"),
+            (V, lambda place: place.block < 2, "q5_k"),
+            (DOWN, lambda place: place.block < place.blocks // 16, "q5_k"),
+        ],
+    ),
+    "IQ3_M": ("iq3_s", [(f"{V} {OUT}", _always, "q4_k"), (DOWN, _early, "q4_k")]),
+    "Q3_K_S": ("q3_k", []),
+    "IQ3_S": ("iq3_s", [_SHARED_V]),
+    "IQ3_XS": ("iq3_s", [_SHARED_V, (QK, _always, "iq3_xxs"), ("ffn_gate ffn_up", _middle, "iq3_xxs")]),
+    "IQ3_XXS": (
+        "iq3_xxs",
+        [_SHARED_V, (QK, _always, "iq2_s"), (f"{OUT} {EMBEDDINGS}", _always, "iq3_s"), (HEAD, _always, "q5_k")],
+    ),
+    "Q2_K": ("q2_k", [(f"{V} {DOWN} {OUT}", _always, "q3_k"), _SHARED_V]),
+    "Q2_K_S": ("q2_k", [_SHARED_V, (DOWN, _early, "q4_k")]),
+    "IQ2_M": ("iq2_s", _IQ2_S),
+    "IQ2_S": ("iq2_xs", _IQ2_S),
+    "IQ2_XS": ("iq2_xs", _two_bits("q2_k")),
+    "IQ2_XXS": ("iq2_xxs", _two_bits("q2_k")),
+}
+ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
+# What takes a type's place where rows are not whole blocks of 256.
+_NARROW = {"q2_k": "q4_0", "q3_k": "q4_0", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
+_WIDER_VALUES = {"q3_k": "q5_k", "q4_k": "q5_k"}
+
+
+def preset_grid(preset: str, place: Place) -> str | None:
+    """None where the tensor stays in 16-bit floats."""
+    grid, rules = PRESETS[preset]
+    for kinds, applies, other in [(HEAD, _always, "q6_k"), *rules]:
+        grid = other if place.kind in kinds.split() and applies(place) else grid
+    if place.large and place.kind in V.split() and not preset.startswith("IQ2"):
+        grid = _WIDER_VALUES.get(grid, grid)
+    if place.inputs % 256:
+        grid = "iq4_nl" if grid.startswith("iq") else _NARROW.get(grid, grid)
+    return None if place.inputs % 32 else grid
