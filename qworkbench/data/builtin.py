@@ -1,12 +1,9 @@
-"""Text that is always at hand: Python's help topics and a few chats to calibrate on, and other prose to score."""
+"""Text that is always at hand: Python's help topics to calibrate on, and other prose to score."""
 
-import json
 import re
 from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
-
-from qworkbench.data.conversations import Message
 
 # The first of every four runs of paragraphs is left out. Checkpoints record this text by its hash, so it stays so.
 RUN = 40
@@ -22,8 +19,3 @@ def read_builtin(for_calibration: bool) -> str:
     paragraphs = (" ".join(paragraph.split()) for name in sorted(topics) for paragraph in topics[name].split("\n\n"))
     unique = dict.fromkeys(each for each in paragraphs if len(each.split()) >= 8 and not NOT_PROSE.search(each))
     return "\n\n".join(paragraph for index, paragraph in enumerate(unique) if index // RUN % HELD_OUT_EVERY)
-
-
-def sample_chats() -> list[list[Message]]:
-    """A language model wrote these for this project. Each ranges widely, so that even one does some good."""
-    return json.loads(Path(__file__).with_name("sample_chats.json").read_text(encoding="utf-8"))

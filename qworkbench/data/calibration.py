@@ -1,15 +1,14 @@
 """Choose the windows of tokens that a method learns from."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from qworkbench.core.errors import TextError, whole_number
-from qworkbench.data.builtin import sample_chats
 from qworkbench.data.calibration_set import Calibration
-from qworkbench.data.chats import bos_ids, has_template, templated_ids
-from qworkbench.data.sources import open_corpus
+from qworkbench.data.chats import bos_ids
+from qworkbench.data.mixture.windows import mix
+from qworkbench.data.sources import is_mixture, open_corpus
 from qworkbench.data.tokens import CHARACTERS_PER_TOKEN, chat_ids, check_ids, encode, fingerprint, spread, window_at
 from qworkbench.models.loaded import LoadedModel
 
@@ -17,44 +16,28 @@ DEFAULT_SAMPLES = 32
 DEFAULT_SEQ_LEN = 512
 DEFAULT_CHAT_LEN = 2048  # tools or a system prompt may fill 512 tokens before the user has said a word
 SHORTEST_CUT = 128
-SAMPLES_PER_CHAT = 8
+MIXTURE = "the built-in mixture of prose, code, languages, mathematics and chats"
 # Tokenizing takes some hundred bytes for each character, so a longer text is sampled first.
 MOST_CHARACTERS = 2_000_000
 READ_CHARACTERS = 12_000_000  # of a large corpus; WikiText-2's training split fits
+
+Windows = Sequence[Sequence[int]]
 
 
 def make_calibration(
     source: Any, loaded: LoadedModel, widest_input: int, samples: int, seq_len: int | None
 ) -> Calibration:
-    """Token ids are used as given. Text and chats give up to `samples` windows, spread evenly."""
+    """Token ids are used as given. Text and chats give up to `samples` windows, spread evenly. None is the mixture."""
     samples = whole_number("samples", samples, 1)
-    needed = samples * whole_number("seq_len", DEFAULT_SEQ_LEN if seq_len is None else seq_len, 2)
-    corpus = open_corpus(source, True, max(READ_CHARACTERS, needed * CHARACTERS_PER_TOKEN))
-    name, notices = corpus.name, list(corpus.notices)
-    windows: Sequence[Sequence[int]] = corpus.ids
-    if not corpus.ids:
-        length = loaded.window_length(DEFAULT_CHAT_LEN if corpus.chats else DEFAULT_SEQ_LEN, seq_len)
-        if corpus.chats:
-            whole = chat_ids(loaded, corpus, samples)
-            windows = [ids[:length] for ids in whole if ids]
-            if cut := sum(len(ids) > length for ids in whole):
-                notices.append(f"{cut} of the chats were cut at {length} tokens. Raise seq_len to keep more.")
-            if len(corpus.chats) > samples:
-                notices.append(f"{samples} of the {len(corpus.chats)} chats are used. Raise samples for more.")
-        else:
-            lead = bos_ids(loaded.tokenizer)[: length - 1]
-            wanted = samples // SAMPLES_PER_CHAT if source is None and has_template(loaded.tokenizer) else 0
-            chats = _some_chats(loaded, wanted, length)
-            if wanted and not chats:
-                notices.append("The model's template does not take the built-in chats, so only prose is used.")
-            text = _text_windows(loaded, corpus.text, samples - len(chats), length - len(lead))
-            windows = [*([*lead, *ids] for ids in text), *chats]
-            name += " and built-in chats" if chats else ""
-        if len(windows) < samples:
-            notices.append(f"There is only enough in {corpus.name} for {len(windows)} of {samples} samples.")
+    seq_len = None if seq_len is None else whole_number("seq_len", seq_len, 2)
+    name, windows, notices = (
+        _from_mixture(loaded, samples, seq_len)
+        if is_mixture(source)
+        else _from_corpus(source, loaded, samples, seq_len)
+    )
     if not windows:
-        raise TextError(f"There are no tokens in {corpus.name}.", "Give some text.")
-    check_ids(loaded, windows, corpus.name)
+        raise TextError(f"There are no tokens in {name}.", "Give some text.")
+    check_ids(loaded, windows, name)
 
     tokens = sum(map(len, windows))
     if tokens < widest_input:
@@ -74,14 +57,40 @@ def at_most(calibration: Calibration, tokens: int | None) -> Calibration:
     return replace(calibration, windows=windows, hash=fingerprint(windows))
 
 
-def _some_chats(loaded: LoadedModel, count: int, length: int) -> list[list[int]]:
-    """A chat model that is calibrated on prose alone is tuned for the wrong text, so the default has chats in it."""
-    with suppress(TextError):
-        return [templated_ids(loaded.tokenizer, chat, to_answer=False)[:length] for chat in sample_chats()[:count]]
-    return []
+def _from_mixture(loaded: LoadedModel, samples: int, seq_len: int | None) -> tuple[str, Windows, list[str]]:
+    mixture = mix(loaded, samples, loaded.window_length(DEFAULT_SEQ_LEN, seq_len))
+    notices = list(mixture.notices)
+    if len(mixture.windows) < samples:
+        notices.append(
+            f"There is only enough in the built-in mixture for {len(mixture.windows)} of {samples} samples. "
+            "For more, give a text of your own, or c4 or pileval."
+        )
+    return MIXTURE, mixture.windows, notices
 
 
-def _text_windows(loaded: LoadedModel, text: str, samples: int, length: int) -> Sequence[Sequence[int]]:
+def _from_corpus(source: Any, loaded: LoadedModel, samples: int, seq_len: int | None) -> tuple[str, Windows, list[str]]:
+    needed = samples * (seq_len or DEFAULT_SEQ_LEN)
+    corpus = open_corpus(source, True, max(READ_CHARACTERS, needed * CHARACTERS_PER_TOKEN))
+    notices = list(corpus.notices)
+    if corpus.ids:
+        return corpus.name, corpus.ids, notices
+    length = loaded.window_length(DEFAULT_CHAT_LEN if corpus.chats else DEFAULT_SEQ_LEN, seq_len)
+    if corpus.chats:
+        whole = chat_ids(loaded, corpus, samples)
+        windows = [ids[:length] for ids in whole if ids]
+        if cut := sum(len(ids) > length for ids in whole):
+            notices.append(f"{cut} of the chats were cut at {length} tokens. Raise seq_len to keep more.")
+        if len(corpus.chats) > samples:
+            notices.append(f"{samples} of the {len(corpus.chats)} chats are used. Raise samples for more.")
+    else:
+        lead = bos_ids(loaded.tokenizer)[: length - 1]
+        windows = [[*lead, *ids] for ids in _text_windows(loaded, corpus.text, samples, length - len(lead))]
+    if len(windows) < samples:
+        notices.append(f"There is only enough in {corpus.name} for {len(windows)} of {samples} samples.")
+    return corpus.name, windows, notices
+
+
+def _text_windows(loaded: LoadedModel, text: str, samples: int, length: int) -> Windows:
     stretch = length * CHARACTERS_PER_TOKEN
     if len(text) > max(MOST_CHARACTERS, samples * stretch):
         starts = spread(range(0, len(text) - stretch + 1, stretch), samples)

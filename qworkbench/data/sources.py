@@ -20,7 +20,7 @@ from qworkbench.data.readers import BATCH_ROWS, file_records
 from qworkbench.data.records import FORMS, Item, from_arrow, items, kind_of
 from qworkbench.data.wikitext import RAW_FILES, WikiTextUnavailable, as_row, wikitext_rows
 
-CORPORA = ("wikitext2", "c4", "pileval", "builtin")
+CORPORA = ("mixture", "wikitext2", "c4", "pileval", "builtin")
 UPLOAD_BYTES = 100 * MEGABYTE
 # Towards what is read of a large corpus, a token counts as 4 characters, and a tiny record as 16.
 PER_TOKEN, PER_RECORD = 4, 16
@@ -44,6 +44,11 @@ class Corpus:
     chats: tuple[list[Message], ...] = ()
     ids: tuple[list[int], ...] = ()
     notices: tuple[str, ...] = ()
+
+
+def is_mixture(source: Any) -> bool:
+    """Whether a calibration's source means the mixture, which is also the default."""
+    return source is None or (isinstance(source, str) and plain_key(source) == "mixture")
 
 
 def open_corpus(source: Any, for_calibration: bool, most: int | None = None) -> Corpus:
@@ -114,8 +119,10 @@ class _Reading:
             raise TextError(f"There is nothing in {self.name}.", "Give some text.")
 
     def _open(self, source: Any) -> Iterable[Item]:
-        if source is None:
-            return self._default()
+        if source is None and not self._for_calibration:
+            return self._default_to_score()
+        if is_mixture(source):
+            raise TextError("The mixture is only for calibration.", "Give wikitext2, builtin or a file.")
         if isinstance(source, str) and (named := plain_key(source)) in CORPORA:
             return {"wikitext2": self._wikitext, "builtin": self._builtin}.get(named, lambda: self._web_corpus(named))()
         if isinstance(source, str | PathLike):
@@ -124,7 +131,7 @@ class _Reading:
             return self._upload(source)
         return self._object(source)
 
-    def _default(self) -> Iterable[Item]:
+    def _default_to_score(self) -> Iterable[Item]:
         try:
             return self._wikitext()
         except WikiTextUnavailable:

@@ -10,7 +10,7 @@ from qworkbench.core.errors import TextError, warn
 from qworkbench.data.calibration import make_calibration
 from qworkbench.data.calibration_set import Calibration
 from qworkbench.data.chats import has_template, templated_ids
-from qworkbench.data.sources import documents, open_corpus
+from qworkbench.data.sources import documents, is_mixture, open_corpus
 from qworkbench.data.tokens import CHARACTERS_PER_TOKEN, encode, window_at
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.study import Study
@@ -103,13 +103,12 @@ PREPROCS: dict[str, Callable[[_Draw], Iterable[list[int]]]] = {
 
 
 def calibrate(study: Study, samples: Samples) -> Calibration:
-    """Token ids and chats are samples already, so they are used as a study always uses them."""
+    """The mixture, token ids and chats are samples already, so they are used as a study always uses them."""
     loaded, notices = study.original, []
     length = loaded.window_length(samples.seq_len or 2048)
     if samples.seq_len and length < samples.seq_len:
         notices.append(f"calib.seq_len is cut to the {length} tokens that the model reads.")
-    glance = open_corpus(samples.source, for_calibration=True, most=1000)
-    if not glance.text:
+    if is_mixture(samples.source) or not (glance := open_corpus(samples.source, True, most=1000)).text:
         return study.calibrate(samples.source, samples=samples.count, seq_len=length)
     if samples.as_chats and not has_template(loaded.tokenizer):
         raise TextError(f"{loaded.name} has no chat template.", "Take apply_chat_template out of calib.")
