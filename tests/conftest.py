@@ -25,7 +25,7 @@ def pytest_sessionfinish():
 
 @pytest.fixture(autouse=True)
 def no_wikitext(monkeypatch):
-    """Unless a test asks for WikiText-2, the default text is the built-in one, on any machine."""
+    """Unless a test asks for WikiText-2, the default text to score is the built-in one, on any machine."""
 
     def offline(*args, **kwargs):
         raise ConnectionError("tests do not reach the hub for data")

@@ -152,16 +152,19 @@ def test_bad_counts_are_refused_by_name(study, settings):
         study.calibrate("builtin", **settings)
 
 
-def test_the_default_text_falls_back_aloud(study):
+def test_the_default_text_to_score_falls_back_aloud(study):
     with pytest.warns(qw.QWorkbenchWarning, match="built-in text"):
-        assert "built-in" in study.calibrate().text
+        assert "built-in" in study.perplexity(windows=1).protocol.text
 
 
 def test_a_wrong_wikitext_variable_is_an_error_and_not_a_fallback(study, monkeypatch, tmp_path):
     monkeypatch.setenv("QWORKBENCH_WIKITEXT2", str(tmp_path))
     (tmp_path / "wiki.test.raw").write_text(TEXT, encoding="utf-8")
     with pytest.raises(qw.QWorkbenchError, match=r"no wiki\.train\.raw or wiki\.valid\.raw"):
-        study.calibrate()
+        study.calibrate("wikitext2")
+    (tmp_path / "wiki.test.raw").unlink()
+    with pytest.raises(qw.QWorkbenchError, match=r"no wiki\.test\.raw"):
+        study.perplexity()
 
 
 def test_calibration_prefers_the_training_split_and_never_takes_the_test_split(study, tmp_path):
@@ -169,18 +172,6 @@ def test_calibration_prefers_the_training_split_and_never_takes_the_test_split(s
         (tmp_path / f"wiki.{name}.raw").write_text(TEXT, encoding="utf-8")
         assert study.calibrate(tmp_path).text == f"WikiText-2 {expected}"
     assert "test split" in study.calibrate(tmp_path / "wiki.test.raw").notices[0]
-
-
-def test_the_default_calibration_of_a_chat_model_has_chats_in_it(study):
-    def chats_in(calibration):
-        return sum(study.tokenizer.decode(window).startswith("<s>user:") for window in calibration.windows)
-
-    mixed = study.calibrate(samples=16, seq_len=64)
-    assert (chats_in(mixed), len(mixed.windows), mixed.tokens) == (2, 16, 1024)
-    assert mixed.text.endswith("and built-in chats")
-    assert chats_in(study.calibrate("builtin", samples=16, seq_len=64)) == 0
-    study.tokenizer.chat_template = None
-    assert "chats" not in study.calibrate(samples=16, seq_len=64).text
 
 
 def overlaps(result):

@@ -71,10 +71,10 @@ def test_the_hubs_parquet_gives_the_same_text_as_the_raw_files(hub, wikitext_fol
     assert study.perplexity(windows=2).protocol.text == "WikiText-2 test"
 
     hub["train"] = hub["validation"]
-    assert study.calibrate().text == "WikiText-2 train and built-in chats"
+    assert study.calibrate("wikitext2").text == "WikiText-2 train"
 
 
 def test_a_damaged_download_is_explained(hub, study):
     hub["train"] = b"not parquet"
     with pytest.raises(qw.QWorkbenchError, match="damaged"):
-        study.calibrate()
+        study.calibrate("wikitext2")

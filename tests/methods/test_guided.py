@@ -170,12 +170,12 @@ BROKEN_TEMPLATES = [
 
 
 @pytest.mark.parametrize("template", BROKEN_TEMPLATES)
-def test_the_default_calibration_does_without_chats_that_the_template_will_not_take(template):
+def test_the_default_calibration_has_plain_chats_if_the_template_will_not_take_them(template):
     study = study_of("llama")
     study.tokenizer.chat_template = template
     calibration = study.calibrate(samples=8)
-    assert len(calibration.windows) == 8 and "chats" not in calibration.text
-    assert any("only prose is used" in notice for notice in calibration.notices)
+    assert len(calibration.windows) == 8 and "Assistant: " in "".join(study.tokenizer.batch_decode(calibration.windows))
+    assert any("used as plain text" in notice for notice in calibration.notices)
 
 
 @pytest.mark.parametrize("template", [*BROKEN_TEMPLATES, "Be kind. " * 60 + "{{ messages[0].content }}"])

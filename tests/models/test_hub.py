@@ -75,7 +75,7 @@ def test_with_no_network_nothing_is_tried_again_and_a_cached_model_loads(hub, di
     waits = []
     monkeypatch.setattr(time, "sleep", waits.append)
     monkeypatch.setattr(wikitext, "hf_hub_download", hf_hub_download)
-    assert "built-in text" in qw.Study("own/tiny", device="cpu").calibrate(samples=2).text
+    assert "built-in text" in qw.Study("own/tiny", device="cpu").perplexity(windows=1).protocol.text
     assert "hub cannot be reached" in refusal("own/other") and not waits
 
 

@@ -4,7 +4,10 @@ import json
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from datetime import datetime
+
+from transformers import PreTrainedTokenizerBase
 
 from qworkbench.core.errors import TextError
 from qworkbench.data.chats import has_template, templated_ids
@@ -13,8 +16,10 @@ from qworkbench.data.mixture.packing import scattered
 from qworkbench.data.mixture.texts import sample_chats
 from qworkbench.models.loaded import LoadedModel
 
-# Some templates write today's date. A job that is resumed tomorrow must find the same calibration.
-FIXED_DATE = {"strftime_now": datetime(2025, 3, 14).strftime}
+# Some templates write today's date, and a job that is resumed tomorrow must find the same calibration. Templates are
+# given only plain data, so the clock is replaced by a macro in their own language.
+_FIELDS = "".join(f" | replace('%{code}', '{datetime(2025, 3, 14):%{code}}')" for code in "YymdBbAaHMS")
+STOPPED_CLOCK = "{% macro strftime_now(format) %}{{ format" + _FIELDS + " }}{% endmacro %}\n"
 TWO_ROUNDS: list[Message] = [{"role": role, "content": "Hello"} for role in ("user", "assistant") * 2]
 
 
@@ -90,7 +95,18 @@ def _with_short_opening(ids: list[int], usual: list[int], most: int) -> list[int
 
 
 def _ids(loaded: LoadedModel, chat: Chat) -> list[int]:
-    return templated_ids(loaded.tokenizer, Chat(chat, chat.template_kwargs | FIXED_DATE), to_answer=False)
+    return templated_ids(_with_stopped_clock(loaded.tokenizer), chat, to_answer=False)
+
+
+def _with_stopped_clock(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    if "strftime_now" not in str(given := tokenizer.chat_template):
+        return tokenizer
+    stopped = copy(tokenizer)
+    if isinstance(given, dict):  # several templates, by name
+        stopped.chat_template = {name: STOPPED_CLOCK + template for name, template in given.items()}
+    else:
+        stopped.chat_template = STOPPED_CLOCK + given
+    return stopped
 
 
 def _written(loaded: LoadedModel, chat: Chat) -> str:
