@@ -17,6 +17,7 @@ Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run Python cod
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object. Progress goes to standard error.")]
 
 TEXT_HELP = "wikitext2, c4, pileval, builtin, a folder, FILE or FILE#COLUMN. By default wikitext2, or else builtin."
+CALIBRATION_HELP = "mixture (the default), wikitext2, c4, pileval, builtin, a folder, FILE or FILE#COLUMN."
 
 
 _shown: list[str] = []

@@ -143,5 +143,5 @@ def calibration_curve(
 
 
 def _mixed(windows: Sequence[Sequence[int]]) -> list[Sequence[int]]:
-    """In a fixed random order, so that the first few are not all of one article, or all prose before the chats."""
+    """In a fixed random order, so that the first few are not all of one article."""
     return [windows[i] for i in torch.randperm(len(windows), generator=torch.Generator().manual_seed(0)).tolist()]

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from qworkbench.core.display import ORIGINAL, ByVariant, Shown, Table, size
 from qworkbench.core.errors import SettingError, byte_count, choices, warn, whole_number
 from qworkbench.core.record import stored
-from qworkbench.data.calibration import DEFAULT_SAMPLES, at_most, make_calibration
+from qworkbench.data.calibration import DEFAULT_SAMPLES, MIXTURE, at_most, make_calibration
 from qworkbench.data.calibration_set import Calibration
 from qworkbench.data.evaluation import Evaluation, make_evaluation
 from qworkbench.data.overlap import overlap_notices
@@ -147,7 +147,10 @@ class StudyState(Shown):
         return self.selection
 
     def calibrate(self, text: Any = None, *, samples: int = DEFAULT_SAMPLES, seq_len: int | None = None) -> Calibration:
-        """Choose the tokens that methods learn from: a corpus name, a file, strings, chats or token ids."""
+        """Choose the tokens that methods learn from: a corpus name, a file, strings, chats or token ids.
+
+        By default, it is the built-in mixture of prose, code, other languages, mathematics and chats.
+        """
         calibration = make_calibration(text, self.original, self.structure.widest_input, samples, seq_len)
         self.use_calibration(calibration)
         warn(calibration.notices)
@@ -322,7 +325,7 @@ class StudyState(Shown):
         if not (used := variant.provenance.calibration):
             return True
         return text.protocol.text == "WikiText-2 test" and used["text"].startswith(
-            ("WikiText-2 train", "WikiText-2 valid")
+            ("WikiText-2 train", "WikiText-2 valid", MIXTURE)
         )
 
     # Bookkeeping

@@ -28,7 +28,7 @@ class CalibratePanel(StudyPanel):
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
-        self._source = TextSource(self._guarded(self._show_settings))
+        self._source = TextSource(self._guarded(self._show_settings), for_calibration=True)
         self._samples = field(
             widgets.BoundedIntText,
             "Samples",
@@ -63,7 +63,7 @@ class CalibratePanel(StudyPanel):
 
     def _call(self, text: Any) -> Call:
         settings = {"samples": self._samples.value, "seq_len": self._length.value}
-        return Call("calibrate", () if text is None else (text,), settings)
+        return Call("calibrate", (text,), settings)
 
     def _show_settings(self) -> None:
         self._show_python(str(self._call(self._source.as_python())))

@@ -36,7 +36,7 @@ class PerplexityPanel(StudyPanel):
         super().__init__(study)
         changed = self._guarded(partial(self._show_call, True))
         self._picker = VariantPicker("Score this variant beside the original", changed)
-        self._source = TextSource(changed)
+        self._source = TextSource(changed, for_calibration=False)
         self._length = length_field(
             "Window",
             "Longer windows give lower perplexities. Most papers use 2,048.",

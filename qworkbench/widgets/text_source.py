@@ -12,13 +12,12 @@ from qworkbench.widgets import markup
 from qworkbench.widgets.controls import Action, column, field, row, show, styled
 from qworkbench.widgets.upload import Upload
 
-_CORPORA = {
-    "Default text": None,
-    "WikiText-2": "wikitext2",
-    "C4": "c4",
-    "pileval": "pileval",
-    "Built-in text": "builtin",
-}
+_NAMED = {"WikiText-2": "wikitext2", "C4": "c4", "pileval": "pileval", "Built-in text": "builtin"}
+_MIXTURE, _DEFAULT = "Mixture", "Default text"
+_CORPORA = {_MIXTURE: "mixture", _DEFAULT: None, **_NAMED}
+_ABOUT_MIXTURE = (
+    "Model-written prose, mathematics, chats and 18 other languages, with code from the installed packages."
+)
 _PATH, _UPLOAD, _PASTE = "A file, by path", "Upload a file", "Paste text"
 _KINDS = "Text, JSON, JSON Lines, CSV, TSV or parquet, compressed or not"
 _LENGTHS = (32, 64, 128, 256, 512, 1024, 2048, 4096)
@@ -27,15 +26,19 @@ _LENGTHS = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 class TextSource:
     """`menu` goes in a row of settings, and `details`, which depends on the choice, under it."""
 
-    def __init__(self, on_change: Action, first: str = "Default text") -> None:
+    def __init__(self, on_change: Action, *, for_calibration: bool, first: str | None = None) -> None:
+        usual = _MIXTURE if for_calibration else _DEFAULT
         self.menu = field(
             widgets.Dropdown,
             "Text",
-            "The default is WikiText-2, or failing that the built-in text. A chat model also calibrates on a few chats",
+            "What the methods learn from"
+            if for_calibration
+            else "The default is WikiText-2, or else the built-in text",
             on_change,
-            options=[*_CORPORA, _PATH, _UPLOAD, _PASTE],
-            value=first,
+            options=[usual, *_NAMED, _PATH, _UPLOAD, _PASTE],
+            value=first or usual,
         )
+        self._about = widgets.HTML(markup.hint(_ABOUT_MIXTURE))
         self._path = field(widgets.Text, "Path", f"A file or a folder where the kernel runs. {_KINDS}", on_change)
         self._pasted = field(widgets.Textarea, "Your text", "Paste or type it here", on_change, rows=5)
         self._upload = Upload(
@@ -52,10 +55,11 @@ class TextSource:
             _PASTE: self._pasted,
         }
         self._file = row(self._inputs[_PATH], self._inputs[_UPLOAD], self._column)
-        self.details = column(self._file, self._pasted)
+        self.details = column(self._about, self._file, self._pasted)
 
     def refresh(self) -> None:
-        show(self.details, self.menu.value in self._inputs)
+        show(self.details, self.menu.value in (_MIXTURE, *self._inputs))
+        show(self._about, self.menu.value == _MIXTURE)
         show(self._file, self.menu.value in (_PATH, _UPLOAD))
         for choice, control in self._inputs.items():
             show(control, choice == self.menu.value)

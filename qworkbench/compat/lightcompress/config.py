@@ -147,7 +147,7 @@ def _samples(calib: Section, flag: str | None, seed: int, lacks: list[str]) -> S
     calib.pass_over("bs", "padding", "load_from_txt")  # windows of one length are batched, so none is padded
     name = calib.text("name")
     if not calib and not flag:
-        calib.notify("This recipe needs calibration and the config has no calib, so the default text is used.")
+        calib.notify("This recipe needs calibration and the config has no calib, so the built-in mixture is used.")
     return Samples(
         source=_source(calib, name, "", flag, "--calibration", lacks) if calib else flag,
         corpus=None if flag else name,

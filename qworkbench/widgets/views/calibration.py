@@ -26,7 +26,7 @@ class CalibrationCurvePanel(View):
         super().__init__(study)
         self._bits = bits_field(self._redraw)
         self._compare = field(widgets.Checkbox, "Compare another", "Calibrate on a second text too", self._redraw)
-        self._source = TextSource(self._redraw, "Built-in text")
+        self._source = TextSource(self._redraw, for_calibration=True, first="Built-in text")
         self._go = self._button("Measure", "Solve the layer on more and more samples", self._start, "primary", "right")
         self._board = Board("Press Measure to solve this layer on 1, 2, 4 and more samples.")
         self._lay_out(
