@@ -65,7 +65,7 @@ def _devices() -> dict[str, str]:
     import torch
 
     from qworkbench.core.display import size
-    from qworkbench.kernels.cpu.jit import this_processor
+    from qworkbench.hardware.jit import this_processor
 
     processor = this_processor()
     found = {"cpu": f"{processor.name}, {processor.instructions}, threads: {torch.get_num_threads()}"}
@@ -132,7 +132,7 @@ def _data() -> dict[str, Any]:
         "hub": hub,
         "hub_cache": str(cache),
         "free_there_bytes": shutil.disk_usage(next(path for path in (cache, *cache.parents) if path.exists())).free,
-        "wikitext2": f"{wikitext.REPOSITORY} on the hub; failing that, the default is the built-in text",
+        "wikitext2": f"{wikitext.REPOSITORY} on the hub; failing that, measures use the built-in text",
     }
     if folder := os.environ.get(wikitext.VARIABLE):
         try:

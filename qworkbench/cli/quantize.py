@@ -1,28 +1,44 @@
-"""`qworkbench quantize`: from a float model to a saved checkpoint."""
+"""`qworkbench quantize`: from a float model to a saved checkpoint, or to a ladder of them."""
 
 import json
+import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Option
 
 from qworkbench.cli.distributed import join
-from qworkbench.cli.options import TEXT_HELP, Device, Dtype, Json, Trust, print_json
+from qworkbench.cli.options import CALIBRATION_HELP, Device, Dtype, Json, Trust, print_json
 from qworkbench.core.errors import QWorkbenchError, SettingError, warn
 from qworkbench.core.files import expanded
 from qworkbench.core.progress import reporting
 
+if TYPE_CHECKING:
+    from qworkbench.formats.common.saved import Saved
+    from qworkbench.recipe import Recipe
+    from qworkbench.study import Study
+    from qworkbench.study.variant import Variant
+
 CARD_SEQ_LEN = 512
+# Commas part sizes, but not digits: "1,5GB" is left whole, to be refused as it was typed.
+SIZES = re.compile(r"\s*(\d[\d.]*(?:,\d+)+[^,]*|[^,]+)")
 
 
 def quantize(
     context: Context,
     model: Annotated[str, Argument(help="A hub id or a folder.")],
     out: Annotated[Path, Option(help="The folder to write.")],
+    size: Annotated[
+        list[str] | None, Option(help="A ceiling on the weight files, such as 4GB or Q4_K_M. Several make a ladder.")
+    ] = None,
+    memory: Annotated[str | None, Option(help="In place of --size: room for the weights and the KV cache.")] = None,
+    tokens: Annotated[
+        int | None, Option("--context", help="Tokens that --memory has to hold. By default, 4096.")
+    ] = None,
     recipe: Annotated[str, Option(help="A recipe's name or file. Other flags override it.")] = "default",
     method: Annotated[str | None, Option(help="Such as gptq, or awq+gptq. `qworkbench list` has them all.")] = None,
     grid: Annotated[str | None, Option(help="Such as int (the default), nf4 or q4_k.")] = None,
@@ -34,7 +50,7 @@ def quantize(
     asymmetric: Annotated[bool, Option("--asymmetric", help="Give each group a zero point.")] = False,
     skip: Annotated[list[str] | None, Option(help="Layers to leave in float. May be repeated.")] = None,
     settings: Annotated[list[str] | None, Option("--set", help="Any other setting of a recipe, as NAME=VALUE.")] = None,
-    calibration: Annotated[str | None, Option(help=TEXT_HELP)] = None,
+    calibration: Annotated[str | None, Option(help=CALIBRATION_HELP)] = None,
     samples: Annotated[int | None, Option(help="Calibration windows. By default, 32.")] = None,
     seq_len: Annotated[int | None, Option(help="Tokens in each. By default, 512.")] = None,
     format: Annotated[str | None, Option(help="Such as compressed-tensors or gguf.")] = None,
@@ -53,83 +69,117 @@ def quantize(
     from qworkbench.recipe.recipe import amended
 
     flags: dict[str, Any] = {"method": method, "grid": grid, "bits": bits, "symmetric": False if asymmetric else None}
-    flags["target_bits"] = target_bits
+    flags |= {"target_bits": target_bits, "memory": memory, "context": tokens}
     flags["group_size"] = None if group_size is None else _value(group_size)
     flags = {name: value for name, value in flags.items() if value is not None}
     for name, value in map(_setting, settings or []):
         if flags.setdefault(name, value) != value:
             raise SettingError(f"{name} is given twice, as {flags[name]} and as {value}.", "Keep one of them.")
-    chosen = amended(_named_or_file(recipe), flags)
-    chosen = replace(chosen, skip=(*chosen.skip, *(skip or [])))
+    if size and "size" in flags:
+        raise SettingError("size is given twice.", "Keep --size, and leave it out of --set.")
+    sizes = [{"size": each} for text in size or [] for each in SIZES.findall(text) or [text]]
+    recipes = [amended(_named_or_file(recipe), flags | own) for own in sizes or [{}]]
+    recipes = [replace(each, skip=(*each.skip, *(skip or []))) for each in recipes]
 
-    from qworkbench.data.calibration import at_most
     from qworkbench.formats.common.folder import check_destination, check_place, claimed
-    from qworkbench.formats.common.format import FORMATS
     from qworkbench.formats.common.runtimes import Target
     from qworkbench.models.loading.source import Source
     from qworkbench.pipeline.resume import discard
-    from qworkbench.planning.suggestions import tailored
     from qworkbench.study import Study
+    from qworkbench.study.ladder import check_ladder, rung_name, write_overview
 
     # Whatever would stop the save should stop us now, and not after the work.
-    target = Target.named(format, runtime)
-    process_group, work_dir = join(context, device), Path(f"{expanded(out).resolve()}.work")
-    if process_group.leads:  # the claim lasts as long as the command, so it covers the work folder too
-        source = Source.at(model).folder
-        context.with_resource(claimed(check_place(out, source)))
-        check_destination(out, source, overwrite)
+    Target.named(format, runtime)
+    process_group, source, is_ladder = join(context, device), Source.at(model), len(recipes) > 1
+    folders = [expanded(out) / rung_name(source.name, each.size) for each in recipes] if is_ladder else [out]
+    if process_group.leads:  # the claims last as long as the command, so they cover the work folders too
+        if is_ladder:
+            check_ladder(expanded(out), [folder.name for folder in folders], source.folder, overwrite)
+        for folder in folders:
+            context.with_resource(claimed(check_place(folder, source.folder)))
+            check_destination(folder, source.folder, overwrite)
     placing: dict[str, Any] = {"stream": stream, "max_memory": max_memory, "device_map": device_map}
     study = Study(model, device=process_group.device, dtype=dtype, trust_remote_code=trust_remote_code, **placing)
 
-    started, tokens = time.perf_counter(), 0
-    if chosen.calibrated:
-        counts = {} if samples is None else {"samples": samples}
-        tokens = at_most(study.calibrate(calibration, seq_len=seq_len, **counts), chosen.max_tokens).tokens
+    started, reports = time.perf_counter(), []
+    if recipes[0].calibrated:
+        study.calibrate(calibration, seq_len=seq_len, **({} if samples is None else {"samples": samples}))
     elif (calibration, samples, seq_len) != (None, None, None):
-        warn([f"The method {chosen.method!r} needs no calibration, so {calibration or 'the text'} is not read."])
-    chosen = tailored(chosen, FORMATS[study.plan(chosen, format=format, runtime=runtime).format], target)
-    plan = study.plan(chosen, format=format, runtime=runtime)
-    plan.check()
-    if chosen.target_bits and FORMATS[plan.format].adapt(chosen, study.model) != chosen:  # that is no part of a budget
-        chosen = study.allocate(chosen).recipe
-        plan = study.plan(chosen, format=format, runtime=runtime)
-    chosen = replace(chosen, head_bits=plan.recipe.head_bits, embedding_bits=plan.recipe.embedding_bits)
-    with reporting(None, delay=0) as bar:
-        variant = study.quantize(chosen, work_dir=work_dir, progress=bar)
-    seconds = time.perf_counter() - started
-    if card_windows:
-        try:
-            study.perplexity(variant, seq_len=study.original.window_length(CARD_SEQ_LEN), windows=card_windows)
-        except QWorkbenchError as error:  # no reason to lose the work
-            warn([f"The model card has no figures. {error.cause}"])
-    if not process_group.leads:
-        return
-    saved = variant.save(out, format=plan.format if runtime else format, overwrite=overwrite)
-    discard(work_dir)
+        warn([f"The method {recipes[0].method!r} needs no calibration, so {calibration or 'the text'} is not read."])
+    checked = [_checked(study, each, format, runtime) for each in recipes]
+    for (chosen, planned_format), folder in zip(checked, folders, strict=True):
+        work_dir = Path(f"{expanded(folder).resolve()}.work")
+        with reporting(None, delay=0) as bar:
+            variant = study.quantize(chosen, work_dir=work_dir, progress=bar)
+        seconds = time.perf_counter() - started
+        if card_windows:
+            try:
+                study.perplexity(variant, seq_len=study.original.window_length(CARD_SEQ_LEN), windows=card_windows)
+            except QWorkbenchError as error:  # no reason to lose the work
+                warn([f"The model card has no figures. {error.cause}"])
+        if process_group.leads:
+            naming = {"file_name": folder.name} if is_ladder else {}
+            saved = variant.save(folder, format=planned_format if runtime else format, overwrite=overwrite, **naming)
+            discard(work_dir)
+            ladder = write_overview(folder) if is_ladder else None
+            reports.append(_report(variant, saved, seconds))
+            if not as_json:
+                _print_summary(variant, saved, seconds, with_usage=folder is folders[-1])
+        study.remove(variant)  # the next needs its memory
+        del variant
+        started = time.perf_counter()
 
-    if as_json:
-        print_json(
-            {
-                "out": str(out),
-                "format": saved.format,
-                "kind": saved.kind,
-                "runs_in": saved.runs_in,
-                "not_checked": saved.not_checked,
-                "recipe": variant.recipe.to_dict() if variant.recipe else None,
-                "seconds": seconds,
-                "bits_per_weight": variant.bits_per_weight,
-                "share": variant.share,
-                "bytes": saved.bytes,
-                "calibration_tokens": tokens,
-                "notices": [*variant.notices, *saved.notices],
-            }
-        )
-    else:
-        print(f"Quantized {variant.share:.0%} of the parameters ", end="")
-        print(f"to {variant.bits_per_weight:.2f} bits per weight in {seconds:.0f} s", end="")
-        own = f", and {chosen.own_tokens:,} that the model wrote" if chosen.own_tokens else ""
-        print(f", on {tokens:,} tokens of {study.calibration.text}{own}." if study.calibration else ".")
-        print(f"{replace(saved, notices=())}\n\nTo load it elsewhere:\n\n{saved.usage}")
+    if reports and as_json:
+        print_json({"out": str(out), "checkpoints": reports} if is_ladder else reports[0])
+    elif reports and ladder:
+        print(f"\n{ladder}\nThis table, and its plot, are in {out}.")
+
+
+def _checked(study: "Study", recipe: "Recipe", format: str | None, runtime: str | None) -> tuple["Recipe", str]:
+    """The recipe as the format and the runtime need it, and the format. It raises at any conflict."""
+    from qworkbench.formats.common.format import FORMATS
+    from qworkbench.formats.common.runtimes import Target
+    from qworkbench.planning.suggestions import tailored
+
+    recipe = tailored(
+        recipe, FORMATS[study.plan(recipe, format=format, runtime=runtime).format], Target.named(format, runtime)
+    )
+    plan = study.plan(recipe, format=format, runtime=runtime)
+    plan.check()
+    if recipe.target_bits and FORMATS[plan.format].adapt(recipe, study.model) != recipe:  # that is no part of a budget
+        recipe = study.allocate(recipe).recipe
+        plan = study.plan(recipe, format=format, runtime=runtime)
+    return replace(recipe, head_bits=plan.recipe.head_bits, embedding_bits=plan.recipe.embedding_bits), plan.format
+
+
+def _report(variant: "Variant", saved: "Saved", seconds: float) -> dict[str, Any]:
+    made = variant.provenance
+    return {
+        "out": str(saved.path),
+        "format": saved.format,
+        "kind": saved.kind,
+        "runs_in": saved.runs_in,
+        "not_checked": saved.not_checked,
+        "recipe": variant.recipe.to_dict() if variant.recipe else None,
+        "seconds": seconds,
+        "bits_per_weight": variant.bits_per_weight,
+        "share": variant.share,
+        "bytes": saved.bytes,
+        "weight_bytes": saved.weight_bytes,
+        "ceiling": made.fitted and made.fitted["bytes"],
+        "kl": made.quality and made.quality["kl"],
+        "calibration_tokens": made.calibration["tokens"] if made.calibration else 0,
+        "notices": [*variant.notices, *saved.notices],
+    }
+
+
+def _print_summary(variant: "Variant", saved: "Saved", seconds: float, *, with_usage: bool) -> None:
+    text, written = variant.provenance.calibration, variant.recipe and variant.recipe.own_tokens
+    print(f"Quantized {variant.share:.0%} of the parameters ", end="")
+    print(f"to {variant.bits_per_weight:.2f} bits per weight in {seconds:.0f} s", end="")
+    own = f", and {written:,} that the model wrote" if written else ""
+    print(f", on {text['tokens']:,} tokens of {text['text']}{own}." if text else ".")
+    print(f"{replace(saved, notices=())}\n" + (f"\nTo load it elsewhere:\n\n{saved.usage}" if with_usage else ""))
 
 
 def _value(text: str) -> Any:

@@ -71,9 +71,9 @@ def _level_of_the_users_line() -> int:
 
 def choices(given: object, known: Iterable[str]) -> str:
     """A remedy for an unknown name: the nearest known one, or else a list of them."""
-    names = list(known)
+    names = {name.lower(): name for name in known}
     near = difflib.get_close_matches(str(given).lower(), names, n=1)
-    return f"Did you mean {near[0]!r}?" if near else f"Choose from: {some(names, 12)}."
+    return f"Did you mean {names[near[0]]!r}?" if near else f"Choose from: {some([*names.values()], 12)}."
 
 
 def some(names: Sequence[str], most: int = 3) -> str:

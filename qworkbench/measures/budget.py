@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from qworkbench.study import Study
 
 
-FRONTIER_WINDOWS = 8
+FRONTIER_WINDOWS, FRONTIER_LENGTH = 8, 512
 
 
 @stored("Allocation")
@@ -32,10 +32,11 @@ class Allocation(Plotted):
     """`recipe` has no budget any more: it gives each layer its width in `widths`.
 
     harm: each layer's estimated KL at its width, if it alone were quantized. pinned: those that overrides fixed.
+    grids: for a size, each tensor's scheme in words. Its `target_bits` is None.
     """
 
     recipe: Recipe
-    target_bits: float
+    target_bits: float | None
     bits_per_weight: float
     bytes: int
     blocks: tuple[Mapping[str, str], ...]
@@ -43,21 +44,28 @@ class Allocation(Plotted):
     harm: Mapping[str, float]
     pinned: tuple[str, ...]
     notices: tuple[str, ...] = ()
+    grids: Mapping[str, str] | None = None
 
     def table(self) -> Table:
+        if self.grids:
+            counts = Counter(self.grids[name] for name in sorted(self.grids, key=self.widths.__getitem__))
+            note = f"{self.bits_per_weight:.3f} bits per weight: {size(self.bytes)} of tensors."
+            return Table(("grid", "tensors"), [(grid, str(n)) for grid, n in counts.items()], [note, *self.notices])
         rows = [(str(bits), str(count)) for bits, count in sorted(Counter(self.widths.values()).items())]
         note = f"{self.bits_per_weight:.3f} bits per weight of the {self.target_bits:g} allowed: {size(self.bytes)}."
         return Table(("bits", "layers"), rows, [note, *self.notices])
 
     def records(self) -> Records:
         rows = [(name, bits, self.harm[name], int(name in self.pinned)) for name, bits in self.widths.items()]
-        return [("layer", "bits", "estimated_kl", "pinned"), *rows]
+        table: Records = [("layer", "bits", "estimated_kl", "pinned"), *rows]
+        return [(*row, self.grids.get(str(row[0]), "grid")) for row in table] if self.grids else table
 
     def figure(self, *, layer: str | None = None) -> Figure:
         sheet, pinned = Sheet([map_height(self.blocks) + 14]), set(self.pinned)
+        stored = self.grids or {name: f"{bits} bits" for name, bits in self.widths.items()}
         hovers = {
-            name: f"{bits} bits{', pinned' * (name in pinned)}; estimated KL {self.harm[name]:.1e}"
-            for name, bits in self.widths.items()
+            name: f"{stored[name]}{', pinned' * (name in pinned)}; estimated KL {self.harm[name]:.1e}"
+            for name in self.widths
         }
         marks = {name: f"<b>[{bits}]</b>" if name in pinned else str(bits) for name, bits in self.widths.items()}
         title = "<b>Bits for each layer</b>" + (", with pins in brackets" if pinned else "")
@@ -79,9 +87,9 @@ class Point:
 @stored("Frontier")
 @dataclass(frozen=True, repr=False, eq=False)
 class Frontier(Plotted, ByVariant[Point]):
-    """A `Point` for "original" and for each variant."""
+    """A `Point` for each variant. That of a whole study has one for "original" too."""
 
-    protocol: Protocol
+    protocol: Protocol | str
     notices: tuple[str, ...] = ()
 
     @property
@@ -104,6 +112,12 @@ class Frontier(Plotted, ByVariant[Point]):
 
     def figure(self) -> Figure:
         sheet, best = Sheet([240]), self.best
+        # Each bit leaves about a quarter of the KL, so sizes of one model lie on a line if the axis is logarithmic.
+        scale = (
+            {"type": "log", "dtick": "D2", "tickformat": "~g"}
+            if all(p.kl > 0 for p in self.values())
+            else {"rangemode": "tozero"}
+        )
         steps = curve(
             [self[name].bytes / 1e6 for name in best],
             [self[name].kl for name in best],
@@ -134,22 +148,22 @@ class Frontier(Plotted, ByVariant[Point]):
             "<b>Quality against size</b>: a hollow point is beaten on both by another",
             [steps, *points],
             x={"title": "megabytes, with scales and embeddings"},
-            y={"title": "KL from the original", "rangemode": "tozero"},
+            y={"title": "KL from the original", **scale},
         )
         return sheet.figure(showlegend=True)
 
 
 @measure("Bit budget", name="allocation", order=6, calibrated=True, live=True)
 def allocate(study: "Study", recipe: Recipe, *, progress: OnProgress = BAR) -> Allocation:
-    """The widths that a recipe's `target_bits` would be spent on. After the first call, it is quick."""
+    """The grids or widths that a recipe's `size` or `target_bits` is spent on. After the first call, it is quick."""
     plan = study.plan(recipe)
-    if not plan.recipe.target_bits:
-        raise SettingError("This recipe has no budget to spend.", "Write one like qw.Recipe(target_bits=3.75).")
+    if not plan.recipe.budgeted:
+        raise SettingError("This recipe has no budget to spend.", "Write one like qw.Recipe(size='4GB').")
     plan.check()
     calibration = study.calibration or study.calibrate()
     spent, harm = study.spend(recipe, calibration, progress)
-    final = study.plan(spent)
-    layers = [study.structure.layers[name] for name in harm]
+    final = study.plan(spent, format=plan.recipe.format)
+    layers = [study.structure.layers[name] for name in harm if name in study.structure.layers]
     widths = {name: final.layers[name].bits for name in harm}
     return Allocation(
         recipe=spent,
@@ -161,6 +175,7 @@ def allocate(study: "Study", recipe: Recipe, *, progress: OnProgress = BAR) -> A
         harm=harm,
         pinned=tuple(sorted(pins(recipe, layers))),
         notices=plan.notices,
+        grids={name: final.layers[name].describe() for name in harm} if plan.recipe.sized else None,
     )
 
 
@@ -172,7 +187,7 @@ def frontier(study: "Study", *, progress: OnProgress = BAR) -> Frontier:
 
 def frontier_of(study: "Study", names: Sequence[str], report: OnProgress) -> Frontier:
     """The frontier so far, with these variants on it too."""
-    text = make_evaluation(None, study.original, study.original.window_length(512), None, FRONTIER_WINDOWS)
+    text = make_evaluation(None, study.original, study.original.window_length(FRONTIER_LENGTH), None, FRONTIER_WINDOWS)
     text = study.with_overlap_notices(text, study.variants.values())
     points = {ORIGINAL: Point(study.original.stored_bytes, 0.0, None)}
     points |= study.known("frontier", lambda earlier: earlier.protocol == text.protocol, study.variants)

@@ -29,7 +29,7 @@ def table_layers(recipe: Recipe, model: PreTrainedModel) -> list[Layer]:
     """The embeddings, and the head unless it is the same matrix."""
     modules = {"embeddings": model.get_input_embeddings(), "head": model.get_output_embeddings()}
     return [
-        Layer(name := name_of(model, module), name, *shape_of(module), conv1d=False, role=role)
+        Layer(name := name_of(model, module), name, shape_of(module)[0], shape_of(module)[1], False, role)
         for role, module in modules.items()
         if module is not None and not (role == "head" and stays_tied(recipe, model))
     ]

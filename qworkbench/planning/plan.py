@@ -22,7 +22,7 @@ class Plan(Shown):
     share: the fraction of the model's parameters that get quantized.
     memory: an estimate of the bytes that the job needs besides the model itself.
     streamed, activations: whether blocks are read one at a time, and where those wait: "device", "host" or "disk".
-    ceiling: for a size, the bytes that the weight files may take.
+    ceiling: for a size, the bytes that the weight files may take. file_bytes: what they will take, headers included.
     suggestion: where there are conflicts, the nearest recipe without them, if one was found.
     """
 
@@ -40,6 +40,7 @@ class Plan(Shown):
     conflicts: tuple[str, ...]
     notices: tuple[str, ...]
     ceiling: Ceiling | None = None
+    file_bytes: int | None = None
     suggestion: Recipe | None = None
     _readers: Callable[[], Readers] = field(default=Readers, compare=False)  # it takes a trial, so it waits until asked
 
@@ -67,7 +68,7 @@ class Plan(Shown):
             ("recipe", self.recipe.brief()),
             ("layers", f"{len(self.layers)} quantized, {len(self.skipped)} skipped"),
             ("parameters", f"{self.share:.0%} quantized, at {self.bits_per_weight:.2f} bits each"),
-            ("size", f"{size(self.bytes)} as {self.format}, from {size(self.original_bytes)}"),
+            ("size", f"{size(self.file_bytes or self.bytes)} as {self.format}, from {size(self.original_bytes)}"),
             *([("ceiling", str(self.ceiling))] if self.ceiling else []),
             ("working memory", f"about {size(self.memory)}{streamed}{waiting}"),
             *self._readers().rows(),

@@ -102,15 +102,16 @@ def _size_plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount:
     if not plan.conflicts and not (conflicts := _unfit(asked, loaded, structure, target)):
         try:
             search = SizeSearch(asked, loaded, structure, target)
-            plan = _plan(search.recipe(search.choose(even_loss, timed=False)), loaded, structure, amount, target)
-            plan = replace(plan, ceiling=search.ceiling)
+            even = search.choose(even_loss, timed=False)
+            plan = _plan(search.recipe(even), loaded, structure, amount, target)
+            plan = replace(plan, ceiling=search.ceiling, file_bytes=search.file_bytes(even))
             if search.largest < search.ceiling.bytes:
                 notices.append(f"With every tensor on its widest grid, the model takes only {size(search.largest)}.")
         except SettingError as error:
             conflicts.append(str(error))
     if plan.streamed:
         conflicts.append("A size needs the whole model at once, and this one is streamed. Give a grid or bits.")
-    runtime = target.runtime and target.runtime.name
+    runtime = target.runtime.name if target.runtime else None
     recipe = replace(asked, runtime=runtime, format=target.format.name, method_settings=plan.recipe.method_settings)
     return replace(
         plan,

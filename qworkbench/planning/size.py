@@ -85,6 +85,9 @@ class SizeSearch:
         picked = ((unit, unit.schemes[index]) for unit, index in zip(self.units, chosen, strict=True))
         return {layer: scheme for unit, scheme in picked if scheme for layer in unit.layers}
 
+    def file_bytes(self, chosen: Contents) -> int:
+        return self._other_bytes + sum(self._bytes(unit, chosen.get(unit.layers[0])) for unit in self.units)
+
     def recipe(self, chosen: Mapping[Layer, Scheme]) -> Recipe:
         """An ordinary recipe, with an override for each layer that is not on the commonest scheme."""
         own = {layer: _settings(scheme) for layer, scheme in chosen.items() if not layer.role}
@@ -103,7 +106,7 @@ class SizeSearch:
             name = "head" if layer.role == "head" else "embedding"
             tables |= {f"{name}_bits": scheme.bits, f"{name}_grid": None if scheme.kind.plain else scheme.grid}
         tables["head_method"] = self._recipe.head_method if any(tables.values()) else None
-        fixed = {"bits": None, "group_size": "auto", "symmetric": None} | usual
+        fixed: dict[str, Any] = {"bits": None, "group_size": "auto", "symmetric": None} | usual
         return replace(at_one_width(self._recipe), **fixed, **tables, overrides=overrides)
 
     def _bytes(self, unit: Unit, scheme: Scheme | None) -> int:

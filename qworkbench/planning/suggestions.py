@@ -17,7 +17,6 @@ from qworkbench.recipe import Recipe
 from qworkbench.recipe.recipe import WIDTHS, amended
 
 Change = Callable[[Recipe], Recipe]
-# What takes the place of a K grid in a layer that is not whole super-blocks.
 
 
 def nearest_fit(
@@ -48,6 +47,9 @@ def nearest_fit(
 
 def tailored(recipe: Recipe, format: Format, target: Target) -> Recipe:
     """The recipe, with what it leaves open chosen to suit the target."""
+    if recipe.sized:
+        runtime = recipe.runtime or (target.runtime.name if target.runtime else None)
+        return replace(recipe, format=format.name, runtime=runtime)
     if recipe.target_bits:
         widths = recipe.widths or [bits for bits in WIDTHS if bits in target.widths(format)]
         joins = format.joins_layers or (target.runtime and target.runtime.joins_layers)
@@ -92,7 +94,7 @@ def _changes(structure: Structure) -> list[Change]:
         unset(grid_options=None, static_groups=None),
         unset(grid="int"),
         unset(symmetric=True),
-        lambda recipe: replace(recipe, head_bits=None, embedding_bits=None),
+        lambda recipe: replace(recipe, head_bits=None, embedding_bits=None, head_grid=None, embedding_grid=None),
         unset(group_size="auto"),
         unset(kv_cache=None),
         unset(online_rotations=None),

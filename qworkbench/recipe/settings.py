@@ -77,7 +77,7 @@ def _widths(name: str, value: Any) -> tuple[int, ...]:
 def _amount(name: str, value: Any) -> int | str:
     """With its unit, it stays as the user put it."""
     count, words = byte_count(name, value), "".join(str(value).upper().split()).removesuffix("YTES").removesuffix("B")
-    return f"{words.replace('I', 'i')}B" if words[-1].isalpha() else count
+    return f"{words.replace('I', 'i').replace('K', 'k')}B" if words[-1].isalpha() else count
 
 
 def _size(name: str, value: Any) -> int | str:

@@ -23,6 +23,7 @@ from qworkbench.measures import (
     tokens,
 )
 from qworkbench.measures.common.measure import MEASURES, MeasurePlan
+from qworkbench.study import sweep
 from qworkbench.study.storage import StorageMethods
 from qworkbench.study.variants import VariantMethods
 
@@ -61,4 +62,5 @@ class Study(VariantMethods, StorageMethods):
     repair = repair.repair
     sensitivity = sensitivity.sensitivity
     speed = speed.speed
+    sweep = sweep.sweep
     tokens = tokens.tokens

@@ -13,7 +13,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from qworkbench.core.display import Shown, Table, size
-from qworkbench.core.errors import CheckpointError, QWorkbenchError, warn
+from qworkbench.core.errors import CheckpointError, QWorkbenchError, SettingError, warn
 from qworkbench.core.files import expanded
 from qworkbench.core.progress import OnProgress, reporting
 from qworkbench.data.conversations import Reply
@@ -126,14 +126,19 @@ class Variant(Shown):
         format: str | None = None,
         runtime: str | None = None,
         overwrite: bool = False,
+        file_name: str = "model",
     ) -> Saved:
         """Write a checkpoint that stands alone. The folder appears only once it has been reloaded and checked.
 
         format: "compressed-tensors", "gptq", "awq", "gguf", "qworkbench" or "dense". By default, GGUF for its own
         grids, and otherwise the first of compressed-tensors, the GPTQ layout and our own that holds the variant.
         runtime: "transformers", "vllm" or "llama.cpp". It picks the format, and refuses what would not run there.
+        file_name: what to call a GGUF file. Other formats' readers look for fixed names.
         """
-        saved = write_checkpoint(self.loaded, self.provenance, expanded(folder), format, overwrite, runtime)
+        if not (isinstance(file_name, str) and re.fullmatch(r"\w[\w.+-]{0,199}", file_name)):
+            raise SettingError(f"file_name cannot be {file_name!r}.", "Use letters, digits, dots and dashes.")
+        stem = file_name.removesuffix(".gguf")
+        saved = write_checkpoint(self.loaded, self.provenance, expanded(folder), format, overwrite, runtime, stem)
         warn(saved.notices)
         return saved
 
@@ -185,7 +190,7 @@ def load(
         loaded = replace(loaded, bases=None)
     is_pinned = "@" in str(checkpoint) and not expanded(checkpoint).exists()
     path = Path(re.sub("@[^/]*", "", str(checkpoint)) if is_pinned else checkpoint).resolve()
-    if path.name == GGUF_FILE:  # every file of ours is called that
+    if path.name == GGUF_FILE:  # which says nothing of the model
         path = path.parent
     return Variant(path.name.removesuffix(".gguf"), loaded, provenance)
 

@@ -70,7 +70,7 @@ class VariantMethods(StudyState):
             calibration = at_most(self._calibration or self.calibrate(), plan.recipe.max_tokens)
         warn(plan.notices)
         return Job(
-            name=name or self.free_name(_default_name(plan.recipe)),
+            name=name or self.free_name(default_name(plan.recipe)),
             colour=self._free_colour(),
             plan=plan,
             calibration=calibration,
@@ -132,7 +132,7 @@ class VariantMethods(StudyState):
         return self._budget_sensitivities[key]
 
 
-def _default_name(recipe: Recipe) -> str:
+def default_name(recipe: Recipe) -> str:
     if not recipe.stack.solver.rounds:
         return recipe.method
     if recipe.sized:

@@ -210,13 +210,11 @@ class QuantizePanel(StudyPanel):
 
 def _forecast(plan: Plan) -> str:
     group = plan.recipe.group_size
+    scales = "with a scale per channel" if group == "channel" else f"with a scale per {group} weights"
+    total = plan.file_bytes or plan.bytes
     return markup.tiles(
-        ("Size", size(plan.bytes), f"{plan.bytes / plan.original_bytes:.0%} of {size(plan.original_bytes)}"),
-        (
-            "Bits per weight",
-            f"{plan.bits_per_weight:.2f}",
-            "with a scale per channel" if group == "channel" else f"with a scale per {group} weights",
-        ),
+        ("Size", size(total), f"{total / plan.original_bytes:.0%} of {size(plan.original_bytes)}"),
+        ("Bits per weight", f"{plan.bits_per_weight:.2f}", f"on average, as {plan.format}" if plan.ceiling else scales),
         ("Layers", str(len(plan.layers)), f"{plan.share:.0%} of the parameters; {len(plan.skipped)} skipped"),
         ("Working memory", size(plan.memory), "besides the model, roughly"),
     )

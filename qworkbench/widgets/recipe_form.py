@@ -7,6 +7,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from qworkbench.core.errors import SettingError
+from qworkbench.formats.common.runtimes import RUNTIMES
 from qworkbench.grids import GRIDS
 from qworkbench.methods.common.method import METHODS, Setting, Solver
 from qworkbench.methods.common.stack import Stack
@@ -29,6 +30,7 @@ from qworkbench.widgets.controls import (
 _BITS = list(range(2, 9))
 _GROUPS = [("Automatic", "auto"), *((str(n), n) for n in (16, 32, 64, 128, 256)), ("Per channel", "channel")]
 _GRIDS = [("Symmetric", True), ("Asymmetric", False)]
+_SIZE_TIP = "The most that the weight files may take. Every tensor then gets the grid that serves best"
 _GROUP_TIP = "How many weights share a scale. Smaller groups are more accurate, and take more room."
 _GRID_TIP = "An asymmetric grid also stores a zero point for each group"
 LEVELS_TIP = "The values that a weight may take"
@@ -68,7 +70,10 @@ class RecipeForm(widgets.Box):
         )
         local = [name for name, method in METHODS.items() if method.local and issubclass(method, Solver)]
         head_methods = [("Automatic", None), *((name, name) for name in local)]
+        runtimes = [("Automatic", None), *((runtime.title, name) for name, runtime in RUNTIMES.items())]
+        self._size = styled(field(widgets.Text, "Size", _SIZE_TIP, placeholder="4GB, Q4_K_M"), "number")
         main = {
+            "runtime": field(widgets.Dropdown, "Runs in", "What has to load it", options=runtimes, index=0),
             "bits": field(widgets.ToggleButtons, "Bits", "Bits for each weight", options=_BITS),
             "group_size": field(widgets.Dropdown, "Group size", _GROUP_TIP, options=_GROUPS),
             "symmetric": field(widgets.Dropdown, "Grid", _GRID_TIP, options=_GRIDS),
@@ -118,10 +123,10 @@ class RecipeForm(widgets.Box):
             row(button("Add an override", "Give some layers other settings", lambda: self._add_override("", {}))),
         )
         presets = styled(row(*self._presets.values()), "tight")
-        super().__init__([presets, row(self._method, *main.values()), self._about, more])
+        super().__init__([presets, row(self._method, self._size, *main.values()), self._about, more])
         styled(self, "column", "tight")
         self.write(Recipe())
-        typed = self._stacked, self._skip, self._options
+        typed = self._size, self._stacked, self._skip, self._options
         for control in (self._method, *typed, *self._plain.values(), *self._settings.values()):
             control.observe(lambda _: on_change(), "value")
 
@@ -134,6 +139,7 @@ class RecipeForm(widgets.Box):
             raise SettingError("Two overrides have the same pattern.", "Merge them into one.")
         return Recipe(
             method=stack.name,
+            size=self._size.value.strip() or None,
             **{key: control.value for key, control in self._plain.items() if key not in fixed},
             skip=[pattern.strip() for pattern in self._skip.value.split(",") if pattern.strip()],
             grid_options=self._options.value,
@@ -143,8 +149,10 @@ class RecipeForm(widgets.Box):
 
     def write(self, recipe: Recipe) -> None:
         self._write_method(recipe)
+        self._size.value = str(recipe.size or "")
         for key, control in self._plain.items():
-            _select(control, getattr(recipe, key))
+            if not (recipe.sized and key == "bits"):
+                _select(control, getattr(recipe, key))
         self._skip.value, self._options.value = ", ".join(recipe.skip), recipe.grid_options or ""
         replace_children(self._overrides, [])
         for pattern, settings in recipe.overrides.items():
@@ -190,15 +198,18 @@ class RecipeForm(widgets.Box):
         """The settings that other choices have fixed, or made pointless. Their controls are hidden."""
         grid, methods = GRIDS[self._plain["grid"].value], [METHODS[name] for name in self._names() if name in METHODS]
         rounds_inputs = self._plain["activations"].value is not None
-        calibrated = any(method.calibrated for method in methods)
+        sized = bool(self._size.value.strip())
+        calibrated = sized or any(method.calibrated for method in methods)
         static = rounds_inputs and self._plain["static_activations"].value
         static |= any(override.read()[1].get("static_activations", False) for override in self._overrides.children)
         own_ranges = static or "static" in (self._plain["kv_cache"].value or "")
         fixed = {
-            "bits": grid.bits,
-            "group_size": grid.group_size,
-            "symmetric": grid.bits or any(method.fits_zeros for method in methods),
-            "head_method": not (self._plain["head_bits"].value or self._plain["embedding_bits"].value),
+            "runtime": not sized,
+            "grid": sized,
+            "bits": sized or grid.bits,
+            "group_size": sized or grid.group_size,
+            "symmetric": sized or grid.bits or any(method.fits_zeros for method in methods),
+            "head_method": not (sized or self._plain["head_bits"].value or self._plain["embedding_bits"].value),
             "static_activations": not rounds_inputs,
             "static_range": not static,
             "max_tokens": not calibrated,

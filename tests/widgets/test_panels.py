@@ -166,6 +166,15 @@ def test_a_removed_variant_is_freed_and_a_closed_workbench_leaves_nothing(study)
 # Calibrate
 
 
+def test_the_mixture_is_the_first_choice_and_is_explained(study, opened):
+    panel = opened(panels.CalibratePanel, study)
+    assert "Model-written prose" in words(panel)
+    click(panel, "Use this text")
+    assert "mixture" in study.calibration.text
+    fill(panel, {"Text": "WikiText-2"})
+    assert "Model-written prose" not in words(panel)
+
+
 def test_calibration_is_stepped_played_and_restarted(study, opened):
     panel = opened(panels.CalibratePanel, study)
     fill(panel, {"Text": "Built-in text", "Samples": 4, "Sample length": 32})
@@ -489,3 +498,13 @@ def test_a_workbench_opens_on_the_results_that_its_study_has(quantized, opened):
     assert "Hello there" in words(workbench)
     click(workbench, "Diagnose")
     assert "study.tokens('A class is a type')" in python(workbench)
+
+
+def test_a_size_takes_the_place_of_bits_in_the_form(study, opened):
+    panel = opened(panels.QuantizePanel, study)
+    fill(panel, {"Size": "1 kb"})
+    assert "the smallest possible for llama.cpp" in words(panel)
+    fill(panel, {"Size": "330 kb", "Runs in": "vllm"})
+    assert "qw.Recipe(size='330kB', runtime='vllm')" in python(panel)
+    click(panel, "Run")
+    assert study.variants["corrected-330kB"].provenance.fitted == {"bytes": 330_000, "format": "compressed-tensors"}

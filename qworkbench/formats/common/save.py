@@ -71,7 +71,14 @@ def write_checkpoint(
     def summary(place: Path, name: str) -> Saved:
         total = sum(path.stat().st_size for path in place.rglob("*") if path.is_file())
         return Saved(
-            folder, format.name, kind, total, usage(name, format, spec), tuple(notices), *readers_of(format, spec)
+            folder,
+            format.name,
+            kind,
+            total,
+            usage(name, format, spec),
+            tuple(notices),
+            *readers_of(format, spec),
+            weight_bytes(place),
         )
 
     remedy = "Nothing was saved. Remove some variants, and save again."

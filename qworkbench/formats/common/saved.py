@@ -21,7 +21,10 @@ class Readers(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Saved(Shown):
-    """A checkpoint that was written, reloaded and checked. `usage` is Python that loads it elsewhere."""
+    """A checkpoint that was written, reloaded and checked. `usage` is Python that loads it elsewhere.
+
+    bytes: the whole folder. weight_bytes: its weight files, which is what a recipe's `size` is a ceiling on.
+    """
 
     path: Path
     format: str
@@ -31,12 +34,16 @@ class Saved(Shown):
     notices: tuple[str, ...] = ()
     runs_in: tuple[str, ...] = ()
     not_checked: tuple[str, ...] = ()
+    weight_bytes: int = 0
 
     def table(self) -> Table:
         rows = [
             ("saved", str(self.path)),
             ("format", f"{self.format} ({self.kind})"),
-            ("size", size(self.bytes)),
+            (
+                "size",
+                size(self.bytes) + (f", of which {size(self.weight_bytes)} is weights" if self.weight_bytes else ""),
+            ),
             *Readers(self.runs_in, self.not_checked).rows(),
         ]
         return Table((), rows, self.notices)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qworkbench.core.errors import CheckpointError, first_line
 
-GGUF_FILE = "model.gguf"  # what every file of ours is called
+GGUF_FILE = "model.gguf"  # what a file of ours is called, unless it is given a name
 MOST_HEADER_BYTES = 128 * 2**20
 MOST_KEYS = 4096
 MOST_TENSORS = 32768

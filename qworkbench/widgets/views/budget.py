@@ -1,5 +1,6 @@
 """What fits my memory? Spend a budget of bits, and see every variant's quality against its size."""
 
+from collections import Counter
 from functools import partial
 from typing import Any
 
@@ -81,7 +82,7 @@ class BudgetPanel(View):
 
     def _take_up(self) -> None:
         """Start from the study's last allocation, so that the controls describe the map."""
-        if allocation := self._latest("allocation"):
+        if (allocation := self._latest("allocation")) and allocation.target_bits:
             self._target.value = allocation.target_bits
             if allocation.recipe.method == PLAIN:
                 self._recipe.value = PLAIN
@@ -147,10 +148,13 @@ class BudgetPanel(View):
 
 
 def _tiles(allocation: Allocation) -> str:
-    counts = ", ".join(f"{layers} at {bits} bits" for bits, layers in allocation.table().rows)
+    counts = ", ".join(
+        f"{layers} at {bits} bits" for bits, layers in sorted(Counter(allocation.widths.values()).items())
+    )
+    allowed = f"of the {allocation.target_bits:g} allowed" if allocation.target_bits else "to fit a size"
     tiles = markup.tiles(
         ("Size", size(allocation.bytes), "with scales and embeddings"),
-        ("Bits per weight", f"{allocation.bits_per_weight:.3f}", f"of the {allocation.target_bits:g} allowed"),
+        ("Bits per weight", f"{allocation.bits_per_weight:.3f}", allowed),
         ("Layers", str(len(allocation.widths)), counts),
     )
     return tiles + markup.notices(allocation.notices, "plain")
