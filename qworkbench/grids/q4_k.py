@@ -1,15 +1,14 @@
-"""GGUF's Q4_K: weight = d × scale × code − dmin × offset, in 4.5 bits.
+"""GGUF's Q4_K and Q5_K: weight = d × scale × code − dmin × offset.
 
 A super-block of 256 weights is the float16s d and dmin, 12 bytes that hold eight 6-bit scales and eight 6-bit
-offsets, and 128 bytes of codes.
+offsets, and 128 bytes of codes. Q5_K is the same, with the codes' fifth bits before their other four.
 """
 
 import torch
 from torch import Tensor
 
 from qworkbench.grids import GRIDS, QParams, QuantizedWeight, Scheme
-from qworkbench.grids.common.gguf import KQuant, as_halves, folded, unfolded
-from qworkbench.grids.common.qparams import LEAST_HALF
+from qworkbench.grids.common.gguf import KQuant, as_halves, folded, unfolded, with_offsets
 
 
 @GRIDS.add
@@ -19,20 +18,29 @@ class Q4K(KQuant):
     bits = 4
     offsets = True
     scale_bits, most_steps = 6, 63
+    tries = 25
     gguf = (12, 15)
     fallback = "q4_0"
 
     def to_blocks(self, codes: Tensor, qparams: QParams) -> list[Tensor]:
         scales, offsets, d, dmin = qparams.tensors.values()
         early = [six[:, :4] | six[:, 4:] >> 4 << 6 for six in (scales, offsets)]  # with the top bits of the later four
-        return [d, dmin, *early, scales[:, 4:] & 15 | offsets[:, 4:] << 4, folded(codes, 4, 64)]
+        fifths = [folded(codes >> 4, 1, 256)] if self.bits == 5 else []
+        return [d, dmin, *early, scales[:, 4:] & 15 | offsets[:, 4:] << 4, *fifths, folded(codes & 15, 4, 64)]
 
     def from_blocks(self, blocks: Tensor, scheme: Scheme) -> QuantizedWeight:
-        halves, first, second, shared, nibbles = blocks.split([4, 4, 4, 4, 128], 1)
+        halves, first, second, shared, fifths, nibbles = blocks.split([4, 4, 4, 4, 32 * (self.bits - 4), 128], 1)
         d, dmin = as_halves(halves).split(1, 1)
         scales = torch.cat([first & 63, shared & 15 | first >> 6 << 4], 1).to(torch.int8)
         offsets = torch.cat([second & 63, shared >> 4 | second >> 6 << 4], 1).to(torch.int8)
-        # A zero point is an offset over a scale. Where that is 0, the code 0 with any other scale means the same.
-        codes = unfolded(nibbles, 4, 64) * ((scales != 0) & (d != 0)).repeat_interleave(32, 1)
-        d = d.masked_fill(d == 0, LEAST_HALF)
-        return QuantizedWeight(codes, QParams(scheme, scales.clamp(min=1), offsets, super_scales=d, super_zeros=dmin))
+        codes = unfolded(nibbles, 4, 64) | (unfolded(fifths, 1, 256) << 4 if self.bits == 5 else 0)
+        return with_offsets(codes, QParams(scheme, scales, offsets, super_scales=d, super_zeros=dmin))
+
+
+@GRIDS.add
+class Q5K(Q4K):
+    name = "q5_k"
+    summary = "GGUF's 5-bit integers with 6-bit scales and offsets"
+    bits = 5
+    gguf = (13, 17)
+    fallback = "q5_0"

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from qworkbench.hardware import threads
-from qworkbench.hardware.workers import compile_worker
+from qworkbench.hardware import jit, threads
 from qworkbench.inference.decoder import FastDecoder
-from qworkbench.kernels.cpu import jit, step
+from qworkbench.kernels.cpu import step
 from qworkbench.kernels.cpu.kernels import can_read, scratch_bytes
+from qworkbench.kernels.cpu.primitives import compile_worker
 from qworkbench.kernels.cpu.products import address, can_read_floats, describe, row_reader
 from qworkbench.kernels.tiles import TILE, Tiles
 from qworkbench.layers.embeddings import HalfHead, Lookup

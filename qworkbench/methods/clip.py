@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qworkbench.core.errors import SettingError
 from qworkbench.grids import QParams, Scheme
+from qworkbench.methods.common.group_search import search_groups
 from qworkbench.methods.common.hessian import damped
 from qworkbench.methods.common.method import METHODS, RangeMethod
 from qworkbench.methods.common.problem import LayerProblem
@@ -21,10 +22,12 @@ CANDIDATES = 13
 def search_qparams(
     W: Tensor, importance: Tensor, scheme: Scheme, dtype: torch.dtype, unit: float | None = None
 ) -> QParams:
-    """For each group, the multiple of its scale with the least Σ importance × error². importance: (inputs,)."""
+    """For each group, the multiple of its scale with the least Σ importance × error². importance: (inputs,) or as W."""
+    if scheme.kind.fitted_in_turn:
+        return search_groups(W, importance, scheme)
     start = scheme.kind.full_range(W, scheme, dtype)
     start = start if unit is None else start.with_unit(unit)
-    importance = (importance / importance.max()).view(start.scales.shape[1], -1)
+    importance = (importance / importance.max()).unflatten(-1, (start.scales.shape[1], -1))
     span = scheme.kind.search_span(scheme.bits)
     best, least = start.sizes, torch.full_like(start.sizes, torch.inf)
     for multiple in [1.0, *torch.linspace(*span, CANDIDATES, dtype=torch.float64).tolist()]:

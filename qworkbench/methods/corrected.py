@@ -21,6 +21,7 @@ from qworkbench.grids import QuantizedWeight, Scheme
 from qworkbench.grids.common.qparams import min_max_qparams
 from qworkbench.grids.common.scales import refit_scales
 from qworkbench.methods.clip import search_qparams
+from qworkbench.methods.common.group_loop import fit_and_round
 from qworkbench.methods.common.hessian import Factor, damped
 from qworkbench.methods.common.method import METHODS, Method, RangeMethod, Solver, damping_setting, setting
 from qworkbench.methods.common.problem import LayerProblem
@@ -67,7 +68,8 @@ class Corrected(Solver):
         if problem.statistics and problem.statistics.cross_term:
             G = finite(problem.statistics.cross_term(W, H), f"The original model's output at {problem.names}")
             W = move_weights(W, G, problem.factor(self.ridge, self.act_order, setting="ridge"))
-        factored, unit = problem.factor(self.damping, self.act_order), min_max_qparams(W, scheme, dtype).unit
+        factored = problem.factor(self.damping, self.act_order, group=scheme.kind.solved_together)
+        unit = min_max_qparams(W, scheme, dtype).unit if scheme.kind.has_unit else None
 
         def solve(aim: Tensor) -> QuantizedWeight:
             return by_rows(
@@ -94,6 +96,11 @@ def move_weights(W: Tensor, G: Tensor, ridged: Factor) -> Tensor:
 def solve_rows(
     W: Tensor, H: Tensor, factor: Factor, scheme: Scheme, dtype: torch.dtype, unit: float | None = None
 ) -> QuantizedWeight:
-    """Search the scales, run GPTQ on them, and refit them to the codes that it chose."""
+    """Search the scales, run GPTQ on them, and refit them to the codes that it chose.
+
+    On GGUF's grids, all three are done for one group at a time, if the `factor` keeps groups together.
+    """
+    if scheme.kind.fitted_in_turn and factor.group == scheme.group_size:
+        return fit_and_round(W, factor, scheme)
     weight = gptq(W, factor, search_qparams(W, factor.importance, scheme, dtype, unit))
     return weight if factor.damping is None else refit_scales(W, damped(H, factor.damping), weight)

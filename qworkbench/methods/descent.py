@@ -62,6 +62,6 @@ def sweep(W: Tensor, H: Tensor, weight: QuantizedWeight) -> QuantizedWeight:
         now = steps[batch] * own[0]
         aims, drops = torch.addmm(now, pull[batch], errors, out=steps[batch]), torch.empty_like(now)
         metrics = diagonal_blocks(H[batch, batch], dim) if dim > 1 else None
-        round_columns(Batch(aims, drops, now, *own, pull[batch, batch], qparams.levels, metrics))
+        round_columns(Batch(aims, drops, now, *own, pull[batch, batch], qparams.levels, metrics, on_grid=True))
         errors[batch] += drops
     return qparams.weight(steps.T)

@@ -18,6 +18,7 @@ from qworkbench.grids.common.scheme import Scheme
 from qworkbench.methods.clip import search_qparams
 from tests.support.helpers import assert_same_weights, logits, plain_logits, study_of, weights
 from tests.support.hub import mock_hub
+from tests.support.kernel_cases import random_blocks
 from tests.support.tiny import TEMPLATE, tiny_model, tiny_tokenizer
 
 Q4_0 = qw.Recipe(method="rtn", grid="q4_0")
@@ -47,7 +48,7 @@ def test_the_gguf_package_reads_the_solvers_own_weights(grid):
     weight = search_qparams(W, torch.ones(512), Scheme.of_grid(grid), torch.bfloat16).round(W)
     data, ours = blocks.encode(weight), weight.dequantize()
     theirs = torch.from_numpy(gguf.dequantize(data.numpy(), their_type(grid)))
-    assert ((theirs - ours).abs() <= 1e-6 * W.abs().amax(1, keepdim=True)).all()
+    assert torch.equal(theirs, ours) and their_type(grid) == weight.qparams.scheme.kind.gguf[0]
     assert torch.equal(blocks.decode(grid, data).dequantize(), ours) and data.numel() == blocks.block_bytes(
         grid, 8, 512
     )
@@ -56,15 +57,10 @@ def test_the_gguf_package_reads_the_solvers_own_weights(grid):
 
 @pytest.mark.parametrize("grid", blocks.gguf_grids())
 def test_any_blocks_are_read_as_the_gguf_package_reads_them_and_written_again(grid):
-    size, generator = gguf.GGML_QUANT_SIZES[their_type(grid)][1], torch.Generator().manual_seed(0)
-    data = torch.randint(256, (64, size), dtype=torch.uint8, generator=generator)
-    steps = (torch.rand(64, 2, generator=generator) * torch.arange(64)[:, None] / 64).half().view(torch.uint8)
-    place = slice(-2, None) if grid == "q6_k" else slice(0, 4 if grid in ("q4_1", "q4_k") else 2)
-    data[:, place] = steps[:, : data[:, place].shape[1]]
-    data[0, 2:4] = steps[9, :2]  # an offset with no scale
+    data = random_blocks(grid, 64)
     theirs, weight = torch.from_numpy(gguf.dequantize(data.numpy(), their_type(grid))), blocks.decode(grid, data)
     for ours in (weight, blocks.decode(grid, blocks.encode(weight))):
-        torch.testing.assert_close(ours.dequantize(), theirs, rtol=0, atol=1e-6 * float(theirs.abs().max()))
+        assert torch.equal(ours.dequantize(), theirs) and ours.qparams.zero_codes.isfinite().all()
 
 
 @pytest.mark.parametrize("grid", ["q4_0", "q5_0", "q8_0"])
@@ -127,7 +123,7 @@ def test_a_llamas_rope_biases_and_spare_embeddings_survive(config, tmp_path):
     torch.testing.assert_close(plain_logits(again.model), plain_logits(variant.model), rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("grid", ["q4_1", "q4_k", "q6_k"])
+@pytest.mark.parametrize("grid", ["q4_1", "q4_k", "q6_k", "iq2_xxs"])
 @pytest.mark.parametrize("method", ["corrected+descent", "awq+gptq", "autoround"])
 def test_solvers_stay_on_the_formats_own_grid(grid, method, tmp_path):
     study = study_of(**WIDE)

@@ -11,9 +11,9 @@ import torch
 from qworkbench.grids import GRIDS
 from qworkbench.grids.common.qparams import QParams, QuantizedWeight
 from qworkbench.grids.common.scheme import Scheme
-from qworkbench.hardware import threads
-from qworkbench.kernels.cpu import jit, primitives, products
-from qworkbench.kernels.cpu.jit import Processor
+from qworkbench.hardware import jit, threads
+from qworkbench.hardware.jit import Processor
+from qworkbench.kernels.cpu import primitives, products
 from qworkbench.kernels.cpu.kernels import Packed, can_read, packed_kernel
 from qworkbench.kernels.tiles import Tiles
 from tests.support.helpers import python

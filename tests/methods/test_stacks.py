@@ -50,7 +50,7 @@ def test_every_method_gives_a_working_checkpoint_that_its_recipe_makes_again(stu
     assert_same_weights(study.quantize(qw.Recipe.open(folder / "recipe.json")), variant)
 
 
-@pytest.mark.parametrize("grid", [name for name in GRIDS if not GRIDS[name].integer])
+@pytest.mark.parametrize("grid", [name for name in GRIDS if not (GRIDS[name].integer or GRIDS[name].gguf)])
 def test_other_grids_are_planned_measured_and_saved_as_dense(study, grid, tmp_path):
     recipe = qw.Recipe(grid=grid, overrides={"down_proj": {"grid": "fp8"}})
     plan, variant = study.plan(recipe), study.quantize(recipe)

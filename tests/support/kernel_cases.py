@@ -2,6 +2,8 @@
 
 import torch
 
+from qworkbench.formats.gguf import blocks
+from qworkbench.grids import GRIDS
 from qworkbench.grids.common.options import GridOptions
 from qworkbench.grids.common.scheme import Scheme
 from qworkbench.kernels.tiles import Tiles
@@ -34,6 +36,16 @@ def hqq_grid(W, scheme, dtype):
 
 def random(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def random_blocks(grid, count):
+    """Random bytes, but for their float16s. Those are small and of either sign, and the first two blocks have a 0."""
+    size, generator = blocks.block_bytes(grid, 1, GRIDS[grid].block), torch.Generator().manual_seed(0)
+    data = torch.randint(256, (count, size), dtype=torch.uint8, generator=generator)
+    halves = random(count, 1 + GRIDS[grid].offsets).fill_diagonal_(0).half().view(torch.uint8)
+    start = size - halves.shape[1] if grid in ("q2_k", "q3_k", "q6_k") else 0
+    data[:, start : start + halves.shape[1]] = halves
+    return data
 
 
 def weight_of(scheme, dtype, outputs, inputs, device="cpu"):

@@ -30,6 +30,7 @@ class Grid:
     has_unit = False  # a whole layer has one more factor on its scales
     offsets = False  # an offset is subtracted from each group of integers, so the grid is asymmetric
     super_block: int | None = None  # scales and offsets are small integers, and so many weights share their steps
+    fitted_in_turn = False  # it is a `GgufGrid`, whose scales the default solver fits as it reaches each group
 
     gguf: tuple[int, int] | None = None  # GGUF's number for it as a tensor's type, and as a whole file's
     fallback: str | None = None  # the grid for layers whose inputs its `block` does not divide
@@ -50,13 +51,18 @@ class Grid:
         return self.super_block or self.group_size or 1
 
     @property
+    def solved_together(self) -> int:
+        """How many neighbours the default solver takes as one group, whatever its order."""
+        return (self.group_size or 1) if self.fitted_in_turn else 1
+
+    @property
     def scale_bits(self) -> int | None:
         """The bits of one stored scale. None if it is in the model's dtype."""
         return 8 * self.scale_dtype.itemsize if self.scale_dtype else None
 
     def code_bits(self, bits: int) -> int:
         """The bits of one code. That is `bits`, unless a code stands for several weights."""
-        return bits if self.table is None or self.dim == 1 else (len(self.table) - 1).bit_length()
+        return bits if self.dim == 1 or self.table is None else (len(self.table) - 1).bit_length()
 
     def levels(self, bits: int, device: torch.device) -> Levels:
         """Its levels at this width, in units of the scale."""

@@ -4,6 +4,7 @@ Solvers only ever ask for the nearest level, so they work on every grid.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -18,8 +19,8 @@ class Integers:
     top: int
     least: int = 0
 
-    def snap_(self, x: Tensor, zero: Tensor) -> Tensor:
-        """Move each x to its nearest level, in place."""
+    def snap_(self, x: Tensor, zero: Tensor, importance: Tensor | None = None) -> Tensor:
+        """Move each x to its nearest level, in place. Only a lattice has a use for each one's `importance`."""
         return x.add_(zero).round_().clamp_(self.least, self.top).sub_(zero)
 
     def codes(self, levels: Tensor, zero: Tensor) -> Tensor:
@@ -49,7 +50,7 @@ class Table:
     def top(self) -> int:
         return len(self.levels) - 1
 
-    def snap_(self, x: Tensor, zero: Tensor) -> Tensor:
+    def snap_(self, x: Tensor, zero: Tensor, importance: Tensor | None = None) -> Tensor:
         return x.copy_(self.values(self.codes(x, zero), zero))
 
     def codes(self, levels: Tensor, zero: Tensor) -> Tensor:
@@ -68,6 +69,20 @@ class Table:
     def spacing(self, x: Tensor) -> Tensor | float:
         """The distance between the two levels that each x lies between."""
         return self.levels.diff()[torch.bucketize(x.contiguous(), self.levels[1:-1])]
+
+
+@dataclass(frozen=True)
+class ByteTable(Table):
+    """Levels that are whole numbers from −128 to 127. Their midpoints are multiples of ½, so no search is needed."""
+
+    @cached_property
+    def _by_halves(self) -> Tensor:
+        x = torch.arange(-127.75, 128, 0.5, dtype=torch.float32, device=self.levels.device)
+        return self.values(self.codes(x, x), x)
+
+    def snap_(self, x: Tensor, zero: Tensor, importance: Tensor | None = None) -> Tensor:
+        halves = x.mul_(2).add_(256).clamp_(0, 511).int()
+        return x.copy_(self._by_halves.index_select(0, halves.flatten()).view_as(x))
 
 
 @dataclass(frozen=True)

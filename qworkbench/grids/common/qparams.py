@@ -52,7 +52,20 @@ class QParams:
         """Each group's zero point in units of its scale, in float32. A symmetric grid's is the middle code."""
         if self.zeros is None:
             return torch.full_like(self.sizes, 2 ** (self.scheme.bits - 1))
-        return _times(self.zeros, self.super_zeros) / self.sizes if self.scheme.kind.offsets else self.zeros.float()
+        return self.offsets / self.sizes if self.scheme.kind.offsets else self.zeros.float()
+
+    @property
+    def offsets(self) -> Tensor:
+        """What is subtracted from each group's weights, in float32. Only a grid with offsets has any but 0."""
+        if self.zeros is None or not self.scheme.kind.offsets:
+            return torch.zeros_like(self.sizes)
+        return _times(self.zeros, self.super_zeros)
+
+    @property
+    def steps(self) -> tuple[Tensor, Tensor]:
+        """What each group's scale and its offset count, in float32: its super-block's float16s, or else 1."""
+        ones = torch.ones_like(self.scales, dtype=torch.float32)
+        return _times(ones, self.super_scales), _times(ones, self.super_zeros)
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -79,22 +92,26 @@ class QParams:
         """(outputs, inputs) seen as (outputs, groups, group_size)."""
         return W.reshape(*self.scales.shape, -1)
 
-    def nearest_steps(self, W: Tensor) -> Tensor:
-        """The level nearest to each weight, grouped, in units of the scale."""
-        return self.levels.snap_(self.grouped(W) / self.sizes[..., None], self.zero_codes[..., None])
+    def nearest_steps(self, W: Tensor, importance: Tensor | None = None) -> Tensor:
+        """The level nearest to each weight, grouped, in units of the scale.
 
-    def errors(self, W: Tensor) -> Tensor:
+        importance: (inputs,) or as W. A lattice rounds several weights at once, and favours the important among them.
+        """
+        importance = None if importance is None else self.grouped(importance.expand_as(W))
+        return self.levels.snap_(self.grouped(W) / self.sizes[..., None], self.zero_codes[..., None], importance)
+
+    def errors(self, W: Tensor, importance: Tensor | None = None) -> Tensor:
         """What rounding to nearest adds to each weight, grouped."""
-        return self.nearest_steps(W).mul_(self.sizes[..., None]).sub_(self.grouped(W))
+        return self.nearest_steps(W, importance).mul_(self.sizes[..., None]).sub_(self.grouped(W))
 
     def weight(self, steps: Tensor) -> "QuantizedWeight":
         """The codes of levels that are given in units of the scale, with these parameters."""
         codes = self.levels.codes(self.grouped(steps), self.zero_codes[..., None])
         return QuantizedWeight(codes.flatten(1), self)
 
-    def round(self, W: Tensor) -> "QuantizedWeight":
+    def round(self, W: Tensor, importance: Tensor | None = None) -> "QuantizedWeight":
         """Each weight at its nearest level."""
-        return self.weight(self.nearest_steps(W))
+        return self.weight(self.nearest_steps(W, importance))
 
 
 @dataclass(frozen=True)
@@ -131,7 +148,10 @@ class QuantizedWeight:
 
     def dequantize(self) -> Tensor:
         """Ŵ in float32: (outputs, inputs)."""
-        return self.in_place(self.steps().mul_(self.qparams.sizes[..., None]).flatten(1))
+        qparams = self.qparams
+        if qparams.scheme.kind.offsets:  # as llama.cpp does it, since a zero point is a rounded quotient
+            return (qparams.grouped(self.codes) * qparams.sizes[..., None]).sub_(qparams.offsets[..., None]).flatten(1)
+        return self.in_place(self.steps().mul_(qparams.sizes[..., None]).flatten(1))
 
     def rows(self, index: Tensor | slice) -> "QuantizedWeight":
         """Some of its outputs, with their scales."""

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from qworkbench.core.errors import SettingError
 from qworkbench.core.registry import Registry
 
@@ -15,7 +17,8 @@ class _Grids(Registry["Grid"]):
         grid = item()
         if not grid.plain and grid.bits not in range(2, 9):
             raise SettingError(f"The grid {grid.name!r} cannot have {grid.bits} bits.", "Set its bits, from 2 to 8.")
-        if grid.table is not None and grid.dim == 1 and not _fits(grid.table.tolist(), grid.bits):
+        # A table that is a property is not read until it is used.
+        if isinstance(item.table, Tensor) and grid.dim == 1 and not _fits(grid.table.tolist(), grid.bits):
             raise SettingError(
                 f"The table of {grid.name!r} cannot be used.", f"Give 2 to {2**grid.bits} rising levels."
             )

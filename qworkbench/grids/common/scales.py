@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from qworkbench.grids.common.qparams import (
-    QuantizedWeight,
-)
+from qworkbench.grids.common.gguf import GgufGrid
+from qworkbench.grids.common.groups import Groups
+from qworkbench.grids.common.qparams import QParams, QuantizedWeight
 
 # The search of GPTQ's authors: shrink the range in steps of 1%, and judge errors by a power a little above 2.
 MSE_RATIOS = [1 - step / 100 for step in range(80)]
@@ -23,18 +24,29 @@ def refit_scales(W: Tensor, H: Tensor, weight: QuantizedWeight) -> QuantizedWeig
     A row is ŵ = B s, where B (inputs, groups) holds each weight's level in its group's column.
     The best change d to the scales s solves (BᵀHB) d = BᵀH(w − ŵ).
     """
+    if weight.qparams.scheme.kind.fitted_in_turn:
+        return replace(weight, qparams=_refitted_in_turn(W, H, weight))
     groups = weight.qparams.scales.shape[1]
     parts = W.split(max(1, REFIT_ELEMENTS // groups**2))
     weights = weight.split([len(part) for part in parts])
     sizes = torch.cat([_refitted(part, H, own) for part, own in zip(parts, weights, strict=True)])
-    refitted = replace(weight, qparams=weight.qparams.resized(sizes))
-    if not weight.qparams.scheme.kind.offsets:
-        return refitted
-    # Storing the new offsets has moved the zero points a little, which the fit did not know of.
-    before, after = (((E := W - each.dequantize()) @ H * E).sum(1, keepdim=True) for each in (weight, refitted))
-    return replace(
-        weight, qparams=refitted.qparams.mapped(lambda new, old: new.where(after < before, old), weight.qparams)
-    )
+    return replace(weight, qparams=weight.qparams.resized(sizes))
+
+
+def _refitted_in_turn(W: Tensor, H: Tensor, weight: QuantizedWeight) -> QParams:
+    """One group after another, with the others held still. Each change is one that can be stored, so none is undone."""
+    qparams, grid = weight.qparams, cast(GgufGrid, weight.qparams.scheme.kind)
+    size, rounded = grid.group_size, weight.dequantize().T.contiguous()
+    errors, fits = W.T - rounded, torch.stack([qparams.sizes.T, qparams.offsets.T])
+    for g, steps in enumerate(zip(*(each.T for each in qparams.steps), strict=True)):
+        own, (sizes, offsets) = slice(g * size, (g + 1) * size), fits[:, g, None]
+        R, _ = torch.linalg.cholesky_ex(H[own, own])
+        wanted = torch.cholesky_solve(H[own] @ errors, R)  # the change to these weights that would be best of all
+        groups = Groups(grid, rounded[own] + wanted, steps[0], steps[1], R.diagonal()[:, None], R)
+        new_sizes, new_offsets, _ = groups.improved(sizes, offsets, groups.sums(wanted[:, None]))
+        errors[own] -= (rounded[own] + offsets) * (new_sizes / sizes - 1) + offsets - new_offsets
+        fits[:, g] = torch.cat([new_sizes, new_offsets])
+    return grid.holding(qparams, *fits.mT.contiguous())
 
 
 def _refitted(W: Tensor, H: Tensor, weight: QuantizedWeight) -> Tensor:

@@ -22,7 +22,7 @@ from llvmlite.ir import VectorType
 
 from qworkbench.grids import Grid
 from qworkbench.grids.common.qparams import TENSORS
-from qworkbench.kernels.cpu.jit import F16, F32, I8, I16, I32, I64, Compiled, Function, Processor, Value, filled
+from qworkbench.hardware.jit import F16, F32, I8, I16, I32, I64, Compiled, Function, Processor, Value, filled
 from qworkbench.kernels.tiles import RUN, TILE, Layout
 
 # What a kernel is told of its matrix. Those up to `bias` are addresses, or 0 for none.

@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 
 from qworkbench.grids.common.qparams import TENSORS
-from qworkbench.hardware import threads
-from qworkbench.hardware.workers import array_at, compile_worker, count_up
-from qworkbench.kernels.cpu import jit
+from qworkbench.hardware import jit, threads
 from qworkbench.kernels.cpu.kernels import (
     MATRIX,
     Packed,
@@ -22,7 +20,7 @@ from qworkbench.kernels.cpu.kernels import (
     packed_kernel,
     scratch_bytes,
 )
-from qworkbench.kernels.cpu.primitives import call_kernel, share
+from qworkbench.kernels.cpu.primitives import array_at, call_kernel, compile_worker, count_up, share
 from qworkbench.kernels.tiles import RUN, TILE, Layout, Product, Tiles, plus
 
 # A task is one panel of x's rows, times one part of the outputs. `claimed` counts tasks, and has to come first.
@@ -76,7 +74,7 @@ def expand(tiles: Tiles) -> Tensor:
     layout, columns, matrix = tiles.layout, len(tiles.words) * TILE, describe(tiles)
     transposed = torch.empty(layout.inputs, columns, dtype=torch.float32, device="cpu")
     kernel = expanding_kernel(Packed.of(layout), jit.this_processor())
-    kernel.call(matrix.ctypes.data, 0, columns, address(transposed), 0, layout.outputs, 0)
+    kernel.ctypes(matrix.ctypes.data, 0, columns, address(transposed), 0, layout.outputs, 0)
     return transposed[:, : layout.outputs]
 
 
@@ -89,7 +87,7 @@ def row_reader(tiles: Tiles) -> Callable[[int], np.ndarray]:
         if not 0 <= index < tiles.layout.outputs:
             raise IndexError(f"There is no row {index} among {tiles.layout.outputs}.")
         first = index - index % TILE
-        kernel.call(matrix.ctypes.data, 0, TILE, tile.ctypes.data, first, first + TILE, 0)
+        kernel.ctypes(matrix.ctypes.data, 0, TILE, tile.ctypes.data, first, first + TILE, 0)
         return tile[:, index - first]
 
     return read

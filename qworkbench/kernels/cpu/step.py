@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from qworkbench.hardware.workers import array_at, count_up, helper
 from qworkbench.kernels.cpu.kernels import MATRIX
-from qworkbench.kernels.cpu.primitives import call_kernel, exp, share, wait_for
+from qworkbench.kernels.cpu.primitives import array_at, call_kernel, count_up, exp, helper, share, wait_for
 from qworkbench.kernels.tiles import TILE
 
 PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down")

@@ -23,6 +23,7 @@ class Batch:
     Column j aims at aims[j] + Σ_{k<j} feedback[j, k] × errors[k], and its error is measured from `columns[j]`.
     Rounding fills in `errors`, and replaces each aim with the level that it chose.
     A codebook rounds `dim` columns at a time, and `metrics` (vectors, dim, dim) says what an error in each costs.
+    If `columns` are `on_grid` already, none moves to a level that costs more.
     """
 
     aims: Tensor
@@ -33,11 +34,12 @@ class Batch:
     feedback: Tensor
     levels: Levels
     metrics: Tensor | None = None
+    on_grid: bool = False
 
 
 def round_columns(batch: Batch) -> None:
     levels, device = batch.levels, batch.aims.device
-    usual = type(levels) is Table or levels == Integers(levels.top)  # the kernel knows no others
+    usual = isinstance(levels, Table) or levels == Integers(levels.top)  # the kernel knows no others
     if isinstance(levels, Codebook):
         round_vectors_in_turn(batch, levels)
     elif usual and batch.aims.is_cuda and has_triton() and _kernel_works(isinstance(levels, Table), device):
@@ -62,7 +64,11 @@ def round_vectors_in_turn(batch: Batch, codebook: Codebook) -> None:
         own = slice(start := index * len(metric), start + len(metric))
         aim = torch.addmm(batch.aims[own], batch.feedback[own, :start], batch.errors[:start]) / batch.scales[own]
         batch.aims[own] = codebook.values(codebook.codes(aim.T, batch.zeros, metric), batch.zeros).T
-        batch.errors[own] = batch.columns[own] - batch.aims[own] * batch.scales[own]
+        if batch.on_grid:  # a lattice finds a near level, and not always the nearest
+            levels = torch.stack([batch.columns[own] / batch.scales[own], batch.aims[own]])
+            stays, moves = (metric @ (levels - aim) * (levels - aim)).sum(1)
+            batch.aims[own] = torch.where(moves < stays, levels[1], levels[0])
+        torch.addcmul(batch.columns[own], batch.aims[own], batch.scales[own], value=-1, out=batch.errors[own])
 
 
 @cache

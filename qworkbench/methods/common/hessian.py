@@ -32,12 +32,13 @@ class Factor:
     """With its rows and columns in `order`, the damped H equals R Rᵀ, for an upper triangular R.
 
     `damping` is the one that worked. It is None if none did; R is then the identity, with which GPTQ
-    rounds to nearest.
+    rounds to nearest. The order keeps each `group` of so many neighbours together.
     """
 
     R: Tensor
     order: Tensor
     damping: float | None
+    group: int = 1
 
     @property
     def importance(self) -> Tensor:
@@ -61,19 +62,24 @@ def over_diagonal(M: Tensor, dim: int) -> Tensor:
     """Each row over its entry on the diagonal; or each `dim` rows over their block on it."""
     if dim == 1:
         return (M / M.diagonal()[:, None]).contiguous()
-    return torch.linalg.solve(diagonal_blocks(M, dim), M.reshape(-1, dim, len(M))).reshape(M.shape)
+    return torch.linalg.solve_ex(diagonal_blocks(M, dim), M.reshape(-1, dim, len(M)))[0].reshape(M.shape)
 
 
-def factor(H: Tensor, damping: float, act_order: bool = True, held_back: int = 0, dim: int = 1) -> Factor:
+def factor(
+    H: Tensor, damping: float, act_order: bool = True, held_back: int = 0, dim: int = 1, group: int = 1
+) -> Factor:
     """With `act_order`, the columns with the largest inputs go first, while others can still make up for them.
 
     The `held_back` columns with the very largest go last, for a solver that leaves them in float.
-    Where one code stands for `dim` neighbours, they stay together.
+    Where one code stands for `dim` neighbours, they stay together. So does each `group`, for `group_loop`.
     """
     width = len(H)
     order = torch.arange(width, device=H.device)
     if act_order:
         order = order.view(-1, dim)[H.diagonal().view(-1, dim).sum(1).argsort(descending=True, stable=True)].flatten()
+    if act_order and group > 1:
+        ranks = H.diagonal().view(-1, group).sum(1).argsort(descending=True, stable=True).argsort()
+        order = order[ranks[order // group].argsort(stable=True)]
     if held_back:
         last = torch.zeros_like(order).index_fill(0, H.diagonal().topk(held_back).indices, 1)
         order = order[last[order].argsort(stable=True)]
@@ -87,5 +93,5 @@ def factor(H: Tensor, damping: float, act_order: bool = True, held_back: int = 0
         del matrix
         # A pivot at the level of rounding noise means singular too, though Cholesky may get through.
         if not failed and (L.diagonal().square() > 1e-6 * diagonal).all():
-            return Factor(L.flip(0, 1), order, attempt)
-    return Factor(torch.diag(H.new_ones(width)), order, None)
+            return Factor(L.flip(0, 1), order, attempt, group)
+    return Factor(torch.diag(H.new_ones(width)), order, None, group)

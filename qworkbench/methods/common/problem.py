@@ -114,10 +114,12 @@ class LayerProblem:
         chosen = next(filter(None, (each.ranges(self, importance) for each in choosers)), None)
         return chosen or (self.W, self.plain(self.W))
 
-    def factor(self, damping: float, act_order: bool, held_back: int = 0, setting: str = "damping") -> Factor:
+    def factor(
+        self, damping: float, act_order: bool, held_back: int = 0, setting: str = "damping", group: int = 1
+    ) -> Factor:
         """H's Cholesky factor. A notice names the `setting` if it had to be raised."""
         assert self.statistics is not None
-        factors, key = self.statistics.factors, (damping, act_order, held_back, self.fit.scheme.kind.dim)
+        factors, key = self.statistics.factors, (damping, act_order, held_back, self.fit.scheme.kind.dim, group)
         if key not in factors:
             factors.clear()
             factors[key] = factor(self.H, *key)

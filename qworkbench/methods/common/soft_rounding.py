@@ -26,9 +26,11 @@ def soft_round(
         below, above = base.sizes * zero * ratios[1], base.sizes * (levels.top - zero) * ratios[0]
         sizes = (below + above) / levels.top
         exact = below / sizes
-        stored = (exact if base.scheme.float_zeros else exact.round()).detach().to(base.zeros.dtype)
-        zero = _as_if(stored.float(), exact)
+        stored = exact.detach()
+        if not base.scheme.kind.offsets:  # which are rounded as they are stored
+            stored = (stored if base.scheme.float_zeros else stored.round()).to(base.zeros.dtype)
     qparams = base.resized(sizes.detach(), stored)
+    zero = zero if stored is None else _as_if(qparams.zero_codes, exact)
     sizes, zero = _as_if(qparams.sizes, sizes)[..., None], zero[..., None]
 
     aim = qparams.grouped(W) / sizes

@@ -10,12 +10,16 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TypeAlias
 
+import torch
 from llvmlite import binding, ir
 from numba.core.compiler_lock import global_compiler_lock
+
+from qworkbench.hardware import threads
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32 = ir.HalfType(), ir.FloatType()
 Value: TypeAlias = ir.Value
+TASK = 128
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,14 @@ class Function(ir.IRBuilder):
     def pick(self, vector: Value, lanes: range) -> Value:
         return self.shuffle_vector(vector, vector, ir.VectorType(I32, len(lanes))(list(lanes)))
 
+    def gather(self, kind: ir.Type, start: Value, indices: Value, stride: int, offset: int = 0) -> Value:
+        """A value for each lane, from start + index × stride + offset."""
+        found = ir.VectorType(kind, indices.type.count)(None)
+        for lane in map(I32, range(indices.type.count)):
+            address = self.along(start, self.zext(self.extract_element(indices, lane), I64), stride)
+            found = self.insert_element(found, self.read(kind, address, offset), lane)
+        return found
+
     def builtin(self, name: str, result: ir.Type, *arguments: Value, **options: object) -> Value:
         """Call one of LLVM's intrinsics."""
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
@@ -92,6 +104,17 @@ class Function(ir.IRBuilder):
         self.store(value, slot)
         return slot
 
+    def room(self, size: int) -> Value:
+        """The address of so many bytes on the stack."""
+        with self.goto_entry_block():
+            slot = self.alloca(ir.ArrayType(I8, size))
+            slot.align = 64
+            return self.ptrtoint(slot, I64)
+
+    def least(self, a: Value, b: Value) -> Value:
+        """In each lane. Where either is NaN, it is `b`."""
+        return self.select((self.fcmp_ordered if a.type.element == F32 else self.icmp_signed)("<", a, b), a, b)
+
     @contextmanager
     def loop(self, start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
         index = self.variable(start)
@@ -104,6 +127,14 @@ class Function(ir.IRBuilder):
         self.store(self.add(self.load(index), I64(step)), index)
         self.branch(test)
         self.position_at_end(after)
+
+    @contextmanager
+    def shared_loop(self, counter: Value, stop: Value, step: int) -> Iterator[Value]:
+        """A loop from 0 that threads share. Each claims a task at a time, by adding to the `counter`."""
+        with self.loop(I64(0), stop, TASK):
+            start = self.atomic_rmw("add", self._pointer(I64, counter, 0), I64(TASK), "monotonic")
+            with self.loop(start, self.builtin("smin.i64", I64, self.add(start, I64(TASK)), stop), step) as index:
+                yield index
 
     def _pointer(self, kind: ir.Type, address: Value, offset: int) -> Value:
         return self.inttoptr(self.add(address, I64(offset)), kind.as_pointer())
@@ -132,7 +163,12 @@ class Compiled:
             self._engine = binding.create_mcjit_compiler(self._module, self._machine)
             self._engine.finalize_object()
             self.address: int = self._engine.get_function_address("kernel")
-        self.call = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(function.arguments))(self.address)
+        self.ctypes = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(function.arguments))(self.address)
+
+    def share(self, count: int, *fields: int) -> None:
+        """Run its `shared_loop` on torch's threads. Its one argument points to a counter, `count` and the fields."""
+        job = (ctypes.c_int64 * (2 + len(fields)))(0, count, *fields)
+        threads.run(self, ctypes.addressof(job), max(1, min(torch.get_num_threads(), count // TASK)))
 
     def assembly(self) -> str:
         return self._machine.emit_assembly(self._module)

@@ -1,0 +1,45 @@
+"""GPTQ a group at a time, for GGUF's grids. Each group's scale is fitted when the group is reached.
+
+By then, earlier errors have moved its weights, and the more so the fewer bits there are. A scale that is fitted
+beforehand suits weights that are no longer there. So we fit a few scales to the moved weights, run GPTQ through the
+group on each, and keep the one with the least loss. A group is still a run of neighbours, as a file needs.
+"""
+
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from qworkbench.grids import QuantizedWeight, Scheme
+from qworkbench.grids.common.gguf import GgufGrid
+from qworkbench.grids.common.groups import Groups
+from qworkbench.methods.common.group_search import best_fit, widest
+from qworkbench.methods.common.hessian import Factor, diagonal_blocks
+
+# Errors are passed on group by group within so many columns, and by one matrix product between them.
+STRETCH = 128
+
+
+def fit_and_round(W: Tensor, factor: Factor, scheme: Scheme) -> QuantizedWeight:
+    """`factor` has to keep each group's columns together."""
+    grid, start, R, order = cast(GgufGrid, scheme.kind), widest(W, scheme), factor.R, factor.order
+    size, blocks = grid.group_size, diagonal_blocks(R, grid.group_size)
+    inverses = torch.linalg.solve_triangular(blocks.mT, torch.eye(size).to(R), upper=False)
+    blocks = blocks / blocks.amax((1, 2), keepdim=True)  # only a block's shape matters to its group
+    # Transposed, so that each column of W is a contiguous row here, and in the order of solving.
+    group_order = order[::size] // size
+    errors, (steps, zero_steps) = W.T.contiguous()[order], (each.T.contiguous()[group_order] for each in start.steps)
+    levels, fits = torch.empty_like(errors), W.new_empty(2, *steps.shape)
+    for first in range(0, len(R), STRETCH):
+        carried = R[:first, first : first + STRETCH].T @ errors[:first]
+        for index, pushed in enumerate(carried.split(size), first // size):
+            own = slice(j := index * size, j + size)
+            # Until a group is rounded, its errors are its weights.
+            aim = errors[own].addmm(inverses[index], pushed.addmm_(R[first:j, own].T, errors[first:j]))
+            groups = Groups(
+                grid, aim, steps[index], zero_steps[index], blocks[index].diagonal()[:, None], blocks[index]
+            )
+            levels[own], fits[:, index] = best_fit(groups)
+            errors[own].addcmul_(levels[own], fits[0, index], value=-1).add_(fits[1, index])
+    codes = start.levels.codes(levels[order.argsort()].T, W.new_full((), grid.zero))
+    return QuantizedWeight(codes.contiguous(), grid.holding(start, *fits[:, group_order.argsort()].mT.contiguous()))
