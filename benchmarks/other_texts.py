@@ -1,7 +1,9 @@
-"""Windows of three kinds of text that are unlike Wikipedia, and that no method or setting has seen."""
+"""Kinds of text that are unlike Wikipedia, and that no method or setting has seen."""
 
+import gettext
 import inspect
 import tarfile
+from importlib import import_module
 from pydoc_data.topics import topics
 
 import torch
@@ -40,6 +42,23 @@ def other_texts(name: str) -> dict[str, torch.Tensor]:
         windows = ids[: len(ids) // LENGTH * LENGTH].view(-1, LENGTH)
         found[kind] = windows[:: max(1, len(windows) // WINDOWS)][:WINDOWS]
     return found
+
+
+def code_and_languages() -> dict[str, str]:
+    """Four modules of the standard library; and the messages of Debian's apt and dpkg, in six languages."""
+    modules = [inspect.getsource(import_module(name)) for name in ("configparser", "fractions", "tarfile", "textwrap")]
+    languages = []
+    for language in ("fr", "ru", "ja", "es", "pl", "zh_CN"):
+        found = [gettext.translation(program, "/usr/share/locale", [language])._catalog for program in ("apt", "dpkg")]
+        messages = [message for catalogue in found for message in catalogue.values() if 40 < len(message) < 300]
+        languages.append("\n".join(" ".join(message.split()) for message in messages))
+    return {"code": _dealt([source[6000:] for source in modules], 4000), "languages": _dealt(languages, 500)}
+
+
+def _dealt(texts: list[str], characters: int) -> str:
+    """A little of each at a time, so that the first windows have some of all."""
+    rounds = -(-min(map(len, texts)) // characters)
+    return "\n".join(text[turn * characters :][:characters] for turn in range(rounds) for text in texts)
 
 
 def _chats(name: str, tokenizer: AutoTokenizer) -> str:

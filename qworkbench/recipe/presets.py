@@ -111,6 +111,8 @@ def preset_grid(preset: str, place: Place) -> str | None:
         grid = other if place.kind in kinds.split() and applies(place) else grid
     if place.large and place.kind in V.split() and not preset.startswith("IQ2"):
         grid = _WIDER_VALUES.get(grid, grid)
-    if place.inputs % 256:
+    if place.inputs % 256 and place.kind == HEAD:
+        grid = "q8_0"
+    elif place.inputs % 256:
         grid = "iq4_nl" if grid.startswith("iq") else _NARROW.get(grid, grid)
     return None if place.inputs % 32 else grid

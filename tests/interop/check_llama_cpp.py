@@ -12,6 +12,8 @@ import qworkbench as qw
 from qworkbench.formats.gguf import header, vocabulary
 from qworkbench.formats.gguf.generation import FILL_IN_KEYS, STOPS_BY_NAME
 from qworkbench.formats.gguf.tokenizer_check import SENTENCES
+from qworkbench.planning.ceiling import preset_bytes
+from qworkbench.recipe.presets import PRESETS
 from tests.formats.test_gguf import LLAMA3, TEXT, rewritten, sentencepiece
 from tests.formats.test_gguf_settings import CHAT, SAMPLED, keys_of, llama_tokenizer, saved_with, with_tokens
 from tests.interop.tools import SIZES, SMOL, execute, found
@@ -190,3 +192,38 @@ def test_it_samples_as_the_model_says(tmp_path):
     settings = ("temp = 0.500", "top_k = 7", "top_p = 0.750", "min_p = 0.125", "repeat_penalty = 1.250")
     assert all(setting in log for setting in (*settings, "repeat_last_n = 128"))
     assert re.search(r"sampler chain: .*penalties.*temp.*top-k.*top-p.*min-p", log)
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("llama", {"num_hidden_layers": 17, "num_key_value_heads": 1, "num_attention_heads": 4}),
+        (
+            "qwen2",
+            {"hidden_size": 192, "num_attention_heads": 2, "num_key_value_heads": 2, "tie_word_embeddings": True},
+        ),
+        ("gpt2", {"num_hidden_layers": 9}),
+    ],
+)
+def test_each_preset_is_the_size_of_llama_quantizes(family, config, text, tmp_path):
+    """A dry run prints the total of the tensors, to 0.01 MiB. One real file shows that the header is right too."""
+    study = study_of(tiny_model(family, **SIZES | config))
+    floats = study.quantize(qw.Recipe(method="float")).save(tmp_path / "float", format="gguf").path / "model.gguf"
+    quantize, matrix = found("LLAMA_CPP") / "llama-quantize", tmp_path / "matrix.gguf"
+    llama("llama-imatrix", floats, "-f", text, "-c", 64, "--chunks", 1, "--no-ppl", "-o", matrix)
+
+    def tensor_bytes(preset, *options):
+        log = execute(quantize, "--dry-run", *options, floats, preset).stderr
+        return float(re.findall(r"quant size += +([\d.]+) MiB", log)[0]) * 2**20
+
+    execute(quantize, floats, real := tmp_path / "real.gguf", "Q4_K_M")
+    ours = {preset: preset_bytes(preset, study.original, study.structure) for preset in PRESETS}
+    assert ours["Q4_K_M"] == pytest.approx(real.stat().st_size, abs=256)
+    for preset in PRESETS:
+        theirs = min(tensor_bytes(preset), tensor_bytes(preset, "--imatrix", matrix)) - tensor_bytes("Q4_K_M")
+        assert ours[preset] - ours["Q4_K_M"] == pytest.approx(theirs, abs=0.011 * 2**20), preset
+
+
+def test_it_scores_a_file_that_was_fitted_to_a_size_as_we_do(text, tmp_path):
+    variant = study_of(tiny_model(**SIZES | {"initializer_range": 0.08})).quantize(qw.Recipe(size="IQ3_XS"))
+    assert_scores_alike(variant, variant.save(tmp_path / "out").path / "model.gguf", text, length=128, chunks=8)
