@@ -5,9 +5,11 @@ from dataclasses import replace
 
 from qworkbench.core.errors import QWorkbenchWarning, some, warn
 from qworkbench.core.progress import OnProgress
+from qworkbench.grids import GRIDS
 from qworkbench.models.structure.patterns import covered
 from qworkbench.planning.embeddings import embedding_conflicts
 from qworkbench.planning.resolve import kept_layers
+from qworkbench.planning.suggestions import in_whole_blocks
 from qworkbench.recipe import Recipe
 from qworkbench.study import Study
 from qworkbench.study.variant import Variant
@@ -32,6 +34,10 @@ def fitted(study: Study, recipe: Recipe) -> Recipe:
         if group != asked:
             notices.append(f"Groups of {asked} do not divide the layers of {name}, so groups of {group} are used.")
             recipe = replace(recipe, group_size=group)
+    if (whole := in_whole_blocks(recipe, structure)) != recipe:
+        narrow, other = some([*whole.overrides]), GRIDS[recipe.grid].fallback
+        notices.append(f"The blocks of {recipe.grid} do not divide {narrow} in {name}, so those are in {other}.")
+        recipe = whole
     warn(notices)
     return recipe
 

@@ -1,6 +1,6 @@
 """One file for each grid: the values that a weight may take, and how they are stored.
 
-Read `integers`, then `nf4`, then `q4_k`. `common.grid` says what a grid provides.
+Read `integers`, then `nf4`, then `q4_k`, then `iq2`. `common.grid` says what a grid provides.
 """
 
 from qworkbench.grids.common.grid import Grid

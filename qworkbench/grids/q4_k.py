@@ -42,5 +42,6 @@ class Q5K(Q4K):
     name = "q5_k"
     summary = "GGUF's 5-bit integers with 6-bit scales and offsets"
     bits = 5
+    span = (1.12, 0.93)  # with so many levels, 6-bit scales are coarse, and need more room to fit well
     gguf = (13, 17)
     fallback = "q5_0"

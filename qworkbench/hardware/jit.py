@@ -111,6 +111,14 @@ class Function(ir.IRBuilder):
             slot.align = 64
             return self.ptrtoint(slot, I64)
 
+    def table(self, words: list[int]) -> Value:
+        """The address of these 32-bit numbers, which are compiled in."""
+        kind = ir.ArrayType(I32, len(words))
+        table = ir.GlobalVariable(self.module, kind, self.module.get_unique_name("table"))
+        table.initializer, table.global_constant, table.linkage = kind(words), True, "private"
+        with self.goto_entry_block():
+            return self.ptrtoint(table, I64)
+
     def least(self, a: Value, b: Value) -> Value:
         """In each lane. Where either is NaN, it is `b`."""
         return self.select((self.fcmp_ordered if a.type.element == F32 else self.icmp_signed)("<", a, b), a, b)

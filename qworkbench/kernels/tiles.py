@@ -6,6 +6,8 @@ word for each of 16 outputs, and no sum across a vector is ever needed.
 Each word is two halves of 16 bits. Along a row, the low halves make a little-endian stream of the even
 codes, and the high halves one of the odd codes. So a shift and a mask turn a word into two neighbouring
 codes as 16-bit integers, ready to multiply. A *run* of 32 codes of b bits fills exactly b words.
+
+Codes that stand for several weights are too wide for that, and are simply one stream along the row.
 """
 
 from collections.abc import Callable, Mapping
@@ -15,12 +17,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qworkbench.grids import QParams, QuantizedWeight, Scheme
+from qworkbench.grids import Grid, QParams, QuantizedWeight, Scheme
+from qworkbench.grids.common.lattice import Lattice
 from qworkbench.grids.common.packing import pack, unpack
 
 TILE = 16
 RUN = 32
 EXPANDED_AT_ONCE = 2**22
+CPU = torch.device("cpu")
+
+
+def in_nibbles(grid: Grid) -> bool:
+    """Whether a group's scale and offset are held in one byte of `scales`, the offset in its high half."""
+    return grid.offsets and grid.scale_bits == 4
 
 
 @dataclass(frozen=True)
@@ -44,8 +53,9 @@ class Layout:
 
     @property
     def is_regular(self) -> bool:
-        """Whether it has a code for each weight, and sizes that kernels can step through."""
-        return self.scheme.kind.dim == 1 and self.inputs % RUN == 0 and self.group % 16 == 0
+        """Whether it has a code for each weight or a lattice, and sizes that kernels can step through."""
+        known = self.scheme.kind.dim == 1 or isinstance(self.scheme.kind.levels(self.scheme.bits, CPU), Lattice)
+        return known and self.inputs % RUN == 0 and self.group % 16 == 0
 
     def held_as(self, name: str) -> torch.dtype:
         return torch.float16 if name.startswith("super") else self.held
@@ -71,8 +81,10 @@ class Tiles:
         stored = tuple((name, tensor.dtype) for name, tensor in tensors.items())
         layout = Layout(scheme, *weight.shape, weight.qparams.unit, held, stored)
         numbers = {name: n.to(layout.held_as(name)) for name, n in zip(tensors, floats, strict=True)}
+        if in_nibbles(scheme.kind):
+            numbers["scales"] = numbers["scales"] | numbers.pop("zeros") << 4
         tiled = {name: _interleaved(n.view(_INTEGERS[n.itemsize])) for name, n in numbers.items()}
-        return cls(layout, _interleaved(_words(weight.codes, scheme.code_bits)), tiled)
+        return cls(layout, _interleaved(_words(weight.codes, scheme)), tiled)
 
     def weight(self, rows: Tensor | None = None) -> QuantizedWeight:
         """The whole weight, or the rows at these indices."""
@@ -83,10 +95,11 @@ class Tiles:
                 return tiled.transpose(1, 2).flatten(0, 1)[: layout.outputs].contiguous()
             return tiled[rows // TILE, :, rows % TILE].contiguous()
 
-        tensors = {
-            name: by_row(self.numbers[name]).view(layout.held_as(name)).to(dtype) for name, dtype in layout.stored
-        }
-        codes = _codes(by_row(self.words), scheme.code_bits, layout.inputs // scheme.kind.dim)
+        held = {name: by_row(tiled).view(layout.held_as(name)) for name, tiled in self.numbers.items()}
+        if in_nibbles(scheme.kind):
+            held |= {"scales": held["scales"] & 15, "zeros": held["scales"] >> 4 & 15}
+        tensors = {name: held[name].to(dtype) for name, dtype in layout.stored}
+        codes = _codes(by_row(self.words), scheme, layout.inputs // scheme.kind.dim)
         return QuantizedWeight(codes, QParams(scheme, unit=layout.unit, **tensors))
 
     def part(self, start: int, stop: int) -> "Tiles":
@@ -123,14 +136,18 @@ def _interleaved(by_row: Tensor) -> Tensor:
     return padded.view(-1, TILE, padded.shape[1]).transpose(1, 2).contiguous()
 
 
-def _words(codes: Tensor, bits: int) -> Tensor:
-    codes = F.pad(codes, (0, -codes.shape[1] % RUN))
+def _words(codes: Tensor, scheme: Scheme) -> Tensor:
+    codes, bits = F.pad(codes, (0, -codes.shape[1] % RUN)), scheme.code_bits
+    if scheme.kind.dim > 1:
+        return pack(codes, bits)
     units = codes.shape[1] // RUN * bits
     halves = [pack(codes[:, parity::2], bits).view(torch.int16)[:, :units] for parity in (0, 1)]
     return torch.stack(halves, -1).flatten(1).view(torch.int32)
 
 
-def _codes(words: Tensor, bits: int, count: int) -> Tensor:
-    halves = words.view(torch.int16)
+def _codes(words: Tensor, scheme: Scheme, count: int) -> Tensor:
+    halves, bits = words.view(torch.int16), scheme.code_bits
+    if scheme.kind.dim > 1:
+        return unpack(words, bits, count)
     pairs = words.shape[1] // bits * RUN // 2
     return torch.stack([unpack(halves[:, p::2].contiguous(), bits, pairs) for p in (0, 1)], -1).flatten(1)[:, :count]

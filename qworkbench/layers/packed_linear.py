@@ -24,7 +24,7 @@ class PackedLinear(nn.Module):
         self.out_features, self.in_features = weight.shape
         self.scheme = weight.qparams.scheme
         self.conv1d = conv1d
-        self._layout = tiles.layout
+        self._layout, self._names = tiles.layout, tuple(tiles.numbers)
         for name, tensor in {"words": tiles.words, **tiles.numbers, "order": weight.order}.items():
             self.register_buffer(name, tensor)
         self._shapes = _shapes(tiles)
@@ -32,7 +32,7 @@ class PackedLinear(nn.Module):
 
     @property
     def tiles(self) -> Tiles:
-        tiles = Tiles(self._layout, self.words, {name: getattr(self, name) for name, _ in self._layout.stored})
+        tiles = Tiles(self._layout, self.words, {name: getattr(self, name) for name in self._names})
         if _shapes(tiles) != self._shapes:  # kernels are given addresses, and would read past the end
             raise ModelError(
                 "A packed layer's integers have been cast or replaced, as `.type()` does.",

@@ -17,10 +17,12 @@ from torch import Tensor
 from qworkbench.core.errors import SettingError
 from qworkbench.grids import GRIDS, QParams, QuantizedWeight
 from qworkbench.methods.common.column_loop import BATCH, Batch, nearest_in_column, round_columns
+from qworkbench.methods.common.group_loop import fit_and_round
 from qworkbench.methods.common.hessian import Factor, diagonal_blocks, over_diagonal
 from qworkbench.methods.common.method import METHODS, Solver, damping_setting, setting
 from qworkbench.methods.common.problem import LayerProblem, Rounded, Unpacked
 from qworkbench.methods.common.ranges import Fit
+from qworkbench.methods.common.row_shards import by_rows
 
 if TYPE_CHECKING:
     from qworkbench.recipe import Recipe
@@ -71,6 +73,10 @@ class GPTQ(Solver):
             raise SettingError(
                 f"float_columns is {floats}, and {problem.names} has {len(problem.H)} inputs.", "Give fewer."
             )
+        searches = any(method.finds_ranges and method.finds_scales for method in problem.stack)
+        if searches and fit.scheme.kind.fitted_in_turn:  # the search is then better made as each group is reached
+            factored = problem.factor(self.damping, self.act_order, group=fit.scheme.kind.solved_together)
+            return by_rows(problem.W, lambda rows, _: problem.refine(rows, fit_and_round(rows, factored, fit.scheme)))
         factored = problem.factor(self.damping, self.act_order, floats)
         W, qparams = problem.ranges(factored.importance)
         if floats or (not self.static_groups and fit.scheme.group_size):

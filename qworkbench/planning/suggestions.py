@@ -30,7 +30,7 @@ def nearest_fit(
             with suppress(SettingError):  # another setting stands in its way
                 result = change(result)
         result = _mended(result, structure, widths)
-        return _in_whole_blocks(target.format.tailor(result) if target.format else result, structure)
+        return in_whole_blocks(target.format.tailor(result) if target.format else result, structure)
 
     with suppress(SettingError):
         if fits(plain := changed([])):
@@ -137,7 +137,7 @@ def _mended(recipe: Recipe, structure: Structure, widths: Sequence[int]) -> Reci
     return _at_widths(recipe, widths)
 
 
-def _in_whole_blocks(recipe: Recipe, structure: Structure) -> Recipe:
+def in_whole_blocks(recipe: Recipe, structure: Structure) -> Recipe:
     """K grids stay where the width allows them."""
     overrides = dict(recipe.overrides)
     for layer in kept_layers(recipe, structure):

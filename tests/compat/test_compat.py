@@ -174,7 +174,7 @@ def test_a_mistake_is_explained(tiny_folder, call, message):
         ("sym_int4", Scheme(4, 64, True)),
         ("asym_int4", Scheme(4, 64, False)),
         ("sym_int5", Scheme(5, 32, True)),
-        ("asym_int5", Scheme(5, 32, False)),
+        ("asym_int5", Scheme.of_grid("q5_1")),
         ("sym_int8", Scheme(8, 64, True)),
         ("nf4", Scheme(4, 64, True, "nf4")),
         ("fp4", Scheme(4, 64, True, "fp4")),
@@ -188,6 +188,18 @@ def test_each_low_bit_name_has_its_grid_and_is_saved_packed(tiny_folder, low_bit
     loaded = AutoModelForCausalLM.load_low_bit("out", trust_remote_code=True, use_cache=True)
     assert packed_layers(loaded)[UP].scheme == scheme and loaded.lm_head.scheme.bits == scheme.bits
     assert isinstance(loaded, LlamaForCausalLM)
+    assert_same_logits(loaded, model)
+
+
+@pytest.mark.parametrize(("low_bit", "grid"), [("gguf_iq2_xxs", "iq2_xxs"), ("q2_k", "q2_k")])
+def test_a_name_of_ggufs_falls_back_where_a_layer_is_too_narrow(low_bit, grid, tmp_path):
+    folder = save_tiny(tmp_path / "wide", intermediate_size=256)
+    with pytest.warns(qw.QWorkbenchWarning, match="so those are in iq4_nl"):
+        model = AutoModelForCausalLM.from_pretrained(folder, load_in_low_bit=low_bit)
+    model.save_low_bit("out")
+    loaded = AutoModelForCausalLM.load_low_bit("out")
+    grids = [packed_layers(loaded)[name].scheme.grid for name in (UP.replace("up", "down"), UP, "lm_head")]
+    assert grids == [grid, "iq4_nl", "q8_0"]
     assert_same_logits(loaded, model)
 
 

@@ -213,7 +213,7 @@ def test_a_rope_factor_with_no_type_is_linear(file, keys, factor, tmp_path):
 
 
 def test_blocks_that_have_no_grid_here_are_expanded_aloud(file, tmp_path):
-    W, kind = awkward_weights().view(64, 64).numpy(), gguf.GGMLQuantizationType.Q5_1
+    W, kind = awkward_weights().view(64, 64).numpy(), gguf.GGMLQuantizationType.MXFP4
     path = rewritten(file, tmp_path / "x.gguf", tensors={"blk.0.attn_output.weight": (gguf.quantize(W, kind), kind)})
     with pytest.warns(qw.QWorkbenchWarning, match=r"blk\.0\.attn_output\.weight .* held as floats"):
         found = qw.load(path, device="cpu").model.model.layers[0].self_attn.o_proj.weight

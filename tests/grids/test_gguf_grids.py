@@ -17,6 +17,9 @@ from qworkbench.methods.autoround import LearnedRounding
 from qworkbench.methods.clip import search_qparams
 from qworkbench.methods.common import group_kernel, group_search
 from qworkbench.methods.common.hessian import damped, factor
+from qworkbench.methods.common.problem import LayerProblem, Statistics
+from qworkbench.methods.common.ranges import Fit
+from qworkbench.methods.common.stack import Stack
 from qworkbench.methods.corrected import solve_rows
 from qworkbench.methods.descent import sweep
 from qworkbench.methods.gptq import gptq
@@ -80,7 +83,9 @@ def test_a_refit_knows_the_loss_that_it_leaves_and_the_kernel_gives_it_the_same_
     grid, start = GRIDS[name], group_search.widest(W := random(37, 256), Scheme.of_grid(name))
     x, R = W[:, : grid.group_size].T, factor(problem(inputs=grid.group_size)[2] / 600, 0.01, False).R
     R = R if feedback else R.diagonal().diag()
-    groups = Groups(grid, x, *(each[:, 0] for each in start.steps), R.diagonal()[:, None], R if feedback else None)
+    groups = Groups(
+        grid, x, *(each[:, 0] for each in start.super_steps), R.diagonal()[:, None], R if feedback else None
+    )
     tries = grid.candidates(x)
     levels, sums = group_search.tried_plainly(groups, *tries)
     sizes, offsets, told = groups.refit(*tries, sums)
@@ -128,6 +133,13 @@ def test_each_step_of_the_solver_lowers_the_loss(name):
     shrunk = replace(in_turn, qparams=in_turn.qparams.resized(0.8 * in_turn.qparams.sizes))
     excess, left = (loss(W, H, weight).sum() - losses[3] for weight in (shrunk, refit_scales(W, H, shrunk)))
     assert left < excess / 3
+
+
+@pytest.mark.parametrize("method", ["corrected", "clip+gptq"])
+def test_solvers_that_search_do_so_as_they_reach_each_group(method):
+    (W, _, H), fit = problem(8, 256), Fit(Scheme.of_grid("q3_k"), FLOAT)
+    found = LayerProblem(Stack(method, {"damping": 0.01}), [], W, fit, Statistics(H), print).solve()
+    assert torch.equal(found.dequantize(), solved("q3_k", W, H).dequantize())
 
 
 def test_more_bits_lose_less():

@@ -68,6 +68,7 @@ def test_the_triton_kernels_compile_for_real_devices(triton, capability, shared_
     launches += [("int2", 1, brain), ("int2", 9, half), ("int3-zeros", 1, half), ("int3-zeros", 9, brain)]
     launches += [("int8-channel", 1, brain), ("int8-channel", 9, half), ("nf4", 1, half), ("nvfp4", 9, half)]
     launches += [("q4_k", 1, half), ("q4_k", 9, half), ("q6_k", 1, brain), ("q4_1", 9, half)]
+    launches += [("q2_k", 1, half), ("iq3_xxs", 1, half), ("iq2_s", 9, half)]
     for case, rows, dtype in launches:
         error_of(triton_products.triton_product, case, rows, dtype)
     error_of(triton_products.expanded_product, "int4", 2, brain)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from qworkbench.formats.gguf import blocks
 from qworkbench.grids import GRIDS
 from qworkbench.grids.common.qparams import QParams, QuantizedWeight
 from qworkbench.grids.common.scheme import Scheme
@@ -17,7 +18,7 @@ from qworkbench.kernels.cpu import primitives, products
 from qworkbench.kernels.cpu.kernels import Packed, can_read, packed_kernel
 from qworkbench.kernels.tiles import Tiles
 from tests.support.helpers import python
-from tests.support.kernel_cases import CASES, error_of, random, weight_of
+from tests.support.kernel_cases import CASES, error_of, random, random_blocks, weight_of
 
 HERE = jit.this_processor()
 AVX2 = Processor("haswell", frozenset({"avx2", "fma", "f16c"}))
@@ -36,14 +37,30 @@ def processor(request, monkeypatch):
 def test_the_kernels_match_the_plain_product(case, processor):
     scheme, layout = CASES[case][0], Tiles.of(weight_of(*CASES[case])).layout
     if not can_read(layout, processor):
-        assert case == "fp8" or (
-            processor.instructions == "portable" and (scheme.grid != "int" or layout.held == torch.float16)
-        )
+        assert case == "fp8" or (processor is OLDEST and (scheme.kind.super_block or layout.held == torch.float16))
         return
     limit = 5e-4 if case == "nf4" else 5e-5  # NF4's levels are rounded to 12 bits
     for rows in (1, 3, 29) if processor is HERE else (1, 3):
         assert error_of(products.packed_product, case, rows, with_bias=rows != 3) < limit
     assert error_of(products.expanded_product, case, 2) < limit
+
+
+@pytest.mark.parametrize("grid", blocks.gguf_grids())
+def test_any_of_ggufs_blocks_are_held_in_little_more_than_their_bytes_and_read_by_a_kernel(grid):
+    data, x = random_blocks(grid, 32 * 512 // GRIDS[grid].block).view(32, -1), random(1, 512)
+    tiles, W = Tiles.of(blocks.decode(grid, data)), blocks.decode(grid, data).dequantize()
+    assert sum(tensor.nbytes for tensor in (tiles.words, *tiles.numbers.values())) <= 1.11 * data.nbytes
+    assert torch.equal(tiles.weight().dequantize(), W)
+    assert products.candidates(tiles.layout, x.device, x.dtype, 1) == [products.packed_product]
+    assert (products.packed_product(tiles, x, None) - x @ W.T).norm() < 5e-5 * (x @ W.T).norm()
+    torch.testing.assert_close(torch.from_numpy(products.row_reader(tiles)(21)), W[21], rtol=1e-5, atol=1e-4)
+
+
+def test_a_lattice_needs_no_shuffle_instruction(monkeypatch):
+    if "f16c" not in HERE.features:
+        pytest.skip("this is an x86 processor")
+    monkeypatch.setattr(jit, "this_processor", lambda: Processor("ivybridge", frozenset({"avx", "f16c"})))
+    assert error_of(products.packed_product, "iq3_xxs", 1) < 5e-5
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -63,6 +80,12 @@ def test_each_processor_gets_its_dot_product_instruction(target, instruction, ro
         packed_kernel(Packed(4, 64, GRIDS["int"], False, torch.bfloat16), rows, target).assembly().count(instruction)
         >= 32 * rows
     )
+
+
+def test_a_lattice_compiles_for_avx_512():
+    if "sse2" not in HERE.features:
+        pytest.skip("this is an x86 processor")
+    assert "vpermw" in packed_kernel(Packed(2, 32, GRIDS["iq2_xxs"], False, torch.int8), 1, VNNI).assembly()
 
 
 @pytest.mark.parametrize(("scheme", "code"), [(Scheme(8, None, True), 255), (Scheme(4, 64, True, "nf4"), 15)])

@@ -179,7 +179,7 @@ def test_a_named_model_and_a_device_stand_in_for_a_configs_placeholders(run, con
     ("text", "message"),
     [
         ("num_trial: 3", "Did you mean 'num_trials'"),
-        ("low_bit: q4_k", "low_bit cannot be 'q4_k'"),
+        ("low_bit: nf3", "low_bit cannot be 'nf3'"),
         ("test_api: [speculative_cpu]", "no counterpart"),
         ("repo_id: [1]", "list of names"),
         ("exclude: [tiny]", "model:input"),

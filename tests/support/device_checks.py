@@ -9,8 +9,15 @@ import pytest
 import torch
 
 import qworkbench as qw
+from qworkbench.grids import Scheme
+from qworkbench.kernels.tiles import Tiles
 from qworkbench.measures.common.measure import MEASURES
+from qworkbench.methods.clip import search_qparams
+from qworkbench.methods.common.hessian import factor
+from qworkbench.methods.corrected import solve_rows
+from qworkbench.methods.descent import descend
 from qworkbench.planning import memory
+from tests.methods.test_solvers import loss, problem
 from tests.support.helpers import assert_same_weights, logits, random_ids, study_of, use_every_measure
 from tests.support.tiny import save_tiny
 
@@ -68,6 +75,19 @@ def whole_pipeline(device, family, folder):
     assert study.perplexity(visitor, windows=4)[visitor.name].kl == pytest.approx(scores[variant.name].kl, rel=0.05)
 
 
+def gguf_grids(device):
+    """Off the CPU, they are solved by the kernels' references."""
+    W, _, H = problem(8, 256)
+    for scheme in map(Scheme.of_grid, ("q2_k", "iq4_xs", "iq3_xxs")):
+        losses = []
+        for w, h in ((W, H), (W.to(device), H.to(device))):
+            factored = factor(h, 0.01, dim=scheme.kind.dim, group=scheme.group_size)
+            solved = descend(w, h, solve_rows(w, h, factored, scheme, W.dtype), 1)
+            searched = search_qparams(w, h.diagonal(), scheme, W.dtype).round(w)
+            losses.append([float(loss(w, h, Tiles.of(weight).weight()).sum()) for weight in (solved, searched)])
+        assert losses[1] == pytest.approx(losses[0], rel=0.1)
+
+
 def beyond_one_device(device, folder):
     """Streamed to the device from files; and with one block there, and the rest of the model on the CPU."""
     model = save_tiny(Path(folder) / "model", num_hidden_layers=3)
@@ -111,3 +131,4 @@ if __name__ == "__main__":
         whole_pipeline(str(DEVICE), name, sys.argv[1])
         print("passed", name)
     beyond_one_device(str(DEVICE), sys.argv[1])
+    gguf_grids(str(DEVICE))

@@ -27,6 +27,12 @@ CASES = {
     "q4_1": (Scheme.of_grid("q4_1"), torch.bfloat16, 20, 96),
     "q4_k": (Scheme.of_grid("q4_k"), torch.bfloat16, 20, 768),
     "q6_k": (Scheme.of_grid("q6_k"), torch.bfloat16, 32, 512),
+    "q2_k": (Scheme.of_grid("q2_k"), torch.bfloat16, 20, 512),
+    "iq4_xs": (Scheme.of_grid("iq4_xs"), torch.bfloat16, 16, 256),
+    "iq2_xxs": (Scheme.of_grid("iq2_xxs"), torch.bfloat16, 20, 512),
+    "iq2_s": (Scheme.of_grid("iq2_s"), torch.bfloat16, 20, 256),
+    "iq3_xxs": (Scheme.of_grid("iq3_xxs"), torch.bfloat16, 20, 256),
+    "iq3_s": (Scheme.of_grid("iq3_s"), torch.bfloat16, 20, 256),
 }
 
 

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from qworkbench.grids.common.groups import Groups
 from qworkbench.methods import descent, gptq
-from qworkbench.methods.common import column_loop
+from qworkbench.methods.common import column_loop, group_search
 from qworkbench.methods.common.hessian import damped, factor
 from tests.support.kernel_cases import CASES, error_of, random, weight_of
 
@@ -53,6 +54,17 @@ def test_the_solvers_choose_the_same_codes_through_the_kernel(case, monkeypatch)
         found.append(torch.stack([each.codes for each in solved]))
     assert (found[0] == found[1]).all(-1).float().mean() > 0.95
     assert all((codes != weight.codes).any() for codes in found[0])
+
+
+@pytest.mark.parametrize("case", ["q2_k", "iq4_xs"])
+def test_a_groups_scales_are_tried_through_the_kernel(case, monkeypatch):
+    grid, x = CASES[case][0].kind, random(CASES[case][0].group_size, 8).to(DEVICE)
+    R, found = factor(x @ x.T, 0.1).R, []
+    for loop in (round_in_one_launch, column_loop.round_in_turn):
+        monkeypatch.setattr(group_search, "round_columns", loop)
+        groups = Groups(grid, x, x[0], x[0], R.diagonal()[:, None], R)
+        found.append(group_search.tried_plainly(groups, *(each[:4] for each in grid.candidates(x)))[0])
+    assert (found[0] == found[1]).all(0).float().mean() > 0.9
 
 
 @pytest.mark.parametrize("table", [False, True])

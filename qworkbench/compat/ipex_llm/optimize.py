@@ -15,6 +15,7 @@ from qworkbench.core.errors import CheckpointError, ModelError, SettingError
 from qworkbench.formats.common.load import quantization_of
 from qworkbench.formats.common.provenance import PROVENANCE_FILE, Provenance
 from qworkbench.hardware.devices import DTYPES
+from qworkbench.layers.packed_linear import packed_layers
 from qworkbench.models.loaded import moved_copy
 from qworkbench.models.loading.source import Source
 from qworkbench.recipe import Recipe
@@ -106,7 +107,9 @@ def with_saving(variant: Variant, model: PreTrainedModel | None = None) -> PreTr
     def save_low_bit(save_directory: Where, **kwargs: Any) -> None:
         ignore(kwargs, {"safe_serialization": True, "max_shard_size": None})
         refuse_the_rest(kwargs, "save_low_bit")
-        save(variant, save_directory)
+        # On GGUF's grids the usual format is GGUF, which has no config.json for `load_low_bit`.
+        on_gguf = any(layer.scheme.kind.gguf for layer in packed_layers(variant.model).values())
+        save(variant, save_directory, "qworkbench" if on_gguf else None)
 
     variant.model.save_low_bit = save_low_bit
     return variant.model

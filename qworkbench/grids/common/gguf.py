@@ -82,7 +82,7 @@ class GgufGrid(Grid):
 
     def holding(self, qparams: QParams, sizes: Tensor, offsets: Tensor | None) -> QParams:
         """The same, in the steps that `qparams` has."""
-        steps, zero_steps = qparams.steps
+        steps, zero_steps = qparams.super_steps
         zeros = self.zeros_for(offsets, zero_steps) if self.offsets and offsets is not None else None
         return replace(qparams, scales=self.scales_for(sizes, steps), zeros=zeros)
 

@@ -49,12 +49,8 @@ class LatticeGrid(KQuant):
     def fields(self, codes: Tensor, qparams: QParams) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """What a block is made of: d, the scales' halves, the codes' indices, and their signs."""
         scales, d = qparams.tensors.values()
-        return (
-            d,
-            scales.to(torch.uint8) >> 1,
-            codes & 2**self.index_bits - 1,
-            (codes >> self.index_bits).to(torch.uint8),
-        )
+        indices, signs = codes & 2**self.index_bits - 1, codes >> self.index_bits
+        return d, scales.to(torch.uint8) >> 1, indices, signs.to(torch.uint8)
 
     def from_fields(self, scheme: Scheme, d: Tensor, halves: Tensor, indices: Tensor, signs: Tensor) -> QuantizedWeight:
         qparams = QParams(scheme, (2 * halves + 1).to(torch.int8), super_scales=as_halves(d))

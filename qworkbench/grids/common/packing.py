@@ -20,11 +20,21 @@ def _run(bits: int) -> tuple[int, int]:
     return 8 // common, bits // common
 
 
+def _places(count: int, bits: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The word in which each code starts, and the bit."""
+    starts = torch.arange(count, device=device) * bits
+    return starts // 32, starts % 32
+
+
 def pack(codes: Tensor, bits: int) -> Tensor:
     """(rows, count) to (rows, words) of int32. Codes are uint8, or int32 if they have more than 8 bits."""
-    if bits > 8:
-        return pack((codes[..., None] >> torch.arange(bits).to(codes) & 1).flatten(1).to(torch.uint8), 1)
     rows, count = codes.shape
+    if bits > 8:
+        word, bit = _places(count, bits, codes.device)
+        spread, words = codes.long() << bit, codes.new_zeros(rows, words_for(count, bits) + 1)
+        return (
+            words.index_add_(1, word, spread.int()).index_add_(1, word + 1, (spread >> 32).int())[:, :-1].contiguous()
+        )
     run_codes, run_bytes = _run(bits)
     runs = F.pad(codes, (0, -count % 32)).reshape(rows, -1, run_codes)
     packed = runs.new_zeros(rows, runs.shape[1], run_bytes)
@@ -38,8 +48,9 @@ def pack(codes: Tensor, bits: int) -> Tensor:
 
 def unpack(words: Tensor, bits: int, count: int) -> Tensor:
     if bits > 8:
-        digits = unpack(words, 1, count * bits).unflatten(1, (count, bits)).int()
-        return (digits << torch.arange(bits).to(digits)).sum(-1, dtype=torch.int32)
+        word, bit = _places(count, bits, words.device)
+        pairs = words.long() & 2**32 - 1 | F.pad(words[:, 1:], (0, 1)).long() << 32
+        return (pairs[:, word] >> bit & 2**bits - 1).int()
     run_codes, run_bytes = _run(bits)
     stream = words.flatten().view(torch.uint8).view(len(words), -1)
     if stream.shape[1] % run_bytes:

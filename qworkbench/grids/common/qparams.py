@@ -62,7 +62,7 @@ class QParams:
         return _times(self.zeros, self.super_zeros)
 
     @property
-    def steps(self) -> tuple[Tensor, Tensor]:
+    def super_steps(self) -> tuple[Tensor, Tensor]:
         """What each group's scale and its offset count, in float32: its super-block's float16s, or else 1."""
         ones = torch.ones_like(self.scales, dtype=torch.float32)
         return _times(ones, self.super_scales), _times(ones, self.super_zeros)

@@ -38,7 +38,7 @@ def _refitted_in_turn(W: Tensor, H: Tensor, weight: QuantizedWeight) -> QParams:
     qparams, grid = weight.qparams, cast(GgufGrid, weight.qparams.scheme.kind)
     size, rounded = grid.group_size, weight.dequantize().T.contiguous()
     errors, fits = W.T - rounded, torch.stack([qparams.sizes.T, qparams.offsets.T])
-    for g, steps in enumerate(zip(*(each.T for each in qparams.steps), strict=True)):
+    for g, steps in enumerate(zip(*(each.T for each in qparams.super_steps), strict=True)):
         own, (sizes, offsets) = slice(g * size, (g + 1) * size), fits[:, g, None]
         R, _ = torch.linalg.cholesky_ex(H[own, own])
         wanted = torch.cholesky_solve(H[own] @ errors, R)  # the change to these weights that would be best of all

@@ -13,6 +13,7 @@ x is (rows, inputs) and y is (rows, outputs rounded up to a tile), both in float
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, reduce
 
@@ -23,7 +24,8 @@ from llvmlite.ir import VectorType
 from qworkbench.grids import Grid
 from qworkbench.grids.common.qparams import TENSORS
 from qworkbench.hardware.jit import F16, F32, I8, I16, I32, I64, Compiled, Function, Processor, Value, filled
-from qworkbench.kernels.tiles import RUN, TILE, Layout
+from qworkbench.kernels.cpu.levels import LINE, PAIRS, level_reader, whole_levels
+from qworkbench.kernels.tiles import RUN, TILE, Layout, in_nibbles
 
 # What a kernel is told of its matrix. Those up to `bias` are addresses, or 0 for none.
 MATRIX = np.dtype(
@@ -32,13 +34,10 @@ MATRIX = np.dtype(
     align=True,
 )
 OFFSETS = {name: field[1] for name, field in (MATRIX.fields or {}).items()}
-LINE = 64  # bytes in a cache line, and in a tile's word
 AHEAD = 4096  # how far ahead weights are asked for. The processor's own guessing stops at each page's end
 LARGEST_INPUT = 32767
-# A table's levels become integers up to this: a run's sum then fits 32 bits, and 4-bit floats stay exact.
-LARGEST_LEVEL = 2040
 
-FLOATS, SUMS, PAIRS = VectorType(F32, TILE), VectorType(I32, TILE), VectorType(I16, 2 * TILE)
+FLOATS, SUMS = VectorType(F32, TILE), VectorType(I32, TILE)
 
 
 @dataclass(frozen=True)
@@ -62,10 +61,10 @@ class Packed:
 
 
 def can_read(layout: Layout, processor: Processor) -> bool:
-    table = not layout.scheme.kind.integer
+    grid = layout.scheme.kind
     return (
         layout.is_regular
-        and (not table or (layout.scheme.bits == 4 and "avx2" in processor.features))
+        and (grid.integer or grid.dim > 1 or layout.scheme.bits == 4)
         and (processor.reads_float16 or all(layout.held_as(name) != torch.float16 for name, _ in layout.stored))
     )
 
@@ -85,17 +84,18 @@ def packed_kernel(kind: Packed, rows: int, processor: Processor) -> Compiled:
     own_rows = [f.builtin("smin.i64", I64, I64(row), f.sub(given, I64(1))) for row in range(rows)]
     _round_inputs(f, kind, matrix, [f.along(x, row, f.mul(inputs, I64(4))) for row in own_rows], scratch)
 
-    span = max(kind.block, RUN)
+    span, column_bytes = max(kind.block, RUN), TILE * kind.grid.code_bits(kind.bits) / kind.grid.dim / 8
     with f.loop(first, last, TILE) as output:
         totals = [f.variable(filled(F32, 0, TILE)) for _ in range(rows)]
+        words = _row_at(f, kind, matrix, output)
         with f.loop(I64(0), inputs, span) as start:
-            words = _words_at(f, kind, matrix, output, start)
-            for line in range(span // RUN * kind.bits):
-                f.prefetch(words, AHEAD + line * LINE)
+            levels = level_reader(f, kind.grid, kind.bits, words, start)
+            for line in range(math.ceil(span * column_bytes / LINE)):
+                f.prefetch(f.along(words, f.udiv(start, I64(RUN)), int(RUN * column_bytes)), AHEAD + line * LINE)
             for offset in range(0, span, kind.block):
                 column = f.add(start, I64(offset))
                 rounded = f.along(scratch, f.udiv(column, I64(kind.block)), rows * _block_bytes(kind))
-                sums = _integer_sums(f, kind, words, offset, rounded, rows)
+                sums = _integer_sums(f, kind, levels, offset, rounded, rows)
                 _add_block(f, kind, sums, rounded, *_qparams_at(f, kind, matrix, output, column), totals)
         for row, total in zip(own_rows, totals, strict=True):
             f.write(f.load(total), f.along(f.along(y, row, y_stride), output, 4))
@@ -129,13 +129,15 @@ def _round_inputs(f: Function, kind: Packed, matrix: Value, rows: list[Value], s
             f.write(f.fmul(total, step), place, own + 2 * size + 4)
 
 
-def _integer_sums(f: Function, kind: Packed, words: Value, offset: int, rounded: Value, rows: int) -> list[Value]:
+def _integer_sums(
+    f: Function, kind: Packed, levels: Callable[[int], Value], offset: int, rounded: Value, rows: int
+) -> list[Value]:
     """Σ code × q over one block, for each row."""
     # Each addition has to wait for the one before it, so few rows keep several sums going at once.
     chains = max(1, 4 // rows)
     sums = [[filled(I32, 0, TILE)] * chains for _ in range(rows)]
     for pair in range(kind.block // 2):
-        codes = _pair_of_codes(f, kind, words, offset // 2 + pair)
+        codes = levels(offset // 2 + pair)
         for row, own in enumerate(sums):
             q = f.bitcast(f.splat(f.read(I32, rounded, row * _block_bytes(kind) + 4 * pair), TILE), PAIRS)
             own[pair % chains] = _add_products(f, own[pair % chains], codes, q)
@@ -150,35 +152,6 @@ def _add_products(f: Function, sums: Value, a: Value, b: Value) -> Value:
     # LLVM knows this shape, and finds the instruction for it where there is one.
     products = f.mul(*(f.sext(side, VectorType(I32, 2 * TILE)) for side in (a, b)))
     return f.add(sums, f.add(f.pick(products, range(0, 2 * TILE, 2)), f.pick(products, range(1, 2 * TILE, 2))))
-
-
-def _pair_of_codes(f: Function, kind: Packed, words: Value, pair: int) -> Value:
-    """Two neighbouring codes of each of the tile's outputs. For a table, their levels."""
-    word, shift = divmod(pair * kind.bits, 16)
-    codes = f.lshr(f.read(PAIRS, words, word * LINE), filled(I16, shift, 2 * TILE))
-    if shift + kind.bits > 16:  # they spill into the next word
-        codes = f.or_(codes, f.shl(f.read(PAIRS, words, (word + 1) * LINE), filled(I16, 16 - shift, 2 * TILE)))
-    codes = f.and_(codes, filled(I16, 2**kind.bits - 1, 2 * TILE))
-    return codes if kind.grid.table is None else _look_up(f, kind.grid.table, codes)
-
-
-def _look_up(f: Function, table: torch.Tensor, codes: Value) -> Value:
-    """A table of 16 levels fits in a register, where a shuffle can read it."""
-    levels = (table / table.abs().max() * LARGEST_LEVEL).round().int().tolist()
-    levels += [0] * (16 - len(levels))
-    if "avx512bw" in f.processor.features:
-        return f.builtin("x86.avx512.permvar.hi.512", PAIRS, PAIRS(levels * 2), codes)
-    # AVX2 shuffles only bytes, and 32 of them. So look up each level's low byte, and then its high one.
-    half, octets = VectorType(I16, TILE), VectorType(I8, 2 * TILE)
-    found = []
-    for start in (0, TILE):
-        places = f.bitcast(f.pick(codes, range(start, start + TILE)), octets)
-        low, high = (
-            f.bitcast(f.builtin("x86.avx2.pshuf.b", octets, octets([n >> by & 255 for n in levels] * 2), places), half)
-            for by in (0, 8)
-        )
-        found.append(f.or_(f.and_(low, filled(I16, 255, TILE)), f.shl(high, filled(I16, 8, TILE))))
-    return f.shuffle_vector(*found, VectorType(I32, 2 * TILE)(list(range(2 * TILE))))
 
 
 def _add_block(
@@ -201,13 +174,13 @@ def expanding_kernel(kind: Packed, processor: Processor) -> Compiled:
     matrix, _, columns, y, first, last, _ = f.arguments
     unit, y_stride = f.splat(_unit(f, kind, matrix), TILE), f.mul(columns, I64(4))
     with f.loop(first, last, TILE) as output, f.loop(I64(0), _field(f, matrix, "inputs"), RUN) as start:
-        words = _words_at(f, kind, matrix, output, start)
+        pair_at = level_reader(f, kind.grid, kind.bits, _row_at(f, kind, matrix, output), start)
         for pair in range(RUN // 2):
             column = f.add(start, I64(2 * pair))
             if 2 * pair % kind.block == 0:
                 scales, zeros = _qparams_at(f, kind, matrix, output, column)
                 zeros = f.fdiv(zeros, scales) if kind.grid.offsets else zeros
-            codes = _pair_of_codes(f, kind, words, pair)
+            codes = pair_at(pair)
             for parity in (0, 1):
                 levels = f.fsub(f.sitofp(f.pick(codes, range(parity, 2 * TILE, 2)), FLOATS), zeros)
                 place = f.along(f.along(y, f.sub(output, first), 4), f.add(column, I64(parity)), y_stride)
@@ -244,14 +217,14 @@ def _field(f: Function, matrix: Value, name: str) -> Value:
 
 def _unit(f: Function, kind: Packed, matrix: Value) -> Value:
     """The factor on every scale: the grid's own, and one that takes a table's integers back to its levels."""
-    per_level = 1.0 if kind.grid.table is None else float(kind.grid.table.abs().max()) / LARGEST_LEVEL
+    per_level = 1.0 if kind.grid.integer else whole_levels(kind.grid)[1]
     return f.fmul(_field(f, matrix, "unit"), F32(per_level))
 
 
-def _words_at(f: Function, kind: Packed, matrix: Value, output: Value, column: Value) -> Value:
-    """The address of a tile's words, from a column on."""
-    codes_before = f.along(f.mul(column, I64(TILE)), output, _field(f, matrix, "inputs"))
-    return f.along(_field(f, matrix, "weights"), f.udiv(codes_before, I64(8)), kind.bits)
+def _row_at(f: Function, kind: Packed, matrix: Value, output: Value) -> Value:
+    """The address of a tile's first word."""
+    codes_before = f.udiv(f.mul(output, _field(f, matrix, "inputs")), I64(kind.grid.dim))
+    return f.along(_field(f, matrix, "weights"), f.udiv(codes_before, I64(8)), kind.grid.code_bits(kind.bits))
 
 
 def _qparams_at(f: Function, kind: Packed, matrix: Value, output: Value, column: Value) -> tuple[Value, Value]:
@@ -260,9 +233,15 @@ def _qparams_at(f: Function, kind: Packed, matrix: Value, output: Value, column:
     def read(name: str, sharing: int, dtype: torch.dtype) -> Value:
         per_row = f.udiv(_field(f, matrix, "inputs"), I64(sharing))
         before = f.along(f.mul(output, per_row), f.udiv(column, I64(sharing)), TILE)
-        address = f.along(_field(f, matrix, name), before, dtype.itemsize)
+        nibble = in_nibbles(kind.grid) and dtype == torch.int8
+        address = f.along(_field(f, matrix, "scales" if nibble else name), before, dtype.itemsize)
         if name == "scales":
             f.prefetch(address, AHEAD // 8)
+        if nibble:
+            both = f.zext(f.read(VectorType(I8, TILE), address), SUMS)
+            return f.sitofp(
+                f.and_(f.lshr(both, filled(I32, 4 * (name == "zeros"), TILE)), filled(I32, 15, TILE)), FLOATS
+            )
         return _read_floats(f, dtype, address)
 
     def applied(name: str) -> Value:

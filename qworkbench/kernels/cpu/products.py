@@ -57,7 +57,9 @@ def seconds(run: Callable[[], object], device: torch.device) -> float:
 
 def packed_product(tiles: Tiles, x: Tensor, bias: Tensor | None) -> Tensor:
     # Each row of a panel keeps two vectors in registers, and AVX-512 has the most of those.
-    panel = 1 if len(x) == 1 else 12 if len(x) > 8 and "avx512bw" in jit.this_processor().features else 4
+    # A lattice takes so long to read that it pays to do so for more rows than fit.
+    tall = "avx512bw" in jit.this_processor().features or tiles.layout.scheme.kind.dim > 1
+    panel = 1 if len(x) == 1 else 12 if len(x) > 8 and tall else 4
     return plus(_multiply(describe(tiles, panel), x, panel), bias)
 
 

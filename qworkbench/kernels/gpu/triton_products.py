@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
+from qworkbench.grids.common.lattice import Lattice
 from qworkbench.grids.common.levels import Table
 from qworkbench.grids.common.qparams import TENSORS
 from qworkbench.hardware.devices import dtype_name
 from qworkbench.kernels.gpu import kernels
-from qworkbench.kernels.tiles import RUN, Tiles, plus
+from qworkbench.kernels.tiles import RUN, Tiles, in_nibbles, plus
 
 DECODING_ROWS = 16
 OUTPUTS, RUNS, ELEMENTS = 64, 16, 256
@@ -64,16 +65,19 @@ def expanded_product(tiles: Tiles, x: Tensor, bias: Tensor | None) -> Tensor:
 def _weight_arguments(tiles: Tiles) -> dict[str, Any]:
     layout, grid = tiles.layout, tiles.layout.scheme.kind
     levels = grid.levels(layout.scheme.bits, tiles.words.device)
+    lattice = levels if isinstance(levels, Lattice) else None
+    numbers = {**tiles.numbers, "zeros": tiles.numbers["scales"]} if in_nibbles(grid) else tiles.numbers
     return {
         "words": tiles.words,
-        **{name: tiles.numbers.get(name) for name in TENSORS},
-        "table": levels.levels if isinstance(levels, Table) else None,
+        **{name: numbers.get(name) for name in TENSORS},
+        "table": lattice.vectors if lattice else levels.levels if isinstance(levels, Table) else None,
         "outputs": layout.outputs,
         "inputs": layout.inputs,
         "group": layout.group,
         "unit": layout.unit,
-        "BITS": layout.scheme.bits,
-        "HELD": dtype_name(layout.held),
+        "BITS": layout.scheme.code_bits,
+        "LATTICE": lattice and (lattice.dim, lattice.vectors.shape[1], lattice.index_bits),
+        "HELD": "nibble" if in_nibbles(grid) else dtype_name(layout.held),
         "OFFSETS": grid.offsets,
         "SHARING": (grid.super_block or layout.group) // layout.group,
     }

@@ -3,7 +3,7 @@
 from functools import cache
 from itertools import pairwise
 
-import torch
+import torch.nn.functional as F
 from llvmlite.ir import VectorType
 from torch import Tensor
 
@@ -21,16 +21,13 @@ def tried_quickly(groups: Groups, sizes: Tensor, offsets: Tensor, keep_levels: b
     padded = count + -count % LANES
 
     def given(tensor: Tensor) -> Tensor:
-        return torch.nn.functional.pad(tensor.float(), (0, padded - count)) if padded > count else tensor.float()
+        return (F.pad(tensor, (0, padded - count)) if padded > count else tensor).float().contiguous()
 
-    read = [
-        given(each).contiguous() for each in (groups.x, groups.roots.expand(size, count), groups.basis, sizes, offsets)
-    ]
+    read = [*map(given, (groups.x, groups.roots.expand(size, count), groups.basis, sizes, offsets))]
     levels, sums = (read[0].new_empty(rows, tries, padded) for rows in (size * keep_levels, 3))
     feedback = None if R is None else (R / R.diagonal()).float().contiguous()
-    addresses = (
-        0 if each is None else each.data_ptr() for each in (*read, feedback, levels if keep_levels else None, sums)
-    )
+    tensors = (*read, feedback, levels if keep_levels else None, sums)
+    addresses = (0 if each is None else each.data_ptr() for each in tensors)
     _kernel(groups.grid, jit.this_processor()).share(padded, tries, *addresses)
     return levels[..., :count], sums[..., :count]
 

@@ -28,17 +28,16 @@ def fit_and_round(W: Tensor, factor: Factor, scheme: Scheme) -> QuantizedWeight:
     blocks = blocks / blocks.amax((1, 2), keepdim=True)  # only a block's shape matters to its group
     # Transposed, so that each column of W is a contiguous row here, and in the order of solving.
     group_order = order[::size] // size
-    errors, (steps, zero_steps) = W.T.contiguous()[order], (each.T.contiguous()[group_order] for each in start.steps)
+    errors = W.T.contiguous()[order]
+    steps, zero_steps = (each.T.contiguous()[group_order] for each in start.super_steps)
     levels, fits = torch.empty_like(errors), W.new_empty(2, *steps.shape)
     for first in range(0, len(R), STRETCH):
         carried = R[:first, first : first + STRETCH].T @ errors[:first]
         for index, pushed in enumerate(carried.split(size), first // size):
-            own = slice(j := index * size, j + size)
+            own, block = slice(j := index * size, j + size), blocks[index]
             # Until a group is rounded, its errors are its weights.
             aim = errors[own].addmm(inverses[index], pushed.addmm_(R[first:j, own].T, errors[first:j]))
-            groups = Groups(
-                grid, aim, steps[index], zero_steps[index], blocks[index].diagonal()[:, None], blocks[index]
-            )
+            groups = Groups(grid, aim, steps[index], zero_steps[index], block.diagonal()[:, None], block)
             levels[own], fits[:, index] = best_fit(groups)
             errors[own].addcmul_(levels[own], fits[0, index], value=-1).add_(fits[1, index])
     codes = start.levels.codes(levels[order.argsort()].T, W.new_full((), grid.zero))

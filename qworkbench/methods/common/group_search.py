@@ -33,7 +33,7 @@ def search_groups(W: Tensor, importance: Tensor, scheme: Scheme) -> QParams:
     grid, start, found = cast(GgufGrid, scheme.kind), widest(W, scheme), []
     count = WEIGHTS_AT_ONCE.get(W.device.type, WEIGHTS_ELSEWHERE) // grid.group_size
     by_group = (each.reshape(-1, grid.group_size) for each in (W, importance.expand_as(W)))
-    parts = (each.split(count) for each in (*by_group, *(steps.flatten() for steps in start.steps)))
+    parts = (each.split(count) for each in (*by_group, *(steps.flatten() for steps in start.super_steps)))
     for x, costs, *steps in zip(*parts, strict=True):
         costs = costs.T.contiguous()
         roots = (costs / costs.amax(0).clamp(min=1e-30)).clamp_(min=1e-6).sqrt_()
