@@ -47,15 +47,21 @@ def other_texts(name: str) -> dict[str, torch.Tensor]:
 def code_and_languages() -> dict[str, str]:
     """Four modules of the standard library; and the messages of Debian's apt and dpkg, in six languages."""
     modules = [inspect.getsource(import_module(name)) for name in ("configparser", "fractions", "tarfile", "textwrap")]
-    languages = []
+    code = dealt([source[6000:] for source in modules], 4000)
+    return {"code": code, "languages": dealt(messages(["apt", "dpkg"]), 500)}
+
+
+def messages(programs: list[str]) -> list[str]:
+    """For each language, what these programs say in it."""
+    texts = []
     for language in ("fr", "ru", "ja", "es", "pl", "zh_CN"):
-        found = [gettext.translation(program, "/usr/share/locale", [language])._catalog for program in ("apt", "dpkg")]
-        messages = [message for catalogue in found for message in catalogue.values() if 40 < len(message) < 300]
-        languages.append("\n".join(" ".join(message.split()) for message in messages))
-    return {"code": _dealt([source[6000:] for source in modules], 4000), "languages": _dealt(languages, 500)}
+        found = [gettext.translation(program, "/usr/share/locale", [language])._catalog for program in programs]
+        whole = [message for catalogue in found for message in catalogue.values() if 40 < len(message) < 300]
+        texts.append("\n".join(" ".join(message.split()) for message in whole))
+    return texts
 
 
-def _dealt(texts: list[str], characters: int) -> str:
+def dealt(texts: list[str], characters: int) -> str:
     """A little of each at a time, so that the first windows have some of all."""
     rounds = -(-min(map(len, texts)) // characters)
     return "\n".join(text[turn * characters :][:characters] for turn in range(rounds) for text in texts)

@@ -77,6 +77,7 @@ def test_fitting_memory(model, run):
     run_commands(page, run)
     assert qw.load("smol-small").bits_per_weight <= 3.75 < qw.load("smol-streamed").bits_per_weight
     assert qw.load("smol-w4").kind == "packed"
+    assert len([*Path("smol-ladder").glob("*/*.gguf")]) == len([*Path("smol-sizes").glob("*/*.gguf")]) == 3
 
 
 def test_saving_for_llama_cpp_and_vllm(model, run):

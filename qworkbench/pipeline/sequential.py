@@ -24,8 +24,9 @@ from qworkbench.hardware.memory_maps import release_pages
 from qworkbench.hardware.process_group import process_group
 from qworkbench.layers.embeddings import is_tied
 from qworkbench.layers.simulation import route_attention
+from qworkbench.methods.common.problem import Statistics
 from qworkbench.methods.own import OwnSolver
-from qworkbench.models.fingerprint import exact_digest
+from qworkbench.models.fingerprint import checksum, exact_digest
 from qworkbench.models.loaded import LoadedModel, shared_copy, working_copy
 from qworkbench.models.offload import apply_offload, offload_of, set_offload
 from qworkbench.models.structure.bases import Bases
@@ -46,6 +47,7 @@ class SequentialPipeline:
     """`loaded.model` starts as a copy of the original, and gains packed layers block by block.
 
     With a `work_dir`, each finished block is kept there, and the first `resumed` blocks are read from there.
+    In a `cache` that outlives it, the next pipeline finds the Hessian of the head.
     Some methods take gradients, so the pipeline leaves any inference mode that its caller is in.
     """
 
@@ -59,10 +61,12 @@ class SequentialPipeline:
         calibration: Calibration | None,
         own: OwnSolver | None = None,
         work_dir: Path | None = None,
+        cache: dict[object, Any] | None = None,
     ) -> None:
         recipe, stored = plan.recipe, original.stored_dtype
         model = self._model = shared_copy(original.model, for_gradients=bool(recipe.stack.tuning))
         self._original, self._plan, self._calibration, self._work_dir = original, plan, calibration, work_dir
+        self._cache = {} if cache is None else cache
         if recipe.kv_cache or recipe.stack.having("simulations"):
             route_attention(model)
         transforms = Transforms(model, structure, plan, stored) if recipe.transforms else None
@@ -186,12 +190,19 @@ class SequentialPipeline:
             return
         tick = partial(_percent, report, "Quantizing the vocabulary")
         tick(0)
-        catcher, basis, statistics = BlockInputCatcher(self._original.model), self._tools.bases.stream, None
-        if all_ids and (recipe.head_bits or is_tied(self._model)):
-            states = (basis.apply(catcher.final_stream(ids).float()).to(self._model.dtype) for ids in all_ids)
-            statistics = head_statistics(self._model, states)
+        statistics = self._head_statistics(all_ids) if all_ids and (recipe.head_bits or is_tied(self._model)) else None
         stored = self._original.stored_dtype
         self.notices += quantize_embeddings(self._model, schemes, recipe.head_method, statistics, stored, tick)
+
+    def _head_statistics(self, all_ids: list[Tensor]) -> Statistics:
+        """They take a pass through the whole original, and are the same for every size of it."""
+        original, basis = self._original.model, self._tools.bases.stream
+        key = None if self._plan.recipe.stack.rotation else (checksum(original), [ids.tolist() for ids in all_ids])
+        if key is None or self._cache.get(Statistics, (None,))[0] != key:
+            catcher = BlockInputCatcher(original)
+            states = (basis.apply(catcher.final_stream(ids).float()).to(self._model.dtype) for ids in all_ids)
+            self._cache[Statistics] = key, head_statistics(self._model, states).H
+        return Statistics(self._cache[Statistics][1])
 
 
 def _percent(report: OnProgress, task: str, fraction: float) -> None:

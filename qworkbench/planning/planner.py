@@ -10,10 +10,9 @@ from qworkbench.core.errors import SettingError
 from qworkbench.data.calibration import DEFAULT_SAMPLES, DEFAULT_SEQ_LEN
 from qworkbench.data.calibration_set import Calibration
 from qworkbench.formats.common.format import FORMATS
-from qworkbench.formats.common.runtimes import LLAMA_CPP, TRANSFORMERS, VLLM, Target, readers_of
+from qworkbench.formats.common.runtimes import VLLM, Target, readers_of
 from qworkbench.formats.common.saved import Readers
 from qworkbench.formats.common.spec import CheckpointSpec, Contents
-from qworkbench.grids import Scheme
 from qworkbench.layers.embeddings import is_tied
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.offload import is_streamed
@@ -26,12 +25,11 @@ from qworkbench.planning.foresight import foreseen
 from qworkbench.planning.memory import Amount, find_need
 from qworkbench.planning.plan import Plan
 from qworkbench.planning.resolve import AUTO_GROUPS, kept_layers, resolved, scheme_of
-from qworkbench.planning.size import SizeSearch, even_loss
+from qworkbench.planning.size_plan import size_plan
 from qworkbench.planning.suggestions import nearest_fit
 from qworkbench.recipe import Recipe
 from qworkbench.recipe.recipe import WIDTHS
 
-SIZE_RUNTIMES = (LLAMA_CPP, TRANSFORMERS, VLLM)  # GGUF has the most grids to choose among
 NOT_FOR_VLLM = "transformers loads that, but vLLM joins them into one matrix and does not."
 
 
@@ -93,71 +91,6 @@ def _budget_plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amoun
     return replace(plan, recipe=recipe, conflicts=(*conflicts, *plan.conflicts), notices=tuple(notices))
 
 
-def _size_plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amount: Amount, target: Target) -> Plan:
-    """Which tensor gets which grid is not known until work is done. Spread evenly, they take the same room."""
-    target = _size_target(asked, loaded, structure, target)
-    assert target.format
-    uniform = replace(at_one_width(asked), bits=8)
-    plan, conflicts, notices = _plan(uniform, loaded, structure, amount, Target()), [], []
-    if not plan.conflicts and not (conflicts := _unfit(asked, loaded, structure, target)):
-        try:
-            search = SizeSearch(asked, loaded, structure, target)
-            even = search.choose(even_loss, timed=False)
-            plan = _plan(search.recipe(even), loaded, structure, amount, target)
-            plan = replace(plan, ceiling=search.ceiling, file_bytes=search.file_bytes(even))
-            if search.largest < search.ceiling.bytes:
-                notices.append(f"With every tensor on its widest grid, the model takes only {size(search.largest)}.")
-        except SettingError as error:
-            conflicts.append(str(error))
-    if plan.streamed:
-        conflicts.append("A size needs the whole model at once, and this one is streamed. Give a grid or bits.")
-    runtime = target.runtime.name if target.runtime else None
-    recipe = replace(asked, runtime=runtime, format=target.format.name, method_settings=plan.recipe.method_settings)
-    return replace(
-        plan,
-        recipe=recipe,
-        format=target.format.name,
-        conflicts=(*conflicts, *plan.conflicts),
-        notices=(*notices, *plan.notices),
-    )
-
-
-def _size_target(asked: Recipe, loaded: LoadedModel, structure: Structure, given: Target) -> Target:
-    """With a format. If nothing is named, it is for the first runtime that takes the model."""
-    own = Target.named(asked.format, asked.runtime)
-    for ours, theirs in ((own.runtime, given.runtime), (own.format, given.format)):
-        if ours and theirs and ours is not theirs:
-            raise SettingError(f"The recipe's size is for {ours.name}, not {theirs.name}.", "Name only one of them.")
-    format, runtime = own.format or given.format, own.runtime or given.runtime
-    if format and not runtime:
-        return Target(format, next((each for each in SIZE_RUNTIMES if each.formats == [format]), None))
-    spec = _at_eight_bits(asked, loaded, structure)
-    runtimes = [runtime] if runtime else [each for each in SIZE_RUNTIMES if not (asked.memory and each.expands)]
-    targets = (Target(format or Target.named(None, each.name).format_for(spec), each) for each in runtimes)
-    tried = []
-    for target in targets:
-        tried.append(target)
-        if len(runtimes) == 1 or not _unfit(asked, loaded, structure, target):
-            return target
-    return tried[1]  # its conflicts are the likeliest to be mended
-
-
-def _at_eight_bits(asked: Recipe, loaded: LoadedModel, structure: Structure) -> CheckpointSpec:
-    kept = kept_layers(asked, structure)
-    return foreseen(asked, loaded, kept, dict.fromkeys(kept, Scheme(8, None, True)))
-
-
-def _unfit(asked: Recipe, loaded: LoadedModel, structure: Structure, target: Target) -> list[str]:
-    """What stands in the way, whatever the size."""
-    assert target.format
-    if asked.memory and target.runtime and target.runtime.expands:
-        return [
-            f"{target.runtime.title} expands packed weights to floats as it runs, so they save no memory there. "
-            "Give a size, or the runtime llama.cpp or vllm."
-        ]
-    return target.conflicts(target.format, _at_eight_bits(asked, loaded, structure))
-
-
 def _plan(
     asked: Recipe,
     loaded: LoadedModel,
@@ -167,7 +100,7 @@ def _plan(
     budget: Recipe | None = None,
 ) -> Plan:
     if asked.sized:
-        return _size_plan(asked, loaded, structure, amount, target)
+        return size_plan(asked, loaded, structure, target, lambda own, at: _plan(own, loaded, structure, amount, at))
     if asked.target_bits:
         return _budget_plan(asked, loaded, structure, amount, target)
     for format in FORMATS.values():

@@ -48,6 +48,7 @@ class Job:
         spend: Callable[[OnProgress], Plan] | None = None,
         solver: OwnSolver | None = None,
         work_dir: Path | None = None,
+        cache: dict[object, Any] | None = None,
     ) -> None:
         self.name = name
         self.plan = plan
@@ -65,6 +66,7 @@ class Job:
         self._lock = lock
         self._on_finish = on_finish
         self._solver = solver
+        self._cache = cache
         # A model that has to be streamed takes long, so its work is kept unasked. A function cannot be hashed.
         self._keeps_work = work_dir is not None
         self._work_dir = work_dir or (scratch_folder() if is_streamed(original.model) and not solver else None)
@@ -174,7 +176,7 @@ class Job:
         calibration = self._calibration if self.plan.recipe.calibrated else None
         with explaining_memory_errors("Remove some variants, or leave 'quarot' out."):
             return SequentialPipeline(
-                self._original, self._structure, self.plan, calibration, self._solver, self._work_dir
+                self._original, self._structure, self.plan, calibration, self._solver, self._work_dir, self._cache
             )
 
     def _check_alive(self) -> None:

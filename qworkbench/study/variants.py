@@ -15,6 +15,7 @@ from qworkbench.formats.common.runtimes import Target
 from qworkbench.grids import GRIDS
 from qworkbench.hardware.devices import explaining_memory_errors
 from qworkbench.methods.own import OwnSolver
+from qworkbench.models.offload import is_streamed
 from qworkbench.pipeline.proxy import Sensitivities, proxy_sensitivities
 from qworkbench.planning.budget import proxy_recipe, sensitivity_at, spend
 from qworkbench.planning.plan import Plan
@@ -80,6 +81,7 @@ class VariantMethods(StudyState):
             lock=self.lock,
             on_finish=self.add,
             solver=solver,
+            cache=None if is_streamed(self.model) else self.calibration_cache,
             work_dir=None if work_dir is None else expanded(work_dir).absolute(),
             spend=partial(self._spent, recipe, plan, self._calibration) if plan.recipe.budgeted else None,
         )

@@ -102,7 +102,8 @@ def test_a_size_beats_the_grid_of_that_size_and_its_recipe_makes_it_again(wide, 
     assert saved.format == "gguf" and 0.99 * ceiling <= on_disk(saved.path) == saved.weight_bytes <= ceiling
     scores, layers = wide.perplexity(even, fitted, windows=8), wide.plan(fitted.recipe).layers
     assert scores[fitted.name].kl < 0.6 * scores[even.name].kl
-    assert layers[TOUCHY].bits > 4 and {"lm_head", "model.embed_tokens"} <= layers.keys()
+    assert layers[TOUCHY].bits >= layers["model.layers.1.mlp.up_proj"].bits + 2  # whose output it drowns
+    assert {"lm_head", "model.embed_tokens"} <= layers.keys()
     assert_same_weights(wide.quantize(qw.Recipe.open(saved.path / "recipe.json")), fitted)
 
 
@@ -136,7 +137,8 @@ def test_a_size_for_integers_loads_and_beats_one_width(narrow, runtime, tmp_path
     assert runtime in saved.runs_in and 0.99 * ceiling <= on_disk(saved.path) <= ceiling
     assert scores[fitted.name].kl < 0.7 * scores[even.name].kl
     # Only vLLM reads packed embeddings.
-    assert (fitted.recipe.embedding_bits is None) == (runtime == "transformers")
+    tightest = narrow.plan(qw.Recipe(size=smallest(narrow, runtime=runtime), runtime=runtime)).layers
+    assert "lm_head" in tightest and ("model.embed_tokens" in tightest) == (runtime == "vllm")
     assert runtime == "vllm" or gap_in_transformers(fitted, saved.path) < 0.05
 
 
@@ -164,7 +166,7 @@ def test_the_files_stay_under_the_ceiling_and_near_it(family, settings, format, 
 
 
 def test_another_format_than_it_was_fitted_for_says_if_it_is_over(narrow, tmp_path):
-    variant = narrow.quantize(qw.Recipe(size="70kB", runtime="transformers", method="rtn", head_bits=4, widths=[2, 4]))
+    variant = narrow.quantize(qw.Recipe(size="120kB", runtime="transformers", method="rtn", head_bits=4, widths=[2, 4]))
     assert "more than the size that they fit as" in variant.save(tmp_path / "out", format="dense").notices[-1]
 
 

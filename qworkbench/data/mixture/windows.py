@@ -11,7 +11,7 @@ from qworkbench.data.mixture.texts import pieces
 from qworkbench.models.loaded import LoadedModel
 
 # Of every 32 windows. All are of one length, so these are the shares of the tokens too.
-SHARES = {"prose": 11, "code": 8, "languages": 6, "mathematics": 2, "chats": 5}
+SHARES = {"prose": 14, "code": 7, "languages": 5, "mathematics": 2, "chats": 4}
 # There is far more code than anything else, but it fills in only up to this share.
 MOST_CODE = 1 / 2
 # The tokens that are taken from a piece at a time. Short turns let a few windows show every language.
