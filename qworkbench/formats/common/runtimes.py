@@ -20,6 +20,7 @@ class Runtime:
     """`limits` gives each thing that it refuses, in a format that it knows. `how` says why we believe that it runs.
 
     joins_layers: q, k and v have to be stored alike. joins_all_experts: so do the experts of all blocks.
+    stacks_projections: each projection of a block's experts is a tensor of its own, and may have its own grid.
     expands: it turns packed weights back into floats to run them.
     """
 
@@ -29,6 +30,7 @@ class Runtime:
     limits: Callable[[Format, CheckpointSpec], Iterator[str]] = lambda format, spec: iter(())
     joins_layers: bool = False
     joins_all_experts: bool = False
+    stacks_projections: bool = False
     expands: bool = False
 
     @property
@@ -61,7 +63,7 @@ TRANSFORMERS = Runtime(
     expands=True,
 )
 VLLM = Runtime("vllm", "vLLM", "By the rules of its own loaders.", vllm_limits, joins_layers=True)
-LLAMA_CPP = Runtime("llama.cpp", "llama.cpp", "With its tokenizer and chat template.")
+LLAMA_CPP = Runtime("llama.cpp", "llama.cpp", "With its tokenizer and chat template.", stacks_projections=True)
 RUNTIMES = {runtime.name: runtime for runtime in (TRANSFORMERS, VLLM, LLAMA_CPP)}
 
 

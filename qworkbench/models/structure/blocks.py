@@ -107,8 +107,13 @@ class Structure:
 
     @cached_property
     def dense_layers(self) -> dict[str, Layer]:
-        """Those that see every token. Views of single layers go by these."""
+        """Those that see every token."""
         return {layer.name: layer for block in self.blocks for layer in block.layers}
+
+    @cached_property
+    def viewed_layers(self) -> dict[str, Layer]:
+        """Those and the experts', block by block. Views of single layers go by these."""
+        return {layer.name: layer for block in self.blocks for layer in block.all_layers}
 
     @cached_property
     def layers(self) -> dict[str, Layer]:
@@ -131,10 +136,10 @@ class Structure:
 
     @cached_property
     def layout(self) -> tuple[dict[str, str], ...]:
-        return tuple({layer.projection: layer.name for layer in block.layers} for block in self.blocks)
+        return tuple({layer.projection: layer.name for layer in block.all_layers} for block in self.blocks)
 
     def layer(self, pattern: str) -> Layer:
-        return self.dense_layers[one_layer(pattern, self.dense_layers)]
+        return self.viewed_layers[one_layer(pattern, self.viewed_layers)]
 
     @property
     def widest_input(self) -> int:

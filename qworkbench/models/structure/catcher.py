@@ -75,7 +75,7 @@ class BlockInputCatcher:
         # How many blocks a check should run. A streamed model would have to be read whole for each.
         self.trial_depth = min(len(self.blocks), 2) if is_streamed(model) else len(self.blocks)
 
-    def enter(self, ids: Tensor) -> tuple[Tensor, list[Call]]:
+    def enter(self, ids: Tensor, *, with_gradients: bool = False) -> tuple[Tensor, list[Call]]:
         """The stream as it enters the first block, and the call to each block. No block is run."""
         streams, calls = [], []
 
@@ -85,7 +85,7 @@ class BlockInputCatcher:
             return streams[-1]
 
         with self._blocks_replaced_by(record):
-            output_of(self.blocks[-1], partial(self._run, ids))
+            output_of(self.blocks[-1], partial(self._run, ids, with_gradients))
         return streams[0], calls
 
     def final_stream(self, ids: Tensor) -> Tensor:
@@ -98,12 +98,12 @@ class BlockInputCatcher:
     def logits(self, stream: Tensor) -> Tensor:
         """Logits for some tokens of a final stream, through the model's own last norm, head and any cap."""
         with self._blocks_replaced_by(lambda *args, **kwargs: stream):
-            return self._run(torch.zeros(stream.shape[:2], dtype=torch.long)).logits
+            return self._run(torch.zeros(stream.shape[:2], dtype=torch.long), stream.requires_grad).logits
 
-    @torch.no_grad()
-    def _run(self, ids: Tensor) -> Any:
+    def _run(self, ids: Tensor, with_gradients: bool = False) -> Any:
         ids = ids.to(self.model.device)
-        return self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+        with torch.set_grad_enabled(with_gradients):
+            return self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
 
     @contextmanager
     def _blocks_replaced_by(self, answer: Callable[..., Tensor]) -> Iterator[None]:
