@@ -1,5 +1,6 @@
 """Patterns that pick layers, for skips and overrides."""
 
+import re
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
@@ -10,6 +11,8 @@ def matches(pattern: str, name: str) -> bool:
     """Whether a glob matches a run of whole dotted components: "layers.1" is not in "layers.10.mlp"."""
     if not ("*" in pattern or "?" in pattern or "[" in pattern):  # a size makes such a pattern for most layers
         return f".{pattern}." in f".{name}."
+    if re.split(r"[*?[]", pattern)[0] not in name:  # and one with a star for each stack of experts
+        return False
     wanted, parts = pattern.split("."), name.split(".")
     starts = range(len(parts) - len(wanted) + 1)
     return any(all(map(fnmatchcase, parts[start:], wanted)) for start in starts)
