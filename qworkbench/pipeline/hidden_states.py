@@ -100,4 +100,4 @@ def _shared(calls: list[Call], earlier: list[Tensor], device: torch.device) -> t
             held[id(tensor)] = next((old for old in earlier if old.dtype == new.dtype and torch.equal(old, new)), new)
         return held[id(tensor)]
 
-    return [Call(*with_tensors((call.args, dict(call.kwargs)), keep)) for call in calls], [*held.values()]
+    return [Call(*with_tensors((c.args, dict(c.kwargs), c.layout), keep)) for c in calls], [*held.values()]

@@ -62,10 +62,6 @@ def test_an_fp8_release_can_be_quantized_by_its_remedy(tmp_path):
     assert (found - expected).norm() < 0.1 * expected.norm()
 
 
-def test_gemma_3n_is_refused_for_its_streams():
-    assert "several residual streams" in refusal(release_model("gemma3n_text"), open=study_of)
-
-
 def test_gemma_4_has_two_head_sizes_and_is_quantized(tmp_path):
     study = study_of(release_model("gemma4_text"))
     rounded, solved = study.quantize(qw.Recipe(method="rtn")), study.quantize()

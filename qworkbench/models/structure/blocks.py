@@ -6,7 +6,12 @@ from functools import cached_property
 from qworkbench.models.structure.patterns import one_layer
 
 PROBE_TOKENS = 8
-ROUTERS_AND_GATES = ("router", "gate", "shared_expert_gate", "in_proj_a", "in_proj_b")
+STREAM_MIXERS = ("modality_router", "prediction_coefs", "correction_coefs")  # Gemma 3n's, a few numbers wide
+ROUTERS_AND_GATES = ("router", "gate", "shared_expert_gate", "in_proj_a", "in_proj_b", *STREAM_MIXERS)
+
+
+def is_router_or_gate(name: str) -> bool:
+    return name.rpartition(".")[2] in ROUTERS_AND_GATES or name.endswith("router.proj")
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,7 @@ class Layer:
     @property
     def is_router_or_gate(self) -> bool:
         """Routers and the narrow gates of linear attention are tiny, and a slip in them is costly. They stay float."""
-        return self.projection.rpartition(".")[2] in ROUTERS_AND_GATES
+        return is_router_or_gate(self.projection)
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,10 @@ from transformers import PreTrainedModel
 
 from qworkbench.core.errors import ModelError
 from qworkbench.models.hooks import first, first_argument, moved, output_of, standing_in
+from qworkbench.models.images import ImageIds, ImageWindow, ids_of, run_model
 from qworkbench.models.loaded import shared_copy
 from qworkbench.models.offload import is_streamed
+from qworkbench.models.structure.streams import SHARED, StreamLayout
 
 
 def block_paths(model: PreTrainedModel) -> list[str]:
@@ -43,10 +45,14 @@ def usual_budget(device: torch.device) -> int:
 
 
 def batches(windows: Sequence[Sequence[int]], device: torch.device, budget: int | None = None) -> list[Tensor]:
-    """Stack windows of one length, so that nothing is ever padded. A batch has `budget` tokens, or one window."""
-    budget = budget or usual_budget(device)
-    stacks = (torch.tensor(list(alike)) for _, alike in groupby(sorted(windows, key=len), key=len))
-    return [batch.to(device) for ids in stacks for batch in ids.split(max(1, budget // ids.shape[1]))]
+    """Stack windows of one length, so that nothing is ever padded. A batch has `budget` tokens, or one window.
+
+    Those with images come last, each by itself.
+    """
+    budget, texts = budget or usual_budget(device), [each for each in windows if not isinstance(each, ImageWindow)]
+    stacks = (torch.tensor(list(alike)) for _, alike in groupby(sorted(texts, key=len), key=len))
+    stacked = [batch.to(device) for ids in stacks for batch in ids.split(max(1, budget // ids.shape[1]))]
+    return stacked + [ids_of(each, device) for each in windows if isinstance(each, ImageWindow)]
 
 
 @dataclass(frozen=True)
@@ -55,9 +61,12 @@ class Call:
 
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
+    layout: StreamLayout = StreamLayout()  # noqa: RUF009
 
     def __call__(self, block: Callable[..., Any], stream: Tensor) -> Tensor:
-        return first(block(stream, *moved(self.args, stream.device), **moved(self.kwargs, stream.device)))
+        hidden, shared = self.layout.split(stream)
+        kwargs = {**moved(self.kwargs, stream.device), **({SHARED: shared} if shared else {})}
+        return self.layout.join(first(block(hidden, *moved(self.args, stream.device), **kwargs)), shared)
 
 
 class BlockInputCatcher:
@@ -72,6 +81,7 @@ class BlockInputCatcher:
         # A stand-in for a block has to return the same kind of thing as the block.
         sample = output_of(self.blocks[0], partial(self._run, torch.zeros(1, 2, dtype=torch.long)))
         self._extra_outputs = None if isinstance(sample, Tensor) else len(sample) - 1
+        self._layout = StreamLayout.of(self.blocks, first(sample))
         # How many blocks a check should run. A streamed model would have to be read whole for each.
         self.trial_depth = min(len(self.blocks), 2) if is_streamed(model) else len(self.blocks)
 
@@ -81,29 +91,38 @@ class BlockInputCatcher:
 
         def record(*args: Any, **kwargs: Any) -> Tensor:
             streams.append(first_argument(args, kwargs))
-            calls.append(Call(args[1:], {key: value for key, value in kwargs.items() if key != "hidden_states"}))
+            others = {key: value for key, value in kwargs.items() if key != "hidden_states"}
+            calls.append(Call(args[1:], others, self._layout))
             return streams[-1]
 
         with self._blocks_replaced_by(record):
             output_of(self.blocks[-1], partial(self._run, ids, with_gradients))
-        return streams[0], calls
+        if isinstance(ids, ImageIds) and not torch.equal(streams[0], streams[-1]):
+            raise ModelError(
+                f"{self.model.config.model_type} adds to an image's tokens between blocks, which a replay would miss.",
+                "Calibrate it on text alone.",
+            )
+        return self._layout.join(streams[0]), calls
 
     def final_stream(self, ids: Tensor) -> Tensor:
         """The stream after the last block, by the stock forward. The head is not run."""
         return self.stream_after(ids, len(self.blocks))
 
     def stream_after(self, ids: Tensor, blocks: int) -> Tensor:
-        return first(output_of(self.blocks[blocks - 1], partial(self._run, ids))).to(self.model.device)
+        last, given = self.blocks[blocks - 1], dict[str, Any]()
+        with last.register_forward_pre_hook(lambda _, args, kwargs: given.update(kwargs), with_kwargs=True):
+            hidden = first(output_of(last, partial(self._run, ids)))
+        return self._layout.join(hidden, given.get(SHARED)).to(self.model.device)
 
     def logits(self, stream: Tensor) -> Tensor:
         """Logits for some tokens of a final stream, through the model's own last norm, head and any cap."""
-        with self._blocks_replaced_by(lambda *args, **kwargs: stream):
+        hidden = self._layout.split(stream)[0]
+        with self._blocks_replaced_by(lambda *args, **kwargs: hidden):
             return self._run(torch.zeros(stream.shape[:2], dtype=torch.long), stream.requires_grad).logits
 
     def _run(self, ids: Tensor, with_gradients: bool = False) -> Any:
-        ids = ids.to(self.model.device)
         with torch.set_grad_enabled(with_gradients):
-            return self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+            return run_model(self.model, ids)
 
     @contextmanager
     def _blocks_replaced_by(self, answer: Callable[..., Tensor]) -> Iterator[None]:

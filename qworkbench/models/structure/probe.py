@@ -16,14 +16,16 @@ from qworkbench.models.linear import bias_of, is_conv1d, is_linear, weight_of
 from qworkbench.models.loaded import working_copy
 from qworkbench.models.structure.blocks import (
     PROBE_TOKENS,
-    ROUTERS_AND_GATES,
+    STREAM_MIXERS,
     Block,
     Branch,
     Layer,
     LinearGroup,
     Structure,
+    is_router_or_gate,
 )
 from qworkbench.models.structure.catcher import BlockInputCatcher, Call, block_paths
+from qworkbench.models.structure.streams import shares_keys
 
 _EXPERT = re.compile(r"experts\.(expert_)?\d+\.")
 _LAST_IN_AN_EXPERT = ("down_proj", "w2", "fc2", "wo")
@@ -39,15 +41,16 @@ def find_structure(model: PreTrainedModel) -> Structure:
     stream, calls = catcher.enter(ids)
     if stream.shape[:-1] != ids.shape:
         raise ModelError(
-            f"The blocks of {type(model).__name__} pass several residual streams to one another, and such a model "
-            "cannot be quantized yet.",
+            f"The blocks of {type(model).__name__} pass several residual streams to one another, in a layout that "
+            "is not known here.",
             "Choose another model.",
         )
     check_causal(catcher)
     blocks, unsupported, tried, by_shape = [], [], stream, {}
     for index, (path, module, call) in enumerate(zip(block_paths(model), catcher.blocks, calls, strict=True)):
         shape = tuple(
-            (name, type(part), *(p.shape for p in part.parameters(False))) for name, part in module.named_modules()
+            (name, type(part), shares_keys(part), *(p.shape for p in part.parameters(False)))
+            for name, part in module.named_modules()
         )
         if index < catcher.trial_depth or shape not in by_shape:
             by_shape[shape], stream = _watch(path, module, call, stream)
@@ -154,12 +157,14 @@ def _linear_groups(path: str, block: nn.Module, seen: Seen) -> list[LinearGroup]
     for name, calls in seen.items():
         module, given = block.get_submodule(name), calls[0][0]
         if is_linear(module) and len(calls) == 1 and given.shape[:-1].numel() == PROBE_TOKENS:
-            if not _is_plain_product(module, *calls[0]):
+            mixes_streams = name.rpartition(".")[2] in STREAM_MIXERS
+            if mixes_streams or not _is_plain_product(module, *calls[0]):
                 continue
             readers.setdefault(id(given), []).append(_layer(path, name, module))
     norms = {id(calls[0][1]): name for name, calls in seen.items() if _has_gain(block.get_submodule(name))}
     return [
-        LinearGroup(tuple(layers), norms.get(key), _branch_ended_by(layers, seen)) for key, layers in readers.items()
+        LinearGroup(tuple(layers), norms.get(key), _branch_ended_by(block, layers, seen))
+        for key, layers in readers.items()
     ]
 
 
@@ -178,9 +183,10 @@ def _has_gain(module: nn.Module) -> bool:
     return isinstance(weight, nn.Parameter) and weight.dim() == 1
 
 
-def _branch_ended_by(layers: list[Layer], seen: Seen) -> Branch | None:
+def _branch_ended_by(block: nn.Module, layers: list[Layer], seen: Seen) -> Branch | None:
+    """An attention that shares its keys gives more than its output, so nothing can stand in for it."""
     name = layers[0].projection.split(".")[0]
-    if len(layers) > 1 or len(seen.get(name, ())) != 1:
+    if len(layers) > 1 or len(seen.get(name, ())) != 1 or shares_keys(block.get_submodule(name)):
         return None
     returned, output = seen[name][0][1], seen[layers[0].projection][0][1]
     if first(returned).shape != output.shape or not _agree(first(returned), output, 0):
@@ -218,6 +224,6 @@ def _other_matrices(block: Block, module: nn.Module) -> list[str]:
         f"{block.path}.{name}"
         for name, child in module.named_modules()
         if name not in known
-        and name.rpartition(".")[2] not in ROUTERS_AND_GATES
+        and not is_router_or_gate(name)
         and (is_linear(child) or any(p.dim() == 3 and min(p.shape) > 1 for p in child.parameters(recurse=False)))
     ]
