@@ -69,13 +69,17 @@ def packed_bytes(format: Format, contents: Contents, loaded: LoadedModel) -> int
 
 def cache_bytes(config: Any, context: int) -> int:
     """Of one sequence. A block with a sliding window keeps only that, and one with no attention keeps no tokens."""
-    if latent := getattr(config, "kv_lora_rank", None):
-        per_token = latent + config.qk_rope_head_dim
-    else:
-        heads = getattr(config, "num_attention_heads", 0)
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1)
-        per_token = 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_size
     window = min(context, (getattr(config, "sliding_window", None) or context) + BATCH_TOKENS)
     kept = {"sliding_attention": window, **dict.fromkeys(("linear_attention", "mamba", "conv", "mlp", "moe"), 0)}
     kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
-    return CACHE_BYTES * per_token * sum(kept.get(kind, context) for kind in kinds)
+    kinds = kinds[: len(kinds) - getattr(config, "num_kv_shared_layers", 0)]
+    own = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config] * len(kinds)
+    return CACHE_BYTES * sum(_cached_per_token(own[i]) * kept.get(kind, context) for i, kind in enumerate(kinds))
+
+
+def _cached_per_token(config: Any) -> int:
+    if latent := getattr(config, "kv_lora_rank", None):
+        return latent + config.qk_rope_head_dim
+    heads = getattr(config, "num_attention_heads", 0)
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1)
+    return 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_size

@@ -29,6 +29,7 @@ def size_plan(
     """
     target = _size_target(asked, loaded, structure, target)
     assert target.format
+    asked = target.format.skipping(asked, loaded.model.config)
     uniform = replace(at_one_width(asked), bits=8)
     plan, conflicts, notices = planned(uniform, Target()), [], []
     if not plan.conflicts and not (conflicts := _unfit(asked, loaded, structure, target)):
@@ -41,8 +42,6 @@ def size_plan(
                 notices.append(f"With every tensor on its widest grid, the model takes only {size(search.largest)}.")
         except SettingError as error:
             conflicts.append(str(error))
-    if plan.streamed:
-        conflicts.append("A size needs the whole model at once, and this one is streamed. Give a grid or bits.")
     runtime = target.runtime.name if target.runtime else None
     recipe = replace(asked, runtime=runtime, format=target.format.name, method_settings=plan.recipe.method_settings)
     return replace(
@@ -55,14 +54,15 @@ def size_plan(
 
 
 def _size_target(asked: Recipe, loaded: LoadedModel, structure: Structure, given: Target) -> Target:
-    """With a format. If nothing is named, it is for the first runtime that takes the model."""
+    """With a format. If no runtime is named, it is for the first that takes the model."""
     own = Target.named(asked.format, asked.runtime)
     for ours, theirs in ((own.runtime, given.runtime), (own.format, given.format)):
         if ours and theirs and ours is not theirs:
             raise SettingError(f"The recipe's size is for {ours.name}, not {theirs.name}.", "Name only one of them.")
     format, runtime = own.format or given.format, own.runtime or given.runtime
     if format and not runtime:
-        return Target(format, next((each for each in SIZE_RUNTIMES if each.formats == [format]), None))
+        readers = (Target(format, each) for each in SIZE_RUNTIMES if format in each.formats)
+        return next((each for each in readers if not _unfit(asked, loaded, structure, each)), Target(format))
     spec = _at_eight_bits(asked, loaded, structure)
     runtimes = [runtime] if runtime else [each for each in SIZE_RUNTIMES if not (asked.memory and each.expands)]
     for each in runtimes:
@@ -85,4 +85,5 @@ def _unfit(asked: Recipe, loaded: LoadedModel, structure: Structure, target: Tar
             f"{target.runtime.title} expands packed weights to floats as it runs, so they save no memory there. "
             "Give a size, or the runtime llama.cpp or vllm."
         ]
+    asked = target.format.skipping(asked, loaded.model.config)
     return target.conflicts(target.format, _at_eight_bits(asked, loaded, structure))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from qworkbench.core.errors import SettingError
 from qworkbench.core.registry import Registry
@@ -68,6 +68,14 @@ class Format:
         groups = [*(group for group in USUAL_GROUPS if layer.inputs % group == 0), None]
         return [Scheme(bits, group, symmetric) for bits in self.bits for group in groups for symmetric in (True, False)]
 
+    def holds(self, config: PreTrainedConfig, layer: Layer, scheme: Scheme) -> bool:
+        """Whether one of its `choices` is open to this layer in this family."""
+        return True
+
+    def skipping(self, recipe: Recipe, config: PreTrainedConfig) -> Recipe:
+        """The recipe, with the layers skipped that this format holds only in float."""
+        return recipe
+
     def other_bytes(self, loaded: LoadedModel, spec: CheckpointSpec) -> int:
         """The most that the weight files take besides the `layer_bytes` of `spec.layers`. `loaded` is the original."""
         raise SettingError(f"{self.name} does not pack its weights, so it fits no size.", "Choose another format.")
@@ -116,6 +124,10 @@ class Format:
         """The weights, and whatever else the format has. Returns a notice for each thing that it could not carry."""
         self.write_weights(loaded, spec, folder, hidden)
         return []
+
+    def as_written(self, spec: CheckpointSpec, folder: Path) -> CheckpointSpec:
+        """The spec, with whatever only writing has settled."""
+        return spec
 
     def open(self, where: str | PathLike[str], options: LoadOptions) -> tuple[LoadedModel, Source, str] | None:
         """For a format that no config.json announces: the model, its place and its file, if `where` means one."""

@@ -44,6 +44,8 @@ class Runtime:
 
 
 def _limits_of_transformers(format: Format, spec: CheckpointSpec) -> Iterator[str]:
+    if spec.parts > 1:
+        yield f"transformers does not read {format.name} in several parts."
     if format.conflicts(spec) or (verdict := try_in_transformers(format, spec)).runs is not False:
         return
     remedy = "Use the format 'dense'" if isinstance(format, PackedFormat) else "Use another format"

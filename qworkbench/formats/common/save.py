@@ -90,6 +90,7 @@ def write_checkpoint(
         measured, loaded = loaded, format.prepare(loaded, provenance.recipe)
         provenance = provenance if loaded is measured else replace(provenance, quality=None)
         notices += format.write(loaded, spec, stage, hidden)
+        spec = format.as_written(spec, stage)
         if provenance.fitted and (taken := weight_bytes(stage)) > provenance.fitted["bytes"]:
             over, made = size(taken - provenance.fitted["bytes"]), provenance.fitted["format"]
             notices.append(f"As {format.name} the weights take {over} more than the size that they fit as {made}.")

@@ -29,7 +29,7 @@ class CheckpointSpec:
     extras: in words, whatever else happens as the model runs, such as the rounding of its KV cache.
     tied: whether the head is the embeddings. carried: the layers of the source that the model has no use for.
     routers: those that are not linear layers here. They are in float, and other readers make linear layers of them.
-    stem: what to call the weights' file, in a format whose readers take any name.
+    stem: what to call the weights' file, in a format whose readers take any name. parts: of that one file.
     """
 
     config: PreTrainedConfig
@@ -44,6 +44,7 @@ class CheckpointSpec:
     carried: Sequence[str] = ()
     routers: Sequence[str] = ()
     stem: str = "model"
+    parts: int = 1
 
     @property
     def family(self) -> str:

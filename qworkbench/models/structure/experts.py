@@ -100,6 +100,14 @@ def loads_experts_apart(architecture: type[PreTrainedModel], config: PreTrainedC
     return stacked <= MODULES_TO_PATCH_FOR_QUANTIZATION.keys() or any("experts.*." in each for each in patterns)
 
 
+def used_share(model: PreTrainedModel) -> float:
+    """The share of a block's experts that one token goes through."""
+    config = model.config.get_text_config()
+    used = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
+    count = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None)
+    return used / count if used and count else 1.0
+
+
 def is_expert(name: str) -> bool:
     return bool(_BY_EXPERT.fullmatch(f"{name}.weight"))
 
