@@ -1,5 +1,6 @@
 """`qworkbench quantize`: from a float model to a saved checkpoint, or to a ladder of them."""
 
+import hashlib
 import json
 import re
 import time
@@ -81,23 +82,30 @@ def quantize(
     recipes = [amended(_named_or_file(recipe), flags | own) for own in sizes or [{}]]
     recipes = [replace(each, skip=(*each.skip, *(skip or []))) for each in recipes]
 
+    import torch
+
     from qworkbench.formats.common.folder import check_destination, check_place, claimed
     from qworkbench.formats.common.runtimes import Target
     from qworkbench.models.loading.source import Source
     from qworkbench.pipeline.resume import discard
     from qworkbench.study import Study
-    from qworkbench.study.ladder import check_ladder, rung_name, write_overview
+    from qworkbench.study.ladder import Unfinished, check_ladder, is_ladder, rung_name, write_overview
 
     # Whatever would stop the save should stop us now, and not after the work.
     Target.named(format, runtime)
-    process_group, source, is_ladder = join(context, device), Source.at(model), len(recipes) > 1
-    folders = [expanded(out) / rung_name(source.name, each.size) for each in recipes] if is_ladder else [out]
+    process_group, source = join(context, device), Source.at(model)
+    # One more size joins a ladder that is there. Only the first process need have the folder.
+    in_ladder = len(recipes) > 1 or bool(
+        process_group.from_member(torch.tensor(int(bool(sizes) and is_ladder(expanded(out)))))
+    )
+    folders = [expanded(out) / rung_name(source.name, each.size) for each in recipes] if in_ladder else [out]
+    unfinished = Unfinished(expanded(out)) if in_ladder and process_group.leads else None
     if process_group.leads:  # the claims last as long as the command, so they cover the work folders too
-        if is_ladder:
-            check_ladder(expanded(out), [folder.name for folder in folders], source.folder, overwrite)
+        if unfinished:
+            check_ladder(expanded(out), [folder.name for folder in folders], source.folder, overwrite, unfinished.made)
         for folder in folders:
             context.with_resource(claimed(check_place(folder, source.folder)))
-            check_destination(folder, source.folder, overwrite)
+            check_destination(folder, source.folder, overwrite or in_ladder)  # a ladder's are checked above
     placing: dict[str, Any] = {"stream": stream, "max_memory": max_memory, "device_map": device_map}
     study = Study(model, device=process_group.device, dtype=dtype, trust_remote_code=trust_remote_code, **placing)
 
@@ -107,7 +115,18 @@ def quantize(
     elif (calibration, samples, seq_len) != (None, None, None):
         warn([f"The method {recipes[0].method!r} needs no calibration, so {calibration or 'the text'} is not read."])
     checked = [_checked(study, each, format, runtime) for each in recipes]
-    for (chosen, planned_format), folder in zip(checked, folders, strict=True):
+    origins = [_origin(study, chosen, planned_format, card_windows) for chosen, planned_format in checked]
+    earlier = unfinished.made if unfinished else {}
+    done = [earlier.get(folder.name) == origin for folder, origin in zip(folders, origins, strict=True)]
+    done, ladder = process_group.from_member(torch.tensor(done).int()).tolist(), None
+    for folder, is_done in zip(folders, done, strict=True):
+        if folder.name in earlier and not is_done:
+            check_destination(folder, source.folder, overwrite)
+    for (chosen, planned_format), folder, origin, is_done in zip(checked, folders, origins, done, strict=True):
+        if is_done:
+            warn([f"{folder} was finished already."])
+            ladder = write_overview(folder) if process_group.leads else None
+            continue
         work_dir = Path(f"{expanded(folder).resolve()}.work")
         with reporting(None, delay=0) as bar:
             variant = study.quantize(chosen, work_dir=work_dir, progress=bar)
@@ -118,10 +137,12 @@ def quantize(
             except QWorkbenchError as error:  # no reason to lose the work
                 warn([f"The model card has no figures. {error.cause}"])
         if process_group.leads:
-            naming = {"file_name": folder.name} if is_ladder else {}
+            naming = {"file_name": folder.name} if in_ladder else {}
             saved = variant.save(folder, format=planned_format if runtime else format, overwrite=overwrite, **naming)
+            if unfinished:
+                unfinished.note(folder.name, origin)
             discard(work_dir)
-            ladder = write_overview(folder) if is_ladder else None
+            ladder = write_overview(folder) if in_ladder else None
             reports.append(_report(variant, saved, seconds))
             if not as_json:
                 _print_summary(variant, saved, seconds, with_usage=folder is folders[-1])
@@ -129,9 +150,11 @@ def quantize(
         del variant
         started = time.perf_counter()
 
-    if reports and as_json:
-        print_json({"out": str(out), "checkpoints": reports} if is_ladder else reports[0])
-    elif reports and ladder:
+    if unfinished:
+        unfinished.finish()
+    if process_group.leads and as_json:
+        print_json({"out": str(out), "checkpoints": reports} if in_ladder else reports[0])
+    elif ladder:
         print(f"\n{ladder}\nThis table, and its plot, are in {out}.")
 
 
@@ -150,6 +173,13 @@ def _checked(study: "Study", recipe: "Recipe", format: str | None, runtime: str 
         recipe = study.allocate(recipe).recipe
         plan = study.plan(recipe, format=format, runtime=runtime)
     return replace(recipe, head_bits=plan.recipe.head_bits, embedding_bits=plan.recipe.embedding_bits), plan.format
+
+
+def _origin(study: "Study", recipe: "Recipe", format: str, card_windows: int) -> str:
+    """A hash of what a checkpoint is asked to be."""
+    text, original = study.calibration and study.calibration.hash, study.original
+    facts = [original.location, original.stored_bytes, str(study.model.dtype), recipe.to_dict(), text]
+    return hashlib.sha256(json.dumps([*facts, format, card_windows], sort_keys=True).encode()).hexdigest()
 
 
 def _report(variant: "Variant", saved: "Saved", seconds: float) -> dict[str, Any]:

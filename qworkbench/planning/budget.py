@@ -49,6 +49,10 @@ def proxy_recipe(recipe: Recipe) -> Recipe:
     transforms = [method.name for method in (stack.rotation, stack.scaling) if method]
     solver, settings = (["clip", "gptq"], {"damping": 0.1}) if stack.solver.calibrated else ([stack.solver.name], {})
     kept: dict[str, Any] = {name: getattr(recipe, name) for name in ("group_size", "symmetric", "skip")}
+    if recipe.group_size != "auto":  # it may fit only the layers that have none of their own
+        kept["overrides"] = {
+            p: {"group_size": o["group_size"]} for p, o in recipe.overrides.items() if "group_size" in o
+        }
     return Recipe(method="+".join([*transforms, *solver]), bits=PROXY_BITS, method_settings=settings, **kept)
 
 

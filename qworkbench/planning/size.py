@@ -19,18 +19,19 @@ from qworkbench.grids import Scheme
 from qworkbench.layers.embeddings import is_plain, is_tied
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure.blocks import Layer, Structure
-from qworkbench.models.structure.experts import experts_path
+from qworkbench.models.structure.experts import experts_path, is_expert, used_share
 from qworkbench.models.structure.patterns import covered, matches
 from qworkbench.planning import knapsack
 from qworkbench.planning.budget import at_one_width, short_name, units_of
 from qworkbench.planning.ceiling import Ceiling, ceiling_of, packed_bytes, presets_of
-from qworkbench.planning.embeddings import table_layers, table_scheme, table_settings
+from qworkbench.planning.embeddings import stays_tied, table_layers, table_scheme, table_settings
 from qworkbench.planning.foresight import foreseen
 from qworkbench.planning.resolve import kept_layers, resolved, scheme_of
 from qworkbench.recipe import Recipe
 
 GRID_SETTINGS = ("grid", "bits", "group_size", "symmetric")
 USUAL_SPEED = 0.9
+HEADER_ENTRY = 256  # more bytes than any format takes to list one tensor
 Loss = Callable[[Layer, Scheme], float]
 
 
@@ -54,14 +55,14 @@ class SizeSearch:
         assert target.format
         self.format: Format = target.format
         self._recipe, self._loaded, self._structure, self._target = recipe, loaded, structure, target
-        self._layers = kept_layers(recipe, structure)
+        self._layers, self._short_names = kept_layers(recipe, structure), dict[str, str]()
         self._plain = resolved(at_one_width(recipe), self._layers, 1)
         self.units = [*self._layer_units(), *self._table_units()]
         self.ceiling: Ceiling = ceiling_of(recipe, loaded, structure)
         narrowest = {
             la: min(filter(None, unit.schemes), key=lambda s: s.bits) for unit in self.units for la in unit.layers
         }
-        self._other_bytes = self.format.other_bytes(loaded, self._spec(narrowest))
+        self._other_bytes = self.format.other_bytes(loaded, self._spec(narrowest)) + self._untied_bytes()
         costs = [[self._bytes(unit, scheme) for scheme in unit.schemes] for unit in self.units]
         self.smallest, self.largest = (self._other_bytes + sum(map(end, costs)) for end in (min, max))
         if self.ceiling.bytes < self.smallest:
@@ -99,7 +100,7 @@ class SizeSearch:
         overrides = {pattern: settings for pattern, settings in kept.items() if settings}
         for layer, settings in own.items():
             if differing := {key: value for key, value in settings.items() if value != usual.get(key)}:
-                pattern = short_name(experts_path(layer.name) or layer.name, self._structure)
+                pattern = self._pattern(layer)
                 overrides[pattern] = overrides.pop(pattern, {}) | differing
         tables: dict[str, Any] = dict.fromkeys(("head_bits", "head_grid", "embedding_bits", "embedding_grid"))
         for layer, scheme in ((layer, scheme) for layer, scheme in chosen.items() if layer.role):
@@ -109,6 +110,22 @@ class SizeSearch:
         fixed: dict[str, Any] = {"bits": None, "group_size": "auto", "symmetric": None} | usual
         return replace(at_one_width(self._recipe), **fixed, **tables, overrides=overrides)
 
+    def _pattern(self, layer: Layer) -> str:
+        """For the layer alone; or if it is an expert's, for all in its block that must be alike."""
+        if not (experts := experts_path(layer.name)):
+            return short_name(layer.name, self._structure)
+        if experts not in self._short_names:
+            self._short_names[experts] = short_name(experts, self._structure)
+        by_projection = self._target.runtime and self._target.runtime.stacks_projections
+        return self._short_names[experts] + (f".*.{layer.name.rpartition('.')[2]}" if by_projection else "")
+
+    def _untied_bytes(self) -> int:
+        """Rotating gives a tied head a matrix of its own. If that stays in float, no format knows of it yet."""
+        model = self._loaded.model
+        if not is_tied(model) or stays_tied(self._plain, model) or any(u.layers[0].role == "head" for u in self.units):
+            return 0
+        return table_layers(self._plain, model)[-1].size * self._loaded.stored_dtype.itemsize + HEADER_ENTRY
+
     def _bytes(self, unit: Unit, scheme: Scheme | None) -> int:
         dtype = self._loaded.stored_dtype
         return sum(
@@ -116,9 +133,12 @@ class SizeSearch:
         )
 
     def _time(self, contents: Contents) -> float:
-        """To decode a token. Embeddings are only looked up, unless they are the head too."""
+        """To decode a token. Embeddings are only looked up, unless they are the head too; most experts rest."""
         read = (layer for layer in contents if layer.role != "embeddings" or is_tied(self._loaded.model))
-        return sum(layer.size * self.format.decoding_cost(contents[layer]) for layer in read)
+        used = used_share(self._loaded.model)
+        return sum(
+            la.size * self.format.decoding_cost(contents[la]) * (used if is_expert(la.name) else 1) for la in read
+        )
 
     def _time_limit(self, room: int) -> float | None:
         """The best grids for their bytes are slow on a CPU. So keep near the speed of the preset of this size."""
@@ -136,19 +156,18 @@ class SizeSearch:
         """Runtimes run a block's experts with one kernel, and some join other layers too."""
         runtime, fused = self._target.runtime, self._recipe.fused_alike
         fused = self.format.joins_layers or bool(runtime and runtime.joins_layers) if fused is None else fused
-        members: dict[object, list[Layer]] = {}
+        by_projection, members = runtime and runtime.stacks_projections and not fused, dict[object, list[Layer]]()
         for layers in units_of(self._structure, {*self._layers} if fused else self._layers, fused):
             experts = experts_path(layers[0].name)
-            key = layers if not experts else "experts" if runtime and runtime.joins_all_experts else experts
+            key: object = "experts" if runtime and runtime.joins_all_experts else experts
+            key = layers if not experts else (experts, layers[0].name.rpartition(".")[2]) if by_projection else key
             members.setdefault(key, []).extend(layers)
         return [self._unit(tuple(layers)) for layers in members.values()]
 
     def _unit(self, layers: tuple[Layer, ...]) -> Unit:
         """An override that fixes a setting for one of the layers fixes it for all."""
-        recipe, given = self._recipe, dict[str, Any]()
-        overrides = (own for p, own in recipe.overrides.items() if any(matches(p, la.name) for la in layers))
-        for own in ({"group_size": recipe.group_size}, *overrides):
-            given |= {key: own[key] for key in GRID_SETTINGS if own.get(key, "auto") != "auto"}
+        recipe = self._recipe
+        given = ({} if recipe.group_size == "auto" else {"group_size": recipe.group_size}) | self._fixed(layers)
         pinned = [layer for layer in layers if "bits" in given or "grid" in given]
         symmetric = given.pop("symmetric", recipe.symmetric)
 
@@ -162,6 +181,7 @@ class SizeSearch:
             *({*self._target.choices(layer)} for layer in {la.inputs: la for la in layers}.values())
         )
         schemes = [scheme for scheme in self._target.choices(layers[0]) if scheme in common and allowed(scheme)]
+        schemes = [s for s in schemes if all(self.format.holds(self._loaded.model.config, la, s) for la in layers)]
         if not schemes and pinned:  # the plan says whether the format holds it
             fixing = [p for p, own in recipe.overrides.items() if own.keys() & {"bits", "grid"}]
             schemes = [scheme_of(self._plain, next(layer for layer in layers if covered(layer.name, fixing)))]
@@ -172,6 +192,21 @@ class SizeSearch:
                 f"{self.format.name} has no such grid for the {layers[0].inputs} inputs of {names}.", remedy
             )
         return Unit(layers, schemes)
+
+    def _fixed(self, layers: Sequence[Layer]) -> dict[str, Any]:
+        """What overrides say of these layers' grid. For one layer the later wins, but no layer outvotes another."""
+        fixed: dict[str, tuple[Any, str]] = {}
+        for layer in layers:
+            overrides = (own for pattern, own in self._recipe.overrides.items() if matches(pattern, layer.name))
+            given = {key: own[key] for own in overrides for key in GRID_SETTINGS if own.get(key, "auto") != "auto"}
+            for key, value in given.items():
+                if (earlier := fixed.setdefault(key, (value, layer.name)))[0] != value:
+                    raise SettingError(
+                        f"{earlier[1]} and {layer.name} have to be stored alike, and overrides give them "
+                        f"{key}={earlier[0]!r} and {key}={value!r}.",
+                        "Give them the same, or choose another runtime.",
+                    )
+        return {key: value for key, (value, _) in fixed.items()}
 
     def _table_units(self) -> list[Unit]:
         model, plain, units = self._loaded.model, self._plain, []

@@ -49,7 +49,7 @@ def tailored(recipe: Recipe, format: Format, target: Target) -> Recipe:
     """The recipe, with what it leaves open chosen to suit the target."""
     if recipe.sized:
         runtime = recipe.runtime or (target.runtime.name if target.runtime else None)
-        return replace(recipe, format=format.name, runtime=runtime)
+        return replace(recipe, format=format.name, runtime=runtime) if runtime or target.format else recipe
     if recipe.target_bits:
         widths = recipe.widths or [bits for bits in WIDTHS if bits in target.widths(format)]
         joins = format.joins_layers or (target.runtime and target.runtime.joins_layers)

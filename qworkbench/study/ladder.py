@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
 from qworkbench.core.display import Table
-from qworkbench.core.errors import CheckpointError, warn
-from qworkbench.core.files import write_text
+from qworkbench.core.errors import CheckpointError, QWorkbenchError, warn
+from qworkbench.core.files import read_json, write_text
 from qworkbench.formats.common.folder import check_destination
 from qworkbench.formats.common.provenance import PROVENANCE_FILE, Provenance, library_versions
 from qworkbench.formats.common.save import weight_bytes
@@ -17,6 +17,8 @@ from qworkbench.models.loading.source import Source
 from qworkbench.study.report import report_page
 
 TABLE_FILE, PAGE_FILE = "ladder.csv", "ladder.html"
+UNFINISHED_FILE = ".unfinished.json"
+TABLE_START = '\ufeff"model","bytes","kl",'.encode()
 
 
 def rung_name(model: str, label: object) -> str:
@@ -24,21 +26,52 @@ def rung_name(model: str, label: object) -> str:
     return re.sub(r"[^\w.+-]+", "-", f"{model.partition('@')[0].rpartition('/')[2]}-{label}").strip(".-")
 
 
-def check_ladder(folder: Path, names: Sequence[str], source: Path | None, overwrite: bool) -> None:
-    """Refuse, before any work, whatever would stop a save or lose the user's files."""
+def check_ladder(
+    folder: Path, names: Sequence[str], source: Path | None, overwrite: bool, made: Collection[str] = ()
+) -> None:
+    """Refuse, before any work, whatever would stop a save or lose the user's files. Those that are `made` may exist."""
     if twice := [name for name in names if [other.casefold() for other in names].count(name.casefold()) > 1]:
         raise CheckpointError(f"Two of them would be saved as {twice[0]}.", "Give each once, under a name of its own.")
     if (folder / PROVENANCE_FILE).exists():
         raise CheckpointError(f"{folder} is a checkpoint, so it cannot hold others.", "Choose another folder.")
-    if not _rungs(folder) and (taken := [name for name in (TABLE_FILE, PAGE_FILE) if (folder / name).exists()]):
+    if not has_overview(folder) and (taken := [name for name in (TABLE_FILE, PAGE_FILE) if (folder / name).exists()]):
         raise CheckpointError(f"{folder / taken[0]} exists, and belongs to no ladder.", "Choose another folder.")
     for name in names:
-        check_destination(folder / name, source, overwrite)
+        check_destination(folder / name, source, overwrite or name in made)
+
+
+def has_overview(folder: Path) -> bool:
+    """Whether the table there is one of ours."""
+    return (folder / TABLE_FILE).is_file() and (folder / TABLE_FILE).read_bytes().startswith(TABLE_START)
+
+
+def is_ladder(folder: Path) -> bool:
+    return not (folder / PROVENANCE_FILE).exists() and bool(rungs_in(folder))
+
+
+def rungs_in(folder: Path) -> list[Path]:
+    return sorted(record.parent for record in folder.glob(f"[!.]*/{PROVENANCE_FILE}"))
+
+
+class Unfinished:
+    """The sizes that a command had saved when it was stopped, and what each was `made` from, so that it can go on."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / UNFINISHED_FILE
+        noted = read_json(self._path) if self._path.is_file() else {}
+        self.made: dict[str, str] = {rung.name: noted[rung.name] for rung in rungs_in(folder) if rung.name in noted}
+
+    def note(self, name: str, origin: str) -> None:
+        self.made[name] = origin
+        write_text(self._path, json.dumps(self.made), overwrite=True)
+
+    def finish(self) -> None:
+        self._path.unlink(missing_ok=True)
 
 
 def write_overview(newest: Path) -> Frontier:
     """The table and the plot, of every checkpoint beside `newest` that was made and scored as it was."""
-    made = {path: Provenance.read(Source.at(path)) for path in _rungs(newest.parent)}
+    made = {path: _provenance(path) for path in rungs_in(newest.parent)}
     original, quality = made[newest].original, made[newest].quality or {}
     alike = {
         path: (each, each.quality)
@@ -46,7 +79,9 @@ def write_overview(newest: Path) -> Frontier:
         if each.original == original and each.quality and each.quality["protocol"] == quality.get("protocol")
     }
     points = {path.name: Point(weight_bytes(path), q["kl"], q["kl_stderr"]) for path, (_, q) in alike.items()}
-    left_out = [f"{path.name} is not listed, as it was not scored like these." for path in made if path not in alike]
+    left_out = [
+        f"{path.name} is not listed: it has no score on this model and text." for path in made if path not in alike
+    ]
     colours = {name: place for place, name in enumerate(points, 1)}
     ladder = Frontier(points, colours, quality.get("protocol", "Nothing was scored"), tuple(left_out))
     if points:
@@ -62,5 +97,9 @@ def write_overview(newest: Path) -> Frontier:
     return ladder
 
 
-def _rungs(folder: Path) -> list[Path]:
-    return [record.parent for record in folder.glob(f"[!.]*/{PROVENANCE_FILE}")]
+def _provenance(folder: Path) -> Provenance:
+    """A damaged neighbour is no reason to stop the ladder."""
+    try:
+        return Provenance.read(Source.at(folder))
+    except QWorkbenchError:
+        return Provenance()

@@ -126,7 +126,7 @@ class StudyState(Shown):
         """What the views look at. Until something is chosen, it is the newest variant and the first layer."""
         chosen, newest = self.chosen_selection, next(reversed(self._variants), None)
         return replace(
-            chosen, variant=chosen.variant or newest, layer=chosen.layer or next(iter(self.structure.dense_layers))
+            chosen, variant=chosen.variant or newest, layer=chosen.layer or next(iter(self.structure.viewed_layers))
         )
 
     def select(
@@ -368,10 +368,10 @@ class StudyState(Shown):
         if name in self.colours:
             raise SettingError(f"The name {name!r} is taken.", "Choose another.")
 
-    def free_name(self, wanted: str) -> str:
-        """`wanted`, with a number after it if it is taken."""
+    def free_name(self, wanted: str, *, besides: Sequence[str] = ()) -> str:
+        """`wanted`, with a number after it if it is taken, or is among those that are kept `besides`."""
         numbered = (wanted if n == 1 else f"{wanted}-{n}" for n in count(1))
-        return next(name for name in numbered if name not in self.colours)
+        return next(name for name in numbered if name not in self.colours and name not in besides)
 
     def _free_colour(self) -> int:
         return next(colour for colour in count() if colour not in self.colours.values())

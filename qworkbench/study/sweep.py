@@ -33,9 +33,15 @@ def sweep(
     """
     named = _named(recipes)
     plans = [study.plan(recipe) for _, recipe in named]
-    for (name, _), plan in zip(named, plans, strict=True):
+    names = [name for name, _ in named if name is not None]
+    for plan in plans:
         plan.check()
-        if name is not None and study.free_name(name) != name:
+        if plan.recipe.stack.solver.takes_function:
+            raise SettingError("A sweep has no function for the method 'own'.", "Make that one with study.quantize.")
+    for name in names:
+        if not isinstance(name, str) or not name.strip():
+            raise SettingError(f"{name!r} cannot name a variant.", "Give a word or two.")
+        if study.free_name(name) != name or names.count(name) > 1:
             raise SettingError(f"The name {name!r} is taken.", "Choose another.")
     labels = [
         name or plan.recipe.size or default_name(plan.recipe) for (name, _), plan in zip(named, plans, strict=True)
@@ -45,8 +51,9 @@ def sweep(
         check_ladder(expanded(out), stems, study.original.folder, overwrite)
 
     with reporting(progress) as report:
-        for (name, recipe), stem in zip(named, stems, strict=True):
-            variant = study.quantize(recipe, name=name, progress=report)
+        for (name, recipe), plan, stem in zip(named, plans, stems, strict=True):
+            free = name or study.free_name(default_name(plan.recipe), besides=names)
+            variant = study.quantize(recipe, name=free, progress=report)
             made.append(variant.name)
             length = study.original.window_length(FRONTIER_LENGTH)
             study.perplexity(variant, seq_len=length, windows=FRONTIER_WINDOWS, progress=report)

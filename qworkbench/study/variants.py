@@ -106,6 +106,7 @@ class VariantMethods(StudyState):
         planned = self.plan(recipe).recipe
         sensitivities = self._sensitivities(planned, calibration, report)
         if planned.sized:
+            recipe = replace(recipe, skip=planned.skip)  # a format may keep more in float
             search = SizeSearch(recipe, self.original, self.structure, Target.named(planned.format, planned.runtime))
             loss = sensitivities.on_other_grids(self.original, search.units, report)
             chosen = search.choose(loss)

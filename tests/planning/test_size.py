@@ -1,6 +1,7 @@
 import json
 import re
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from qworkbench.recipe.recipe import amended
 from tests.formats.test_trial import gap_in_transformers
 from tests.support.families import family_model
 from tests.support.helpers import assert_same_weights, random_ids, study_of
-from tests.support.tiny import tiny_model
+from tests.support.tiny import tiny_model, tiny_tokenizer
 
 TOUCHY = "model.layers.1.self_attn.o_proj"
 
@@ -151,8 +152,8 @@ def test_a_size_for_integers_loads_and_beats_one_width(narrow, runtime, tmp_path
         ("gpt2", {"runtime": "vllm"}, "gptq"),
         ("llama", {"format": "gptq"}, "gptq"),
         ("llama", {"group_size": 32, "symmetric": False, "runtime": "transformers"}, "compressed-tensors"),
-        ("gemma3_text", {}, "compressed-tensors"),
-        ("mixtral", {}, "compressed-tensors"),
+        ("gemma3_text", {"runtime": "transformers"}, "compressed-tensors"),
+        ("mixtral", {"runtime": "transformers"}, "compressed-tensors"),
         ("qwen3_moe", {"runtime": "vllm"}, "compressed-tensors"),
     ],
 )
@@ -163,6 +164,22 @@ def test_the_files_stay_under_the_ceiling_and_near_it(family, settings, format, 
     saved = study.quantize(qw.Recipe(size=ceiling, **settings)).save(tmp_path / "out")
     assert saved.format == plan.format == format and 0.97 * ceiling <= on_disk(saved.path) <= ceiling
     assert plan.recipe.runtime is None or plan.recipe.runtime in saved.runs_in
+
+
+@pytest.mark.parametrize("runtime", ["llama.cpp", "transformers"])
+def test_a_head_that_rotation_unties_counts_even_if_it_is_skipped(runtime, tmp_path):
+    study = study_of(tie_word_embeddings=True)
+    settings = {"method": "quarot+rtn", "skip": "lm_head", "runtime": runtime}
+    least = smallest(study, **settings)
+    saved = study.quantize(qw.Recipe(size=least, **settings)).save(tmp_path / "out")
+    assert 0.97 < on_disk(saved.path) / byte_count("size", least) <= 1
+
+
+def test_a_group_size_need_not_fit_layers_that_have_their_own(narrow):
+    own = {pattern: {"group_size": 32} for pattern in ("self_attn", "gate_proj", "up_proj")}
+    found = narrow.allocate(qw.Recipe(size="1MB", method="rtn", runtime="transformers", group_size=128, overrides=own))
+    layers = narrow.plan(found.recipe).layers
+    assert (layers[TOUCHY].group_size, layers["model.layers.0.mlp.down_proj"].group_size) == (32, 128)
 
 
 def test_another_format_than_it_was_fitted_for_says_if_it_is_over(narrow, tmp_path):
@@ -204,9 +221,12 @@ def test_conflicts_name_their_cause(narrow):
     assert "save no memory there" in conflict(memory="9MB", runtime="transformers")
     assert "reads at most 128" in conflict(memory="9MB", context=129)
     assert "multiples of 256" in conflict(head_grid="q6_k")
-    mistral = study_of("mistral")
-    assert "not known for this model" in conflict(mistral, size="Q4_K_M")
-    assert "gguf is written for" in conflict(mistral, size="1MB", runtime="llama.cpp")
+    opt = study_of(family_model("opt"))
+    assert "not known for this model" in conflict(opt, size="Q4_K_M")
+    assert "gguf" in conflict(opt, size="1MB", runtime="llama.cpp").lower()
+    assert opt.plan(qw.Recipe(size="1MB")).recipe.runtime == "transformers"
+    at_odds = {"q_proj": {"bits": 8}, "k_proj": {"bits": 4}}
+    assert "give them bits=8 and bits=4" in conflict(size="1MB", runtime="vllm", overrides=at_odds)
     with pytest.raises(SettingError, match="is for vllm, not llama"):
         narrow.plan(qw.Recipe(size="1MB", runtime="vllm"), runtime="llama.cpp")
 
@@ -238,6 +258,10 @@ def test_a_sweep_checks_all_first_and_saves_a_ladder(narrow, tmp_path):
         narrow.sweep(qw.Recipe(bits=3), qw.Recipe(size="1kB"))
     with pytest.raises(SettingError, match="'Q4_0' is not a recipe"):
         narrow.sweep("Q4_0")
+    with pytest.raises(SettingError, match="'a' is taken"):
+        narrow.sweep({"a": qw.Recipe()}, {"a": qw.Recipe(bits=3)})
+    with pytest.raises(SettingError, match="no function"):
+        narrow.sweep(qw.Recipe(), qw.Recipe(method="own"))
     assert [*narrow.variants] == before
     ladder = narrow.sweep([qw.Recipe(size="Q5_K_M")], {"three/bits": qw.Recipe(bits=3)}, out=tmp_path)
     large, small = ladder.values()
@@ -267,16 +291,40 @@ def test_several_sizes_make_a_ladder_that_can_be_extended(run, tiny_folder, tmp_
         "ladder.html",
     }
 
-    table = run(*command, "--size", "Q5_K_M", "--size", "120kB").out.split("on the frontier")[1]
-    assert {*re.findall(r"tiny-(\w+)", table)} == {"Q8_0", "Q5_K_M", "120kB", "110kB"}
+    (tmp_path / "out/broken").mkdir()
+    (tmp_path / "out/broken/qworkbench.json").write_text("{")
+    table = run(*command, "--size", "120kB").out.split("on the frontier")[1]
+    assert {*re.findall(r"tiny-(\w+)", table)} == {"Q8_0", "120kB", "110kB"} and "broken is not listed" in table
     assert "tiny-120kB" in (tmp_path / "out/ladder.html").read_text()
 
 
+def test_a_ladder_that_was_stopped_goes_on(run, tiny_folder, tmp_path, monkeypatch):
+    command = ["quantize", tiny_folder, "--method", "rtn", "--card-windows", 1, "--size", "1MB,110kB", "--out", "out"]
+    with monkeypatch.context() as patch:
+        patch.setattr(qw.Study, "remove", mock.Mock(side_effect=SettingError("Stopped.", "")))
+        run(*command, "--samples", 2, status=2)
+    first = (tmp_path / "out/tiny-1MB/tiny-1MB.gguf").stat()
+    assert "exists" in run(*command, "--samples", 3, status=2).err  # which is another calibration
+    assert "tiny-1MB was finished already" in run(*command, "--samples", 2).err
+    assert (tmp_path / "out/tiny-1MB/tiny-1MB.gguf").stat().st_mtime_ns == first.st_mtime_ns
+    assert len((tmp_path / "out/ladder.csv").read_text().splitlines()) == 3 and not [*tmp_path.glob("out/.*")]
+
+
 def test_a_ladder_leaves_other_files_alone(run, tiny_folder, tmp_path):
-    (tmp_path / "out").mkdir()
+    (tmp_path / "out/neighbour").mkdir(parents=True)
+    (tmp_path / "out/neighbour/qworkbench.json").write_text("{}")
     (tmp_path / "out/ladder.csv").write_text("mine")
     assert "belongs to no ladder" in run("quantize", tiny_folder, "--size", "1MB,2MB", "--out", "out", status=2).err
     assert (tmp_path / "out/ladder.csv").read_text() == "mine"
+
+
+@pytest.mark.parametrize("flags", [[], ["--format", "compressed-tensors"]])
+def test_a_size_that_names_no_runtime_still_loads_in_one(run, flags, tmp_path):
+    family_model("opt").bfloat16().save_pretrained(tmp_path / "opt")
+    tiny_tokenizer().save_pretrained(tmp_path / "opt")
+    least = smallest(qw.Study(tmp_path / "opt"), runtime="transformers")
+    command = ["quantize", "opt", "--method", "rtn", "--samples", 2, "--card-windows", 0, "--out", "out", "--json"]
+    assert "transformers" in json.loads(run(*command, "--size", least, *flags).out)["runs_in"]
 
 
 def test_one_size_is_one_checkpoint_for_its_runtime(run, tiny_folder, tmp_path):
