@@ -1,9 +1,9 @@
 """How `qworkbench quantize` grows with the model and the text: peak memory and time, on random Llamas.
 
-    python benchmarks/scale.py [large] [depth] [tokens]
+    python benchmarks/scale.py [large] [size] [depth] [tokens]
 
 Each run is a process of its own, from loading to the checked save. Its peak is the system's count of resident
-memory, which includes Python, torch, and any pages of files that are mapped. "large" needs 8 GB of disk.
+memory, which includes Python, torch, and any pages of files that are mapped. "large" and "size" need 9 GB of disk.
 """
 
 import argparse
@@ -45,15 +45,16 @@ def write_llama(folder: Path, width: int, mlp: int, heads: int, kv_heads: int, b
         save_file(tensors, folder / file, {"format": "pt"})
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
-    letters = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
-    letters.pre_tokenizer, letters.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "th"]  # GGUF needs a merge
+    letters = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, [("t", "h")]))
+    letters.pre_tokenizer, letters.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(folder)
     return 2 * sum(shape.numel() for shape in shapes.values())
 
 
-def quantize(model: Path, samples: int, *flags: str) -> tuple[int, float]:
-    """The peak in bytes, and the seconds of calibrating and solving, with the default recipe."""
-    ids = torch.randint(VOCABULARY, (samples, SEQ_LEN), generator=torch.Generator().manual_seed(0))
+def quantize(model: Path, samples: int, *flags: str, seq_len: int = SEQ_LEN) -> tuple[int, dict]:
+    """The peak in bytes, and what the command reports. Its "seconds" are those of calibrating and solving."""
+    ids = torch.randint(VOCABULARY, (samples, seq_len), generator=torch.Generator().manual_seed(0))
     (model / "ids.json").write_text(json.dumps(ids.tolist()))
     arguments = [model, "--out", model.with_name("out"), "--overwrite", "--calibration", model / "ids.json", *flags]
     arguments += ["--device", "cpu", "--card-windows", 0]
@@ -63,15 +64,34 @@ def quantize(model: Path, samples: int, *flags: str) -> tuple[int, float]:
     middle += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
     output = subprocess.run([sys.executable, "-c", middle, *command], stdout=subprocess.PIPE, text=True, check=True)
     record, _, peak = output.stdout.rstrip().rpartition("\n")
-    return int(peak) * (1 if sys.platform == "darwin" else 1024), json.loads(record)["seconds"]
+    return int(peak) * (1 if sys.platform == "darwin" else 1024), json.loads(record)
 
 
 def large(folder: Path, blocks: int = 44) -> None:
-    size = write_llama(folder / "model", 2048, 5632, 32, 4, blocks)
-    limit = int(0.6 * size * 44 / blocks)
-    peak, seconds = quantize(folder / "model", 8, "--max-memory", str(limit))  # the plan chooses how to keep to it
-    print(f"{size / 2e9:.2f}B parameters, {size / 1e9:.2f} GB in bfloat16")
-    print(f"peak {peak / 1e9:.2f} GB ({peak / size:.0%}), {seconds:.0f} s")
+    whole = write_llama(folder / "model", 2048, 5632, 32, 4, blocks)
+    limit = int(0.6 * whole * 44 / blocks)
+    peak, made = quantize(folder / "model", 8, "--max-memory", str(limit))  # the plan chooses how to keep to it
+    print(f"{whole / 2e9:.2f}B parameters, {whole / 1e9:.2f} GB in bfloat16")
+    print(f"peak {peak / 1e9:.2f} GB ({peak / whole:.0%}), {made['seconds']:.0f} s")
+
+
+def size(folder: Path, blocks: int = 44, method: str = "rtn", samples: int = 1, seq_len: int = 64) -> None:
+    """The same model, fitted to 30% of its bytes for llama.cpp. With the default method and text it takes an hour."""
+    whole = write_llama(folder / "model", 2048, 5632, 32, 4, blocks)
+    flags = [
+        "--size",
+        str(int(0.3 * whole)),
+        "--runtime",
+        "llama.cpp",
+        "--method",
+        method,
+        "--stream",
+        "--max-memory",
+        "2.48GB",
+    ]
+    peak, made = quantize(folder / "model", samples, *flags, seq_len=seq_len)
+    print(f"{whole / 1e9:.2f} GB to {made['weight_bytes']:,} bytes of {made['format']}, under {made['ceiling']:,}")
+    print(f"peak {peak / 1e9:.2f} GB ({peak / whole:.0%}), {made['seconds']:.0f} s")
 
 
 def depth(folder: Path) -> None:
@@ -85,14 +105,14 @@ def depth(folder: Path) -> None:
 
 def tokens(folder: Path) -> None:
     write_llama(folder / "model", 576, 1536, 9, 3, 8)
-    few, some, many = (quantize(folder / "model", samples, "--stream")[1] for samples in (8, 44, 80))
+    few, some, many = (quantize(folder / "model", samples, "--stream")[1]["seconds"] for samples in (8, 44, 80))
     print(f"8, 44 and 80 samples: {few:.1f}, {some:.1f} and {many:.1f} s")
     print(f"10 times the tokens take {many / few:.1f} times as long")
     print(f"the last 36 samples cost {(many - some) / (some - few):.2f} times what the 36 before them did")
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (large, depth, tokens)}
+    parts = {part.__name__: part for part in (large, size, depth, tokens)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=[*parts], help=", ".join(parts))
     for name in parser.parse_args().parts:

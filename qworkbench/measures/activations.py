@@ -15,6 +15,7 @@ from qworkbench.core.progress import OnProgress, Progress
 from qworkbench.core.record import stored
 from qworkbench.data.calibration_set import Calibration
 from qworkbench.measures.common.measure import BAR, measure
+from qworkbench.measures.common.routing import routed, routing_notes, tokens_in_words
 from qworkbench.measures.plots.block_map import add_map, colour_axis, full_name, map_height
 from qworkbench.measures.plots.marks import curve, dots
 from qworkbench.measures.plots.theme import ACCENT, ALERT, FAINT, Figure, Sheet, Trace, label
@@ -55,6 +56,7 @@ class Activations(Plotted):
 
     `blocks[b]` maps each projection of block b ("mlp.down_proj") to its layer's full name.
     Layers that read one input share one `ChannelSizes`.
+    expert_tokens: for each layer of an expert, how many of the `tokens` it was sent. With none, it has no sizes.
     """
 
     text: str
@@ -63,6 +65,7 @@ class Activations(Plotted):
     tokens: int
     blocks: tuple[Mapping[str, str], ...]
     layers: Mapping[str, ChannelSizes]
+    expert_tokens: Mapping[str, int] | None = None
 
     @property
     def protocol(self) -> str:
@@ -76,17 +79,23 @@ class Activations(Plotted):
             for name, sizes in worst
         ]
         note = f"The layers with the largest inputs, over {self.tokens:,} tokens of {self.text}."
-        return Table(("layer", "median channel", "largest value", "outlier channels"), rows, [note])
+        return Table(
+            ("layer", "median channel", "largest value", "outlier channels"),
+            rows,
+            [note, *routing_notes(self.expert_tokens)],
+        )
 
     def figure(self, *, layer: str | None = None) -> Figure:
         """layer: the one to show channel by channel; by default, that with the worst outlier."""
         ratios = {name: _outlier_ratio(sizes) for name, sizes in self.layers.items()}
-        layer = max(ratios, key=ratios.__getitem__) if layer is None else full_name(layer, self.blocks)
+        layer = layer and full_name(layer, self.blocks)
+        layer = layer if layer in ratios else max(ratios, key=ratios.__getitem__)
         sizes = self.layers[layer]
 
         sheet = Sheet([map_height(self.blocks), 190], [68])
         hovers = {
             name: f"largest: {ratio:.1f}× the median<br>outliers: {len(self.layers[name].outliers)}"
+            + tokens_in_words(name, self.expert_tokens)
             for name, ratio in ratios.items()
         }
         shades = {name: float(np.log10(ratio)) for name, ratio in ratios.items()}
@@ -134,11 +143,8 @@ class ActivationMeter:
         self._catcher = BlockInputCatcher(model)
         self._structure = structure
         self._calibration = calibration
-        self._linear_groups = {
-            linear_group.layers[0].name: linear_group
-            for block in structure.blocks
-            for linear_group in block.linear_groups
-        }
+        self._linear_groups = {group.layers[0].name: group for group in structure.all_linear_groups}
+        self._counts = dict.fromkeys(self._linear_groups, 0)
         self._sizes: dict[str, ChannelSizes] = {}
 
     def advance_to(self, samples: int, report: OnProgress) -> Activations:
@@ -155,30 +161,44 @@ class ActivationMeter:
                 layer.name: self._sizes[name]
                 for name, linear_group in self._linear_groups.items()
                 for layer in linear_group.layers
+                if name in self._sizes
             },
+            expert_tokens={
+                layer.name: self._counts[name]
+                for name, linear_group in self._linear_groups.items()
+                for layer in linear_group.layers
+                if name not in self._structure.dense_layers
+            }
+            or None,
         )
 
     def _add(self, window: tuple[int, ...]) -> None:
-        sizes = {}
+        sizes, counts = dict(self._sizes), dict(self._counts)
 
         def observe(name: str, given: Tensor, output: Any) -> None:
-            X = rows(given)
+            if not len(X := rows(given) if name in self._structure.dense_layers else routed(given)):
+                return
             mean_square, peak = X.square().mean(0).cpu().numpy(), X.abs().amax(0).cpu().numpy()
-            sizes[name] = self._merged(self._sizes.get(name), mean_square, peak, len(X))
+            sizes[name] = _merged(sizes.get(name), counts[name], mean_square, peak, len(X))
+            counts[name] += len(X)
 
         ids = torch.tensor([window])
         with watching({name: self._catcher.model.get_submodule(name) for name in self._linear_groups}, observe):
             if not self._catcher.final_stream(ids).isfinite().all():
                 raise non_finite_error(ORIGINAL, self._catcher.model, ids)
         # Changed only now, so that an interrupted window counts for nothing.
-        self._sizes, self._tokens, self.samples = sizes, self._tokens + len(window), self.samples + 1
+        self._sizes, self._counts = sizes, counts
+        self._tokens, self.samples = self._tokens + len(window), self.samples + 1
 
-    def _merged(self, old: ChannelSizes | None, mean_square: np.ndarray, peak: np.ndarray, tokens: int) -> ChannelSizes:
-        if old is None:
-            return ChannelSizes(np.sqrt(mean_square), peak, ())
-        rms = np.sqrt((old.rms**2 * self._tokens + mean_square * tokens) / (self._tokens + tokens))
-        change = float(np.linalg.norm(rms - old.rms) / (np.linalg.norm(rms) or 1))
-        return ChannelSizes(rms, np.maximum(old.peak, peak), (*old.changes, change))
+
+def _merged(
+    old: ChannelSizes | None, before: int, mean_square: np.ndarray, peak: np.ndarray, tokens: int
+) -> ChannelSizes:
+    if old is None:
+        return ChannelSizes(np.sqrt(mean_square), peak, ())
+    rms = np.sqrt((old.rms**2 * before + mean_square * tokens) / (before + tokens))
+    change = float(np.linalg.norm(rms - old.rms) / (np.linalg.norm(rms) or 1))
+    return ChannelSizes(rms, np.maximum(old.peak, peak), (*old.changes, change))
 
 
 def _outlier_ratio(sizes: ChannelSizes) -> float:

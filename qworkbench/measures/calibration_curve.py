@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
-from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,7 +13,7 @@ from qworkbench.core.record import stored
 from qworkbench.data.calibration import make_calibration
 from qworkbench.grids.common.qparams import min_max_qparams
 from qworkbench.grids.common.scheme import Scheme
-from qworkbench.measures.common.layer_inputs import inputs_of, layer_recipe, sampled_weight
+from qworkbench.measures.common.layer_inputs import check_used, inputs_of, layer_recipe, sampled_weight
 from qworkbench.measures.common.measure import BAR, measure
 from qworkbench.measures.layer_errors import relative_error
 from qworkbench.measures.plots.marks import curve
@@ -119,16 +118,16 @@ def calibration_curve(
     model, held_out = study.model, study.held_out
     W, scheme = sampled_weight(model, chosen), scheme_of(recipe, chosen)
     unseen = torch.cat(list(inputs_of(model, chosen, [window.ids for window in held_out.windows])))
+    check_used(chosen, len(unseen), "held-out text")
     qparams, curves = min_max_qparams(W, scheme, study.original.stored_dtype), {}
     total, done = sum(len(calibration.windows) for calibration in texts.values()), 0
     for name, calibration in texts.items():
         windows = _mixed(calibration.windows)
-        hessian, seen, points = HessianSum(chosen.inputs, model.device), unseen[:0], []
-        counts = zip(inputs_of(model, chosen, windows), accumulate(map(len, windows)), strict=True)
-        for samples, (X, tokens) in enumerate(counts, 1):
+        hessian, seen, points, tokens = HessianSum(chosen.inputs, model.device), unseen[:0], [], 0
+        for samples, X in enumerate(inputs_of(model, chosen, windows), 1):
             hessian.add(X)
-            seen = torch.cat([seen, X])[:SEEN_TOKENS]
-            if samples.bit_count() == 1 or samples == len(windows):
+            seen, tokens = torch.cat([seen, X])[:SEEN_TOKENS], tokens + len(X)
+            if tokens and (samples.bit_count() == 1 or samples == len(windows)):
                 rounded = gptq(
                     W, factor(hessian.total(), recipe.damping or 0, dim=scheme.kind.dim), qparams
                 ).dequantize()
@@ -136,6 +135,7 @@ def calibration_curve(
                 points.append(CurvePoint(samples, tokens, *errors))
             done += 1
             progress(Progress("Reading", done, total, "samples"))
+        check_used(chosen, tokens, "calibration")
         curves[name] = tuple(points)
     plain = relative_error(unseen @ qparams.round(W).dequantize().T, unseen @ W.T)
     notices = (*held_out.notices, *(notice for each in texts.values() for notice in each.notices))

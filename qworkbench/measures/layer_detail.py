@@ -42,7 +42,7 @@ class LayerDetail(OfVariant):
         that all groups share one axis, on which the grid has its `levels`. Weights and activations are as they were
         after any transform.
     group, rounded_group, group_levels: the first group's weights before and after, and its grid.
-    activation: the root mean square of each input channel.
+    activation: the root mean square of each input channel. It is 0 for an expert that saw no token.
     channel_error: that times the root mean square of the channel's weight errors.
     """
 
@@ -131,7 +131,7 @@ def layer_detail(study: "Study", variant: "Variant | str", layer: str, *, text: 
     module, bases = counterpart(loaded.model, chosen, name), bases_of(loaded, name)
     W, rounded = unrounded_weight(study.model, module, chosen, bases).cpu(), effective_weight(module).cpu()
     X = torch.cat(list(inputs_of(study.model, chosen, [window.ids for window in sample.windows])))
-    activation = input_basis(module, chosen, bases).apply(X).square().mean(0).sqrt().cpu()
+    activation = input_basis(module, chosen, bases).apply(X).square().mean(0).nan_to_num().sqrt().cpu()
 
     scheme, values, group = None, W, chosen.inputs
     levels = group_levels = W.new_empty(0)

@@ -19,6 +19,7 @@ from qworkbench.hardware.memory_maps import release_pages
 from qworkbench.layers.packed_linear import effective_weight, shape_of
 from qworkbench.layers.simulation import preparation_of
 from qworkbench.measures.common.measure import BAR, measure
+from qworkbench.measures.common.routing import expert_tokens, routing_notes, tokens_in_words
 from qworkbench.measures.plots.block_map import Blocks, add_map, block_axis, colour_axis, map_height
 from qworkbench.measures.plots.marks import curve
 from qworkbench.measures.plots.theme import Figure, Sheet, colour, label, line
@@ -51,7 +52,8 @@ class VariantErrors:
 
     accumulated: with the variant running by itself, so earlier layers' errors are included. For a layer
         that writes into the residual stream it is the stream's error after that; else its output's.
-    local: the layer alone, on the original's inputs.
+        The variant sends an expert other tokens than the original does, so there it is the stream's after the block.
+    local: the layer alone, on the original's inputs. An expert that saw no token has neither of these.
     weight: |W − Ŵ| / |W|, which involves no text.
     stream: the residual stream's error after each block.
     """
@@ -68,6 +70,7 @@ class LayerErrors(Plotted, ByVariant[VariantErrors]):
     """`blocks[b]` maps each projection of block b ("mlp.down_proj") to its layer's full name.
 
     It lists every block. While a job runs, the entries cover only the blocks that are finished.
+    expert_tokens: for each layer of an expert, how many of the `tokens` the original sent it.
     """
 
     blocks: tuple[Mapping[str, str], ...]
@@ -75,6 +78,7 @@ class LayerErrors(Plotted, ByVariant[VariantErrors]):
     text_hash: str
     tokens: int
     notices: tuple[str, ...] = ()
+    expert_tokens: Mapping[str, int] | None = None
 
     def table(self) -> Table:
         rows = []
@@ -83,11 +87,17 @@ class LayerErrors(Plotted, ByVariant[VariantErrors]):
                 worst = max(errors.local, key=errors.local.__getitem__)
                 rows.append((name, f"{errors.stream[-1]:.1%}", f"{worst} ({errors.local[worst]:.1%})"))
         header = ("variant", "error after the last block", "largest local error")
-        return Table(header, rows, [f"Relative errors on {self.tokens:,} tokens of {self.text}.", *self.notices])
+        note = f"Relative errors on {self.tokens:,} tokens of {self.text}."
+        return Table(header, rows, [note, *routing_notes(self.expert_tokens), *self.notices])
 
     def records(self) -> Records:
-        rows = [(n, la, e.accumulated[la], e.local[la], e.weight[la]) for n, e in self.items() for la in e.local]
-        return [("variant", "layer", "accumulated", "local", "weight"), *rows]
+        rows = [
+            (n, la, e.accumulated.get(la), e.local.get(la), e.weight[la]) for n, e in self.items() for la in e.weight
+        ]
+        header = ("variant", "layer", "accumulated", "local", "weight")
+        if counts := self.expert_tokens:
+            return [(*header, "tokens"), *((*row, counts.get(row[1], self.tokens)) for row in rows)]
+        return [header, *rows]
 
     @property
     def protocol(self) -> str:
@@ -106,6 +116,7 @@ class LayerErrors(Plotted, ByVariant[VariantErrors]):
         for row, (name, entry) in enumerate(self.items()):
             values = getattr(entry, metric)
             hovers = {key: f"{metric} error: {value:.2%}" for key, value in values.items()}
+            hovers = {key: words + tokens_in_words(key, self.expert_tokens) for key, words in hovers.items()}
             dot = f'<span style="color:{colour(self.colours[name])}">●</span>'
             title = f"{dot} <b>{label(name)}</b>: {metric} error of each layer"
             add_map(sheet, title, self.blocks, values, hovers, row=row, variant=name, selected=layer)
@@ -145,6 +156,9 @@ def layer_errors(
     missing = {name: variant.loaded for name, variant in chosen.items() if name not in known}
     meter = ErrorMeter(study.model, missing, study.structure, sample, study.colours, bool(known))
     errors = meter.advance_to(len(study.structure.blocks), progress)
+    if known and not errors:  # nothing was run, so the experts' tokens were not counted
+        windows = [window.ids for window in sample.windows]
+        errors = replace(errors, expert_tokens=expert_tokens(study.model, study.structure, windows) or None)
     return errors.with_entries(
         {name: (known | dict(errors))[name] for name in chosen if name in known or name in errors}, study.colours
     )
@@ -215,34 +229,49 @@ class ErrorMeter:
     @torch.no_grad()
     def _measure_block(self, index: int) -> None:
         block = self._structure.blocks[index]
-        original, expected = _trace(self._original, index, block)
+        original, expected = _trace(self._original, index, block, block.all_layers)
+        sent = {la.name: expected[la.name].input.any(1) for la in block.expert_layers if la.name in expected}
+        counts = {layer.name: int(sent[layer.name].sum()) if layer.name in sent else 0 for layer in block.expert_layers}
         self._check_finite(ORIGINAL, original)
         runs, entries = {}, {}
         for name, run in self._variants.items():
             old = self._result[name]
             accumulated, local, weight = dict(old.accumulated), dict(old.local), dict(old.weight)
             modules = {layer: counterpart(run.model, layer, name) for layer in block.layers}
-            runs[name], found = _trace(run, index, block)
+            runs[name], found = _trace(run, index, block, block.layers)
             self._check_finite(name, runs[name])
             bases = self._bases[name]
             for layer, module in modules.items():
                 # Any transform is undone, so that every variant is judged in the original's own terms.
                 right, output = expected[layer.name], bases.output(layer.name)
-                given = bases.input(layer.name).apply(rows(right.input)).to(run.model.device, run.model.dtype)
-                local[layer.name] = relative_error(output.undo(rows(run_beside(module, given))), right.output)
+                local[layer.name] = _local_error(module, layer, run, bases, right.input, right.output)
                 accumulated[layer.name] = relative_error(output.undo(rows(found[layer.name].result)), right.result)
                 weight[layer.name] = weight_error(module, unrounded_weight(original.model, module, layer, bases))
             stream = relative_error(bases.stream.undo(rows(_joined(runs[name].streams))), _joined(original.streams))
+            for layer in block.expert_layers:
+                if (expert := _like(run.model, layer)) is None:  # another tool's checkpoint may keep them stacked
+                    continue
+                weight[layer.name] = weight_error(expert, unrounded_weight(original.model, expert, layer, bases))
+                if counts[layer.name]:
+                    right, own = expected[layer.name], sent[layer.name]
+                    local[layer.name] = _local_error(expert, layer, run, bases, right.input[own], right.output[own])
+                    accumulated[layer.name] = stream
             entries[name] = VariantErrors(accumulated, local, weight, (*old.stream, stream))
             del found  # or it would still be held while the next variant is traced
         release_pages()
         self._original, self._variants = original, runs
-        self._result, self._done = replace(self._result, entries=entries), index + 1
+        all_counts = {**(self._result.expert_tokens or {}), **counts} or None
+        self._result, self._done = replace(self._result, entries=entries, expert_tokens=all_counts), index + 1
 
     def _check_finite(self, name: str, run: Run) -> None:
         for ids, stream in zip(self._ids, run.streams, strict=True):
             if not stream.isfinite().all():
                 raise non_finite_error(name, run.model, ids, self._original.model)
+
+
+def _local_error(module: nn.Module, layer: Layer, run: Run, bases: Bases, given: Tensor, expected: Tensor) -> float:
+    given = bases.input(layer.name).apply(rows(given)).to(run.model.device, run.model.dtype)
+    return relative_error(bases.output(layer.name).undo(rows(run_beside(module, given))), expected)
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:
@@ -283,23 +312,27 @@ def weight_error(layer: nn.Module, W: Tensor) -> float:
 
 def counterpart(model: PreTrainedModel, layer: Layer, name: str) -> nn.Module:
     """The variant's own version of one of the original's layers."""
-    try:
-        module = model.get_submodule(layer.name)
-        if shape_of(module) == (layer.outputs, layer.inputs):
-            return module
-    except AttributeError:
-        pass
+    if (module := _like(model, layer)) is not None:
+        return module
     raise ModelError(
         f"{name} has no layer like the original's {layer.name}, so their layers cannot be compared.",
         "Compare the two by perplexity or in chat.",
     )
 
 
+def _like(model: PreTrainedModel, layer: Layer) -> nn.Module | None:
+    try:
+        module = model.get_submodule(layer.name)
+        return module if shape_of(module) == (layer.outputs, layer.inputs) else None
+    except AttributeError:
+        return None
+
+
 def _joined(tensors: list[Tensor]) -> Tensor:
     return torch.cat([tensor.reshape(-1, tensor.shape[-1]) for tensor in tensors])
 
 
-def _trace(run: Run, index: int, block: Block) -> tuple[Run, dict[str, LayerTrace]]:
+def _trace(run: Run, index: int, block: Block, layers: list[Layer]) -> tuple[Run, dict[str, LayerTrace]]:
     writers = {linear_group.layers[0].name for linear_group in block.linear_groups if linear_group.writes_stream}
     seen: dict[str, list[tuple[Tensor, Tensor]]] = {}
 
@@ -308,7 +341,7 @@ def _trace(run: Run, index: int, block: Block) -> tuple[Run, dict[str, LayerTrac
 
     # A copy, since another thread may be using the model itself.
     module = working_copy(run.model.get_submodule(block.path), run.model.device, run.model.dtype)
-    with watching({layer.name: module.get_submodule(layer.projection) for layer in block.layers}, observe):
+    with watching({layer.name: module.get_submodule(layer.projection) for layer in layers}, observe):
         after = [calls[index](module, stream) for calls, stream in zip(run.calls, run.streams, strict=True)]
 
     traces, stream = {}, _joined(run.streams)

@@ -107,7 +107,7 @@ def _widened(
         raise SettingError(f"{variant.name} has no recipe that rounds.", "Make a variant here with study.quantize().")
     narrow = [
         name
-        for name in blame.ranking
+        for name in dict.fromkeys([*blame.ranking, *structure.layers])
         if name in structure.layers
         if not covered(name, recipe.skip) and scheme_of(recipe, structure.layers[name]).bits < bits
     ]
@@ -116,12 +116,9 @@ def _widened(
         if wide := [name for name in named if name not in narrow]:
             raise SettingError(f"{wide[0]} has {bits} bits or more already.", "Name another, or give more bits.")
     else:
-        named = [name for name in narrow if blame.repairs[name] > 0][: whole_number("layers", layers, 1)]
+        named = [name for name in narrow if blame.repairs.get(name, 0) > 0][: whole_number("layers", layers, 1)]
     if not named:
-        experts = " Experts are not tried: widen them with overrides." * any(b.routed for b in structure.blocks)
-        raise SettingError(
-            f"No layer below {bits} bits repairs this token.", f"Give more bits, or try another token.{experts}"
-        )
+        raise SettingError(f"No layer below {bits} bits repairs this token.", "Give more bits, or try another token.")
     overrides = dict(recipe.overrides)
     for name in named:
         pattern = short_name(name, structure)

@@ -15,6 +15,7 @@ from qworkbench.core.record import stored
 from qworkbench.data.evaluation import Evaluation, Protocol, make_evaluation
 from qworkbench.hardware.devices import explaining_memory_errors
 from qworkbench.measures.common.measure import BAR, MEASURES, measure
+from qworkbench.measures.common.routing import expert_tokens, routing_notes, tokens_in_words
 from qworkbench.measures.common.swapping import Judge, run_trials
 from qworkbench.measures.layer_errors import bases_of, counterpart
 from qworkbench.measures.plots.block_map import add_map, block_axis, colour_axis, map_height
@@ -44,6 +45,7 @@ class Sensitivity(OfVariant):
     estimate, block_estimate: for every layer and block, the KL with only it quantized, from one backward pass.
     only: the original, with only this taken from the variant.
     all_but: the variant, with only this restored. `whole` is the variant as it is, once anything is measured.
+    expert_tokens: for each layer of an expert, how many tokens the original sent it. With none, its KL is 0.
     """
 
     blocks: tuple[Mapping[str, str], ...]
@@ -54,6 +56,7 @@ class Sensitivity(OfVariant):
     whole: float | None
     protocol: Protocol
     notices: tuple[str, ...] = ()
+    expert_tokens: Mapping[str, int] | None = None
 
     def agreement(self, of: str = "layers") -> float | None:
         """The rank correlation of estimate and measurement, over the measured "layers" or "blocks". It needs three."""
@@ -76,6 +79,7 @@ class Sensitivity(OfVariant):
             (name, *map(known, (self.estimate[name], self.only.get(name), self.all_but.get(name)))) for name in worst
         ]
         notes = [f"The layers of {self.variant} that matter most, by KL on {self.protocol}."]
+        notes += routing_notes(self.expert_tokens)
         if self.whole is not None:
             notes.append(f"With every layer quantized, KL is {self.whole:.4f}.")
         for kind in ("layers", "blocks"):
@@ -86,7 +90,10 @@ class Sensitivity(OfVariant):
     def records(self) -> Records:
         estimates = {**self.estimate, **self.block_estimate}
         rows = [(name, value, self.only.get(name), self.all_but.get(name)) for name, value in estimates.items()]
-        return [("layer or block", "estimate", "only", "all_but"), *rows]
+        header = ("layer or block", "estimate", "only", "all_but")
+        if counts := self.expert_tokens:
+            return [(*header, "expert_tokens"), *((*row, counts.get(row[0])) for row in rows)]
+        return [header, *rows]
 
     def figure(self, *, layer: str | None = None) -> Figure:
         sheet, hue = Sheet([map_height(self.blocks), 200], [66]), colour(self.colour)
@@ -96,6 +103,7 @@ class Sensitivity(OfVariant):
             name: f"estimated {kl:.2e}" + (f", measured {self.only[name]:.2e}" if name in self.only else "")
             for name, kl in self.estimate.items()
         }
+        hovers = {name: words + tokens_in_words(name, self.expert_tokens) for name, words in hovers.items()}
         title = f"<b>{label(self.variant)}</b>: estimated KL with only this layer quantized"
         add_map(sheet, title, self.blocks, shades, hovers, variant=self.variant, selected=layer)
 
@@ -157,7 +165,7 @@ def sensitivity(
 
 def swappable(variant: LoadedModel, name: str, structure: Structure) -> Bases:
     """The variant's bases, once it is known that each of its layers can change places with the original's."""
-    for layer in structure.dense_layers.values():
+    for layer in structure.viewed_layers.values():
         counterpart(variant.model, layer, name)
     return bases_of(variant, name)
 
@@ -170,10 +178,10 @@ def units_of(measure: Any, structure: Structure) -> dict[str, list[str]]:
         return {block.path: [la.name for la in block.all_layers] for block in structure.blocks}
     patterns = measure if isinstance(measure, list | tuple) else ["*" if measure == "layers" else measure]
     for pattern in map(checked_pattern, patterns):
-        if not any(matches(pattern, name) for name in structure.dense_layers):
-            known = ["blocks", "layers", *structure.dense_layers]
+        if not any(matches(pattern, name) for name in structure.viewed_layers):
+            known = ["blocks", "layers", *structure.viewed_layers]
             raise SettingError(f"measure cannot be {pattern!r}, which matches no layer.", choices(pattern, known))
-    return {name: [name] for name in structure.dense_layers if any(matches(pattern, name) for pattern in patterns)}
+    return {name: [name] for name in structure.viewed_layers if any(matches(pattern, name) for pattern in patterns)}
 
 
 def _estimated(study: "Study", name: str, text: Evaluation, report: OnProgress) -> Sensitivity:
@@ -181,10 +189,13 @@ def _estimated(study: "Study", name: str, text: Evaluation, report: OnProgress) 
     bases, windows = swappable(variant, name, structure), [window.ids for window in text.windows]
     paths = [block.path for block in structure.blocks]
     sensitivities = estimate_sensitivity(
-        study.model, variant.model, bases, structure.dense_layers | structure.layers, windows, report, blocks=paths
+        study.model, variant.model, bases, structure.viewed_layers, windows, report, blocks=paths
     )
-    by_layer, by_block = ({key: sensitivities[key] for key in keys} for keys in (structure.dense_layers, paths))
-    return Sensitivity(name, colour, structure.layout, by_layer, by_block, {}, {}, None, text.protocol, text.notices)
+    by_layer, by_block = ({key: sensitivities[key] for key in keys} for keys in (structure.viewed_layers, paths))
+    counts = expert_tokens(study.model, structure, windows) or None
+    return Sensitivity(
+        name, colour, structure.layout, by_layer, by_block, {}, {}, None, text.protocol, text.notices, counts
+    )
 
 
 def _measured(

@@ -23,6 +23,7 @@ from qworkbench.hardware.devices import explaining_memory_errors
 from qworkbench.inference.prompts import as_chat, prompt_ids
 from qworkbench.measures.common.measure import BAR, MEASURES, measure
 from qworkbench.measures.common.predictions import log_probabilities
+from qworkbench.measures.common.routing import expert_tokens
 from qworkbench.measures.common.swapping import Judge, run_trials, token_kl
 from qworkbench.measures.plots.block_map import add_map, colour_axis, map_height
 from qworkbench.measures.plots.theme import ACCENT, DIVERGING, Figure, Sheet, colour, go, label
@@ -271,11 +272,16 @@ def _likeliest(loaded: LoadedModel, log_odds: Tensor) -> list[tuple[Guess, ...]]
 
 
 def _restore_each(study: "Study", damage: TokenDamage, token: int, report: OnProgress) -> Blame:
-    """Restore each layer in turn, and see what is left of the token's KL. Only the text before it is run."""
+    """Restore each layer in turn, and see what is left of the token's KL. Only the text before it is run.
+
+    Of the experts, only those are tried that the variant uses to predict this token.
+    """
     original, variant, structure = study.model, study.variants[damage.variant].loaded, study.structure
-    name, layers = damage.variant, list(structure.dense_layers)
+    name, bases = damage.variant, swappable(variant, damage.variant, structure)
+    before, now = (expert_tokens(variant.model, structure, [damage.ids[:end]]) for end in (token - 1, token))
+    layers = [layer for layer in structure.viewed_layers if layer not in now or now[layer] > before[layer]]
     report(Progress("Restoring layers", 0, len(layers), "layers"))
-    bases, judge = swappable(variant, name, structure), Judge(original, [damage.ids[:token]], slice(-1, None))
+    judge = Judge(original, [damage.ids[:token]], slice(-1, None))
     trials = [{layer: bases.in_variant_terms(layer, original)} for layer in layers]
     found = run_trials(name, variant.model, structure, judge, [{}, *trials])
     kl, repairs = next(found), {}

@@ -14,6 +14,7 @@ which is GPTQ's rule again, down the rows.
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from transformers import PreTrainedModel
 from qworkbench.core.progress import OnProgress, Progress
 from qworkbench.data.chats import has_template
 from qworkbench.grids import QuantizedWeight
+from qworkbench.hardware.memory_maps import spilled
 from qworkbench.hardware.process_group import process_group
 from qworkbench.inference.self_calibration import chat_opening, write_windows
 from qworkbench.methods.common.gradients import trace_back
@@ -31,11 +33,11 @@ from qworkbench.methods.common.method import METHODS, seed_setting, setting
 from qworkbench.methods.common.problem import LayerProblem
 from qworkbench.methods.corrected import Corrected
 from qworkbench.models.finite import finite
-from qworkbench.models.hooks import rows, watching
-from qworkbench.models.loaded import LoadedModel, shared_copy
+from qworkbench.models.hooks import rows
+from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.offload import is_streamed
 from qworkbench.models.structure.bases import Bases
-from qworkbench.models.structure.blocks import Layer, Structure
+from qworkbench.models.structure.blocks import Block, Layer, Structure
 
 # Rows in one part cannot help each other, which leaves one pair in eight unused. Each part costs a loop over columns.
 PARTS = 8
@@ -49,6 +51,7 @@ class Guided(Corrected):
     name = "guided"
     summary = "The corrected method, with each error weighed by how much it changes the model's predictions"
     paper = "Tseng et al., 2025"
+    traces = True
 
     output_damping: float = setting(
         0.5, "Row damping", "output_damping: the larger it is, the less one row makes up for another"
@@ -65,11 +68,7 @@ class Guided(Corrected):
     def guidance(
         self, model: PreTrainedModel, structure: Structure, names: list[str], windows: list[Tensor], report: OnProgress
     ) -> "Guidance":
-        guidance = Guidance(model, structure, names, sum(map(len, windows)), self.seed)
-        for done, window in enumerate(windows):
-            report(Progress("Tracing errors", done, len(windows), "samples"))
-            guidance.add(window)
-        return guidance
+        return Guidance(model, structure, names, windows, self.seed, report)
 
     @property
     def extra_tokens(self) -> int:
@@ -81,19 +80,16 @@ class Guided(Corrected):
 
         return write_windows(original, windows, self.own_tokens, self.seed, tick) if self.own_tokens else []
 
-    def conflicts(self, loaded: LoadedModel, structure: Structure) -> Iterator[str]:
-        if is_streamed(loaded.model):
-            yield "'guided' needs the whole model at once, and this one is streamed. Use method='corrected'."
-
     def notices(self, loaded: LoadedModel, structure: Structure) -> Iterator[str]:
         if self.own_tokens and has_template(loaded.tokenizer) and not chat_opening(loaded):
             yield "The model will write no chats of its own: its template fails, or has too long an opening."
 
     def memory(self, loaded: LoadedModel, structure: Structure, window: int) -> int:
-        """Every layer's curvature, and what one window's backward pass holds on to."""
-        curvatures = 4 * sum(structure.dense_layers[name].outputs ** 2 for name in mixed_linearly(structure))
-        outputs = sum(layer.outputs for layer in structure.dense_layers.values())
-        return curvatures + window * (2 * outputs + 3 * loaded.vocabulary) * loaded.model.dtype.itemsize
+        """The curvatures. Those of a streamed model wait on disk, but for one block's."""
+        return (max if is_streamed(loaded.model) else sum)(self.kept_bytes(structure))
+
+    def kept_bytes(self, structure: Structure) -> list[int]:
+        return [sum(4 * size**2 for size in dict(curvatures_in(block).values()).values()) for block in structure.blocks]
 
 
 def solve_in_parts(
@@ -146,45 +142,57 @@ class _Rows:
         self._errors[self.part(index)] = self._W[self.part(index)] - rounded
 
 
-def mixed_linearly(structure: Structure) -> set[str]:
+def curvatures_in(block: Block) -> dict[str, tuple[str, int]]:
     """The layers whose outputs can make up for one another: the attention's, and those that end a branch.
 
     Each hidden unit of the MLP goes through its own switch, so which errors cancel differs from token to token.
+    Each layer comes with the name and the size of its curvature. A block's experts all write to one place, and each
+    sees few tokens, so they share one.
     """
-    return {
-        layer.name
-        for block in structure.blocks
+    own = {
+        layer.name: (layer.name, layer.outputs)
         for group in block.linear_groups
         for layer in group.layers
         if group.branch or layer.projection.startswith(f"{block.attention}.")
     }
+    last = [layer for group in block.routed[-1] for layer in group.layers] if len(block.routed) > 1 else []
+    return own | {layer.name: (f"{block.path}.experts", layer.outputs) for layer in last}
 
 
 class Guidance:
-    """For each layer that is named: how much each calibration token matters, and how its outputs' errors add up."""
+    """For each layer that is named: how much each calibration token matters, and how its outputs' errors add up.
+
+    `windows` must be in the order in which the batches hold them. An expert's tokens are not weighed, since the
+    quantized model sends it others than the original does.
+    """
 
     def __init__(
-        self, model: PreTrainedModel, structure: Structure, names: Collection[str], tokens: int, seed: int
+        self,
+        model: PreTrainedModel,
+        structure: Structure,
+        names: Collection[str],
+        windows: Sequence[Tensor],
+        seed: int,
+        report: OnProgress,
     ) -> None:
-        self._model = shared_copy(model, for_gradients=True)
-        self._generator = torch.Generator().manual_seed(seed)
+        self._device, self._starts, wanted = model.device, [0, *accumulate(map(len, windows))], {*names}
         # Made beforehand: small tensors kept from amid a backward pass would stop its memory from being used again.
-        self._energies = {name: torch.zeros(tokens, device=model.device, dtype=torch.float32) for name in names}
-        self._traced = 0
-        self._curvatures = {
-            name: HessianSum(structure.dense_layers[name].outputs, model.device)
-            for name in mixed_linearly(structure).intersection(names)
+        self._energies = {
+            name: torch.zeros(self._starts[-1], device=model.device, dtype=torch.float32)
+            for name in names
+            if name in structure.dense_layers
         }
+        self._places = {n: at for block in structure.blocks for n, at in curvatures_in(block).items() if n in wanted}
+        whole = {} if is_streamed(model) else dict(self._places.values())
+        self._sums = {key: HessianSum(size, model.device) for key, size in whole.items()}
+        self._curvatures: dict[str, Tensor] = {}
 
-    def add(self, window: Tensor) -> None:
-        """Trace one window of token ids. Windows must come in the order in which the batches hold them."""
+        def observe(name: str, number: int, args: Any, kwargs: Any, output: Tensor) -> None:
+            output.register_hook(partial(self._record, name, number))
 
-        def observe(name: str, given: Tensor, output: Any) -> None:
-            output.register_hook(partial(self._record, name))
-
-        with watching({name: self._model.get_submodule(name) for name in self._energies}, observe):
-            trace_back(self._model, window, self._generator)
-        self._traced += len(window)
+        trace_back(model, windows, seed, self._energies | self._places, observe, report, self._spill)
+        self._curvatures |= {key: each.total() for key, each in self._sums.items()}
+        self._sums = {}
 
     def token_weights(self, layers: Sequence[Layer]) -> Tensor:
         """One for each calibration token, for layers that share an input. Their mean is about 1."""
@@ -197,20 +205,32 @@ class Guidance:
         """DᵀD for those layers that have one, in the basis that transforms have given their outputs."""
         found = {}
         for layer in layers:
-            if layer.name in self._curvatures:
-                basis = bases.output(layer.name)
-                found[layer] = basis.reader(basis.reader(process_group().sum(self._curvatures[layer.name].total())).T)
+            if layer.name in self._places:
+                basis, F = bases.output(layer.name), self._curvatures[self._places[layer.name][0]].to(self._device)
+                found[layer] = basis.reader(basis.reader(process_group().sum(F)).T)
         return found
 
     def forget(self, layers: Sequence[Layer]) -> None:
         for layer in layers:
             self._energies.pop(layer.name, None)
-            self._curvatures.pop(layer.name, None)
+            self._curvatures.pop(self._places.get(layer.name, ("", 0))[0], None)
 
-    def _record(self, name: str, gradient: Tensor) -> None:
-        D = rows(gradient).to(self._model.device)
+    def _record(self, name: str, number: int, gradient: Tensor) -> None:
+        D = rows(gradient).to(self._device)
         energy = D.square().sum(1)
-        self._energies[name][self._traced : self._traced + len(energy)] = energy
-        if name in self._curvatures:
+        if name in self._energies:
+            self._energies[name][self._starts[number] : self._starts[number] + len(energy)] = energy
+        if name in self._places:
             # The tokens' weights go into H, so here each counts only by the root of its own.
-            self._curvatures[name].add(D / energy.clamp(min=1e-30).pow(0.25)[:, None])
+            self._sum(*self._places[name]).add(D / energy.clamp(min=1e-30).pow(0.25)[:, None])
+
+    def _sum(self, key: str, size: int) -> HessianSum:
+        if key not in self._sums:
+            self._sums[key] = HessianSum(size, self._device)
+        return self._sums[key]
+
+    def _spill(self, path: str) -> None:
+        """A streamed block's curvatures wait on disk until it is solved."""
+        own = {key: size for key, size in self._places.values() if key.startswith(f"{path}.")}
+        self._curvatures |= zip(own, spilled([self._sum(*each).total() for each in own.items()]), strict=True)
+        self._sums = {}

@@ -201,14 +201,15 @@ class BlockQuantizer:
         return Statistics(process_group().sum(hessian.total()), cross_term.total if cross_term else None, curvatures)
 
     def _solve_experts(self) -> None:
-        solver, starved = self._tools.solver, dict[str, int]()
+        solver, guidance, starved = self._tools.solver, self._tools.guidance, dict[str, int]()
         for wave in self._block.routed:
             groups = [LinearGroup(tuple(chosen)) for group in wave if (chosen := self._chosen(group))]
             for group in groups:
                 round_inputs(self._chosen(group), self._recipe, lambda: iter(()))
             for group, H, tokens in routed.hessians(groups, self._module, self._run_all, solver.stack.needs_hessian):
                 self._pace.at(0)
-                self._install(self._solve(self._chosen(group), None if H is None else Statistics(H)))
+                curvatures = guidance.curvatures(group.layers, self._tools.bases) if guidance and H is not None else {}
+                self._install(self._solve(self._chosen(group), None if H is None else Statistics(H, None, curvatures)))
                 if H is None and solver.stack.needs_hessian:
                     starved[group.layers[0].projection.rpartition(".")[0]] = tokens
         if starved:

@@ -6,12 +6,15 @@ import torch
 from torch import Tensor
 
 from qworkbench.grids import Scheme
+from qworkbench.hardware.memory_maps import release_pages
 from qworkbench.methods.clip import search_qparams
 from qworkbench.models.linear import weight_of
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure.blocks import Layer
+from qworkbench.models.structure.experts import is_expert
 
 SAMPLED_ROWS, TABLE_ROWS = 16, 256
+EXPERT_ROWS = 2  # a block's experts get one grid, so their rows add up
 WEIGHTS_AT_ONCE = 2**21
 # Error feedback moves weights before they are rounded. On a coarse grid it moves them so far that many are clipped.
 FEEDBACK_PENALTY = 4.0
@@ -38,10 +41,12 @@ def distortions(
 
 
 def _some_rows(loaded: LoadedModel, layer: Layer) -> Tensor:
-    count = min(layer.outputs, TABLE_ROWS if layer.role else SAMPLED_ROWS)
+    count = min(layer.outputs, TABLE_ROWS if layer.role else EXPERT_ROWS if is_expert(layer.name) else SAMPLED_ROWS)
     rows = torch.randperm(layer.outputs, generator=torch.Generator().manual_seed(0))[:count]
     W = weight_of(loaded.model.get_submodule(layer.name))
-    return W[rows.to(W.device)].to(loaded.model.device, torch.float32)
+    sample = W[rows.to(W.device)].to(loaded.model.device, torch.float32)
+    release_pages()
+    return sample
 
 
 def _row_errors(W: Tensor, scheme: Scheme, dtype: torch.dtype) -> Tensor:

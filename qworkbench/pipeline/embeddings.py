@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from qworkbench.formats.common.spec import Contents
 from qworkbench.grids import QuantizedWeight, Scheme
+from qworkbench.hardware.memory_maps import release_pages
 from qworkbench.layers.embeddings import is_tied, pack_embeddings
 from qworkbench.methods.common.hessian import HessianSum
 from qworkbench.methods.common.problem import LayerProblem, Statistics
@@ -49,7 +50,7 @@ def quantize_embeddings(
     """Each is a layer's problem like any other, solved some rows at a time. Returns any notices."""
     tied, solved, notices = is_tied(model), {}, list[str]()
     for done, (layer, scheme) in enumerate(schemes.items()):
-        W = finite(weight_of(model.get_submodule(layer.name)), f"The weight of {layer.name}")
+        W = weight_of(model.get_submodule(layer.name))
         seen = of_head if tied or layer.role == "head" else None
         # With no input to go by, every column's error counts alike.
         statistics = seen or Statistics(torch.eye(layer.inputs, device=W.device, dtype=torch.float32))
@@ -57,8 +58,9 @@ def quantize_embeddings(
         pieces, parts = W.split(max(1, WEIGHTS_AT_ONCE // layer.inputs)), list[Any]()
         for piece in pieces:
             tick((done + len(parts) / len(pieces)) / len(schemes))
-            problem = LayerProblem(stack, [layer], piece.float(), fit, statistics, notices.append, full_range=True)
-            parts.append(problem.solve())
+            part = finite(piece.float(), f"The weight of {layer.name}")
+            parts.append(LayerProblem(stack, [layer], part, fit, statistics, notices.append, full_range=True).solve())
+            release_pages()  # a streamed model's are read from a file
         solved[layer.role] = QuantizedWeight.stacked(parts)
     pack_embeddings(model, solved.get("embeddings"), solved.get("embeddings" if tied else "head"))
     return [*dict.fromkeys(notices)]

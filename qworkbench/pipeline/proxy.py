@@ -27,6 +27,9 @@ from qworkbench.planning.planner import make_plan
 from qworkbench.planning.size import Loss, Unit
 from qworkbench.recipe import Recipe
 
+# So few tokens say little of any one expert, and it may have seen none. So this much of it is the mean of its kind.
+EXPERT_PRIOR = 0.25
+
 
 @dataclass(frozen=True)
 class Sensitivities:
@@ -92,10 +95,10 @@ def proxy_sensitivities(
         original.model, variant.model, bases, plan.layers, windows, report, corrected=corrected, tables=tables
     )
     for block in structure.blocks:
-        # So few tokens say little of any one expert, so each counts as the mean of its kind.
         for kind in {layer.projection.rpartition(".")[2] for layer in block.expert_layers}:
             names = [la.name for la in block.expert_layers if la.name.endswith(f".{kind}") and la.name in sensitivities]
-            sensitivities |= dict.fromkeys(names, sum(sensitivities[name] for name in names) / max(1, len(names)))
+            mean = sum(sensitivities[name] for name in names) / max(1, len(names))
+            sensitivities |= {name: (1 - EXPERT_PRIOR) * sensitivities[name] + EXPERT_PRIOR * mean for name in names}
     kl = dict(zip(sensitivities, _agreed([*sensitivities.values()]), strict=True))
     of_tables = {layer.name: scheme for layer, scheme in schemes.items()}
     if schemes and is_tied(original.model):

@@ -9,22 +9,20 @@ tokens share the rounded weights, and attention adds their errors up.
 """
 
 from collections.abc import Collection, Sequence
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
-from qworkbench.core.errors import ModelError
-from qworkbench.core.progress import OnProgress, Progress
+from qworkbench.core.progress import OnProgress
 from qworkbench.layers.embeddings import Lookup, PackedHead
 from qworkbench.methods.common.gradients import trace_back
 from qworkbench.models.finite import finite
 from qworkbench.models.hooks import first, rows
 from qworkbench.models.loaded import shared_copy
-from qworkbench.models.offload import is_streamed
 from qworkbench.models.structure.bases import Bases
+from qworkbench.models.structure.experts import is_expert
 
 
 @torch.inference_mode(False)
@@ -44,40 +42,32 @@ def estimate_sensitivity(
 
     If later layers will be `corrected` for these errors, the part that is the same for every token is left out.
     That is the mean error, and the first token's, at which attention looks from everywhere. Both are easy to cancel.
+    An expert's mean error is not, since only some tokens have it.
     `tables` is the original with its embeddings or head quantized, if those are wanted too.
     """
-    if is_streamed(original):
-        raise ModelError(
-            "Tracing errors needs the whole model at once, and this one is streamed.",
-            "Use study.layer_errors(), or load the model where it fits.",
-        )
-    model, rounded = shared_copy(original, for_gradients=True), shared_copy(original)
+    rounded, device = shared_copy(original), original.device
     for name in names:
         rounded.set_submodule(name, bases.in_original_terms(name, variant))
     ends = {name: m for name, m in tables.named_modules() if isinstance(m, Lookup | PackedHead)} if tables else {}
     ends = {name: module for name, module in ends.items() if not name.endswith(".table")}
     for name, module in ends.items():
         rounded.set_submodule(name, module)
-    sums = {name: torch.zeros((), device=model.device, dtype=torch.float32) for name in (*names, *blocks, *ends)}
+    sums = {name: torch.zeros((), device=device, dtype=torch.float32) for name in (*names, *blocks, *ends)}
 
-    def compare(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    def compare(name: str, number: int, args: Any, kwargs: Any, output: Any) -> None:
         with torch.no_grad():
             exact = rows(first(output))
             error = rows(first(rounded.get_submodule(name)(*args, **kwargs))).to(exact.device) - exact
-            if corrected and not isinstance(ends.get(name), PackedHead):  # no layer comes after the head
+            # No layer comes after the head.
+            if corrected and not isinstance(ends.get(name), PackedHead) and not is_expert(name):
                 error[0] = 0
                 error[1:] -= error[1:].mean(0)
 
         def record(gradient: Tensor) -> None:
-            sums[name] += (rows(gradient) * error).sum(0).square().sum().to(model.device)
+            sums[name] += (rows(gradient) * error).sum(0).square().sum().to(device)
 
         first(output).requires_grad_().register_hook(record)
 
-    for name in sums:  # the copy is ours alone, so the hooks can stay
-        model.get_submodule(name).register_forward_hook(partial(compare, name), with_kwargs=True)
-    generator = torch.Generator().manual_seed(0)
-    for done, window in enumerate(windows):
-        report(Progress("Tracing errors", done, len(windows), "samples"))
-        trace_back(model, torch.tensor(window, device=model.device), generator)
+    trace_back(original, [torch.tensor(window, device=device) for window in windows], 0, sums, compare, report)
     tokens = sum(map(len, windows))
     return {name: float(finite(total, f"The gradient at {name}")) / (2 * tokens) for name, total in sums.items()}

@@ -96,7 +96,7 @@ class SequentialPipeline:
             process_group().share(windows), model.device, dtype, self._plan.activations
         )
         structure, own_windows = self._tools.structure, [window for ids in states.ids for window in ids]
-        names = [name for name in self._tools.schemes if name in structure.dense_layers]
+        names = [name for name in self._tools.schemes if name in structure.layers]
         self._tools.guidance = recipe.stack.solver.guidance(self._original.model, structure, names, own_windows, report)
 
         unrounded = BlockInputCatcher(model)
@@ -120,7 +120,7 @@ class SequentialPipeline:
         else:
             self._work_on(index, waiting, tick)
         if tools.guidance:
-            tools.guidance.forget(block.layers)
+            tools.guidance.forget(block.all_layers)
 
         module, offload = self._model.get_submodule(block.path), offload_of(waiting)
         set_offload(module, offload)

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -10,9 +11,12 @@ from qworkbench.core.display import size
 from qworkbench.hardware.devices import free_memory, room
 from qworkbench.hardware.memory_maps import scratch_folder
 from qworkbench.hardware.process_group import process_group
+from qworkbench.inference import self_calibration
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.offload import is_streamed, offload_of
 from qworkbench.models.structure.blocks import Structure
+from qworkbench.planning.budget import PROXY_BITS, TRACED_LENGTH, TRACED_TOKENS
+from qworkbench.planning.ceiling import CACHE_BYTES, cache_bytes
 from qworkbench.recipe import Recipe
 
 # One pass over the calibration serves as many experts as have Hessians of this size in all.
@@ -21,10 +25,14 @@ HESSIAN_BYTES = 2**29
 
 @dataclass(frozen=True)
 class Amount:
-    """How much calibration there is: its tokens in all, and those of its longest window."""
+    """How much calibration there is: its tokens in all, and those of its longest window.
+
+    for_proxy: a size or a budget first uses some of it to find each layer's sensitivity.
+    """
 
     tokens: int
     longest: int
+    for_proxy: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,8 @@ def find_need(recipe: Recipe, loaded: LoadedModel, structure: Structure, amount:
         work, home = work + held, "device"
     else:
         home = "host" if model.device.type != "cpu" and held <= 0.8 * free_memory(torch.device("cpu")) else "disk"
+    first_passes = [*_first_passes(recipe, loaded, structure, amount, at_home)]
+    work = max([work, *(in_memory for in_memory, _ in first_passes)])
 
     conflicts = []
     if work > free:
@@ -58,7 +68,8 @@ def find_need(recipe: Recipe, loaded: LoadedModel, structure: Structure, amount:
             f"The job needs about {size(work)}, and {model.device} has {size(free)} free. {remedy(recipe)}{streaming}"
         )
     # Each streamed block is written twice: to be resumed from, and to be read as the variant runs.
-    if on_disk := 2 * made * streamed + held * (home == "disk"):
+    kept = sum(recipe.stack.solver.kept_bytes(structure))
+    if on_disk := max([(2 * made + kept) * streamed + held * (home == "disk"), *(disk for _, disk in first_passes)]):
         existing = next(folder for folder in (scratch_folder().absolute() / "any").parents if folder.exists())
         if on_disk > (left := shutil.disk_usage(existing).free):
             conflicts.append(
@@ -73,8 +84,50 @@ def remedy(recipe: Recipe) -> str:
     return f"Calibrate on fewer or shorter samples, {own}remove variants, or use method='rtn'."
 
 
+def _first_passes(
+    recipe: Recipe, loaded: LoadedModel, structure: Structure, amount: Amount, at_home: float
+) -> Iterator[tuple[int, int]]:
+    """The bytes in memory and on disk, for each pass that is over before the first block is begun."""
+    model, solver, streamed = loaded.model, recipe.stack.solver, is_streamed(loaded.model)
+    if amount.for_proxy:
+        tokens, window = min(amount.tokens, 2 * TRACED_TOKENS), min(amount.longest, TRACED_LENGTH)
+        in_memory, on_disk = _backward_pass(loaded, structure, tokens, window)
+        proxy = sum(layer.size for layer in structure.layers.values()) * PROXY_BITS // 8
+        tables = 2 * loaded.vocabulary * structure.width * PROXY_BITS // 8 if recipe.head_bits else 0
+        yield in_memory + int(at_home * proxy) + tables, on_disk + proxy * streamed
+    if solver.traces:
+        in_memory, on_disk = _backward_pass(loaded, structure, amount.tokens // process_group().size, amount.longest)
+        on_disk += sum(solver.kept_bytes(structure)) * streamed
+        yield in_memory + solver.memory(loaded, structure, amount.longest), on_disk
+    if solver.extra_tokens and streamed:  # the KV cache of the text that the model writes
+        length = loaded.window_length(self_calibration.LENGTH)
+        at_once = min(self_calibration.BATCH, math.ceil(solver.extra_tokens / length))
+        yield at_once * cache_bytes(model.config.get_text_config(), length) * model.dtype.itemsize // CACHE_BYTES, 0
+
+
+def _backward_pass(loaded: LoadedModel, structure: Structure, tokens: int, window: int) -> tuple[int, int]:
+    """In memory and on disk. A whole model holds one window's activations for every block.
+
+    A streamed one holds the head or one block at a time, and every window's gradient. The blocks' inputs are on disk.
+    """
+    config, itemsize = loaded.model.config.get_text_config(), loaded.model.dtype.itemsize
+    chosen = getattr(config, "num_experts_per_tok", None) or 2
+    outputs = [
+        sum(layer.outputs for layer in block.layers)
+        + sum(chosen * sum(layer.outputs for layer in wave[0].layers) for wave in block.routed)
+        for block in structure.blocks
+    ]
+    logits = 3 * window * loaded.vocabulary
+    if not is_streamed(loaded.model):
+        return (2 * window * sum(outputs) + logits) * itemsize, 0
+    weights = max(sum(layer.size for layer in each.all_layers) for each in structure.blocks)
+    at_once = max(2 * weights + 3 * window * max(outputs), loaded.vocabulary * structure.width + logits)
+    streams = tokens * structure.width * itemsize
+    return at_once * itemsize + 2 * streams, len(structure.blocks) * streams
+
+
 def _working_memory(recipe: Recipe, loaded: LoadedModel, structure: Structure, amount: Amount) -> int:
-    """Only one block is worked on at a time, so depth comes into it only for a backward pass."""
+    """Only one block is worked on at a time."""
     model, widest = loaded.model, structure.widest_input
     block = max(sum(layer.size for layer in each.all_layers) for each in structure.blocks)
     squares = 4 if recipe.calibrated else 0  # H, and what is made on the way to its factor

@@ -70,8 +70,6 @@ def _budget_plan(asked: Recipe, loaded: LoadedModel, structure: Structure, amoun
             plan = replace(sized, format=plan.format, _readers=plan._readers)
         except SettingError as error:
             conflicts.append(str(error))
-    if plan.streamed:
-        conflicts.append("A budget needs the whole model at once, and this one is streamed. Give bits and overrides.")
     held = target.widths(FORMATS[plan.format])
     if not {*widths} <= {*held}:
         conflicts.append(f"{plan.format} holds only some of the budget's widths. Set widths={[*held]}.")
@@ -99,6 +97,7 @@ def _plan(
     target: Target,
     budget: Recipe | None = None,
 ) -> Plan:
+    amount = replace(amount, for_proxy=True) if asked.budgeted else amount
     if asked.sized:
         return size_plan(asked, loaded, structure, target, lambda own, at: _plan(own, loaded, structure, amount, at))
     if asked.target_bits:

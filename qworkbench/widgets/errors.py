@@ -3,6 +3,7 @@
 import ipywidgets as widgets
 
 from qworkbench.core.progress import OnProgress
+from qworkbench.measures.common.routing import routing_notes
 from qworkbench.measures.layer_detail import LayerDetail
 from qworkbench.measures.layer_errors import METRICS, LayerErrors
 from qworkbench.study import Study
@@ -145,6 +146,9 @@ class ErrorsPanel(StudyPanel):
         if not errors:
             return markup.empty("Tick the variants to compare, and press Measure.")
         source = f"Relative errors, on {errors.tokens:,} tokens of {errors.text}."
+        source = " ".join([source, *routing_notes(errors.expert_tokens)])
+        if errors.expert_tokens and self._metric.value == "accumulated":
+            source += " Each shows its block's drift here, and its own error under Local."
         waiting = [] if self._busy else [f"{name} is not measured yet." for name in self._unmeasured]
         return markup.hint(f"{METRICS[self._metric.value]} {source}") + markup.notices([*errors.notices, *waiting])
 
@@ -161,9 +165,11 @@ class ErrorsPanel(StudyPanel):
         if detail is None:
             self._facts.value = markup.hint("Click a cell of a map to open that layer.")
             return
+        sent = (errors and errors.expert_tokens) or {}
         facts = (
             "{} outputs × {} inputs".format(*detail.shape),
             f"{detail.scheme.bits} bits" if detail.scheme else "held in float",
             f"weight error {detail.weight_error:.1%}",
+            *([f"{sent[detail.layer]:,} tokens"] if detail.layer in sent else []),
         )
         self._facts.value = "".join(map(markup.badge, facts))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import qworkbench as qw
+from qworkbench.core.progress import silent
 from qworkbench.grids.common.qparams import min_max_qparams
 from qworkbench.grids.common.scheme import Scheme
 from qworkbench.inference.self_calibration import opening_ids, write_windows
@@ -58,10 +59,8 @@ def test_outputs_that_never_meet_are_rounded_as_if_alone(F):
 def test_the_backward_pass_predicts_the_kl_of_a_small_error(study, monkeypatch):
     name, window, probes = "model.layers.0.self_attn.o_proj", random_ids(1, 6), 200
     gradients = []
-    monkeypatch.setattr(Guidance, "_record", lambda self, name, gradient: gradients.append(gradient))
-    traced = Guidance(study.model, study.structure, [name], tokens=6 * probes, seed=0)
-    for _ in range(probes):
-        traced.add(window[0])
+    monkeypatch.setattr(Guidance, "_record", lambda self, name, number, gradient: gradients.append(gradient))
+    Guidance(study.model, study.structure, [name], [window[0]] * probes, 0, silent)
 
     error = 0.02 * torch.randn(1, 6, 64, generator=torch.Generator().manual_seed(1))
     p = logits(study.model, window).double().log_softmax(-1)
@@ -76,14 +75,13 @@ def test_a_curvature_follows_its_layer_into_a_new_basis(study):
     rotated = study.quantize(qw.Recipe(method="quarot+float"))
     found = []
     for model, bases in [(study.model, rotated.loaded.bases), (rotated.model, Bases())]:
-        traced = Guidance(model, study.structure, [layer.name], tokens=24, seed=0)
-        traced.add(random_ids(1, 24)[0])
+        traced = Guidance(model, study.structure, [layer.name], [*random_ids(1, 24)], 0, silent)
         found.append(traced.curvatures([layer], bases)[layer])
     assert (found[0] - found[1]).norm() < 1e-3 * found[1].norm()
 
 
 def test_the_hidden_units_of_the_mlp_are_solved_apart(study):
-    found = {name.split(".")[-1] for name in guided.mixed_linearly(study.structure)}
+    found = {name.split(".")[-1] for name in guided.curvatures_in(study.structure.blocks[0])}
     assert found == {"q_proj", "k_proj", "v_proj", "o_proj", "down_proj"}
 
 

@@ -96,13 +96,39 @@ def test_streaming_is_chosen_when_the_model_does_not_fit(tmp_path, monkeypatch):
         qw.Study(folder, device="cpu", max_memory="1 MB")
 
 
-def test_what_needs_the_whole_model_at_once_is_refused_before_any_work(tmp_path):
+@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
+def test_a_backward_pass_block_by_block_gives_the_figures_of_the_whole_one(family, tmp_path):
+    folder, found = saved(tmp_path, family), []
+    for study in (opened(folder, stream=True), opened(folder)):
+        best = study.quantize(qw.Recipe.named("best", own_tokens=32))
+        traced = study.sensitivity(best, measure="blocks", windows=2, seq_len=32)
+        size = study.allocate(qw.Recipe(size=best.bytes, runtime="transformers" if family == "mixtral" else None))
+        budget = study.allocate(qw.Recipe(method="rtn", target_bits=4.5, widths=[2, 4, 8]))
+        found.append(
+            (best, size.grids, budget.widths, [traced.estimate, traced.block_estimate, traced.only, size.harm])
+        )
+    (best, *choices, figures), (whole, *expected_choices, expected) = found
+    assert_same_weights(best, whole)
+    assert in_files(best.model) and choices == expected_choices and all(min(each.values()) > 0 for each in expected)
+    assert figures == [pytest.approx(each, rel=1e-3) for each in expected]
+
+
+def test_the_plan_counts_the_backward_pass_which_grows_with_depth_unless_it_is_streamed(tmp_path):
+    def needs(blocks, stream):
+        study = opened(saved(tmp_path / f"{blocks}{stream}", num_hidden_layers=blocks), stream=stream)
+        study.calibrate("builtin", samples=1, seq_len=128)
+        return [study.plan(qw.Recipe(method="rtn", **own)).memory for own in ({}, {"target_bits": 4})]
+
+    (plain, whole), shallow, deep = needs(12, False), needs(2, True), needs(12, True)
+    assert whole > 3 * plain and shallow == deep and deep[0] < deep[1] < whole / 3
+
+
+def test_a_streamed_model_is_measured_fitted_to_a_size_and_kept_in_a_study(tmp_path):
     study = opened(saved(tmp_path), stream=True)
-    for settings in ({"method": "guided"}, {"target_bits": 4}):
-        assert "streamed" in study.plan(qw.Recipe(**settings)).conflicts[0]
+    fitted = study.quantize(qw.Recipe(size="120kB"))
+    assert 0.97 * 120_000 < fitted.save(tmp_path / "out").weight_bytes <= 120_000
+    study.remove(fitted)
     variant = study.quantize()
-    with pytest.raises(qw.QWorkbenchError, match="streamed"):
-        study.sensitivity(variant)
     assert study.layer_errors()[variant.name].stream and study.microscope(methods=["rtn"]) and study.activations(1)
     again = qw.Study.open(study.save(tmp_path / "study"), stream=True)
     torch.testing.assert_close(logits(again.variants[variant.name].model), logits(variant.model))

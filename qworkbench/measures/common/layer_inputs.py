@@ -10,15 +10,17 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from qworkbench.core.display import ORIGINAL
-from qworkbench.core.errors import SettingError
+from qworkbench.core.errors import SettingError, TextError
 from qworkbench.core.progress import OnProgress, Progress
 from qworkbench.data.calibration import at_most
+from qworkbench.measures.common.routing import routed
 from qworkbench.methods.common.hessian import HessianSum
 from qworkbench.models.finite import non_finite_error
-from qworkbench.models.hooks import input_of, rows
+from qworkbench.models.hooks import input_of, rows, watching
 from qworkbench.models.linear import weight_of
 from qworkbench.models.structure.blocks import Layer, Structure
-from qworkbench.models.structure.catcher import BlockInputCatcher
+from qworkbench.models.structure.catcher import BlockInputCatcher, block_paths
+from qworkbench.models.structure.experts import is_expert
 from qworkbench.planning.resolve import resolved
 from qworkbench.recipe import Recipe
 from qworkbench.recipe.settings import one_layer_stack
@@ -50,14 +52,31 @@ class LayerInputs:
 
 
 def inputs_of(model: PreTrainedModel, layer: Layer, windows: Sequence[Sequence[int]]) -> Iterator[Tensor]:
-    """(tokens, inputs) for each window. The model is run only as far as the layer."""
+    """(tokens, inputs) for each window. The model is run only as far as the layer. An expert may get none."""
     catcher = BlockInputCatcher(model)
     for window in windows:
         ids = torch.tensor([window])
-        X = rows(input_of(catcher.model.get_submodule(layer.name), partial(catcher.final_stream, ids))).to(model.device)
+        X = (_sent_to if is_expert(layer.name) else _given_to)(catcher, layer, ids).to(model.device)
         if not X.isfinite().all():
             raise non_finite_error(ORIGINAL, model, ids)
         yield X
+
+
+def _given_to(catcher: BlockInputCatcher, layer: Layer, ids: Tensor) -> Tensor:
+    return rows(input_of(catcher.model.get_submodule(layer.name), partial(catcher.final_stream, ids)))
+
+
+def _sent_to(catcher: BlockInputCatcher, layer: Layer, ids: Tensor) -> Tensor:
+    seen = [torch.zeros(0, layer.inputs, dtype=torch.float32, device=catcher.model.device)]
+    blocks = 1 + block_paths(catcher.model).index(layer.name.removesuffix(f".{layer.projection}"))
+    with watching({"": catcher.model.get_submodule(layer.name)}, lambda _, given, __: seen.append(routed(given))):
+        catcher.stream_after(ids, blocks)
+    return torch.cat([X.to(seen[0].device) for X in seen])
+
+
+def check_used(layer: Layer, tokens: int, text: str) -> None:
+    if not tokens:
+        raise TextError(f"The router sends {layer.name} no token of the {text}.", "Choose another expert.")
 
 
 def gather_inputs(
@@ -67,16 +86,18 @@ def gather_inputs(
     held_out: Sequence[Sequence[int]],
     report: OnProgress,
 ) -> LayerInputs:
-    hessian, magnitudes, peaks, kept = HessianSum(layer.inputs, model.device), [], [], []
+    hessian, magnitudes, peaks, kept, tokens = HessianSum(layer.inputs, model.device), [], [], [], 0
     for done, X in enumerate(inputs_of(model, layer, [*calibration, *held_out])):
-        if done < len(calibration):
+        if done >= len(calibration):
+            kept.append(X)
+        elif len(X):
+            tokens += len(X)
             hessian.add(X)
             magnitudes.append(X.abs().sum(0))
             peaks.append(X.abs().amax(0))
-        else:
-            kept.append(X)
         report(Progress("Reading", done + 1, len(calibration) + len(held_out), "samples"))
-    tokens = sum(map(len, calibration))
+    check_used(layer, tokens, "calibration")
+    check_used(layer, sum(map(len, kept)), "held-out text")
     return LayerInputs(
         hessian.total(), torch.stack(magnitudes).sum(0) / tokens, torch.stack(peaks).amax(0), tokens, torch.cat(kept)
     )
@@ -123,10 +144,11 @@ def fitted(recipe: Recipe, structure: Structure, layer: Layer) -> Recipe:
 def layer_inputs(study: "Study", layer: Layer, report: OnProgress) -> LayerInputs:
     """Layers that read one input share these, and the last few are kept."""
     calibration, structure = study.calibration or study.calibrate(), study.structure
-    group = next(group for block in structure.blocks for group in block.linear_groups if layer in group.layers)
+    group = next(group for group in structure.all_linear_groups if layer in group.layers)
     kept = study.calibration_cache.get(LayerInputs, {})
     if (inputs := kept.pop(group, None)) is None:
-        windows = at_most(calibration, MICROSCOPE_TOKENS_PER_INPUT * structure.widest_input).windows
+        most = None if is_expert(layer.name) else MICROSCOPE_TOKENS_PER_INPUT * structure.widest_input
+        windows = at_most(calibration, most).windows
         inputs = gather_inputs(study.model, layer, windows, [w.ids for w in study.held_out.windows], report)
     study.calibration_cache[LayerInputs] = dict([*kept.items(), (group, inputs)][-KEPT_LAYER_INPUTS:])
     return inputs

@@ -1,5 +1,9 @@
-"""The map of a model: one column for each block, and one row for each projection."""
+"""The map of a model: one column for each block, and one row for each projection.
 
+The experts' rows are thin, and lie in one band for each kind of layer.
+"""
+
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,15 +11,28 @@ from qworkbench.measures.plots.theme import ALERT, SCALE, Sheet, go, label
 from qworkbench.models.structure.patterns import one_layer
 
 Blocks = Sequence[Mapping[str, str]]
+ROW_PIXELS = 19
+# An expert's row has so many pixels at most and at least. Between those, a band keeps to BAND_PIXELS.
+THICKEST, THINNEST, BAND_PIXELS = 12, 3, 96
+BAND_GAP = 0.25  # of a row
+_EXPERT = re.compile(r"(?<=experts\.)(?:expert_)?\d+(?=\.)")
 
 
-def projections(blocks: Blocks) -> list[str]:
-    """In order of first appearance, since blocks need not all be alike."""
-    return list(dict.fromkeys(projection for block in blocks for projection in block))
+def bands(blocks: Blocks) -> dict[str, list[str]]:
+    """The projections in each band, by its label, in order of first appearance: blocks need not all be alike."""
+    found: dict[str, list[str]] = {}
+    for projection in dict.fromkeys(projection for block in blocks for projection in block):
+        found.setdefault(_EXPERT.sub("*", projection), []).append(projection)
+    return dict(sorted(found.items(), key=lambda band: "*" in band[0]))
+
+
+def _thickness(rows: Sequence[str]) -> float:
+    """Of each row of a band, where an ordinary row's is 1."""
+    return 1 if len(rows) == 1 else min(max(BAND_PIXELS / len(rows), THINNEST), THICKEST) / ROW_PIXELS
 
 
 def map_height(blocks: Blocks) -> int:
-    return max(19 * len(projections(blocks)), 96)
+    return max(round(ROW_PIXELS * sum(len(rows) * _thickness(rows) for rows in bands(blocks).values())), 96)
 
 
 def block_axis(blocks: Blocks) -> dict[str, Any]:
@@ -48,29 +65,37 @@ def add_map(
     outline: str = ALERT,
 ) -> None:
     """Draw `values` by layer name, with any `marks` on them. A click hands back its cell's [variant, layer]."""
-    rows, selected = projections(blocks), None if selected is None else full_name(selected, blocks)
-    names = [[block.get(projection, "") for block in blocks] for projection in rows]
-    cells = go.Heatmap(
-        z=[[values.get(name) for name in line] for line in names],
-        hovertext=[[f"{label(name)}<br>{hovers.get(name, '')}" for name in line] for line in names],
-        customdata=[[[variant, name] for name in line] for line in names],
-        hovertemplate="%{hovertext}<extra></extra>",
-        hoverongaps=False,
-        coloraxis="coloraxis",
-        xgap=2,
-        ygap=2,
-    )
-    if marks:
-        cells.update(
-            text=[[marks.get(name, "") for name in line] for line in names],
-            texttemplate="%{text}",
-            textfont={"size": 11},
+    banded, selected = bands(blocks), None if selected is None else full_name(selected, blocks)
+    plain = [rows[0] for rows in banded.values() if len(rows) == 1]
+    ticks, traces, box, top = dict[float, str](enumerate(plain)), [], None, -0.5
+    for name, rows in {"": plain, **{name: rows for name, rows in banded.items() if len(rows) > 1}}.items():
+        step = _thickness(rows) if name else 1
+        names = [[block.get(projection, "") for block in blocks] for projection in rows]
+        cells = go.Heatmap(
+            z=[[values.get(name) for name in line] for line in names],
+            hovertext=[[f"{label(name)}<br>{hovers.get(name, '')}" for name in line] for line in names],
+            customdata=[[[variant, name] for name in line] for line in names],
+            hovertemplate="%{hovertext}<extra></extra>",
+            hoverongaps=False,
+            coloraxis="coloraxis",
+            xgap=2,
+            ygap=int(step * ROW_PIXELS > 2 * THINNEST) if name else 2,
         )
-    ticks = {"tickvals": list(range(len(rows))), "ticktext": [label(name) for name in rows]}
-    y = {**ticks, "range": (len(rows) - 0.5, -0.5), "showgrid": False, "fixedrange": True}
-    place = sheet.chart(title, [cells], row=row, x={**block_axis(blocks), "showline": False}, y=y)
-    for down, line in enumerate(names):
-        if selected in line:
-            across = line.index(selected)
-            box = {"x0": across - 0.5, "x1": across + 0.5, "y0": down - 0.5, "y1": down + 0.5}
-            sheet.layout["shapes"].append({"type": "rect", "line": {"color": outline, "width": 3}, **box, **place})
+        if name:
+            top += BAND_GAP
+            cells.update(y0=top + step / 2, dy=step)
+            ticks[top + step * len(rows) / 2] = name.replace("*", f"0–{len(rows) - 1}")
+        if marks and step * ROW_PIXELS >= THICKEST:
+            texts = [[marks.get(name, "") for name in line] for line in names]
+            cells.update(text=texts, texttemplate="%{text}", textfont={"size": 9 if name else 11})
+        for down, line in enumerate(names):
+            if selected in line:
+                across = line.index(selected)
+                box = {"x0": across - 0.5, "x1": across + 0.5, "y0": top + down * step, "y1": top + (down + 1) * step}
+        traces.append(cells)
+        top += step * len(rows)
+    y = {"tickvals": [*ticks], "ticktext": [*map(label, ticks.values())], "range": (top, -0.5)}
+    y |= {"showgrid": False, "fixedrange": True}
+    place = sheet.chart(title, traces, row=row, x={**block_axis(blocks), "showline": False}, y=y)
+    if box:
+        sheet.layout["shapes"].append({"type": "rect", "line": {"color": outline, "width": 3}, **box, **place})

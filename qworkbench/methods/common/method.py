@@ -202,6 +202,7 @@ class Solver(Method):
     role = "solver"
     implied: ClassVar[bool] = False  # it is the solver of a stack that names none
     rounds: ClassVar[bool] = True
+    traces: ClassVar[bool] = False  # it takes a backward pass through the original, for its `guidance`
     corrects: ClassVar[bool] = False  # it aims at the original model's outputs, and is given a cross term
     takes_function: ClassVar[bool] = False  # from `study.quantize(solver=...)`
 
@@ -226,8 +227,12 @@ class Solver(Method):
     def guidance(
         self, model: PreTrainedModel, structure: Structure, names: list[str], windows: list[Tensor], report: OnProgress
     ) -> Any:
-        """A pass through the whole model before the first block, which weighs tokens and outputs: `guided.Guidance`."""
+        """If it `traces`: a backward pass before the first block, which weighs tokens and outputs."""
         return None
+
+    def kept_bytes(self, structure: Structure) -> list[int]:
+        """What its guidance keeps for each block."""
+        return []
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class GptqPanel(View):
         self._columns.value += columns
 
     def _wanted(self) -> Call:
-        layer = self._study.structure.dense_layers[str(self._study.selection.layer)]
+        layer = self._study.structure.viewed_layers[str(self._study.selection.layer)]
         group_sizes(self._group, self._study)
         self._columns.max = layer.inputs
         settings = {"columns": self._columns.value, "bits": self._bits.value, "group_size": self._group.value}

@@ -56,7 +56,7 @@ class PlaygroundPanel(View):
         )
 
     def _wanted(self) -> Call:
-        layer, kind = self._study.structure.dense_layers[str(self._study.selection.layer)], GRIDS[self._grid.value]
+        layer, kind = self._study.structure.viewed_layers[str(self._study.selection.layer)], GRIDS[self._grid.value]
         sizes = (
             *(size for size in (8, 16, 32, 64, 128, 256) if layer.inputs % size == 0 < layer.inputs - size),
             layer.inputs,

@@ -68,9 +68,11 @@ class SensitivityPanel(View):
         layer = str(self._study.selection.layer)
         measured = [f"{own[layer]:.3g}" if layer in own else "–" for own in (result.only, result.all_but)]
         whole = "not measured yet" if result.whole is None else f"against {result.whole:.3g} for the whole variant"
-        share = result.estimate[layer] / (sum(result.estimate.values()) or 1)
+        estimate, sent = result.estimate.get(layer, 0), (result.expert_tokens or {}).get(layer)
+        share = f"{estimate / (sum(result.estimate.values()) or 1):.1%} of all layers' sum"
+        share += "" if sent is None else f", on {sent:,} tokens"
         tiles = markup.tiles(
-            ("Estimated KL of the selected layer", f"{result.estimate[layer]:.3g}", f"{share:.1%} of all layers' sum"),
+            ("Estimated KL of the selected layer", f"{estimate:.3g}", share),
             ("With only it quantized", measured[0], "measured" if layer in result.only else "not measured yet"),
             ("With all but it", measured[1], whole),
         )

@@ -74,7 +74,7 @@ class View(StudyPanel):
     def _refresh(self) -> None:
         if not self._in_sight():
             return
-        options = {"variant": self._study.variants, "layer": self._study.structure.dense_layers}
+        options = {"variant": self._study.variants, "layer": self._study.structure.viewed_layers}
         for what, menu in self._menus.items():
             chosen = getattr(self._study.selection, what)
             offer(menu, [(name, name) for name in options[what]])
@@ -101,7 +101,7 @@ class View(StudyPanel):
 
 def group_sizes(menu: widgets.Dropdown, study: Study, chosen: int | str | None = None) -> None:
     """Offer the group sizes that divide the selected layer's inputs. A menu that loses its choice takes the first."""
-    inputs = study.structure.dense_layers[str(study.selection.layer)].inputs
+    inputs = study.structure.viewed_layers[str(study.selection.layer)].inputs
     wanted = sorted({16, 32, 64, 128, 256} | {size for size in (chosen or menu.value,) if isinstance(size, int)})
     offer(menu, [("Automatic", "auto"), *((str(n), n) for n in wanted if inputs % n == 0), ("Per channel", "channel")])
     menu.value = chosen or menu.value
