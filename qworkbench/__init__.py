@@ -14,6 +14,7 @@ from qworkbench.core.version import __version__
 if TYPE_CHECKING:
     from qworkbench.recipe import Recipe
     from qworkbench.study import Study
+    from qworkbench.study.publishing import push
     from qworkbench.study.variant import load
     from qworkbench.widgets import Workbench
 
@@ -26,10 +27,17 @@ __all__ = [
     "Workbench",
     "__version__",
     "load",
+    "push",
 ]
 
 # Imported on first use: torch takes seconds, and a compute host may have no widget libraries.
-_LAZY = {"Recipe": "recipe", "Study": "study", "load": "study.variant", "Workbench": "widgets"}
+_LAZY = {
+    "Recipe": "recipe",
+    "Study": "study",
+    "load": "study.variant",
+    "push": "study.publishing",
+    "Workbench": "widgets",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -23,6 +23,7 @@ from qworkbench.formats.common.save import write_checkpoint
 from qworkbench.formats.common.saved import Saved
 from qworkbench.formats.gguf.header import GGUF_FILE
 from qworkbench.hardware.devices import release_memory
+from qworkbench.hardware.memory_maps import explaining_scratch, scratch_folder
 from qworkbench.inference.chat import converse
 from qworkbench.inference.generation import Sampling
 from qworkbench.inference.prompts import Prompt, as_chat, template_kwargs_of
@@ -31,6 +32,7 @@ from qworkbench.layers.packed_linear import bits_per_weight, packed_layers
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.loading.source import at_revision
 from qworkbench.recipe import Recipe
+from qworkbench.study.publishing import Push, Repository, push_to
 
 
 class Variant(Shown):
@@ -141,6 +143,26 @@ class Variant(Shown):
         saved = write_checkpoint(self.loaded, self.provenance, expanded(folder), format, overwrite, runtime, stem)
         warn(saved.notices)
         return saved
+
+    def push(
+        self,
+        repo: str,
+        *,
+        format: str | None = None,
+        runtime: str | None = None,
+        public: bool = False,
+        overwrite: bool = False,
+        dry_run: bool = False,
+    ) -> Push:
+        """Save it to a temporary folder as `save` would, and upload that to the hub as `qw.push` does."""
+        repository = Repository(repo, public, overwrite)
+        name = repo.partition("/")[2]
+        with explaining_scratch():
+            scratch_folder().mkdir(parents=True, exist_ok=True)
+            scratch = TemporaryDirectory(dir=scratch_folder())
+        with scratch as folder:
+            saved = self.save(Path(folder) / name, format=format, runtime=runtime, file_name=name)
+            return push_to(repository, saved.path, dry_run)
 
     def time_loading(self) -> list[str]:
         """A variant that was made here is saved to a temporary folder, once, to time its load. Returns any notice."""

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from qworkbench.core.display import size
 from qworkbench.formats.common.provenance import RECIPE_FILE, Provenance
@@ -15,27 +16,31 @@ _MARKUP = re.compile(r"[\\`*\[\]<>&|~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=ww
 def model_card(name: str, saved: Saved, provenance: Provenance, bits_per_weight: float | None) -> str:
     """`saved` says how the checkpoint is loaded by the name of its folder, and not by a path."""
     original = provenance.original
-    front = {"pipeline_tag": "text-generation", "tags": ["qworkbench", saved.format]}
-    if original and re.fullmatch(r"[\w.-]+/[\w.-]+", str(original)):
-        front |= {"base_model": original} | ({"base_model_relation": "quantized"} if saved.kind == "packed" else {})
     facts = {
-        "Original": original and _code(original),
+        "Original": original and as_code(original),
         "Format": f"{saved.format} ({saved.kind})",
         "Size": size(saved.bytes) + (f", {bits_per_weight:.2f} bits per quantized weight" if bits_per_weight else ""),
         "Runs in": ", ".join(saved.runs_in),
         "Not checked in": ", ".join(saved.not_checked),
-        "Made with": _plain(", ".join(f"{library} {version}" for library, version in provenance.made_with.items())),
+        "Made with": as_plain(", ".join(f"{library} {version}" for library, version in provenance.made_with.items())),
     }
     sections = [
-        "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in front.items()) + "---",
-        f"# {_code(name)}",
+        front_matter(original, [saved.format], saved.kind, {}),
+        f"# {as_code(name)}",
         "\n".join(f"- **{label}:** {value}" for label, value in facts.items() if value),
-        *("## Quality", _quality(provenance), "## Recipe", _recipe(provenance)),
+        *("## Quality", _quality(provenance), "## Recipe", recipe_section(provenance)),
         *("## Loading it", f"```python\n{saved.usage}\n```"),
     ]
     if notices := [*provenance.notices, *saved.notices]:
         sections += ["## Notices", _bullets(notices)]
     return "\n\n".join(sections) + "\n"
+
+
+def front_matter(original: str | None, formats: Iterable[str], kind: str, licence: Mapping[str, Any]) -> str:
+    front = {**licence, "pipeline_tag": "text-generation", "tags": ["qworkbench", *formats]}
+    if original and re.fullmatch(r"[\w.-]+/[\w.-]+", str(original)):
+        front |= {"base_model": original} | ({"base_model_relation": "quantized"} if kind == "packed" else {})
+    return "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in front.items()) + "---"
 
 
 def _quality(provenance: Provenance) -> str:
@@ -50,31 +55,31 @@ def _quality(provenance: Provenance) -> str:
         "| Model | Perplexity | KL from the original | Top-1 agreement |\n|---|---|---|---|\n"
         f"| Original | {quality['original_perplexity']:.3f} | | |\n"
         f"| This one | {quality['perplexity']:.3f} | {quality['kl']:.4f}{error} | {quality['top1_agreement']:.1%} |\n\n"
-        f"Measured in qworkbench before saving, on {_code(quality['protocol'])}. ± is one standard error.{caveats}"
+        f"Measured in qworkbench before saving, on {as_code(quality['protocol'])}. ± is one standard error.{caveats}"
     )
 
 
-def _recipe(provenance: Provenance) -> str:
+def recipe_section(provenance: Provenance) -> str:
     if provenance.recipe is None:
         return "It was not quantized by qworkbench, so its recipe is not known."
     text = (
         f"```python\nqw.{provenance.recipe.brief()}\n```\n\n`{RECIPE_FILE}` has every setting, and `--recipe` takes it."
     )
     if used := provenance.calibration:
-        text += f" It was calibrated on {used['tokens']:,} tokens of {_code(used['text'])}"
-        text += f" (hash {_plain(used['hash'][:8])})."
+        text += f" It was calibrated on {used['tokens']:,} tokens of {as_code(used['text'])}"
+        text += f" (hash {as_plain(used['hash'][:8])})."
     return text
 
 
 def _bullets(notices: Iterable[str]) -> str:
-    return "\n".join(f"- {_plain(notice)}" for notice in dict.fromkeys(notices))
+    return "\n".join(f"- {as_plain(notice)}" for notice in dict.fromkeys(notices))
 
 
-def _plain(text: str) -> str:
+def as_plain(text: str) -> str:
     """Words that may quote a user's names or text, as Markdown that shows just those words."""
     return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
 
 
-def _code(text: str) -> str:
+def as_code(text: str) -> str:
     """A name from elsewhere, as text that Markdown leaves alone."""
     return "`" + re.sub(r"[`\s]+", " ", str(text)) + "`"

@@ -3,7 +3,7 @@
 import filecmp
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from qworkbench.core.files import read_json
 from qworkbench.formats.common.provenance import CARD_FILE, PROVENANCE_FILE
 
 STUDY_FILE = "study.json"
-_WEIGHTS = (".safetensors", ".gguf")
+WEIGHTS = (".safetensors", ".gguf")
 
 
 def record_in(folder: Path) -> str | None:
@@ -31,6 +31,24 @@ def list_files(folder: Path, record: str) -> None:
         name: _own_hash(content) if name == record else _hash(folder / name) for name in content["files"]
     }
     (folder / record).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def edited_files(folder: Path) -> list[str]:
+    """Those of a checkpoint that are not as the save wrote them. A record that has no hashes cannot tell."""
+    content = read_json(record := folder / PROVENANCE_FILE)
+    return [
+        name
+        for name in content["files"]
+        if "hashes" in content and not _is_as_written(folder / name, name, record, content)
+    ]
+
+
+def with_hashes(content: dict[str, Any], rewritten: Mapping[str, bytes]) -> bytes:
+    """The record of a copy of a checkpoint, in which some files are written anew."""
+    if "hashes" in content:
+        hashes = {name: hashlib.sha256(data).hexdigest() for name, data in rewritten.items()}
+        content = content | {"hashes": content["hashes"] | hashes | {PROVENANCE_FILE: _own_hash(content)}}
+    return (json.dumps(content, indent=2) + "\n").encode()
 
 
 def hand_over(old: Path, new: Path) -> list[str]:
@@ -65,7 +83,7 @@ def _is_as_written(file: Path, name: str, record: Path, content: dict[str, Any])
     if "hashes" in content:
         return bool(content["hashes"].get(name) == (_own_hash(content) if file == record else _hash(file)))
     # Without hashes, anything small may have been edited. Weights are too large to keep on a doubt.
-    if file.suffix in _WEIGHTS:
+    if file.suffix in WEIGHTS:
         return file.stat().st_mtime_ns <= record.stat().st_mtime_ns
     return name == CARD_FILE and content.get("card_hash") == _hash(file)
 
