@@ -40,6 +40,7 @@ nav:
   - Tasks:
       - fit-my-memory.md
       - llama-cpp-and-vllm.md
+      - publish.md
       - judge-a-download.md
       - teaching.md
   - Reference:

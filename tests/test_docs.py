@@ -23,6 +23,7 @@ DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUN_ELSEWHERE = ("from-autogptq.md", "from-ipex-llm.md", "from-lightllm.md")  # in test_compat and test_serve
+RUN_ELSEWHERE += ("publish.md",)  # in test_publishing, where the hub is a mock
 RUN_BELOW = ("extending.md", "fit-my-memory.md", "judge-a-download.md", "llama-cpp-and-vllm.md")
 
 

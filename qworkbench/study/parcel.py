@@ -88,7 +88,7 @@ def _checkpoint(
 
 
 def _without_own_names(made: Provenance) -> Provenance:
-    """Notices quote the names of files, so they stay behind. So do the names of own texts, and the paths in a recipe."""
+    """Notices quote the names of files, so they stay behind. So do own texts' names, and the paths in a recipe."""
     used, quality, recipe = made.calibration, made.quality, made.recipe
     if used and not f"{used['text']} ".startswith(PUBLIC_TEXTS):
         used = {**used, "text": OWN_TEXT}

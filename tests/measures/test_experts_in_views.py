@@ -59,7 +59,7 @@ def test_one_expert_is_examined_on_its_own_tokens(study):
         sizes.layers[LOUD].rms, rel=1e-3
     )
     assert scope.held_out_tokens == study.layer_errors("w4").expert_tokens[LOUD]
-    assert [*study.calibration_curve(LOUD).curves.values()][0][-1].tokens == sent
+    assert next(iter(study.calibration_curve(LOUD).curves.values()))[-1].tokens == sent
     assert study.gptq_step(LOUD).layer == study.playground(LOUD).layer == study.layer_detail("w4", LOUD).layer
 
 

@@ -16,6 +16,7 @@ from qworkbench.study import publishing
 from tests.support.helpers import assert_same_weights, logits
 from tests.support.tiny import save_tiny
 from tests.support.writable_hub import writable_hub
+from tests.test_docs import DOCS, MODEL, run_commands, run_examples
 
 REPO = "me/tiny-w4"
 SOURCE_CARD = b"---\nlicense: other\nlicense_name: tiny-terms\nlicense_link: LICENSE\n---\n# Tiny"
@@ -146,6 +147,13 @@ def test_nothing_is_sent_where_it_would_surprise(hub, made, run, monkeypatch):
     with pytest.raises(SettingError, match="hf auth login"):
         made[0].variants["w4"].push(REPO)
     assert repr(hub.repositories) == before and not hub.uploads
+
+
+def test_the_manuals_examples(hub, run, tmp_path):
+    save_tiny(tmp_path / MODEL)
+    run_examples(DOCS / "publish.md", {})
+    run_commands(DOCS / "publish.md", run)
+    assert [len(follow(card_of(hub, repo))) for repo in hub.repositories] == [1, 2]
 
 
 def test_a_new_repository_is_public_if_that_is_asked(hub, made):

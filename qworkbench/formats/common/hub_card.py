@@ -21,7 +21,7 @@ _READERS = re.compile(r"^- \*\*(?:Runs in|Not checked in|Made with):\*\* .*$", r
 
 @dataclass(frozen=True)
 class Entry:
-    """A checkpoint in a repository. `folder` is where it lies there, or "" at the top. `card` is the one saved with it."""
+    """A checkpoint in a repository. `folder` is where it lies there, or "" at the top. `card` was saved with it."""
 
     folder: str
     format: str
