@@ -32,6 +32,7 @@ def chat(
     model_path: Annotated[list[str] | None, Option(help="Another way to name a model. May be repeated.")] = None,
     revision: Annotated[str, Option(help="A branch, tag or commit of each hub id.")] = "main",
     prompt: Annotated[str | None, Option(help="Answer this and stop. Without it, hold a conversation.")] = None,
+    image: Annotated[list[str] | None, Option(help="An image for the first prompt. May be repeated.")] = None,
     max_new_tokens: Annotated[int, Option(help="The longest reply.")] = 512,
     temperature: Annotated[float, Option(help="0 always takes the most likely token.")] = 0.0,
     top_p: Annotated[float, Option(help="Sample from the likeliest tokens that add up to this.")] = 1.0,
@@ -65,6 +66,7 @@ def chat(
     from qworkbench.cli.chat_loop import Talk
     from qworkbench.compat.fastchat import Conversation, load_in_8_bits
     from qworkbench.core.files import CONFIG_BYTES, expanded, read_json
+    from qworkbench.data.images import Image
     from qworkbench.data.records import from_cell
     from qworkbench.inference.generation import Sampling
     from qworkbench.inference.logits_processors import STRONGEST, LogitsProcessors
@@ -77,6 +79,7 @@ def chat(
     sampling = Sampling(max_new_tokens, temperature, top_p, seed, processors=processors)
     if prompt is not None:
         as_chat(prompt)
+    images = tuple(map(Image.of, image or ()))
     schemas = None if tools is None else read_json(expanded(tools), CONFIG_BYTES)
     variables = template_kwargs_of(schemas, thinking, from_cell(chat_template_kwargs))
     opened = load_in_8_bits if load_8bit else load
@@ -86,7 +89,7 @@ def chat(
         for name, place in places.items()
     }
     conversation = Conversation(loaded, system)
-    talk = Talk(loaded, sampling, STYLES[style](multiline), conversation, not no_history, debug, variables)
+    talk = Talk(loaded, sampling, STYLES[style](multiline), conversation, not no_history, debug, variables, images)
     if prompt is None:
         talk.run()
     elif not as_json:

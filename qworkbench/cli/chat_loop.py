@@ -10,6 +10,7 @@ from qworkbench.compat.fastchat import Conversation
 from qworkbench.core.errors import QWorkbenchError, SettingError, choices, warn
 from qworkbench.core.progress import OnProgress
 from qworkbench.data.conversations import Chat, Replies
+from qworkbench.data.images import Image
 from qworkbench.inference.chat import answer
 from qworkbench.inference.generation import Sampling
 from qworkbench.models.loaded import LoadedModel
@@ -27,6 +28,7 @@ class Talk:
     remembers: bool = True
     debug: bool = False
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    images: tuple[Image, ...] = ()  # they go with the first prompt of each conversation
     _asked: int = field(default=0, init=False)
 
     def run(self) -> None:
@@ -59,13 +61,20 @@ class Talk:
         """Each prompt has the next seed, so that asking again gives another sample."""
         if not self.remembers:
             self.conversation.reset()
-        asked = {name: Chat(self.conversation.messages(name, prompt), self.template_kwargs) for name in self.models}
+        asked = {name: self._chat(name, prompt) for name in self.models}
         sampling = replace(self.sampling, seed=(self.sampling.seed + self._asked) % 2**63)
         self._asked += 1
         replies = answer(self.models, asked, sampling, {}, report)
         for name, reply in replies.items():
             self.conversation.add(name, prompt, reply.text)
         return replies
+
+    def _chat(self, name: str, prompt: str) -> Chat:
+        messages = self.conversation.messages(name, prompt)
+        if self.images:
+            first = next(index for index, message in enumerate(messages) if message["role"] == "user")
+            messages[first] = {**messages[first], "images": self.images}
+        return Chat(messages, self.template_kwargs)
 
     def _obey(self, command: str, name: str = "") -> None:
         if command not in COMMANDS:

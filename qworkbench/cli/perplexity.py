@@ -16,6 +16,7 @@ def perplexity(
     model: Annotated[str, Argument(help="A hub id or a folder, quantized or not.")],
     against: Annotated[str | None, Option(help="The original, for KL and top-1 agreement.")] = None,
     text: Annotated[str | None, Option(help=TEXT_HELP)] = None,
+    images: Annotated[str | None, Option(help="A folder of images. The answers about them are scored.")] = None,
     seq_len: Annotated[int | None, Option(help="The window. By default 2048, or the model's context.")] = None,
     stride: Annotated[int | None, Option(help="Slide the window by this much, and keep the tail.")] = None,
     windows: Annotated[int | None, Option(help="Score only this many, spread through the text.")] = None,
@@ -30,8 +31,7 @@ def perplexity(
 ) -> None:
     """Measure perplexity, and KL from the original."""
     from qworkbench.core.display import ORIGINAL
-    from qworkbench.data.evaluation import make_evaluation
-    from qworkbench.measures.perplexity import score
+    from qworkbench.measures.perplexity import evaluation_of, score
     from qworkbench.study.variant import load
 
     device = join(context, device).device
@@ -43,9 +43,9 @@ def perplexity(
     }
     reference = loaded.get(ORIGINAL, loaded[name])
     reference.check_comparable(loaded[name])
-    evaluation = make_evaluation(text, reference, seq_len, stride, windows, protocol)
-    warn(evaluation.notices)
     with reporting(None, delay=0) as bar:
+        evaluation = evaluation_of(reference, text, images, seq_len, stride, windows, protocol, {}, bar)
+        warn(evaluation.notices)
         scores = score({label: each.model for label, each in loaded.items()}, evaluation, batch_size, {}, bar)
 
     warn(scores.notices)

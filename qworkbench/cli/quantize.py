@@ -31,7 +31,7 @@ SIZES = re.compile(r"\s*(\d[\d.]*(?:,\d+)+[^,]*|[^,]+)")
 
 def quantize(
     context: Context,
-    model: Annotated[str, Argument(help="A hub id or a folder.")],
+    model: Annotated[str, Argument(help="A hub id or a folder, of a model or a LoRA adapter; or a float GGUF file.")],
     out: Annotated[Path, Option(help="The folder to write.")],
     size: Annotated[
         list[str] | None, Option(help="A ceiling on the weight files, such as 4GB or Q4_K_M. Several make a ladder.")
@@ -52,11 +52,13 @@ def quantize(
     skip: Annotated[list[str] | None, Option(help="Layers to leave in float. May be repeated.")] = None,
     settings: Annotated[list[str] | None, Option("--set", help="Any other setting of a recipe, as NAME=VALUE.")] = None,
     calibration: Annotated[str | None, Option(help=CALIBRATION_HELP)] = None,
+    images: Annotated[str | None, Option(help="A folder of images to calibrate on too.")] = None,
     samples: Annotated[int | None, Option(help="Calibration windows. By default, 32.")] = None,
     seq_len: Annotated[int | None, Option(help="Tokens in each. By default, 512.")] = None,
     format: Annotated[str | None, Option(help="Such as compressed-tensors or gguf.")] = None,
     runtime: Annotated[str | None, Option(help="Where it has to run: transformers, vllm or llama.cpp.")] = None,
     card_windows: Annotated[int, Option(min=0, help="Held-out windows to measure for the model card.")] = 4,
+    base: Annotated[str | None, Option(help="An adapter's base, in place of the one that it names.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a checkpoint at --out.")] = False,
     stream: Annotated[bool | None, Option(help="Read one block at a time. By default, if it does not fit.")] = None,
     max_memory: Annotated[str | None, Option(help="The most to take of the device's memory, as in 8GB.")] = None,
@@ -106,13 +108,15 @@ def quantize(
         for folder in folders:
             context.with_resource(claimed(check_place(folder, source.folder)))
             check_destination(folder, source.folder, overwrite or in_ladder)  # a ladder's are checked above
-    placing: dict[str, Any] = {"stream": stream, "max_memory": max_memory, "device_map": device_map}
+    placing: dict[str, Any] = {"stream": stream, "max_memory": max_memory, "device_map": device_map, "base": base}
     study = Study(model, device=process_group.device, dtype=dtype, trust_remote_code=trust_remote_code, **placing)
 
     started, reports = time.perf_counter(), []
     if recipes[0].calibrated:
-        study.calibrate(calibration, seq_len=seq_len, **({} if samples is None else {"samples": samples}))
-    elif (calibration, samples, seq_len) != (None, None, None):
+        study.calibrate(
+            calibration, seq_len=seq_len, images=images, **({} if samples is None else {"samples": samples})
+        )
+    elif (calibration, images, samples, seq_len) != (None,) * 4:
         warn([f"The method {recipes[0].method!r} needs no calibration, so {calibration or 'the text'} is not read."])
     checked = [_checked(study, each, format, runtime) for each in recipes]
     origins = [_origin(study, chosen, planned_format, card_windows) for chosen, planned_format in checked]

@@ -10,6 +10,7 @@ from qworkbench.data.chats import bos_ids
 from qworkbench.data.mixture.windows import mix
 from qworkbench.data.sources import is_mixture, open_corpus
 from qworkbench.data.tokens import CHARACTERS_PER_TOKEN, chat_ids, check_ids, encode, fingerprint, spread, window_at
+from qworkbench.models.images import ImageWindow
 from qworkbench.models.loaded import LoadedModel
 
 DEFAULT_SAMPLES = 32
@@ -52,8 +53,12 @@ def at_most(calibration: Calibration, tokens: int | None) -> Calibration:
     """The start of every window, up to `tokens` in all: many short windows show more than a few long ones."""
     if tokens is None or calibration.tokens <= tokens:
         return calibration
-    windows = spread(calibration.windows, max(1, tokens // SHORTEST_CUT))
-    windows = tuple(window[: tokens // len(windows)] for window in windows)
+    texts = [window for window in calibration.windows if not isinstance(window, ImageWindow)]
+    images = [window for window in calibration.windows if isinstance(window, ImageWindow)]
+    images = [*spread(images, len(images) * tokens // calibration.tokens)]  # their share, since none can be cut
+    tokens = max(tokens - sum(map(len, images)), min(tokens, SHORTEST_CUT))
+    texts = [*spread(texts, max(1, tokens // SHORTEST_CUT))]
+    windows = (*(window[: tokens // len(texts)] for window in texts), *images)
     return replace(calibration, windows=windows, hash=fingerprint(windows))
 
 

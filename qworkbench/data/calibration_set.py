@@ -1,5 +1,6 @@
 """The tokens that a method learns from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from qworkbench.core.display import Shown, Table
@@ -9,10 +10,10 @@ from qworkbench.core.record import stored
 @stored("Calibration")
 @dataclass(frozen=True, repr=False)
 class Calibration(Shown):
-    """Windows of token ids, not always of one length. `hash` is a SHA-256 of them."""
+    """Windows of token ids, not always of one length, and some perhaps with images. `hash` is a SHA-256 of them."""
 
     text: str
-    windows: tuple[tuple[int, ...], ...]
+    windows: tuple[Sequence[int], ...]
     hash: str
     notices: tuple[str, ...] = ()
 

@@ -8,6 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from qworkbench.data.calibration_set import Calibration
 from qworkbench.data.evaluation import Evaluation
+from qworkbench.models.images import ImageWindow
 
 # So many tokens in a row are seldom the same by chance. A few such runs may be: a licence, or a quotation.
 RUN = 32
@@ -18,7 +19,15 @@ OVERLAPS = "overlaps the calibration text"
 
 def overlap_notices(calibration: Calibration, evaluation: Evaluation) -> tuple[str, ...]:
     """It goes by the tokens, so the same text is found under another name, or cut at other places."""
-    windows, documents = _without_opening(calibration.windows), _without_opening(evaluation.documents)
+    if images := [each.digest for each in evaluation.documents if isinstance(each, ImageWindow)]:
+        known = {each.digest for each in calibration.windows if isinstance(each, ImageWindow)}
+        notice = (
+            f"What is measured {OVERLAPS}, {calibration.text}: {sum(each in known for each in images)} of its "
+            f"{len(images)} images are in both. That flatters the variants, so measure on other images."
+        )
+        return (notice,) if known.intersection(images) else ()
+    texts = [window for window in calibration.windows if not isinstance(window, ImageWindow)]
+    windows, documents = _without_opening(texts), _without_opening(evaluation.documents)
     run = min(RUN, max(map(len, windows)), max(map(len, documents)))
     if run < SHORTEST_RUN:
         return ()

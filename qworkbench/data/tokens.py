@@ -8,6 +8,7 @@ from typing import TypeVar
 from qworkbench.core.errors import TextError
 from qworkbench.data.chats import has_template, templated_ids
 from qworkbench.data.sources import Corpus
+from qworkbench.models.images import ImageWindow
 from qworkbench.models.loaded import LoadedModel
 
 Item = TypeVar("Item")
@@ -53,4 +54,5 @@ def spread(items: Sequence[Item], count: int | None) -> Sequence[Item]:
 
 
 def fingerprint(windows: Sequence[Sequence[int]]) -> str:
-    return hashlib.sha256(json.dumps(windows, separators=(",", ":")).encode()).hexdigest()
+    listed = [[each.digest, *each] if isinstance(each, ImageWindow) else each for each in windows]
+    return hashlib.sha256(json.dumps(listed, separators=(",", ":")).encode()).hexdigest()

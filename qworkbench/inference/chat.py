@@ -8,6 +8,7 @@ from qworkbench.core.errors import SettingError
 from qworkbench.core.progress import OnProgress, Progress
 from qworkbench.data.chats import has_template
 from qworkbench.data.conversations import Chat, Replies, Reply
+from qworkbench.data.images import image_prompt, images_in
 from qworkbench.inference.completion import Completion, turns
 from qworkbench.inference.generation import Sampling
 from qworkbench.inference.prompts import Prompt, as_chat, prompt_ids, unread_by
@@ -58,13 +59,13 @@ def answer(
 
 
 def begin_reply(loaded: LoadedModel, chat: Chat) -> Reply:
-    ids = prompt_ids(loaded.tokenizer, chat)
+    ids = image_prompt(loaded, chat) if images_in(chat) else prompt_ids(loaded.tokenizer, chat)
     if loaded.context and len(ids) >= loaded.context:
         raise SettingError(
             f"The conversation is {len(ids)} tokens long, and {loaded.name} reads at most {loaded.context}.",
             "Shorten it, or start a new one.",
         )
-    mode = "chat" if has_template(loaded.tokenizer) else "completion"
+    mode = "chat" if has_template(loaded.tokenizer) or images_in(chat) else "completion"
     return Reply(tuple(chat), mode, tuple(ids), template_kwargs=chat.template_kwargs)
 
 
@@ -72,8 +73,9 @@ def stream_reply(name: str, models: Mapping[str, LoadedModel], reply: Reply, sam
     """Yield one model's reply after each of its turns. The last one has its `finish` set."""
     loaded = models[name]
     room = loaded.context - len(reply.prompt_ids) if loaded.context else sampling.max_new_tokens
+    chat = Chat(reply.messages, reply.template_kwargs)
     asked = Completion(
-        reply.prompt_ids,
+        image_prompt(loaded, chat) if images_in(chat) else reply.prompt_ids,
         replace(sampling, max_new_tokens=min(sampling.max_new_tokens, room)),
         reply.messages,
         runs_on=reply.mode == "completion",

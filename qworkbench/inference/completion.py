@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Generator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -16,7 +16,9 @@ from qworkbench.hardware.devices import explaining_memory_errors
 from qworkbench.inference.decoder import Decoder
 from qworkbench.inference.decoder_choice import borrowed_decoder
 from qworkbench.inference.generation import BadLogits, Sampler, Sampling, stop_ids
+from qworkbench.inference.image_decoder import ImageDecoder
 from qworkbench.models.finite import non_finite_error
+from qworkbench.models.images import ImageWindow
 from qworkbench.models.loaded import LoadedModel
 
 LEAST_LOGPROB = -9999.0  # JSON has no minus infinity
@@ -95,7 +97,12 @@ def turns(
         return Token(token, piece, "stop" if found else finish)
 
     remedy = f"Shorten the {'conversation' if asked.messages else 'prompt'}."
-    with explaining_memory_errors(remedy), borrowed_decoder(loaded, limit, asked.messages) as decoder:
+    borrowed = (
+        nullcontext(ImageDecoder(loaded.model, asked.prompt_ids))
+        if isinstance(asked.prompt_ids, ImageWindow)
+        else borrowed_decoder(loaded, limit, asked.messages)
+    )
+    with explaining_memory_errors(remedy), borrowed as decoder:
         while True:
             # The first token reads the prompt and the second prepares kernels, so they have a turn to themselves.
             count, began = min(limit - len(ids), at_once, at_once if len(ids) > start else 2), time.perf_counter()

@@ -24,7 +24,7 @@ def as_chat(prompt: Prompt, template_kwargs: Mapping[str, Any] | None = None) ->
     if not isinstance(turns, list) or len(messages := [*filter(None, map(as_message, turns))]) < len(turns):
         raise TextError(
             "The prompt is neither a string nor a list of messages that hold only text.",
-            'Write each message as {"role": "user", "content": "..."}.',
+            'Write each message as {"role": "user", "content": "..."}. Give study.chat an image with image=.',
         )
     if not any(message["content"].strip() for message in messages):
         raise TextError("The prompt is empty.", "Write something for the model to answer.")

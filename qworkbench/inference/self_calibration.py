@@ -16,6 +16,7 @@ from qworkbench.core.errors import NumericalError, TextError
 from qworkbench.data.chats import has_template, templated_ids
 from qworkbench.data.tokens import spread
 from qworkbench.inference.decoder import without_defaults
+from qworkbench.models.images import ImageWindow
 from qworkbench.models.loaded import LoadedModel
 
 LENGTH = 256
@@ -75,6 +76,7 @@ def _scraps(windows: Sequence[Sequence[int]], count: int, size: int) -> list[Seq
     scraps = [
         [window[0], *window[start + 1 : start + size]]
         for window in windows
+        if not isinstance(window, ImageWindow)
         for start in range(0, max(1, len(window) - size + 1), size)
     ]
     chosen = spread(scraps, count)

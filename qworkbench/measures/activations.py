@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -21,6 +20,7 @@ from qworkbench.measures.plots.marks import curve, dots
 from qworkbench.measures.plots.theme import ACCENT, ALERT, FAINT, Figure, Sheet, Trace, label
 from qworkbench.models.finite import non_finite_error
 from qworkbench.models.hooks import rows, watching
+from qworkbench.models.images import ids_of
 from qworkbench.models.structure.blocks import Structure
 from qworkbench.models.structure.catcher import BlockInputCatcher
 
@@ -182,7 +182,7 @@ class ActivationMeter:
             sizes[name] = _merged(sizes.get(name), counts[name], mean_square, peak, len(X))
             counts[name] += len(X)
 
-        ids = torch.tensor([window])
+        ids = ids_of(window)
         with watching({name: self._catcher.model.get_submodule(name) for name in self._linear_groups}, observe):
             if not self._catcher.final_stream(ids).isfinite().all():
                 raise non_finite_error(ORIGINAL, self._catcher.model, ids)

@@ -8,6 +8,7 @@ from uuid import uuid4
 from qworkbench.core.errors import SettingError
 from qworkbench.core.progress import OnProgress, Progress
 from qworkbench.data.conversations import Replies
+from qworkbench.data.images import with_images
 from qworkbench.inference.chat import converse
 from qworkbench.inference.generation import Sampling
 from qworkbench.inference.prompts import Prompt, as_chat, template_kwargs_of
@@ -23,6 +24,7 @@ def chat(
     study: "Study",
     prompt: Prompt,
     *variants: "Variant | str",
+    image: Any = None,
     after: Replies | None = None,
     tools: Sequence[Any] | None = None,
     enable_thinking: bool | None = None,
@@ -33,9 +35,13 @@ def chat(
     seed: int = Sampling.seed,
     progress: OnProgress = BAR,
 ) -> Replies:
-    """A reply from the original and each variant. With `after`, each goes on from its own last reply."""
+    """A reply from the original and each variant. With `after`, each goes on from its own last reply.
+
+    image: for a vision-language model, a path, a file's bytes or a PIL image; or a list of them.
+    """
     sampling = Sampling(max_new_tokens, temperature, top_p, seed)
     messages = as_chat(prompt, template_kwargs_of(tools, enable_thinking, chat_template_kwargs))
+    messages = with_images(messages, image)
     conversation = after.conversation_id if isinstance(after, Replies) else uuid4().hex[:8]
 
     def report(event: Progress) -> None:

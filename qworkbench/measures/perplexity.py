@@ -19,11 +19,13 @@ from qworkbench.data.evaluation import Evaluation, Protocol, make_evaluation
 from qworkbench.data.overlap import OVERLAPS
 from qworkbench.hardware.devices import explaining_memory_errors, free_memory, is_out_of_memory, release_memory
 from qworkbench.hardware.process_group import process_group
+from qworkbench.inference.image_samples import image_evaluation
 from qworkbench.measures.common.measure import BAR, measure
 from qworkbench.measures.common.predictions import final_streams, window_sums, windows_at_once
 from qworkbench.measures.plots.marks import curve, dots
 from qworkbench.measures.plots.theme import FAINT, Figure, Sheet, Trace, colour, label, line
 from qworkbench.models.fingerprint import checksum
+from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure.catcher import BlockInputCatcher
 from qworkbench.models.structure.probe import check_causal
 
@@ -223,6 +225,7 @@ def perplexity(
     study: "Study",
     *variants: "Variant | str",
     text: Any = None,
+    images: Any = None,
     seq_len: int | None = None,
     stride: int | None = None,
     windows: int | None = None,
@@ -233,9 +236,10 @@ def perplexity(
     """Perplexity, KL from the original and top-1 agreement. `windows` makes it a partial run.
 
     protocol: "model" starts each window with BOS if the model's own prompts have it. "papers" never adds it.
+    images: in place of a text, as `calibrate` takes them. The answers to their prompts are scored.
     """
     chosen = study.chosen(variants)
-    evaluation = make_evaluation(text, study.original, seq_len, stride, windows, protocol)
+    evaluation = evaluation_of(study.original, text, images, seq_len, stride, windows, protocol, study.cache, progress)
     evaluation = study.with_overlap_notices(evaluation, chosen.values())
     warn(evaluation.notices)
     scores = score_in(study, chosen, evaluation, batch_size, progress)
@@ -245,6 +249,25 @@ def perplexity(
             unknown = [] if variant.recipe else [UNKNOWN_CALIBRATION]
             variant.provenance = variant.provenance.measured(scores[name], scores[ORIGINAL], caveats + unknown)
     return scores
+
+
+def evaluation_of(
+    original: LoadedModel,
+    text: Any,
+    images: Any,
+    seq_len: int | None,
+    stride: int | None,
+    windows: int | None,
+    protocol: str,
+    cache: dict[Any, Any],
+    report: OnProgress,
+) -> Evaluation:
+    """The windows of a text, or of prompts with images."""
+    if images is None:
+        return make_evaluation(text, original, seq_len, stride, windows, protocol)
+    if text is not None or (seq_len, stride, protocol) != (None, None, "model"):
+        raise SettingError("Each image is scored whole, with its own prompt.", "Give only `windows` beside images.")
+    return image_evaluation(images, original, windows, cache, report)
 
 
 def _card_has_more(study: "Study", variant: "Variant", new: Score) -> bool:

@@ -17,6 +17,7 @@ from qworkbench.core.progress import OnProgress, Progress
 from qworkbench.core.record import stored
 from qworkbench.data.chats import bos_ids, has_template, templated_ids
 from qworkbench.data.conversations import Replies, Reply
+from qworkbench.data.images import images_in
 from qworkbench.data.pieces import Pieces
 from qworkbench.data.tokens import check_ids, encode, fingerprint
 from qworkbench.hardware.devices import explaining_memory_errors
@@ -226,6 +227,8 @@ def read_text(text: Any, loaded: LoadedModel) -> tuple[list[int], int]:
     if isinstance(text, TokenDamage):
         ids, first = list(text.ids), text.first
     elif isinstance(text, Reply):
+        if images_in(text.messages):
+            raise TextError("Tokens are not traced in a reply about an image.", "Use study.perplexity(images=...).")
         ids, first = [*text.prompt_ids, *text.token_ids], len(text.prompt_ids)
     elif isinstance(text, str):
         bos, ids = bos_ids(loaded.tokenizer), encode(loaded, text)

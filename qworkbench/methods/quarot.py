@@ -26,7 +26,7 @@ from qworkbench.methods.common.hadamard import (
 )
 from qworkbench.methods.common.method import METHODS, RotationMethod, seed_setting, setting
 from qworkbench.models.loaded import LoadedModel
-from qworkbench.models.loading.source import loaders_of
+from qworkbench.models.loading.source import has_vision
 from qworkbench.models.structure.basis import Basis, OnPart, Scaling
 from qworkbench.models.structure.blocks import Structure
 from qworkbench.models.structure.folds import Fold, gain_offset
@@ -67,7 +67,7 @@ class QuaRot(RotationMethod):
                 "'quarot' needs blocks whose layers all read the residual stream through a norm or add to it "
                 "directly, and this model's do not. Leave it out."
             )
-        if len(loaders_of(loaded.model.config)) > 1:
+        if has_vision(loaded.model.config):
             yield (
                 "'quarot' would turn the language model away from what its vision tower writes. Leave it out, or give "
                 "Study the language model alone, as AutoModelForCausalLM loads it."

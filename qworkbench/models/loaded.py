@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from qworkbench.core.errors import ModelError, SettingError, whole_number
 from qworkbench.hardware.memory_maps import release_pages
-from qworkbench.models.loading.source import Source
+from qworkbench.models.loading.source import Source, has_vision
 from qworkbench.models.offload import apply_offload, bring, offload_of, set_offload
 from qworkbench.models.structure.bases import Bases
 
@@ -33,6 +33,9 @@ class LoadedModel:
     max_memory: int | None = None  # the most that the user lets this process hold on the device
     source: Source | None = None  # whose other files go with it into a checkpoint
     unused: Mapping[str, torch.Tensor] = field(default_factory=dict)  # its source's tensors that it does not run
+    base: str | None = None  # the name of the model that an adapter was merged into
+    adapter: Source | None = None  # that adapter's files, if it was read from any; `source` is then the base's
+    given_processor: Any = None  # for images, in place of its source's
     kept: list[Any] = field(default_factory=list, init=False, compare=False)  # its decoder, between turns
 
     def __getstate__(self) -> dict[str, Any]:
@@ -41,6 +44,17 @@ class LoadedModel:
     @property
     def context(self) -> int | None:
         return getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def processor(self) -> Any:
+        """transformers' processor, which turns images into the model's inputs."""
+        if not has_vision(self.model.config):
+            raise ModelError(f"{self.name} has no vision tower, so it cannot be shown an image.", "Give only text.")
+        if self.given_processor is not None:
+            return self.given_processor
+        if self.source is None:
+            raise ModelError(f"{self.name} has no processor for images.", "Write Study(model, tokenizer=processor).")
+        return self.source.processor
 
     @property
     def vocabulary(self) -> int:

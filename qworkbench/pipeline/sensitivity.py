@@ -20,6 +20,7 @@ from qworkbench.layers.embeddings import Lookup, PackedHead
 from qworkbench.methods.common.gradients import trace_back
 from qworkbench.models.finite import finite
 from qworkbench.models.hooks import first, rows
+from qworkbench.models.images import ids_of
 from qworkbench.models.loaded import shared_copy
 from qworkbench.models.structure.bases import Bases
 from qworkbench.models.structure.experts import is_expert
@@ -68,6 +69,6 @@ def estimate_sensitivity(
 
         first(output).requires_grad_().register_hook(record)
 
-    trace_back(original, [torch.tensor(window, device=device) for window in windows], 0, sums, compare, report)
+    trace_back(original, [ids_of(window, device) for window in windows], 0, sums, compare, report)
     tokens = sum(map(len, windows))
     return {name: float(finite(total, f"The gradient at {name}")) / (2 * tokens) for name, total in sums.items()}

@@ -5,7 +5,7 @@ if memory runs out, keeps it in the resume state, and sends it back to wherever 
 """
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -27,6 +27,7 @@ from qworkbench.layers.simulation import route_attention
 from qworkbench.methods.common.problem import Statistics
 from qworkbench.methods.own import OwnSolver
 from qworkbench.models.fingerprint import checksum, exact_digest
+from qworkbench.models.images import identity, rows_of
 from qworkbench.models.loaded import LoadedModel, shared_copy, working_copy
 from qworkbench.models.offload import apply_offload, offload_of, set_offload
 from qworkbench.models.structure.bases import Bases
@@ -95,7 +96,7 @@ class SequentialPipeline:
         states = self._states = HiddenStates(
             process_group().share(windows), model.device, dtype, self._plan.activations
         )
-        structure, own_windows = self._tools.structure, [window for ids in states.ids for window in ids]
+        structure, own_windows = self._tools.structure, [window for ids in states.ids for window in rows_of(ids)]
         names = [name for name in self._tools.schemes if name in structure.layers]
         self._tools.guidance = recipe.stack.solver.guidance(self._original.model, structure, names, own_windows, report)
 
@@ -174,7 +175,7 @@ class SequentialPipeline:
         self.resume_state = ResumeState(root, facts, self._tools.bases.stream)
         self.resumed = self.resume_state.finished(len(self._tools.structure.blocks))
 
-    def _windows(self, report: OnProgress) -> list[tuple[int, ...]]:
+    def _windows(self, report: OnProgress) -> list[Sequence[int]]:
         recipe, windows = self._plan.recipe, list(self._calibration.windows if self._calibration else ())
         windows += recipe.stack.solver.extra_windows(self._original, windows, report)
         if 0 < len(windows) < process_group().size:
@@ -197,7 +198,7 @@ class SequentialPipeline:
     def _head_statistics(self, all_ids: list[Tensor]) -> Statistics:
         """They take a pass through the whole original, and are the same for every size of it."""
         original, basis = self._original.model, self._tools.bases.stream
-        key = None if self._plan.recipe.stack.rotation else (checksum(original), [ids.tolist() for ids in all_ids])
+        key = None if self._plan.recipe.stack.rotation else (checksum(original), [*map(identity, all_ids)])
         if key is None or self._cache.get(Statistics, (None,))[0] != key:
             catcher = BlockInputCatcher(original)
             states = (basis.apply(catcher.final_stream(ids).float()).to(self._model.dtype) for ids in all_ids)

@@ -11,6 +11,7 @@ from typing import Any
 from qworkbench.core.errors import SettingError
 from qworkbench.grids import GRIDS
 from qworkbench.grids.common.scheme import Scheme
+from qworkbench.models.images import ImageWindow
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure.blocks import Layer, Structure
 from qworkbench.models.structure.experts import experts_path
@@ -59,7 +60,7 @@ def proxy_recipe(recipe: Recipe) -> Recipe:
 def traced_windows(windows: Sequence[Sequence[int]]) -> list[Sequence[int]]:
     """The tails of windows, as the proxy was fitted to their starts. Each keeps its first token, in case it is BOS."""
     chosen = windows[:: max(1, len(windows) * TRACED_LENGTH // TRACED_TOKENS)]
-    return [[window[0], *window[1:][1 - TRACED_LENGTH :]] for window in chosen]
+    return [w if isinstance(w, ImageWindow) else [w[0], *w[1:][1 - TRACED_LENGTH :]] for w in chosen]
 
 
 def pins(recipe: Recipe, layers: Sequence[Layer]) -> set[str]:

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -154,6 +155,7 @@ class Job:
             return
         earlier = (*(self._calibration.notices if self._calibration else ()), *self.plan.notices)
         provenance = Provenance.of_job(self._original.name, self.plan, self._calibration, (*earlier, *pipeline.notices))
+        provenance = replace(provenance, base=self._original.base)
         self.variant = self._on_finish(Variant(self.name, pipeline.loaded, provenance))
         self.name = self.variant.name
         self.state, self._pipeline = "finished", None

@@ -16,16 +16,18 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from qworkbench.core.display import ORIGINAL, ByVariant, Shown, Table, size
 from qworkbench.core.errors import SettingError, byte_count, choices, warn, whole_number
+from qworkbench.core.progress import OnProgress, reporting
 from qworkbench.core.record import stored
 from qworkbench.data.calibration import DEFAULT_SAMPLES, MIXTURE, at_most, make_calibration
 from qworkbench.data.calibration_set import Calibration
 from qworkbench.data.evaluation import Evaluation, make_evaluation
 from qworkbench.data.overlap import overlap_notices
+from qworkbench.formats.common.load import read_original
 from qworkbench.hardware.devices import release_memory
+from qworkbench.inference.image_samples import with_image_samples
 from qworkbench.measures.common.measure import Measure
 from qworkbench.models.fingerprint import Fingerprint, checksum
 from qworkbench.models.loaded import LoadedModel
-from qworkbench.models.loading.original import open_original
 from qworkbench.models.loading.placement import DeviceMap, LoadOptions
 from qworkbench.models.loading.source import at_revision
 from qworkbench.models.loading.summary import ModelSummary
@@ -66,11 +68,12 @@ class StudyState(Shown):
         device_map: DeviceMap = None,
         max_memory: int | str | None = None,
         revision: str | None = None,
+        base: str | PathLike[str] | None = None,
     ) -> None:
         most = None if max_memory is None else byte_count("max_memory", max_memory)
         load_options = LoadOptions(device, dtype, stream, device_map, most)
-        self.original, self._summary = open_original(
-            at_revision(model, revision), tokenizer, load_options, trust_remote_code
+        self.original, self._summary = read_original(
+            at_revision(model, revision), tokenizer, base, load_options, trust_remote_code
         )
         self._asked_dtype = None if dtype in (None, "auto") else self._summary.dtype
         # To tell later whether it was edited. A streamed model cannot be, and would have to be read whole.
@@ -100,6 +103,11 @@ class StudyState(Shown):
     def tokenizer(self) -> PreTrainedTokenizerBase:
         """The original's tokenizer."""
         return self.original.tokenizer
+
+    @property
+    def processor(self) -> Any:
+        """A vision-language model's processor. A change to its settings holds for the images that follow."""
+        return self.original.processor
 
     @property
     def summary(self) -> ModelSummary:
@@ -146,12 +154,26 @@ class StudyState(Shown):
         self.announce("selection")
         return self.selection
 
-    def calibrate(self, text: Any = None, *, samples: int = DEFAULT_SAMPLES, seq_len: int | None = None) -> Calibration:
+    def calibrate(
+        self,
+        text: Any = None,
+        *,
+        samples: int = DEFAULT_SAMPLES,
+        seq_len: int | None = None,
+        images: Any = None,
+        progress: OnProgress | None = None,
+    ) -> Calibration:
         """Choose the tokens that methods learn from: a corpus name, a file, strings, chats or token ids.
 
         By default, it is the built-in mixture of prose, code, other languages, mathematics and chats.
+
+        images: a further sample for each, in a vision-language model. A folder, or a list of paths, PIL images,
+            `(image, question)` or `(image, question, answer)`. The original writes any answer that is not given.
         """
         calibration = make_calibration(text, self.original, self.structure.widest_input, samples, seq_len)
+        if images is not None:
+            with self.lock, reporting(progress) as report:
+                calibration = with_image_samples(calibration, images, self.original, report)
         self.use_calibration(calibration)
         warn(calibration.notices)
         return calibration

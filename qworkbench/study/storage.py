@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from datetime import date
 from functools import partial
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self
 
@@ -63,6 +63,8 @@ class StorageMethods(StudyState):
                 state = {"calibration": self._calibration, "selection": self.chosen_selection, "log": [*self.results]}
                 _write(stage / "results", {**state, "votes": self.arena.votes})
                 about = {"name": original.name, "location": location, "dtype": self._asked_dtype}
+                if original.adapter and original.source:
+                    about["base"] = original.source.location if location else None
                 manifest = {
                     "version": STUDY_VERSION,
                     "made_with": library_versions(),
@@ -83,8 +85,9 @@ class StorageMethods(StudyState):
         dtype: str | torch.dtype | None = None,
         trust_remote_code: bool = False,
         stream: bool | None = None,
+        base: str | PathLike[str] | None = None,
     ) -> Self:
-        """A study as it was saved. `model` says where the original is now, if it has moved."""
+        """A study as it was saved. If the original has moved, `model` says where it is, or `base` an adapter's base."""
         path = expanded(folder).resolve()
         if not (path / STUDY_FILE).is_file():
             raise CheckpointError(f"{folder} has no {STUDY_FILE}.", "Give a folder that study.save() wrote.")
@@ -96,6 +99,7 @@ class StorageMethods(StudyState):
                     "Upgrade qworkbench.",
                 )
             name, location, asked = (manifest["original"][key] for key in ("name", "location", "dtype"))
+            known_base = manifest["original"].get("base")
             fingerprint = Fingerprint(**manifest["original"]["fingerprint"])
             members = [(str(v["name"]), int(v["colour"]), str(v.get("id") or new_id())) for v in manifest["variants"]]
             if unknown := [each for each in manifest.get("measures", ()) if each not in MEASURES]:
@@ -111,6 +115,8 @@ class StorageMethods(StudyState):
         opened: Callable[[Any], Self] = partial(
             cls, tokenizer=tokenizer, trust_remote_code=trust_remote_code, **placing
         )
+        if (base := base or known_base) and isinstance(where, str | PathLike):
+            where = replace(Source.at(where, trust_remote_code), base=fspath(base))
         study = opened(where)
         difference = fingerprint.difference(study._as_loaded or Fingerprint.of(study.model))
         if difference and isinstance(where, str | PathLike) and len(loaders_of(study.model.config)) > 1:

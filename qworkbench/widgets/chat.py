@@ -6,12 +6,15 @@ import ipywidgets as widgets
 
 from qworkbench.core.errors import SettingError
 from qworkbench.data.conversations import Replies
+from qworkbench.data.images import SUFFIXES, Image
 from qworkbench.inference.generation import Sampling
+from qworkbench.models.loading.source import has_vision
 from qworkbench.study import Study
 from qworkbench.widgets import markup, transcript
 from qworkbench.widgets.controls import column, field, on_enter, replace_children, row, show, styled
 from qworkbench.widgets.panel import Call, StudyPanel, call
 from qworkbench.widgets.picker import VariantPicker
+from qworkbench.widgets.upload import Upload
 from qworkbench.widgets.worker import Task
 
 
@@ -81,6 +84,9 @@ class ChatPanel(StudyPanel):
             placeholder="The sky is blue because" if self._completes else "Why is the sky blue?",
         )
         on_enter(self._message, self._guarded(self._ask))
+        self._image = Upload(description="Add an image", accept=",".join(SUFFIXES))
+        self._image.observe(lambda _: self._redraw(), ["value", "status"])
+        show(self._image, has_vision(study.model.config))
         self._go = self._button("Send", "Ask all the models", self._ask, "primary")
         self._halt = self._button("Stop", "Stop the replies where they are", self._stop_tasks)
         self._clear = self._button("New chat", "Forget this conversation", self._forget)
@@ -89,7 +95,7 @@ class ChatPanel(StudyPanel):
             row(*self._sampling.values(), styled(self._picker, "right")),
             self._turns,
             self._notes,
-            row(styled(self._message, "grow"), self._go, self._halt, self._clear),
+            row(styled(self._message, "grow"), self._image, self._go, self._halt, self._clear),
             self._status,
         )
 
@@ -112,6 +118,8 @@ class ChatPanel(StudyPanel):
         after, names = self._last, self._picker.or_original
         settings: dict[str, Any] = {key: control.value for key, control in self._sampling.items()}
         changed = {key: value for key, value in settings.items() if value != getattr(Sampling, key)}
+        for file in self._image.value:
+            changed["image"], settings["image"] = file["name"], Image.of(file["content"], file["name"])
         line = call("study.chat", prompt, *self._picker.to_write(self._study), **changed)
         self._show_python(f"replies = {line[:-1]}, after=replies)" if after else f"replies = {line}")
         self._asked, self._message.value = prompt, ""
@@ -127,6 +135,8 @@ class ChatPanel(StudyPanel):
     def _on_end(self, task: Task) -> None:
         if task.error and not self._message.value and not (task.progress and task.progress.partial):
             self._message.value = self._asked  # nothing was answered, so it can be mended and sent again
+        else:
+            self._image.value = ()
         self._live = None
 
     def _hear(self, change: str) -> None:
@@ -157,6 +167,8 @@ class ChatPanel(StudyPanel):
         notices = list(last.notices) if last else []
         if late := [name for name in self._picker.chosen if last and name not in last]:
             notices.append(f"{', '.join(late)} will join by taking up the original's side of the conversation.")
+        notices += filter(None, [self._image.status])
+        self._image.description = self._image.value[0]["name"] if self._image.value else "Add an image"
         invitation = "Send a message, and the replies appear here side by side."
         if self._completes:
             invitation = "This is a base model, with no chat template. Begin a text, and it will be continued."

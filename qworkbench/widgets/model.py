@@ -40,7 +40,7 @@ class ModelPanel(Panel):
         self._name = field(
             widgets.Text,
             "Hub id or folder",
-            "Such as openai-community/gpt2, a folder with a config.json, or a saved study",
+            "Such as openai-community/gpt2, a model's or an adapter's folder, a float GGUF file, or a saved study",
             self._redraw,
             value=str(study.original.folder or study.summary.name) if study else next(iter(SUGGESTIONS)),
         )
@@ -184,4 +184,5 @@ def _describe(summary: ModelSummary, loaded: bool) -> str:
         verdict = markup.notices(["It fits. Load it to go on."], "plain")
     else:
         verdict = markup.notices(["It does not fit. Choose a smaller model, or free some memory."], "error")
-    return tiles + verdict + markup.notices(summary.notices)
+    origin = markup.notices([f"{summary.name} is {summary.origin}."] if summary.origin else [], "plain")
+    return tiles + verdict + origin + markup.notices(summary.notices)

@@ -1,17 +1,33 @@
 """One turn of a conversation as HTML: the prompt, then every model's reply in a pane of its own."""
 
+from base64 import b64encode
+from functools import lru_cache
 from html import escape
+from io import BytesIO
 
 from qworkbench.core.display import ORIGINAL
 from qworkbench.data.conversations import Replies, Reply
+from qworkbench.data.images import Image, images_in
 from qworkbench.widgets import markup
+
+THUMBNAIL = 160  # pixels
 
 
 def turn(replies: Replies, *, live: bool = False) -> str:
     original = replies[ORIGINAL]
     prompt = original.messages[-1]["content"] if original.messages else ""
     panes = "".join(_pane(replies, name, live) for name in replies)
-    return f'{markup.text(prompt, "prompt")}<div class="qw-panes">{panes}</div>'
+    images = "".join(map(_thumbnail, images_in(original.messages[-1:])))
+    return f'{images}{markup.text(prompt, "prompt")}<div class="qw-panes">{panes}</div>'
+
+
+@lru_cache(8)  # a turn is drawn again for every few tokens
+def _thumbnail(image: Image) -> str:
+    small = image.open()
+    small.thumbnail((THUMBNAIL, THUMBNAIL))
+    small.save(file := BytesIO(), "JPEG")
+    data = b64encode(file.getvalue()).decode()
+    return f'<img class="qw-image" alt="{escape(image.name)}" src="data:image/jpeg;base64,{data}">'
 
 
 def _pane(replies: Replies, name: str, live: bool) -> str:

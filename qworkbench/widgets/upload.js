@@ -6,7 +6,9 @@ function render({ model, el }) {
   const input = Object.assign(document.createElement("input"), { type: "file", accept: model.get("accept") });
   const button = el.appendChild(document.createElement("button"));
   button.className = "jupyter-widgets jupyter-button widget-button widget-upload";
-  button.textContent = model.get("description");
+  const label = () => (button.textContent = model.get("description"));
+  model.on("change:description", label);
+  label();
   button.title = model.get("tooltip");
   button.onclick = () => input.click();
 

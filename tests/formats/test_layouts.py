@@ -163,7 +163,7 @@ def test_an_index_cannot_name_a_file_outside_its_folder_or_a_pickle(study, name,
         "weight_map": dict.fromkeys(load_file(outside), outside.as_posix() if name == "{outside}" else name),
     }
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    with pytest.raises(qw.QWorkbenchError, match=r"not a file in its own folder|a pickle can run code"):
+    with pytest.raises(qw.QWorkbenchError, match=r"not a file in its own folder|no safetensors file"):
         qw.load(folder)
 
 

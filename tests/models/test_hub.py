@@ -2,6 +2,7 @@
 
 import errno
 import gzip
+import io
 import json
 import shutil
 import socket
@@ -127,11 +128,13 @@ def test_a_model_that_will_not_fit_on_the_disk_is_refused_before_it_is_downloade
     assert not hub.sent.keys() & sharded
 
 
-def test_a_pickle_is_not_even_downloaded(hub, monkeypatch):
+def test_a_pickle_is_downloaded_only_if_there_is_nothing_else(hub):
+    torch.save(tiny_model(seed=1).state_dict(), pickled := io.BytesIO())
     files = hub.repositories["own/tiny"]
-    files["pytorch_model.bin"] = files.pop("model.safetensors")
-    monkeypatch.setattr(torch, "load", None)
-    assert "a pickle can run code" in refusal("own/tiny") and "pytorch_model.bin" not in hub.sent
+    files["pytorch_model.bin"] = pickled.getvalue()
+    assert torch.equal(logits(qw.Study("own/tiny").model), logits(tiny_model())) and "pytorch_model.bin" not in hub.sent
+    hub.repositories["own/old"] = {name: data for name, data in files.items() if name != "model.safetensors"}
+    assert torch.equal(logits(qw.Study("own/old").model), logits(tiny_model(seed=1)))
 
 
 def test_c4_and_pileval_by_name(hub, study):

@@ -169,9 +169,9 @@ def cut(folder, length):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (pickled, r"pytorch_model\.bin is not read, since a pickle can run code.*save_pretrained"),
-        (lambda f: (pickled(f), edit_config(f, transformers_weights="pytorch_model.bin")), "pickle"),
-        (lambda f: (with_index(f, "a.bin"), (f / "a.bin").touch()), "pickle"),
+        (lambda f: (pickled(f), (f / "pytorch_model.bin").rename(f / "model.pt")), "neither model.safetensors nor"),
+        (lambda f: (with_index(f, "a.pt"), (f / "a.pt").touch()), "no safetensors file"),
+        (lambda f: (with_index(f, "a.bin"), (f / "a.bin").touch()), r"a\.bin of \w+ is damaged"),
         (lambda f: with_index(f, "../outside.safetensors"), "not a file in its own folder"),
         (lambda f: with_index(f, str(f.parent / "outside.safetensors")), "not a file in its own folder"),
         (lambda f: edit_config(f, transformers_weights="../a.safetensors"), "not a file in its own folder"),

@@ -14,6 +14,7 @@ from qworkbench.pipeline.sequential import SequentialPipeline
 from qworkbench.widgets import transcript
 from qworkbench.widgets.worker import Task
 from tests.support.tiny import tiny_model, tiny_tokenizer
+from tests.support.vision import picture, save_tiny_vision
 from tests.widgets.driving import (
     HOSTILE,
     PATIENCE,
@@ -393,6 +394,19 @@ def test_a_conversation_goes_on_over_turns(quantized, opened):
     click(panel, "New chat")
     assert "qw-pane" not in source(panel)
     assert not quantized.conversations
+
+
+def test_an_image_goes_with_one_message(opened, tmp_path):
+    panel = opened(panels.ChatPanel, study := qw.Study(save_tiny_vision(tmp_path, "idefics3")))
+    picture(0).save(file := tmp_path / "square.png")
+    panel._image.value = ({"name": file.name, "content": file.read_bytes()},)
+    fill(panel, {"Longest reply": 4, "Message": "Hello"})
+    click(panel, "Send")
+    fill(panel, {"Message": "Go on"})
+    click(panel, "Send")
+    first, second = (turn["original"] for turn in study.conversations[0])
+    assert source(panel).count('<img class="qw-image" alt="square.png"') == 1 and "images" not in second.messages[-1]
+    assert first.token_ids == study.chat("Hello", image=file, max_new_tokens=4)["original"].token_ids
 
 
 def test_stop_keeps_what_was_said_so_far(quantized, opened, monkeypatch):

@@ -18,6 +18,7 @@ def model_card(name: str, saved: Saved, provenance: Provenance, bits_per_weight:
     original = provenance.original
     facts = {
         "Original": original and as_code(original),
+        "An adapter, merged into": provenance.base and as_code(provenance.base),
         "Format": f"{saved.format} ({saved.kind})",
         "Size": size(saved.bytes) + (f", {bits_per_weight:.2f} bits per quantized weight" if bits_per_weight else ""),
         "Runs in": ", ".join(saved.runs_in),

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from qworkbench.formats.common.spec import preparations_of, prepare, simulate, simulation_of
 from qworkbench.formats.common.stored_weight import check_shapes, tensors_of, weight_from
@@ -19,7 +20,7 @@ from qworkbench.layers.embeddings import HalfHead, Lookup, PackedHead, is_tied, 
 from qworkbench.layers.packed_linear import PackedLinear, packed_layers
 from qworkbench.models.linear import bias_of, is_conv1d, weight_of
 from qworkbench.models.loaded import LoadedModel, moved_copy, shared_copy
-from qworkbench.models.loading.source import Source, in_library
+from qworkbench.models.loading.source import Source, in_library, loaders_of
 from qworkbench.models.offload import apply_offload, bring
 from qworkbench.models.structure.expert_split import with_split_experts
 
@@ -61,9 +62,11 @@ def rebuild_variant(record: Mapping[str, Any], original: LoadedModel, folder: Pa
     source, device, dtype = Source(str(folder), original.trusted), original.model.device, original.model.dtype
     if record["own_config"]:
         with in_library(), torch.random.fork_rng(devices=[]):
-            model = AutoModelForCausalLM.from_config(
-                source.config, dtype=dtype, trust_remote_code=original.trusted
-            ).eval()
+            model = (
+                getattr(transformers, loaders_of(source.config)[0])
+                .from_config(source.config, dtype=dtype, trust_remote_code=original.trusted)
+                .eval()
+            )
         model = with_split_experts(model)
     else:
         model = shared_copy(original.model)

@@ -3,19 +3,33 @@
 import time
 from collections.abc import Mapping
 from dataclasses import replace
-from os import PathLike
+from os import PathLike, fspath
 from typing import Any
 
-from qworkbench.core.errors import CheckpointError, warn
+from qworkbench.core.errors import CheckpointError, SettingError, warn
 from qworkbench.core.files import read_json
 from qworkbench.formats.common.format import FORMATS
 from qworkbench.formats.common.packed import PackedFormat
 from qworkbench.formats.common.provenance import Provenance
 from qworkbench.models.loaded import LoadedModel
+from qworkbench.models.loading.adapter import Adapter
+from qworkbench.models.loading.expansion import release_kind
 from qworkbench.models.loading.file_checks import HEADER_BYTES
-from qworkbench.models.loading.original import open_source, unread_quantization
+from qworkbench.models.loading.original import open_original, open_source
 from qworkbench.models.loading.placement import Device, Dtype, LoadOptions
 from qworkbench.models.loading.source import Source
+from qworkbench.models.loading.summary import ModelSummary
+
+
+def read_original(
+    model: Any, tokenizer: Any, base: str | PathLike[str] | None, options: LoadOptions, trust_remote_code: bool
+) -> tuple[LoadedModel, ModelSummary]:
+    """The float model that a study starts from: an object, a folder or a hub id."""
+    if base is not None:
+        named = isinstance(model, str | PathLike) and isinstance(base, str | PathLike)
+        if not (named and Adapter.at(model := replace(Source.at(model, trust_remote_code), base=fspath(base)))):
+            raise SettingError("base is a folder or a hub id, beside those of a LoRA adapter.", "Leave it out.")
+    return open_original(model, tokenizer, options, trust_remote_code)
 
 
 def read_checkpoint(
@@ -26,7 +40,7 @@ def read_checkpoint(
         return replace(found[0], load_seconds=time.perf_counter() - began), Provenance.read(*found[1:])
     source = Source.at(where, trust_remote_code)
     quantization, provenance = quantization_of(source), Provenance.read(source)
-    if not quantization:
+    if not quantization or (release_kind(source.config) and quantization.get("quant_method") not in FORMATS):
         loaded, summary = open_source(source, None, options)
         warn(summary.notices)
         return loaded, provenance
@@ -35,12 +49,17 @@ def read_checkpoint(
 
 def read_packed(source: Source, quantization: dict[str, Any], options: LoadOptions) -> LoadedModel:
     if not isinstance(format := FORMATS.get(str(quantization.get("quant_method"))), PackedFormat):
-        raise CheckpointError(*unread_quantization(source.name, quantization.get("quant_method")).args)
+        raise CheckpointError(
+            f"{source.name} is quantized in the format {quantization.get('quant_method')!r}, which is not read.",
+            "Start from its float original.",
+        )
     return format.read(source, quantization, options)
 
 
 def quantization_of(source: Source) -> dict[str, Any]:
     """AutoGPTQ kept its settings in a file of their own, and at first in no other place."""
+    if Adapter.at(source):
+        return {}
     config = getattr(source.config, "quantization_config", None)
     for format in FORMATS.values():
         name = format.config_file if isinstance(format, PackedFormat) else None

@@ -37,6 +37,7 @@ class Provenance:
     `quality` has its latest figures on held-out text. `seen` is the calibration itself. It may be private, so a saved
     study holds it, and a checkpoint never does.
     `fitted` has the "bytes" and the "format" of a size that it was made to fit.
+    `base` is the model that the original was merged into, if that is an adapter.
     """
 
     original: str | None = None
@@ -47,6 +48,7 @@ class Provenance:
     quality: Mapping[str, Any] | None = None
     seen: Calibration | None = None
     fitted: Mapping[str, Any] | None = None
+    base: str | None = None
 
     @classmethod
     def of_job(
@@ -86,6 +88,7 @@ class Provenance:
             "format": format,
             "kind": kind,
             "original": self.original,
+            **({"base": self.base} if self.base else {}),
             "calibration": self.calibration,
             "made_with": self.made_with,
             "notices": self.notices,
@@ -121,7 +124,7 @@ class Provenance:
             if used := record["calibration"]:
                 used = {**used, "text": str(used["text"]), "tokens": int(used["tokens"]), "hash": str(used["hash"])}
             facts = used, dict(record["made_with"]), tuple(map(str, record["notices"])), quality
-            return cls(record["original"], _recipe_in(recipe) if recipe else None, *facts)
+            return cls(record["original"], _recipe_in(recipe) if recipe else None, *facts, base=record.get("base"))
         except QWorkbenchError:
             raise
         except (KeyError, TypeError, ValueError) as error:

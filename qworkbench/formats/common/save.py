@@ -94,7 +94,7 @@ def write_checkpoint(
         if provenance.fitted and (taken := weight_bytes(stage)) > provenance.fitted["bytes"]:
             over, made = size(taken - provenance.fitted["bytes"]), provenance.fitted["format"]
             notices.append(f"As {format.name} the weights take {over} more than the size that they fit as {made}.")
-        loaded.tokenizer.save_pretrained(stage)
+        (loaded.given_processor or loaded.tokenizer).save_pretrained(stage)
         notices += copy_source_files(loaded, stage, str((provenance.calibration or {}).get("text", "")))
         bits = bits_per_weight(loaded.model) if format.kind == "packed" else None
         card = model_card(destination.name, summary(stage, destination.name), provenance, bits)

@@ -82,7 +82,7 @@ def shard_paths(source: Source, stems: Sequence[str]) -> list[Path]:
             return [path]
     raise CheckpointError(
         f"{source.name} has no file {stems[0]}.safetensors.",
-        f"{FETCH_AGAIN} Pickled weights (.bin or .pt) are not read, since they can run code.",
+        f"{FETCH_AGAIN} Packed weights are not read from a pickle (.bin or .pt).",
     )
 
 

@@ -2,11 +2,14 @@
 
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from qworkbench.core.errors import ModelError, some
 from qworkbench.core.files import MEGABYTE
+from qworkbench.data.images import SUFFIXES as IMAGE_SUFFIXES
 from qworkbench.models.loaded import LoadedModel
+from qworkbench.models.loading.file_checks import WEIGHT_FILES, read_index
 from qworkbench.models.loading.source import Source
 
 LARGEST_FILE = 100 * MEGABYTE
@@ -26,6 +29,7 @@ _TOKENIZER = re.compile(
 _OWN_WEIGHTS = re.compile(
     r"(\w*model|weights|qworkbench|simulation|consolidated|training_args|optimizer|scheduler|rng_state)(?![a-z])[^/]*"
 )
+_TERMS = re.compile(r"(?i)(licen[cs]e|notice|copying|use_policy|readme)[^/]*")
 _USUAL = re.compile(r"(?i)(.*/)?(licen[cs]e|notice|copying|use_policy|readme).*|.*(config\.json|\.py)")
 # A checkpoint is made to be shared, and a folder of one's own may hold what is not.
 _PRIVATE = re.compile(
@@ -44,10 +48,15 @@ def copy_source_files(loaded: LoadedModel, folder: Path, calibration: str) -> li
     names, complete = source.listing()
     # A folder inside that holds weights is another copy of the model: an export, or a step of its training.
     others = tuple({f"{name.split('/')[0]}/" for name in names if "/" in name and _WEIGHTS.search(name)})
+    # An image may have been calibrated on, and a notice would put even its name on the card.
+    names = [name for name in names if not (source.is_own_folder and name.lower().endswith(IMAGE_SUFFIXES))]
     names, left_out = [name for name in names if not (name.startswith(others) or _is_replaced(name))], {}
+    shards = _indexed(source, names)
     for name in names:
         if _WEIGHTS.search(name):
-            left_out[name] = None if _OWN_WEIGHTS.fullmatch(name) else "weights that the model does not load"
+            left_out[name] = (
+                None if _OWN_WEIGHTS.fullmatch(name) or name in shards else "weights that the model does not load"
+            )
         elif source.is_own_folder and not _USUAL.fullmatch(name) and not _TOKENIZER.fullmatch(name):
             left_out |= {name: "may be private"} if _PRIVATE.fullmatch(name) or Path(name).name in calibration else {}
     names = [name for name in names if name not in left_out]
@@ -58,6 +67,8 @@ def copy_source_files(loaded: LoadedModel, folder: Path, calibration: str) -> li
     if any(map(_TOKENIZER.fullmatch, targets)) and not _has_its_tokenizer(loaded, source):
         targets = {name: target for name, target in targets.items() if not _TOKENIZER.fullmatch(name)}
     left_out |= {name: why for name, target in targets.items() if (why := _copy(source, name, target))}
+    for name in filter(_TERMS.fullmatch, loaded.adapter.listing()[0] if loaded.adapter else ()):
+        left_out[name] = loaded.adapter and _copy(loaded.adapter, name, folder / f"adapter.{name}")
     notices = [
         f"Left out of {source.name}'s files: {some([name for name in left_out if left_out[name] == why])} ({why})."
         for why in dict.fromkeys(filter(None, left_out.values()))
@@ -68,6 +79,14 @@ def copy_source_files(loaded: LoadedModel, folder: Path, calibration: str) -> li
     if not complete:
         notices.append(f"{source.name}'s files could not all be listed, so check that its licence is among the copies.")
     return notices
+
+
+def _indexed(source: Source, names: list[str]) -> set[str]:
+    """The shards that its index lists, whatever they are called."""
+    with suppress(ModelError):
+        paths = [source.file(name) for name in WEIGHT_FILES if name in names and name.endswith(".json")]
+        return {shard for path in filter(None, paths) for shard in read_index(path, source.name)[0]}
+    return set()
 
 
 def _is_replaced(name: str) -> bool:

@@ -17,6 +17,7 @@ from qworkbench.measures.common.routing import routed
 from qworkbench.methods.common.hessian import HessianSum
 from qworkbench.models.finite import non_finite_error
 from qworkbench.models.hooks import input_of, rows, watching
+from qworkbench.models.images import ids_of
 from qworkbench.models.linear import weight_of
 from qworkbench.models.structure.blocks import Layer, Structure
 from qworkbench.models.structure.catcher import BlockInputCatcher, block_paths
@@ -55,7 +56,7 @@ def inputs_of(model: PreTrainedModel, layer: Layer, windows: Sequence[Sequence[i
     """(tokens, inputs) for each window. The model is run only as far as the layer. An expert may get none."""
     catcher = BlockInputCatcher(model)
     for window in windows:
-        ids = torch.tensor([window])
+        ids = ids_of(window)
         X = (_sent_to if is_expert(layer.name) else _given_to)(catcher, layer, ids).to(model.device)
         if not X.isfinite().all():
             raise non_finite_error(ORIGINAL, model, ids)

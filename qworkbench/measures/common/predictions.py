@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from qworkbench.data.evaluation import Window
 from qworkbench.hardware.devices import free_memory
 from qworkbench.models.finite import non_finite_error
+from qworkbench.models.images import ImageWindow, stacked
 from qworkbench.models.loaded import vocabulary_of, working_copy
 from qworkbench.models.offload import is_streamed
 from qworkbench.models.structure.catcher import BlockInputCatcher
@@ -32,7 +33,7 @@ def final_streams(
     catcher: BlockInputCatcher, windows: Sequence[Window], batch_size: int, tick: Callable[[], None]
 ) -> list[Tensor]:
     """(tokens, width) for each window."""
-    batches = [torch.tensor([window.ids for window in batch]) for batch in _batches(windows, batch_size)]
+    batches = [stacked([window.ids for window in batch]) for batch in _batches(windows, batch_size)]
     if not is_streamed(catcher.model):
         return [stream for ids in batches for stream in catcher.final_stream(ids)]
     streams, calls = (list(each) for each in zip(*map(catcher.enter, batches), strict=True))
@@ -45,7 +46,9 @@ def final_streams(
 
 
 def _batches(windows: Sequence[Window], size: int) -> Iterator[list[Window]]:
-    for _, run in groupby(windows, key=lambda window: len(window.ids)):
+    for _, run in groupby(
+        windows, key=lambda window: id(window) if isinstance(window.ids, ImageWindow) else len(window.ids)
+    ):
         alike = list(run)
         yield from (alike[start : start + size] for start in range(0, len(alike), size))
 

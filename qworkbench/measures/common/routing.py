@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from qworkbench.models.hooks import rows, watching
+from qworkbench.models.images import ids_of
 from qworkbench.models.structure.blocks import Structure
 from qworkbench.models.structure.catcher import BlockInputCatcher
 
@@ -29,7 +29,7 @@ def expert_tokens(model: PreTrainedModel, structure: Structure, windows: Sequenc
         catcher = BlockInputCatcher(model)
         with watching({name: catcher.model.get_submodule(name) for name in counts}, observe):
             for window in filter(len, windows):
-                catcher.final_stream(torch.tensor([window]))
+                catcher.final_stream(ids_of(window))
     return counts
 
 

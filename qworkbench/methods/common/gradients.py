@@ -21,6 +21,7 @@ from transformers import PreTrainedModel
 from qworkbench.core.progress import OnProgress, Progress
 from qworkbench.hardware.devices import release_memory
 from qworkbench.hardware.memory_maps import release_pages, spilled
+from qworkbench.models.images import run_model
 from qworkbench.models.loaded import shared_copy, working_copy
 from qworkbench.models.offload import is_streamed
 from qworkbench.models.structure.catcher import BlockInputCatcher, block_paths
@@ -53,7 +54,7 @@ def trace_back(
     for number, window in enumerate(windows):
         report(Progress(TASK, number, len(windows), "samples"))
         with _observed(modules, observe, number), _from_embeddings(model):
-            logits = model(input_ids=window[None], attention_mask=torch.ones_like(window[None]), use_cache=False).logits
+            logits = run_model(model, window).logits
         _send_back(logits[0], generator)
         del logits
 
@@ -68,7 +69,7 @@ def _block_by_block(
     finished: Callable[[str], None],
 ) -> None:
     model, paths, kept = catcher.model, block_paths(catcher.model), []
-    streams, calls = (list(each) for each in zip(*(catcher.enter(window[None]) for window in windows), strict=True))
+    streams, calls = (list(each) for each in zip(*(catcher.enter(window) for window in windows), strict=True))
 
     def in_turn(steps_done: int) -> Iterator[int]:
         for number in range(len(windows)):
@@ -105,7 +106,7 @@ def _block_by_block(
 
     for number, window in enumerate(windows if ends else ()):
         with _observed(ends, observe, number), _from_embeddings(model):
-            catcher.enter(window[None], with_gradients=True)[0].backward(gradients[number])
+            catcher.enter(window, with_gradients=True)[0].backward(gradients[number])
     release_pages()
 
 

@@ -11,7 +11,14 @@ from qworkbench.core.display import size
 from qworkbench.core.errors import ModelError, TextError
 from qworkbench.core.files import MEGABYTE, is_bare_name, read_bytes, read_json, respelt
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+# In the order in which they are looked for.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+ADAPTER_CONFIG = "adapter_config.json"
 # A model with a trillion parameters has an index of about 15 MB, and under 200 shards and blocks.
 HEADER_BYTES = 64 * MEGABYTE
 MOST_SHARDS = 10_000
@@ -62,15 +69,17 @@ def read_index(path: Path, model: str) -> tuple[list[str], int]:
     return names, total
 
 
-def check_weights(path: Path, model: str) -> None:
+def check_weights(path: Path, model: str, *, pickles: bool = False) -> None:
     """A safetensors file is the length of its header in 8 bytes, the header in JSON, and then the tensors."""
-    if path.suffix != ".safetensors":
-        raise _pickled(model, path.name)
+    if path.suffix != ".safetensors" and not (pickles and path.suffix == ".bin"):
+        raise ModelError(f"{model} names {path.name} for its weights, which is no safetensors file.", _AGAIN)
     damaged, held = f"{path.name} of {model} is damaged", path.stat().st_size
     with path.open("rb") as file:
         start = file.read(8)
         if start == b"version ":
             raise ModelError(f"{path.name} of {model} is only a Git LFS pointer.", "Run `git lfs pull` in its folder.")
+        if path.suffix == ".bin":
+            return
         if (length := int.from_bytes(start, "little")) > HEADER_BYTES:
             limit = f"{HEADER_BYTES // MEGABYTE} MB"
             raise ModelError(f"{damaged}: its header claims {length:,} bytes, and the limit is {limit}.", _AGAIN)
@@ -87,18 +96,10 @@ def check_weights(path: Path, model: str) -> None:
         pass
 
 
-def no_weights(model: str, folder: Path | None) -> ModelError:
-    if folder is None:
-        return _pickled(model, None)
-    if pickles := [path.name for pattern in ("pytorch_model*.bin", "*.pt", "*.pth") for path in folder.glob(pattern)]:
-        return _pickled(model, min(pickles))
-    return ModelError(f"{model} cannot be read: it has neither {WEIGHTS} nor {INDEX}.", _AGAIN)
-
-
-def _pickled(model: str, file: str | None) -> ModelError:
+def no_weights(model: str) -> ModelError:
     return ModelError(
-        f"{model} has no safetensors weights, and {file or 'a .bin file'} is not read, since a pickle can run code.",
-        "If you trust it, load it with AutoModelForCausalLM, and give that model or save_pretrained's copy of it.",
+        f"{model} cannot be read: it has neither model.safetensors nor pytorch_model.bin, nor an index of either.",
+        _AGAIN,
     )
 
 

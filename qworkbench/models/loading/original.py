@@ -5,8 +5,8 @@ from dataclasses import replace
 from itertools import chain
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
-import torch
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -15,42 +15,70 @@ from qworkbench.core.errors import ModelError, some
 from qworkbench.hardware.devices import dtype_name, explaining_memory_errors
 from qworkbench.hardware.memory_maps import release_pages
 from qworkbench.models.loaded import LoadedModel, shared_copy
-from qworkbench.models.loading.mapped_model import mapped_model
+from qworkbench.models.loading.adapter import Adapter, is_adapted, merged_copy
+from qworkbench.models.loading.expansion import release_kind
+from qworkbench.models.loading.mapped_model import mapped_model, stored_dtype
 from qworkbench.models.loading.placement import Arrangement, Device, Dtype, LoadOptions, arrange
-from qworkbench.models.loading.source import Source, only_an_adapter, source_of
+from qworkbench.models.loading.source import Source, source_of
 from qworkbench.models.loading.summary import ModelSummary
 from qworkbench.models.structure.catcher import block_paths
 from qworkbench.models.structure.expert_split import with_split_experts
 
 _SMALLER = "Choose a smaller model, or another device."
-_EXPANDING_CONFIGS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 
 
 def preview(
     name: str | PathLike[str], trust_remote_code: bool = False, device: Device = None, dtype: Dtype = None
 ) -> ModelSummary:
     """A model's size and whether it fits, from its config alone."""
-    source = Source.at(name, trust_remote_code)
+    given = Source.at(name, trust_remote_code)
+    source = adapter.base if (adapter := Adapter.at(given)) else given
     skeleton = source.skeleton()
-    return _summary(skeleton, source.name, _arranged(source, skeleton, LoadOptions(device, dtype)))
+    summary = _summary(skeleton, given.name, _arranged(source, skeleton, LoadOptions(device, dtype)))
+    return _with_origin(summary, source, adapter)
+
+
+def given_tokenizer(given: Any, trust_remote_code: bool) -> tuple[PreTrainedTokenizerBase | None, Any]:
+    """The tokenizer that the user means, and the processor if it came in one."""
+    if isinstance(given, str | PathLike):
+        return Source.at(given, trust_remote_code).tokenizer(), None
+    tokenizer, processor = (given.tokenizer, given) if hasattr(given, "image_processor") else (given, None)
+    if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
+        raise ModelError(f"A {type(tokenizer).__name__} is not a tokenizer.", "Load one with AutoTokenizer.")
+    return tokenizer, processor
 
 
 def open_original(
     model: str | PathLike[str] | Source | PreTrainedModel,
-    tokenizer: str | PathLike[str] | PreTrainedTokenizerBase | None,
+    tokenizer: Any,
     load_options: LoadOptions,
     trust_remote_code: bool,
 ) -> tuple[LoadedModel, ModelSummary]:
-    if isinstance(tokenizer, str | PathLike):
-        tokenizer = Source.at(tokenizer, trust_remote_code).tokenizer()
-    if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
-        raise ModelError(f"A {type(tokenizer).__name__} is not a tokenizer.", "Load one with AutoTokenizer.")
-    if not isinstance(model, nn.Module):
+    """`tokenizer` may be a folder, a hub id, an object or a processor."""
+    tokenizer, processor = given_tokenizer(tokenizer, trust_remote_code)
+    if isinstance(model, nn.Module):
+        loaded, summary = _open_merged(model, tokenizer, load_options)
+    else:
         source = model if isinstance(model, Source) else Source.at(model, trust_remote_code)
-        return open_source(source, tokenizer, load_options)
+        loaded, summary = open_source(source, tokenizer, load_options)
+    return replace(loaded, given_processor=processor), summary
 
-    if any(hasattr(module, "base_layer") for module in model.modules()):  # peft's wrapper of an adapted layer
-        raise only_an_adapter(f"This {type(model).__name__}")
+
+def _open_merged(
+    model: Any, tokenizer: PreTrainedTokenizerBase | None, load_options: LoadOptions
+) -> tuple[LoadedModel, ModelSummary]:
+    if not is_adapted(model):
+        return _open_object(model, tokenizer, load_options)
+    _refuse_quantized(model, base := getattr(model, "name_or_path", "") or "Its base")
+    with explaining_memory_errors("Save the adapter, and give its folder, so that it can be streamed."):
+        loaded, summary = _open_object(merged_copy(model), tokenizer, load_options)
+    name = f"{Path(base).name} with an adapter" if model.name_or_path else loaded.name  # it is no longer its base
+    return replace(loaded, name=name, base=loaded.name if model.name_or_path else None), replace(summary, name=name)
+
+
+def _open_object(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, load_options: LoadOptions
+) -> tuple[LoadedModel, ModelSummary]:
     if not isinstance(model, PreTrainedModel) or not model.can_generate() or model.config.is_encoder_decoder:
         raise ModelError(
             f"{type(model).__name__} is not a causal language model.", "Load it with AutoModelForCausalLM."
@@ -72,13 +100,15 @@ def open_original(
         _undispatched(model), tokenizer, name, model.dtype, folder, True, max_memory=load_options.max_memory
     )
     loaded = replace(loaded, source=source_of(model))
-    return _placed(loaded, arrange(model, model.dtype, load_options, in_files=False), spilling=False)
+    return placed_original(loaded, arrange(model, model.dtype, load_options, in_files=False), spilling=False)
 
 
 def open_source(
-    source: Source, tokenizer: PreTrainedTokenizerBase | None, load_options: LoadOptions
+    given: Source, tokenizer: PreTrainedTokenizerBase | None, load_options: LoadOptions
 ) -> tuple[LoadedModel, ModelSummary]:
-    began, skeleton = time.perf_counter(), source.skeleton()
+    began, adapter = time.perf_counter(), Adapter.at(given)
+    source = adapter.base if adapter else given
+    skeleton = source.skeleton()
     arrangement = _arranged(source, skeleton, load_options)
     if not (expected := _summary(skeleton, source.name, arrangement)).fits:
         raise ModelError(
@@ -88,36 +118,48 @@ def open_source(
             _SMALLER if expected.streamed else "Let it be streamed, or choose another device.",
         )
     try:
-        tokenizer = source.tokenizer() if tokenizer is None else tokenizer
+        tokenizer = (adapter or source).tokenizer() if tokenizer is None else tokenizer
         with explaining_memory_errors(_SMALLER):
-            model, unused = mapped_model(source, skeleton, streamed=bool(arrangement.offloads))
+            model, unused = mapped_model(source, skeleton, adapter, streamed=bool(arrangement.offloads))
     except ModelError as error:
         if source.file("quantize_config.json"):  # AutoGPTQ's older checkpoints say so nowhere else
-            raise _quantized_already(source.name, None) from error
+            raise quantized_already(source.name) from error
         raise
-    if model.dtype != (source.config.dtype or torch.float32):  # the config did not say what the files hold
+    if model.dtype != stored_dtype(source):  # the config did not say what the files hold
         arrangement = arrange(model, model.dtype, load_options, in_files=True)
     loaded = LoadedModel(
         model,
         tokenizer,
-        source.name,
+        given.name,
         model.dtype,
-        source.folder,
+        given.folder,
         source.trust_remote_code,
         max_memory=load_options.max_memory,
         source=source.pinned(),
         unused=unused,
+        adapter=given.pinned() if adapter else None,
+        base=source.name if adapter else None,
     )
-    loaded, summary = _placed(loaded, arrangement, spilling=True)
-    return replace(loaded, location=source.pinned().location, load_seconds=time.perf_counter() - began), summary
+    loaded, summary = placed_original(loaded, arrangement, spilling=True)
+    loaded = replace(loaded, location=given.pinned().location, load_seconds=time.perf_counter() - began)
+    return loaded, _with_origin(summary, source, adapter)
+
+
+def _with_origin(summary: ModelSummary, source: Source, adapter: Adapter | None) -> ModelSummary:
+    steps = [f"expanded from {kind}"] if (kind := release_kind(source.config)) else []
+    steps += [f"an adapter, merged into {source.name}"] if adapter else []
+    return replace(summary, origin=", ".join(reversed(steps)))
 
 
 def _arranged(source: Source, skeleton: PreTrainedModel, load_options: LoadOptions) -> Arrangement:
-    _refuse_quantized(skeleton, source.name)
-    return arrange(skeleton, source.config.dtype or torch.float32, load_options, in_files=True)
+    if not release_kind(source.config):
+        _refuse_quantized(skeleton, source.name)
+    return arrange(skeleton, stored_dtype(source), load_options, in_files=True)
 
 
-def _placed(loaded: LoadedModel, arrangement: Arrangement, *, spilling: bool) -> tuple[LoadedModel, ModelSummary]:
+def placed_original(
+    loaded: LoadedModel, arrangement: Arrangement, *, spilling: bool
+) -> tuple[LoadedModel, ModelSummary]:
     with explaining_memory_errors(_SMALLER):
         model = arrangement.apply(with_split_experts(loaded.model), spilling=spilling)
     release_pages()
@@ -146,29 +188,19 @@ def _undispatched(model: PreTrainedModel) -> PreTrainedModel:
 
 def _refuse_quantized(model: PreTrainedModel, name: str) -> None:
     packed = any(hasattr(module, "quantized_weight") for module in model.modules())  # a variant's own model
-    config = getattr(model.config, "quantization_config", None)
+    config = getattr(getattr(model, "config", None), "quantization_config", None)
+    method = config.get("quant_method") if isinstance(config, dict) else getattr(config, "quant_method", None)
+    if getattr(method, "value", method) in ("fp8", "fbgemm_fp8", "mxfp4"):
+        raise ModelError(f"{name} is quantized already.", "Give its folder or hub id, from which it is expanded.")
     if packed or config:
-        method = config.get("quant_method") if isinstance(config, dict) else getattr(config, "quant_method", None)
-        raise _quantized_already(name, getattr(method, "value", method))
+        raise quantized_already(name)
 
 
-def _quantized_already(name: str, method: object) -> ModelError:
-    if str(method) not in _EXPANDING_CONFIGS:
-        return ModelError(
-            f"{name} is quantized already.",
-            "Start from its float original. To measure it beside that, try study.add(qw.load(...)).",
-        )
-    return unread_quantization(name, method)
-
-
-def unread_quantization(name: str, method: object) -> ModelError:
-    remedy = "Start from its float original."
-    if expanding := _EXPANDING_CONFIGS.get(str(method)):
-        remedy = (
-            "Expand it to floats with `AutoModelForCausalLM.from_pretrained(..., quantization_config="
-            f"transformers.{expanding}(dequantize=True))`, and give Study that model."
-        )
-    return ModelError(f"{name} is quantized already, in the format {method!r}, which is not read yet.", remedy)
+def quantized_already(name: str) -> ModelError:
+    return ModelError(
+        f"{name} is quantized already.",
+        "Start from its float original. To measure it beside that, try study.add(qw.load(...)).",
+    )
 
 
 def _summary(model: PreTrainedModel, name: str, arrangement: Arrangement) -> ModelSummary:

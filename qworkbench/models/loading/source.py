@@ -30,7 +30,14 @@ from transformers.utils.logging import set_tqdm_hook
 from qworkbench.core.display import size
 from qworkbench.core.errors import ModelError, QWorkbenchError, first_line, some
 from qworkbench.core.files import expanded, is_bare_name, is_disk_full
-from qworkbench.models.loading.file_checks import INDEX, WEIGHTS, check_settings, check_weights, no_weights, read_index
+from qworkbench.models.loading.file_checks import (
+    ADAPTER_CONFIG,
+    WEIGHT_FILES,
+    check_settings,
+    check_weights,
+    no_weights,
+    read_index,
+)
 from qworkbench.models.loading.hub import UNREACHABLE, causes, is_unreachable, obstacle, refusal, remedy_for
 
 Place = TypeVar("Place")
@@ -50,6 +57,7 @@ class Source:
     location: str
     trust_remote_code: bool = False
     text_only: bool = False  # whether to leave out a vision tower, where AutoModelForCausalLM does
+    base: str | None = None  # if it is an adapter: where its base is, whatever its own config says
 
     @classmethod
     def at(cls, where: str | PathLike[str], trust_remote_code: bool = False) -> "Source":
@@ -89,8 +97,10 @@ class Source:
 
     def _snapshot(self) -> Path | None:
         """Its folder in the hub's cache, which is named after the commit."""
-        cached = None if self.folder else try_to_load_from_cache(self.repository, "config.json", revision=self.revision)
-        return Path(cached).parent if isinstance(cached, str) else None
+        for name in () if self.folder else ("config.json", ADAPTER_CONFIG):
+            if isinstance(cached := try_to_load_from_cache(self.repository, name, revision=self.revision), str):
+                return Path(cached).parent
+        return None
 
     @cached_property
     def _obstacle(self) -> str | None:
@@ -142,18 +152,18 @@ class Source:
                 raise
 
     def weight_files(self) -> list[Path]:
-        """The model's safetensors files, downloaded if need be. Each is there, whole, and has a sound header."""
+        """Downloaded if need be. Each is there, and a safetensors file is whole and has a sound header."""
         named = getattr(self.config, "transformers_weights", None)
         with self.explaining():
-            for name in [named] if named else [WEIGHTS, INDEX]:
+            for name in [named] if named else WEIGHT_FILES:
                 if found := self.file(name):
                     break
             else:
                 self._fetch(name)  # this raises if the hub was only out of reach
-                raise no_weights(self.name, self.folder)
+                raise no_weights(self.name)
             paths = self._shards(found) if name.endswith(".json") else [found]
             for path in paths:
-                check_weights(path, self.name)
+                check_weights(path, self.name, pickles=True)
         return paths
 
     def _shards(self, index: Path) -> list[Path]:
@@ -183,8 +193,8 @@ class Source:
     def config(self) -> PreTrainedConfig:
         with self.explaining():
             if (path := self._fetch("config.json")) is None:
-                if self._fetch("adapter_config.json"):
-                    raise only_an_adapter(self.name)
+                if self._fetch(ADAPTER_CONFIG):
+                    raise ModelError(f"{self.name} is an adapter, and no whole model.", "Open it with qw.Study.")
                 raise ModelError(f"{self.location} has no config.json.", "Give the folder that holds the model.")
             check_settings(path, self.name)
             return AutoConfig.from_pretrained(self.repository, **self._options)
@@ -194,12 +204,7 @@ class Source:
         config = self.config
         if config.is_encoder_decoder:
             raise ModelError(f"{self.name} is an encoder-decoder model.", "Give a causal language model.")
-        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(config, "auto_map", None):
-            if hasattr(config, "vision_config"):
-                raise ModelError(
-                    f"{self.name} is a vision-language model of the family {config.model_type}, which is not read yet.",
-                    "Give a model for text alone, or one of Gemma 3's or Qwen3.5's with vision.",
-                )
+        if not (_is_causal(config) or has_vision(config)):
             raise ModelError(
                 f"{self.name} is of the family {config.model_type}, which is no causal language model.",
                 "Choose a decoder, such as Llama, Qwen2 or GPT-2.",
@@ -222,6 +227,22 @@ class Source:
         if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
             raise ModelError(f"{self.name} has no tokenizer.", remedy)
         return tokenizer
+
+    @cached_property
+    def processor(self) -> Any:
+        """What turns a chat with images into a vision-language model's inputs."""
+        remedy = "Give the study one, as in Study(model, tokenizer=processor)."
+        found = [path for name in ("preprocessor_config.json", "processor_config.json") if (path := self.file(name))]
+        if not found:
+            raise ModelError(f"{self.name} has no processor for images.", remedy)
+        for path in found:
+            check_settings(path, self.name)
+        try:
+            return transformers.AutoProcessor.from_pretrained(self.repository, **self._options)
+        except Exception as error:
+            remedy = "Install what it asks for." if isinstance(error, ImportError) else remedy
+            reason = " ".join(str(error).split()).split(". ")[0]
+            raise ModelError(f"The processor of {self.name} cannot be loaded: {reason}.", remedy) from error
 
     def generation_config(self) -> GenerationConfig | None:
         if (path := self.file("generation_config.json")) is None:
@@ -310,13 +331,6 @@ def at_revision(where: Place, revision: str | None) -> Place | str:
     return f"{owner}/{repository}".rstrip("/") + f"@{revision}{slash}{file}"
 
 
-def only_an_adapter(name: str) -> ModelError:
-    return ModelError(
-        f"{name} is a LoRA adapter, or has one that is not merged, and adapters are not read yet.",
-        "Merge it with peft, as in `AutoPeftModelForCausalLM.from_pretrained(...).merge_and_unload()`, and give that.",
-    )
-
-
 def _files_in(folder: Path) -> list[str]:
     found = []
     for parent, folders, names in os.walk(folder):
@@ -327,8 +341,17 @@ def _files_in(folder: Path) -> list[str]:
 
 def loaders_of(config: PreTrainedConfig) -> list[str]:
     """The classes of transformers that load such a model. The first takes all of it; the last may leave out a tower."""
-    sees = hasattr(config, "vision_config") and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    return [*(["AutoModelForImageTextToText"] if sees else []), "AutoModelForCausalLM"]
+    if not has_vision(config):
+        return ["AutoModelForCausalLM"]
+    return ["AutoModelForImageTextToText", *(["AutoModelForCausalLM"] if _is_causal(config) else [])]
+
+
+def has_vision(config: PreTrainedConfig) -> bool:
+    return hasattr(config, "vision_config") and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def _is_causal(config: PreTrainedConfig) -> bool:
+    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or bool(getattr(config, "auto_map", None))
 
 
 def has_own_code(architecture: type) -> bool:

@@ -10,6 +10,7 @@ class ModelSummary(Shown):
     """`bytes` is the weights' size as they run, in `dtype`; `free_bytes` what the device had before them.
 
     If blocks are `streamed`, or spread over `other_devices`, `bytes` is only what the first device holds at a time.
+    `origin` says how its floats were made, if they were not simply read: from FP8, or from an adapter and its base.
     """
 
     name: str
@@ -26,6 +27,7 @@ class ModelSummary(Shown):
     streamed: bool = False
     other_devices: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()
+    origin: str = ""
 
     @property
     def fits(self) -> bool:
@@ -38,6 +40,7 @@ class ModelSummary(Shown):
         devices = ", ".join([self.device, *self.other_devices])
         rows = [
             ("model", f"{self.name} ({self.family})"),
+            *([("origin", self.origin)] if self.origin else []),
             ("parameters", f"{self.parameters:,}"),
             ("blocks", f"{self.blocks} of width {self.width}"),
             ("runs", f"on {devices} in {self.dtype} (stored in {self.stored_dtype})"),

@@ -18,6 +18,7 @@ from qworkbench.core.errors import ModelError
 from qworkbench.models.hooks import first, first_argument, moved, output_of, standing_in
 from qworkbench.models.images import ImageIds, ImageWindow, ids_of, run_model
 from qworkbench.models.loaded import shared_copy
+from qworkbench.models.loading.source import has_vision
 from qworkbench.models.offload import is_streamed
 from qworkbench.models.structure.streams import SHARED, StreamLayout
 
@@ -25,10 +26,11 @@ from qworkbench.models.structure.streams import SHARED, StreamLayout
 def block_paths(model: PreTrainedModel) -> list[str]:
     """The blocks are the list of modules that is as long as the config says, and holds the most weights."""
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    decoder = {*(model.get_decoder() if has_vision(model.config) else model).modules()}  # a tower may be as deep
     lists = {
         name: sum(tensor.numel() for tensor in (*module.parameters(), *module.buffers()))
         for name, module in model.named_modules()
-        if isinstance(module, nn.ModuleList) and len(module) == depth
+        if isinstance(module, nn.ModuleList) and len(module) == depth and module in decoder
     }
     if not lists or not depth:
         raise ModelError(
