@@ -22,6 +22,7 @@ from qworkbench.formats.common.provenance import Provenance
 from qworkbench.formats.common.save import write_checkpoint
 from qworkbench.formats.common.saved import Saved
 from qworkbench.formats.gguf.header import GGUF_FILE
+from qworkbench.formats.gguf.parts import whole_name
 from qworkbench.hardware.devices import release_memory
 from qworkbench.hardware.memory_maps import explaining_scratch, scratch_folder
 from qworkbench.inference.chat import converse
@@ -212,6 +213,7 @@ def load(
         loaded = replace(loaded, bases=None)
     is_pinned = "@" in str(checkpoint) and not expanded(checkpoint).exists()
     path = Path(re.sub("@[^/]*", "", str(checkpoint)) if is_pinned else checkpoint).resolve()
+    path = path.with_name(whole_name(path.name)) if path.name else path
     if path.name == GGUF_FILE:  # which says nothing of the model
         path = path.parent
     return Variant(path.name.removesuffix(".gguf"), loaded, provenance)

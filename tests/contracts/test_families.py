@@ -23,7 +23,8 @@ BRIEF_TUNING = {
     "omniquant": {"steps": 32, "learning_rate": 0.2, "scale_rate": 0.05},
     "autoround": {"steps": 10, "learning_rate": 0.05},
 }
-IN_GGUF = ("llama", "llama3", "qwen2", "qwen3", "gpt2")
+# Most of the others have a setting here that llama.cpp would run wrongly. test_releases.py has them as released.
+IN_GGUF = ("llama", "llama3", "qwen2", "qwen3", "gpt2", "mixtral", "phi3", "gpt_neox")
 
 
 @cache

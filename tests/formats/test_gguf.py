@@ -170,7 +170,7 @@ def test_the_tokenizer_its_template_and_its_stops_are_in_the_file(rule, tmp_path
     alone = qw.load((folder / "model.gguf").rename(tmp_path / "alone.gguf"))
     assert (alone.name, alone.recipe, alone.tokenizer.chat_template) == ("alone", None, TEMPLATE)
     assert alone.tokenizer.encode(TEXT) == tokenizer.encode(TEXT)
-    assert (alone.tokenizer.encode("e\u0301") == alone.tokenizer.encode("é")) == (rule == "qwen2")
+    assert (alone.tokenizer.encode("e\u0301") == alone.tokenizer.encode("é")) == rule.startswith("qwen")
     assert alone.model.generation_config.eos_token_id == [tokenizer.eos_token_id, 77]
     fields = gguf.GGUFReader(tmp_path / "alone.gguf").fields
     keys = ("tokenizer.ggml.pre", "tokenizer.ggml.eot_token_id", "general.sampling.temp")
@@ -224,12 +224,14 @@ def test_blocks_that_have_no_grid_here_are_expanded_aloud(file, tmp_path):
     ("keys", "tensors", "message"),
     [
         ({"general.architecture": "mamba"}, {}, "holds a mamba"),
-        ({"split.count": 2}, {}, "llama-gguf-split"),
+        ({"split.count": 2}, {}, "one of 2 parts.*llama-gguf-split"),
         ({"llama.block_count": 2**30}, {}, "more blocks than tensors"),
-        ({"llama.feed_forward_length": 2**30}, {}, "shape of blk.0.ffn_gate"),
+        ({"llama.feed_forward_length": 96}, {}, "shape of blk.0.ffn_gate"),
+        ({"llama.feed_forward_length": 2**30}, {}, "larger tensors than it has"),
         ({"llama.attention.head_count": "four"}, {}, "not a positive number"),
         ({"llama.embedding_length": None}, {}, "'embedding_length' is missing"),
-        ({"llama.rope.scaling.type": "yarn"}, {}, "'yarn' is not read"),
+        ({"llama.rope.scaling.type": "other"}, {}, "'other' is not read"),
+        ({"llama.expert_count": 2**30}, {}, "none of its tensors holds"),
         ({"tokenizer.ggml.merges": ["no such"]}, {}, "merges is not among its tokens"),
         ({"tokenizer.ggml.bos_token_id": 9999}, {}, "cannot be read"),
         ({}, {"blk.1.ffn_up.weight": None}, r"blk\.1\.ffn_up\.weight' is missing"),

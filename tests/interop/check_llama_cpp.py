@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -157,6 +158,11 @@ def test_it_cuts_sentencepiece_chats_as_the_source_does_unless_a_notice_says_not
     assert cut(saved.path / "model.gguf", lead + "the city") == tokenizer.encode("the city")
 
 
+def quantized_bytes(floats, preset, *options):
+    log = execute(found("LLAMA_CPP") / "llama-quantize", "--dry-run", *options, floats, preset).stderr
+    return float(re.findall(r"quant size += +([\d.]+) MiB", log)[0]) * 2**20
+
+
 def started(file):
     """Its log. It writes for a while, since it may exit before the last lines are out."""
     return llama("llama-completion", file, "-p", "a", "-n", 100, "--ignore-eos", "-no-cnv", "-t", 1, "-v").stderr
@@ -212,10 +218,7 @@ def test_each_preset_is_the_size_of_llama_quantizes(family, config, text, tmp_pa
     quantize, matrix = found("LLAMA_CPP") / "llama-quantize", tmp_path / "matrix.gguf"
     llama("llama-imatrix", floats, "-f", text, "-c", 64, "--chunks", 1, "--no-ppl", "-o", matrix)
 
-    def tensor_bytes(preset, *options):
-        log = execute(quantize, "--dry-run", *options, floats, preset).stderr
-        return float(re.findall(r"quant size += +([\d.]+) MiB", log)[0]) * 2**20
-
+    tensor_bytes = partial(quantized_bytes, floats)
     execute(quantize, floats, real := tmp_path / "real.gguf", "Q4_K_M")
     ours = {preset: preset_bytes(preset, study.original, study.structure) for preset in PRESETS}
     assert ours["Q4_K_M"] == pytest.approx(real.stat().st_size, abs=256)

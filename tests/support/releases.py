@@ -1,5 +1,7 @@
 """A tiny model of each family that people release today, with the parts that set it apart."""
 
+import copy
+
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
@@ -22,7 +24,7 @@ RELEASES = {
     "qwen3_next": LINEAR_ATTENTION | SHARED_EXPERT,
     "qwen3_5_text": LINEAR_ATTENTION,
     "qwen3_5_moe_text": LINEAR_ATTENTION | SHARED_EXPERT,
-    "gemma3_text": SLIDING,
+    "gemma3_text": {**SLIDING, "query_pre_attn_scalar": 32},
     "olmo3": SLIDING,
     "granitemoehybrid": {
         **{"layer_types": ["mamba", "attention"], "num_local_experts": 4, "shared_intermediate_size": 128},
@@ -47,14 +49,67 @@ PER_LAYER_INPUTS = {
     **{**SLIDING, "layer_types": SLIDING["layer_types"] * 2, "num_hidden_layers": 4, "num_kv_shared_layers": 2},
     **{"vocab_size_per_layer_input": 512, "hidden_size_per_layer_input": 32},
 }
-NOT_QUANTIZED_YET = {
+SHARING_KEYS = {
     "gemma3n_text": {**PER_LAYER_INPUTS, "laurel_rank": 32, "activation_sparsity_pattern": [0.0] * 4},
     "gemma4_text": {**PER_LAYER_INPUTS, "global_head_dim": 64},
+}
+LISTED = sorted(RELEASES | SHARING_KEYS)
+
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 32}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.3, "logits_scaling": 2.0}
+IN_GROUPS = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
+
+
+def by_kind(full, sliding_theta=100.0):
+    return {"full_attention": full, "sliding_attention": {"rope_type": "default", "rope_theta": sliding_theta}}
+
+
+# What the family's releases have, and llama.cpp therefore expects; and settings that are idle at their defaults.
+AS_RELEASED = {
+    "mistral": {"sliding_window": None},
+    "ministral3": {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5}},
+    "qwen3_moe": {"norm_topk_prob": True},
+    "gemma2": {"query_pre_attn_scalar": 32, "sliding_window": 16, "attn_logit_softcapping": 3.0},
+    "gemma3_text": {"rope_parameters": by_kind({"rope_type": "linear", "rope_theta": 1e4, "factor": 8.0})},
+    "gemma3n_text": {
+        **{"hidden_size_per_layer_input": 256, "laurel_rank": 64, "num_kv_shared_layers": 0},
+        "activation_sparsity_pattern": [0.95] * 4,
+    },
+    "gemma4_text": {"use_double_wide_mlp": True, "final_logit_softcapping": 8.0},
+    "smollm3": {"num_hidden_layers": 4},
+    "granite": GRANITE,
+    "granitemoehybrid": GRANITE | {"mamba_n_groups": 2},
+    "olmo3": {"rope_parameters": by_kind(YARN, 1e4)},
+    "deepseek_v3": IN_GROUPS | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "glm4_moe": {"attention_bias": True, "use_qk_norm": True},
+    "nemotron_h": {"num_hidden_layers": 3, "layers_block_type": ["mamba", "attention", "moe"], "n_groups": 2},
+    "llama4_text": {"num_hidden_layers": 4, "interleave_moe_layer_step": 2},
+    "mamba2": {"n_groups": 2},
 }
 
 
 def release_model(family, **config):
-    return tiny_model(family, **SIZES | (RELEASES | NOT_QUANTIZED_YET)[family] | config)
+    return tiny_model(family, **SIZES | (RELEASES | SHARING_KEYS).get(family, {}) | copy.deepcopy(config))
+
+
+@torch.no_grad()
+def sensitive_model(family, **config):
+    """Every tensor matters to its predictions, which are neither flat nor certain, so that any misreading shows."""
+    model, generator = release_model(family, **AS_RELEASED.get(family, {}) | config), torch.Generator().manual_seed(0)
+    for name, tensor in model.state_dict().items():
+        noise = torch.randn(tensor.shape, generator=generator)
+        if tensor.dim() > 1:
+            tensor.copy_(noise * (0.5 if "conv" in name and tensor.dim() == 3 else tensor.shape[-1] ** -0.5))
+        elif name.endswith(("dt_bias", "A_log")):
+            tensor.copy_(noise - 1)
+        elif name.endswith(("e_score_correction_bias", "layer_scalar")):
+            tensor += 0.1 * noise
+        elif name.endswith("correct_output_scale"):
+            tensor += 1
+        elif name.endswith("q_norm.weight") and family in SHARING_KEYS:  # they leave their scores unscaled
+            tensor *= 0.25
+    return model
 
 
 def vision_model(family):

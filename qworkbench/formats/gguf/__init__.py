@@ -3,11 +3,12 @@
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from qworkbench.core.errors import some
 from qworkbench.formats.common.format import FORMATS, Format
@@ -20,12 +21,15 @@ from qworkbench.formats.gguf.defaults import (
     with_gguf_embeddings,
     with_packed_embeddings,
 )
+from qworkbench.formats.gguf.limits import layer_conflicts, moves_in_blocks, with_float_latents
+from qworkbench.formats.gguf.parts import written_parts
 from qworkbench.formats.gguf.reader import find_gguf, read_gguf
 from qworkbench.formats.gguf.sizes import other_bytes, preset_contents
 from qworkbench.formats.gguf.vocabulary import tokenizer_conflicts
 from qworkbench.formats.gguf.writer import write_gguf, write_gguf_weights
 from qworkbench.grids import GRIDS
 from qworkbench.grids.common.scheme import Scheme
+from qworkbench.layers.embeddings import is_tied
 from qworkbench.layers.packed_linear import packed_layers
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.loading.placement import LoadOptions
@@ -55,7 +59,8 @@ class Gguf(Format):
         return ("int", *gguf_grids())
 
     def conflicts(self, spec: CheckpointSpec) -> list[str]:
-        conflicts = [*super().conflicts(spec), *architecture_conflicts(spec.config)]
+        conflicts = [*super().conflicts(spec), *architecture_conflicts(spec.config, spec.tied)]
+        conflicts += layer_conflicts(spec)
         integers = {layer: s for layer, s in spec.layers.items() if s.kind.plain and not s.float_zeros}
         if widths := sorted({str(scheme.bits) for scheme in integers.values() if scheme.bits not in self.bits}):
             conflicts.append(
@@ -69,7 +74,7 @@ class Gguf(Format):
                 f"gguf needs groups that are multiples of 32, unlike those of {some(names, 1)}. "
                 "Change the group size, or skip layers that it cannot divide."
             )
-        return conflicts + tokenizer_conflicts(spec.tokenizer, spec.config)
+        return conflicts + tokenizer_conflicts(spec.tokenizer, spec.config.get_text_config())
 
     def layer_bytes(self, layer: Layer, scheme: Scheme, dtype: torch.dtype) -> int:
         grid = block_grid(scheme)
@@ -80,12 +85,19 @@ class Gguf(Format):
     def choices(self, layer: Layer) -> list[Scheme]:
         return [Scheme.of_grid(name) for name in gguf_grids() if layer.inputs % GRIDS[name].block == 0]
 
+    def holds(self, config: PreTrainedConfig, layer: Layer, scheme: Scheme) -> bool:
+        return moves_in_blocks(config, layer, scheme)
+
+    def skipping(self, recipe: Recipe, config: PreTrainedConfig) -> Recipe:
+        return with_float_latents(recipe, config)
+
     def other_bytes(self, loaded: LoadedModel, spec: CheckpointSpec) -> int:
         return other_bytes(loaded, spec.layers)
 
     def presets(self, loaded: LoadedModel, layers: Sequence[Layer]) -> Mapping[str, Contents]:
         config = loaded.model.config
-        unwritten = architecture_conflicts(config) or tokenizer_conflicts(loaded.tokenizer, config)
+        unwritten = architecture_conflicts(config, is_tied(loaded.model))
+        unwritten += tokenizer_conflicts(loaded.tokenizer, config.get_text_config())
         return {} if unwritten else preset_contents(loaded, layers)
 
     def decoding_cost(self, scheme: Scheme) -> float:
@@ -98,7 +110,7 @@ class Gguf(Format):
         return GRIDS[grid].gguf is not None
 
     def adapt(self, recipe: Recipe, model: PreTrainedModel) -> Recipe:
-        return with_gguf_embeddings(recipe, model)
+        return with_gguf_embeddings(self.skipping(recipe, model.config), model)
 
     def tailor(self, recipe: Recipe) -> Recipe:
         return on_gguf_grids(recipe)
@@ -119,6 +131,10 @@ class Gguf(Format):
 
     def write(self, loaded: LoadedModel, spec: CheckpointSpec, folder: Path, hidden: bool) -> list[str]:
         return write_gguf(loaded, folder / f"{spec.stem}.gguf")
+
+    def as_written(self, spec: CheckpointSpec, folder: Path) -> CheckpointSpec:
+        files = written_parts(folder / f"{spec.stem}.gguf")
+        return replace(spec, stem=files[0].stem, parts=len(files))
 
     def open(self, where: str | PathLike[str], options: LoadOptions) -> tuple[LoadedModel, Source, str] | None:
         return (read_gguf(*found, options), *found) if (found := find_gguf(where)) else None

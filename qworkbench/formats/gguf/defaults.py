@@ -85,7 +85,7 @@ def float_embeddings(model: PreTrainedModel, recipe: Recipe | None) -> list[str]
         name
         for name, modules in by_role.items()
         if all(is_float(module) and not covered(name_of(model, module), skip) for module in modules)
-        and getattr(model.config, "hidden_size", 1) % 32 == 0
+        and getattr(model.config.get_text_config(), "hidden_size", 1) % 32 == 0
     ]
 
 

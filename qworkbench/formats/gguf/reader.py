@@ -1,54 +1,59 @@
 """Find a GGUF file and open it. Its blocks become packed layers, on the same kernels as any others."""
 
+import math
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import list_repo_files
-from torch import Tensor
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from qworkbench.core.errors import CheckpointError, QWorkbenchError, first_line, some, warn
 from qworkbench.core.files import expanded
 from qworkbench.formats.common.assembly import Overflow, assembled, packable_layers, packed_module, placed
 from qworkbench.formats.common.provenance import PROVENANCE_FILE
 from qworkbench.formats.common.shards import needed_file
-from qworkbench.formats.gguf import blocks
-from qworkbench.formats.gguf.architectures import KEYS, ROPE_FACTORS, config_from, row_order, tensor_names
+from qworkbench.formats.gguf.architectures import ARCHITECTURES, PREDICTING_KEY, config_from
 from qworkbench.formats.gguf.generation import generation_from
-from qworkbench.formats.gguf.header import Entry, read_header
+from qworkbench.formats.gguf.header import Entry
+from qworkbench.formats.gguf.layout import CHANGE_ERROR, FileTensor, file_layout, grouped
+from qworkbench.formats.gguf.parts import first_part, read_parts, whole_name
+from qworkbench.formats.gguf.rope import FACTORS, LONG, SHORT
+from qworkbench.formats.gguf.tensors import DTYPES, from_file, read_floats
 from qworkbench.formats.gguf.vocabulary import tokenizer_from
 from qworkbench.grids.common.qparams import QuantizedWeight
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.loading.placement import LoadOptions, arrange, is_streaming
 from qworkbench.models.loading.source import Source, in_library
-
-_DTYPES = {number: dtype for dtype, (number, _) in blocks.FLOAT_TYPES.items()}
+from qworkbench.models.structure.experts import split_experts, stacks_of
 
 
 def find_gguf(where: str | PathLike[str]) -> tuple[Source, str] | None:
     """The place and the name of the GGUF file that is meant, if one is.
 
     That is a file, "owner/repo/file.gguf" on the hub, or the only such file in a place with no other weights.
+    Of a model in several parts, it is the first.
     """
     if not isinstance(where, str | PathLike):
         return None
     path, text = expanded(where), os.fspath(where)
     if path.suffix.lower() == ".gguf" and not path.is_dir():
         if path.is_file():
-            return Source.at(path.parent), path.name
+            return Source.at(path.parent), first_part(path.name)
         owner, repo, name = [*text.split("/", 2), "", ""][:3]
         if isinstance(where, str) and name and owner[:1].isalnum() and ".." not in name and not Path(owner).exists():
-            return Source.at(f"{owner}/{repo}"), name
+            return Source.at(f"{owner}/{repo}"), first_part(name)
         if text.count("/") != 1 or not isinstance(where, str) or path.parent.is_dir():  # or a repo's name ends so
             raise CheckpointError(f"There is no file {where}.", "Check the path.")
     source = Source.at(where)
     names = _listing(source)
-    found = [name for name in names if name.lower().endswith(".gguf")]
+    found = sorted({first_part(name) for name in names if name.lower().endswith(".gguf") and "mmproj" not in name})
     if not found or any(name.endswith((".safetensors", ".bin")) for name in names):
         return None
     if len(found) > 1:
@@ -59,13 +64,12 @@ def find_gguf(where: str | PathLike[str]) -> tuple[Source, str] | None:
 
 
 def read_gguf(source: Source, name: str, load_options: LoadOptions) -> LoadedModel:
-    path = needed_file(source, name)
-    metadata, entries = read_header(path)
-    if (family := metadata.get("general.architecture")) not in list(KEYS):
-        raise CheckpointError(f"{name} holds a {family}, and GGUF is read for {', '.join(KEYS)}.", "Give another file.")
-    if metadata.get("split.count", 1) not in (0, 1):
-        raise CheckpointError(f"{name} is one part of a model.", "Join the parts with `llama-gguf-split --merge`.")
-    streamed = is_streaming(path.stat().st_size, load_options)
+    metadata, entries = read_parts(name, partial(needed_file, source))
+    if (family := metadata.get("general.architecture")) not in ARCHITECTURES:
+        known = ", ".join(ARCHITECTURES)
+        raise CheckpointError(f"{name} holds a {family}, and GGUF is read for {known}.", "Give another file.")
+    path, size = needed_file(source, name), sum(entry.size for entry in entries.values())
+    streamed = is_streaming(size, load_options)
     try:
         model, stored = _model(metadata, entries, name, Overflow(streamed))
         tokenizer = tokenizer_from(metadata)
@@ -80,27 +84,13 @@ def read_gguf(source: Source, name: str, load_options: LoadOptions) -> LoadedMod
             f"{path} cannot be read: {reason}.", "Fetch it again, or convert its original."
         ) from error
     model.config.bos_token_id, model.config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
-    arrangement = arrange(
-        model, stored, replace(load_options, stream=streamed), in_files=True, packed_bytes=path.stat().st_size
-    )
+    arrangement = arrange(model, stored, replace(load_options, stream=streamed), in_files=True, packed_bytes=size)
     # The files beside it are its own only if we saved them together.
     own = source if source.file(PROVENANCE_FILE) else None
     stored = arrangement.placement.stored_dtype
-    return LoadedModel(placed(model, arrangement), tokenizer, Path(name).stem, stored, source.folder, source=own)
-
-
-def read_tensor(entry: Entry, order: Tensor | None) -> QuantizedWeight | Tensor:
-    """With its rows back in our order. A kind of block that we have no grid for is expanded to floats."""
-    data = entry.read() if entry.type not in _DTYPES else entry.read().view(_DTYPES[entry.type])
-    data = data if order is None else data[order.argsort()]
-    if entry.type in _DTYPES:
-        return data
-    grids = {number: grid for grid, (number, _) in blocks.gguf_grids().items()}
-    if entry.type in grids and data.dim() == 2:
-        return blocks.decode(grids[entry.type], data)
-    from gguf import GGMLQuantizationType, dequantize
-
-    return torch.from_numpy(dequantize(data.numpy(), GGMLQuantizationType(entry.type)))
+    return LoadedModel(
+        placed(model, arrangement), tokenizer, Path(whole_name(name)).stem, stored, source.folder, source=own
+    )
 
 
 def _listing(source: Source) -> list[str]:
@@ -117,35 +107,57 @@ def _listing(source: Source) -> list[str]:
 def _model(
     metadata: Mapping[str, Any], entries: dict[str, Entry], name: str, overflow: Overflow
 ) -> tuple[PreTrainedModel, torch.dtype]:
-    factors = _expanded(read_tensor(entries.pop(ROPE_FACTORS), None)).float() if ROPE_FACTORS in entries else None
-    config = config_from(metadata, entries, entries["token_embd.weight"].shape[0], factors)
+    factors = {key: read_floats(entries.pop(key)).float() for key in (FACTORS, LONG, SHORT) if key in entries}
+    config = config_from(metadata, {key: entry.shape for key, entry in entries.items()}, factors)
     with in_library(), torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(config)
+    stacks = {f"{path}.{own}": W.shape for path, m in skeleton.named_modules() for own, W in stacks_of(m).items()}
+    split_experts(skeleton)
     layers = {f"{layer.name}.weight": layer for layer in packable_layers(skeleton)}
-    packed, floats, unpacked, tensor_name = {}, {}, [], tensor_names(config)
-    for key, parameter in skeleton.named_parameters():
-        theirs, layer = tensor_name(key), layers.get(key)
-        entry = entries.pop(theirs)
-        if entry.shape != ((layer.outputs, layer.inputs) if layer else parameter.shape):
-            raise ValueError(f"the shape of {theirs} is not the one that its header calls for")
-        tensor = read_tensor(entry, row_order(theirs, entry.shape[0], config))
-        if layer and isinstance(tensor, QuantizedWeight):
-            packed[layer] = packed_module(layer, tensor)
-            overflow.add(layer, packed[layer])
-        else:
-            floats[key] = _expanded(tensor).T.contiguous() if layer and layer.conv1d else _expanded(tensor)
-            unpacked += [] if entry.type in _DTYPES else [theirs]
-    if entries:
-        raise ValueError(f"a {config.model_type} has no place for {some(list(entries))}")
-    if unpacked:
+    shapes = {key: tensor.shape for key, tensor in skeleton.state_dict().items()}
+    if max(shape.numel() for shape in shapes.values()) > 2 * max(math.prod(e.shape) for e in entries.values()):
+        raise ValueError("its header calls for larger tensors than it has")
+    layout = file_layout(skeleton, entries)
+    _check_layout(layout, entries, config, metadata.get(f"{metadata['general.architecture']}.{PREDICTING_KEY}", 0))
+
+    packed, floats, slack, unpacked = {}, {}, {}, []
+    parameters = {key for key, _ in skeleton.named_parameters()}
+    for pieces in grouped(layout):
+        for key, tensor in from_file(pieces, entries):
+            if key in layers and isinstance(tensor, QuantizedWeight):
+                packed[layers[key]] = packed_module(layers[key], tensor)
+                overflow.add(layers[key], packed[layers[key]])
+                continue
+            values = tensor.dequantize() if isinstance(tensor, QuantizedWeight) else tensor
+            floats[key] = values.reshape(shapes[key]).contiguous()
+            in_blocks = [piece.name for piece in pieces if entries[piece.name].type not in DTYPES]
+            slack |= {key: CHANGE_ERROR if pieces[0].change else 0} if key in parameters else {}
+            unpacked += in_blocks
+    if unpacked := [*dict.fromkeys(unpacked)]:
         warn([f"In {name}, {some(unpacked)} are in blocks that no kernel here reads, so they are held as floats."])
     # Norms are stored in float32, whatever the model was. Take the narrowest dtype that loses nothing.
     lossless = (
-        d for d in (torch.bfloat16, torch.float16) if all(torch.equal(t.to(d).to(t), t) for t in floats.values())
+        dtype
+        for dtype in (torch.bfloat16, torch.float16)
+        if all(
+            torch.allclose(floats[key].to(dtype).to(floats[key]), floats[key], rtol=0, atol=most)
+            for key, most in slack.items()
+        )
     )
     stored = config.dtype = next(lossless, torch.float32)
+    floats |= {key: torch.zeros((), dtype=stored).expand(shape) for key, shape in stacks.items()}  # stand-ins
     return assembled(skeleton, config, name, packed, floats, stored), stored
 
 
-def _expanded(tensor: QuantizedWeight | Tensor) -> Tensor:
-    return tensor.dequantize() if isinstance(tensor, QuantizedWeight) else tensor
+def _check_layout(
+    layout: Sequence[FileTensor], entries: Mapping[str, Entry], config: PreTrainedConfig, predicting: int
+) -> None:
+    """Blocks that predict further tokens follow the others, and are passed over."""
+    for tensor in layout:
+        found, expected = ([size for size in each.shape if size > 1] for each in (entries[tensor.name], tensor))
+        if tensor.keys and found != expected:
+            raise ValueError(f"the shape of {tensor.name} is not the one that its header calls for")
+    known, blocks = {tensor.name for tensor in layout}, config.num_hidden_layers
+    known |= {n for n in entries if (at := re.match(r"blk\.(\d+)", n)) and 0 <= int(at[1]) - blocks < predicting}
+    if others := [name for name in entries if name not in known]:
+        raise ValueError(f"a {config.model_type} has no place for {some(others)}")

@@ -1,5 +1,6 @@
 """Choose the keys with which llama.cpp cuts text as the model's tokenizer does, and find where it still differs."""
 
+import json
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -10,7 +11,14 @@ from transformers import PreTrainedTokenizerBase
 
 from qworkbench.core.errors import CheckpointError
 from qworkbench.data.builtin import read_builtin
-from qworkbench.formats.gguf.vocabulary import PROBE, TEMPLATE_KEY, WHOLE_KEY, backend_from, describe_tokenizer
+from qworkbench.formats.gguf.vocabulary import (
+    CASED_RULES,
+    PROBE,
+    TEMPLATE_KEY,
+    WHOLE_KEY,
+    backend_from,
+    describe_tokenizer,
+)
 
 PREFIX_KEY = "tokenizer.ggml.add_space_prefix"
 SENTENCES = (
@@ -55,7 +63,7 @@ def fitted_tokenizer(tokenizer: PreTrainedTokenizerBase, rows: int) -> tuple[dic
                 break
 
     # Where the space has gone, the start of a text has been spoken of already.
-    marked = [*_around_special_tokens(tokenizer)] if not notices else []
+    marked = [*_around_special_tokens(tokenizer, rows)] if not notices else []
     misread = next((chat for chat in chats if differs(chat, theirs, lead)), None)
     if example := misread or next((text for text in marked if differs(text, theirs)), None):
         notices.append(
@@ -64,7 +72,9 @@ def fitted_tokenizer(tokenizer: PreTrainedTokenizerBase, rows: int) -> tuple[dic
             "qw.load and the other formats keep the tokenizer as it is."
         )
     if notices or differs(" a", theirs) or differs("  a", theirs):
-        keys[WHOLE_KEY] = tokenizer.backend_tokenizer.to_str()
+        whole = json.loads(tokenizer.backend_tokenizer.to_str())
+        whole["added_tokens"] = [token for token in whole["added_tokens"] if token["id"] < rows]
+        keys[WHOLE_KEY] = json.dumps(whole, ensure_ascii=False, separators=(",", ":"))
     return keys, [*notices, *_other_differences(tokenizer, keys, chats)]
 
 
@@ -89,8 +99,10 @@ def _chats(tokenizer: PreTrainedTokenizerBase) -> list[str]:
     return chats
 
 
-def _around_special_tokens(tokenizer: PreTrainedTokenizerBase) -> Iterator[str]:
-    for token in [*tokenizer.added_tokens_decoder.values()][:MOST_SPECIAL_TOKENS]:
+def _around_special_tokens(tokenizer: PreTrainedTokenizerBase, rows: int) -> Iterator[str]:
+    for token in [token for index, token in tokenizer.added_tokens_decoder.items() if index < rows][
+        :MOST_SPECIAL_TOKENS
+    ]:
         yield from (f"{token.content}user: the city{token.content}", f"the {token.content} city{token.content}\n")
 
 
@@ -115,6 +127,11 @@ def _other_differences(
         yield (
             "llama.cpp and Ollama put BOS before chats too, since the tokenizer puts it before plain text. "
             "The model's chat template does not, and GGUF has one key for both."
+        )
+    if keys["tokenizer.ggml.pre"] in CASED_RULES:
+        yield (
+            "This tokenizer cuts words at capitals and keeps marks with their letters. llama.cpp does so only for "
+            "A to Z, so it may cut words in other scripts differently."
         )
     if _ids(tokenizer, unicodedata.normalize("NFD", "é")) == _ids(tokenizer, "é"):
         yield (

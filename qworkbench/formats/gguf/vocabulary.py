@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
@@ -28,24 +28,32 @@ RULES = {
     "smollm": (r"\p{N}", _GPT2),
     "qwen2": (_WORDS % r"\p{N}",),
     "llama-bpe": (_WORDS % r"\p{N}{1,3}",),
+    "qwen35": (_ENDINGS + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _SPACES,),
+    "deepseek-v3": (
+        r"\p{N}{1,3}",
+        "[\u4e00-\u9fa5\u3040-\u30ff]+",
+        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
+    ),
     "falcon": (r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}"),
     "deepseek-coder": (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}"),
 }
-# These are read and not written, since llama.cpp follows them only as far as ASCII's capitals.
+# llama.cpp follows these only as far as ASCII's capitals.
 CASED_RULES = {
     "tekken": (rf"{_CASED}|\p{{N}}|{_SIGNS}|{_SPACES}",),
     "gpt-4o": (rf"{_CASED}{_ENDINGS}?|\p{{N}}{{1,3}}|{_SIGNS}|{_SPACES}",),
 }
-_LIKE_LLAMA3 = ("llama3", "llama-v3", "falcon3", "falcon-h1", "midm-2.0", "lfm2")
+_LIKE_LLAMA3 = ("llama3", "llama-v3", "falcon3", "falcon-h1", "midm-2.0", "lfm2", "pixtral")
 ALIASES = {
     **dict.fromkeys(("phi-2", "mpt", "olmo", "jais", "gigachat", "mellum", "a.x-4.0", "trillion"), "gpt-2"),
     **dict.fromkeys(("starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"), "smollm"),
     **dict.fromkeys(("deepseek-r1-qwen", "stablelm2", "megrez", "hunyuan"), "qwen2"),
-    **dict.fromkeys((*_LIKE_LLAMA3, "dbrx", "smaug-bpe", "chatglm-bpe"), "llama-bpe"),
+    **dict.fromkeys((*_LIKE_LLAMA3, "dbrx", "smaug-bpe", "chatglm-bpe", "glm4"), "llama-bpe"),
     "llama4": "gpt-4o",
 }
 # Under these names, a word that is a token is taken whole, even if no merges lead to it; and BOS is the default.
 WHOLE_WORDS = ("llama-bpe", *_LIKE_LLAMA3, "tekken")
+# llama.cpp has to see these in a reply of Gemma 4's, to find its thoughts and its calls of tools.
+SHOWN = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>')
 # The rules are told apart by where they cut this.
 PROBE = (
     "It'S 12345 o'clock,  7 isn't 3.14!\n\n\tCamelCase(x_1) +=  été 你好/\r\n"
@@ -55,9 +63,15 @@ PROBE = (
 
 def tokenizer_conflicts(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> list[str]:
     if _rule(tokenizer) is None:
-        known = "the tokenizers of GPT-2, SmolLM, Qwen2, Falcon, DeepSeek Coder, Llama 2 and Llama 3"
+        known = "the tokenizers of GPT-2, GPT-NeoX, gpt-oss, Llama, Mistral, Gemma, Qwen, DeepSeek, Falcon and SmolLM"
         return [f"gguf is written for {known}, and this one cuts text in another way. Use another format."]
-    if len(tokenizer) > getattr(config, "vocab_size", len(tokenizer)):
+    by_letter = len(tokenizer.tokenize(" the other")) >= len(" the other")  # listing the merges takes seconds
+    if by_letter and _rule(tokenizer) != "pieces" and not _merges(tokenizer):
+        return ["This tokenizer has no merges, and llama.cpp cannot load such a one. Use another format."]
+    # Gemma 3 has a token for pictures even where it has no embedding for it. Such tokens are left out.
+    spare = range(getattr(config, "vocab_size", len(tokenizer)), len(tokenizer))
+    added, named = tokenizer.added_tokens_decoder, {getattr(tokenizer, f"{name}_token_id") for name in SPECIAL}
+    if any(index in named or index not in added or not added[index].special for index in spare):
         return ["The tokenizer has more tokens than the model has embeddings, which gguf refuses. Use another format."]
     return []
 
@@ -66,15 +80,16 @@ def describe_tokenizer(tokenizer: PreTrainedTokenizerBase, rows: int) -> dict[st
     """`rows` are those of the embeddings. Each has to have a token, so the spare ones get a placeholder."""
     rule, added = _rule(tokenizer), tokenizer.added_tokens_decoder
     by_id = {index: token for token, index in tokenizer.get_vocab().items()}
-    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
-    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
+    merges = _merges(tokenizer)
 
     def type_of(index: int) -> int:
         if index not in by_id:
             return UNUSED
         if rule == "pieces" and (index == tokenizer.unk_token_id or re.fullmatch("<0x[0-9A-F]{2}>", by_id[index])):
             return UNKNOWN if index == tokenizer.unk_token_id else BYTE
-        return NORMAL if index not in added else CONTROL if added[index].special else USER_DEFINED
+        if index not in added or (rule == "pieces" and not by_id[index].strip(SPACE)):  # or it would print as it is
+            return NORMAL
+        return CONTROL if added[index].special and by_id[index] not in SHOWN else USER_DEFINED
 
     tokens = [by_id.get(index, f"[PAD{index}]") for index in range(rows)]
     keys: dict[str, Any] = {"tokens": tokens, "token_type": [type_of(index) for index in range(rows)]}
@@ -115,10 +130,10 @@ def tokenizer_from(metadata: Mapping[str, Any]) -> PreTrainedTokenizerBase:
 def backend_from(metadata: Mapping[str, Any]) -> Tokenizer:
     """The tokenizer that llama.cpp's keys describe."""
     keys = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
-    tokens, pieces = keys["tokens"], keys["model"] == "llama"
+    tokens, pieces = keys["tokens"], keys["model"] in ("llama", "gemma4")
     types = keys.get("token_type") or [NORMAL] * len(tokens)
     vocabulary = {token: index for index, token in enumerate(tokens) if token != f"[PAD{index}]"}
-    if keys["model"] not in ("gpt2", "llama"):
+    if keys["model"] not in ("gpt2", "llama", "gemma4"):
         raise ValueError(f"its tokenizer is of the kind {keys['model']!r}, which is not read")
     unknown = tokens[keys["unknown_token_id"]] if "unknown_token_id" in keys else None
     backend = _pieces(vocabulary, keys, unknown) if pieces else _byte_level(vocabulary, keys)
@@ -135,6 +150,11 @@ def backend_from(metadata: Mapping[str, Any]) -> Tokenizer:
         marks = [{"id": end, "ids": [index], "tokens": [tokens[index]]} for end, index in ids.items()]
         backend.post_processor = processors.TemplateProcessing(single=[*before, "$A", *after], special_tokens=marks)
     return backend
+
+
+def _merges(tokenizer: PreTrainedTokenizerBase) -> list[list[str]]:
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+    return [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
 
 
 def _template_keys(templates: Any) -> dict[str, Any]:
@@ -155,7 +175,7 @@ def _rule(tokenizer: PreTrainedTokenizerBase) -> str | None:
     if backend.pre_tokenizer is None or normalized != PROBE:
         return None
     cuts = backend.pre_tokenizer.pre_tokenize_str(PROBE)
-    return next((name for name in RULES if _splitter(name).pre_tokenize_str(PROBE) == cuts), None)
+    return next((name for name in RULES | CASED_RULES if _splitter(name).pre_tokenize_str(PROBE) == cuts), None)
 
 
 def _splitter(rule: str) -> Any:
@@ -175,25 +195,34 @@ def _byte_level(vocabulary: dict[str, int], keys: Mapping[str, Any]) -> Tokenize
             f"The GGUF file's tokenizer splits text by the rule {named!r}, which is not known here.",
             "Load the model's original instead, from its safetensors files.",
         )
-    merges = [tuple(merge.split(" ")) for merge in keys["merges"]]
-    if not all(len(pair) == 2 and {*pair, "".join(pair)} <= vocabulary.keys() for pair in merges):
-        raise ValueError("one of its merges is not among its tokens")
-    backend = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=named in WHOLE_WORDS))
+    backend = Tokenizer(models.BPE(vocabulary, _listed_merges(vocabulary, keys), ignore_merges=named in WHOLE_WORDS))
     backend.pre_tokenizer, backend.decoder = _splitter(rule), decoders.ByteLevel()
-    if named in ("qwen2", "deepseek-r1-qwen"):  # Qwen's own tokenizer does so, though llama.cpp does not
+    if named in ("qwen2", "qwen35", "deepseek-r1-qwen"):  # Qwen's own tokenizer does so, though llama.cpp does not
         backend.normalizer = normalizers.NFC()
     return backend
 
 
-def _pieces(vocabulary: dict[str, int], keys: Mapping[str, Any], unknown: str | None) -> Tokenizer:
+def _listed_merges(vocabulary: dict[str, int], keys: Mapping[str, Any]) -> list[Any]:
+    merges = [tuple(merge.split(" ")) for merge in keys["merges"]]
+    if not all(len(pair) == 2 and {*pair, "".join(pair)} <= vocabulary.keys() for pair in merges):
+        raise ValueError("one of its merges is not among its tokens")
+    return merges
+
+
+def _scored_merges(vocabulary: dict[str, int], scores: Sequence[float]) -> list[Any]:
     """SentencePiece lists no merges: any two tokens that spell a third may join, the highest score first."""
-    scores, prefixed = keys["scores"], keys.get("add_space_prefix", True)
-    merges = [
+    return [
         (token[:cut], token[cut:])
         for token in sorted(vocabulary, key=lambda token: -scores[vocabulary[token]])
         for cut in range(1, min(len(token), 64))
         if token[:cut] in vocabulary and token[cut:] in vocabulary
     ]
+
+
+def _pieces(vocabulary: dict[str, int], keys: Mapping[str, Any], unknown: str | None) -> Tokenizer:
+    is_scored = keys["model"] == "llama"
+    merges = _scored_merges(vocabulary, keys["scores"]) if is_scored else _listed_merges(vocabulary, keys)
+    prefixed = is_scored and keys.get("add_space_prefix", True)
     backend = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     prefix, strip = ([normalizers.Prepend(SPACE)], [decoders.Strip(" ", 1, 0)]) if prefixed else ([], [])
     backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
