@@ -150,7 +150,8 @@ class QuantizedWeight:
         """Ŵ in float32: (outputs, inputs)."""
         qparams = self.qparams
         if qparams.scheme.kind.offsets:  # as llama.cpp does it, since a zero point is a rounded quotient
-            return (qparams.grouped(self.codes) * qparams.sizes[..., None]).sub_(qparams.offsets[..., None]).flatten(1)
+            grouped = (qparams.grouped(self.codes) * qparams.sizes[..., None]).sub_(qparams.offsets[..., None])
+            return self.in_place(grouped.flatten(1))
         return self.in_place(self.steps().mul_(qparams.sizes[..., None]).flatten(1))
 
     def rows(self, index: Tensor | slice) -> "QuantizedWeight":
