@@ -87,27 +87,27 @@ def quantize(
     import torch
 
     from qworkbench.formats.common.folder import check_destination, check_place, claimed
+    from qworkbench.formats.common.load import place_of
     from qworkbench.formats.common.runtimes import Target
-    from qworkbench.models.loading.source import Source
     from qworkbench.pipeline.resume import discard
     from qworkbench.study import Study
     from qworkbench.study.ladder import Unfinished, check_ladder, is_ladder, rung_name, write_overview
 
     # Whatever would stop the save should stop us now, and not after the work.
     Target.named(format, runtime)
-    process_group, source = join(context, device), Source.at(model)
+    process_group, (model_name, home) = join(context, device), place_of(model)
     # One more size joins a ladder that is there. Only the first process need have the folder.
     in_ladder = len(recipes) > 1 or bool(
         process_group.from_member(torch.tensor(int(bool(sizes) and is_ladder(expanded(out)))))
     )
-    folders = [expanded(out) / rung_name(source.name, each.size) for each in recipes] if in_ladder else [out]
+    folders = [expanded(out) / rung_name(model_name, each.size) for each in recipes] if in_ladder else [out]
     unfinished = Unfinished(expanded(out)) if in_ladder and process_group.leads else None
     if process_group.leads:  # the claims last as long as the command, so they cover the work folders too
         if unfinished:
-            check_ladder(expanded(out), [folder.name for folder in folders], source.folder, overwrite, unfinished.made)
+            check_ladder(expanded(out), [folder.name for folder in folders], home, overwrite, unfinished.made)
         for folder in folders:
-            context.with_resource(claimed(check_place(folder, source.folder)))
-            check_destination(folder, source.folder, overwrite or in_ladder)  # a ladder's are checked above
+            context.with_resource(claimed(check_place(folder, home)))
+            check_destination(folder, home, overwrite or in_ladder)  # a ladder's are checked above
     placing: dict[str, Any] = {"stream": stream, "max_memory": max_memory, "device_map": device_map, "base": base}
     study = Study(model, device=process_group.device, dtype=dtype, trust_remote_code=trust_remote_code, **placing)
 
@@ -125,7 +125,7 @@ def quantize(
     done, ladder = process_group.from_member(torch.tensor(done).int()).tolist(), None
     for folder, is_done in zip(folders, done, strict=True):
         if folder.name in earlier and not is_done:
-            check_destination(folder, source.folder, overwrite)
+            check_destination(folder, home, overwrite)
     for (chosen, planned_format), folder, origin, is_done in zip(checked, folders, origins, done, strict=True):
         if is_done:
             warn([f"{folder} was finished already."])

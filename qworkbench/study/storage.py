@@ -107,7 +107,7 @@ class StorageMethods(StudyState):
                     f"{folder} has results of the measure {unknown[0]!r}, which is not defined here.",
                     "Import the file that defines it, or install its package, before opening the study.",
                 )
-            if model is None and location and Path(location).is_absolute() and not Path(location).is_dir():
+            if model is None and location and Path(location).is_absolute() and not Path(location).exists():
                 raise CheckpointError(f"The original was in {location}, which is gone.", "Say where it is with model=.")
         where = (location or path / "original") if model is None else model
         tokenizer: str | PathLike[str] | PreTrainedTokenizerBase = path / ("tokenizer" if location else "original")

@@ -10,7 +10,7 @@ from qworkbench.core.errors import SettingError
 from qworkbench.core.files import expanded
 from qworkbench.core.progress import OnProgress
 from qworkbench.formats.common.contents import STUDY_FILE
-from qworkbench.models.loading.original import preview
+from qworkbench.formats.common.load import preview_original
 from qworkbench.models.loading.summary import ModelSummary
 from qworkbench.study import Study
 from qworkbench.widgets import markup
@@ -119,7 +119,7 @@ class ModelPanel(Panel):
 
     def _preview(self, choice: Choice, trust: bool) -> None:
         name, device = choice
-        self._previewed = (choice, preview(name, trust_remote_code=trust, device=device))
+        self._previewed = (choice, preview_original(name, trust, device))
         self._redraw()
 
     def _adopt(self, study: Study, choice: Choice) -> None:

@@ -10,6 +10,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import qworkbench as qw
+from qworkbench.formats.common.load import preview_original
+from qworkbench.formats.gguf.writer import write_gguf
 from qworkbench.hardware.memory_maps import is_mapped
 from qworkbench.layers.packed_linear import packed_layers
 from qworkbench.models.loading import spool
@@ -252,6 +254,35 @@ def test_an_adapter_that_does_not_fit_or_is_no_lora_is_refused(adapter, tmp_path
     assert "megatron_config" in refusal(adapter)
     edit(adapter / "adapter_config.json", peft_type="PREFIX_TUNING")
     assert "only LoRA" in refusal(adapter)
+
+
+@STREAMS
+def test_a_float_gguf_gives_the_integers_of_the_model_that_it_was_made_from(stream, run, tmp_path):
+    source = qw.Study(save_tiny(tmp_path / "source", dtype=torch.bfloat16))
+    write_gguf(source.original, file := tmp_path / "tiny-bf16.gguf")
+    study = qw.Study(file, stream=stream)
+    assert_same(integers(study), integers(source))
+    assert preview_original(str(file), False, None).parameters == source.summary.parameters
+    if stream:
+        assert_streamed(study)
+        return
+    assert qw.Study.open(study.save(tmp_path / "study")).variants.keys() == study.variants.keys()
+    assert not (tmp_path / "study" / "original").exists()
+    run("quantize", file, "--method", "rtn", "--format", "gguf", "--out", "out", "--card-windows", 0)
+    assert qw.load(tmp_path / "out").provenance.original == "tiny-bf16"
+    assert "quantized already" in refusal(tmp_path / "out" / "model.gguf")
+
+
+def test_a_float_gguf_on_the_hub_is_known_again_at_its_commit(monkeypatch, tmp_path):
+    def file_of(seed):
+        write_gguf(qw.Study(tiny_model(seed=seed), tokenizer=tiny_tokenizer()).original, tmp_path / "made.gguf")
+        return {"f32.gguf": (tmp_path / "made.gguf").read_bytes()}
+
+    with mock_hub(monkeypatch, tmp_path / "cache") as hub:
+        hub.repositories["own/tiny"] = file_of(0)
+        qw.Study("own/tiny/f32.gguf").save(tmp_path / "study")
+        hub.repositories["own/tiny"] = file_of(1)
+        torch.testing.assert_close(logits(qw.Study.open(tmp_path / "study").model), logits(tiny_model()))
 
 
 @pytest.mark.parametrize("layout", ["one", "shards", "before torch 1.6"])

@@ -35,6 +35,7 @@ def tiny_processor(family, tokenizer=None):
         pixels = transformers.Gemma3ImageProcessorPil(size={"height": SIDE, "width": SIDE})
         return transformers.Gemma3Processor(pixels, tokenizer, template, image_seq_length=16)
     tokenizer.add_tokens(["<global-img>"], special_tokens=True)
+    tokenizer.add_tokens(["\n\n"])  # llama.cpp puts it before the whole image
     edge = {"longest_edge": SIDE}
     pixels = transformers.Idefics3ImageProcessorPil(size=edge, max_image_size=edge, do_image_splitting=False)
     return transformers.Idefics3Processor(pixels, tokenizer, image_seq_len=16, chat_template=template)

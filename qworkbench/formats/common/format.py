@@ -13,6 +13,7 @@ from qworkbench.core.registry import Registry
 from qworkbench.formats.common.spec import CheckpointSpec, Contents
 from qworkbench.grids.common.scheme import Scheme
 from qworkbench.models.loaded import LoadedModel
+from qworkbench.models.loading.original import FloatFile
 from qworkbench.models.loading.placement import LoadOptions
 from qworkbench.models.loading.source import Source
 from qworkbench.models.structure.blocks import Layer
@@ -131,6 +132,10 @@ class Format:
 
     def open(self, where: str | PathLike[str], options: LoadOptions) -> tuple[LoadedModel, Source, str] | None:
         """For a format that no config.json announces: the model, its place and its file, if `where` means one."""
+        return None
+
+    def float_file(self, where: str | PathLike[str]) -> FloatFile | None:
+        """Likewise, for the original of a study. It raises if the file is quantized."""
         return None
 
     def second_try(self, folder: str, options: Mapping[str, Any]) -> Mapping[str, Any] | None:

@@ -4,10 +4,11 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 from os import PathLike, fspath
+from pathlib import Path
 from typing import Any
 
 from qworkbench.core.errors import CheckpointError, SettingError, warn
-from qworkbench.core.files import read_json
+from qworkbench.core.files import expanded, read_json
 from qworkbench.formats.common.format import FORMATS
 from qworkbench.formats.common.packed import PackedFormat
 from qworkbench.formats.common.provenance import Provenance
@@ -15,7 +16,7 @@ from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.loading.adapter import Adapter
 from qworkbench.models.loading.expansion import release_kind
 from qworkbench.models.loading.file_checks import HEADER_BYTES
-from qworkbench.models.loading.original import open_original, open_source
+from qworkbench.models.loading.original import FloatFile, open_original, open_source, preview
 from qworkbench.models.loading.placement import Device, Dtype, LoadOptions
 from qworkbench.models.loading.source import Source
 from qworkbench.models.loading.summary import ModelSummary
@@ -24,12 +25,31 @@ from qworkbench.models.loading.summary import ModelSummary
 def read_original(
     model: Any, tokenizer: Any, base: str | PathLike[str] | None, options: LoadOptions, trust_remote_code: bool
 ) -> tuple[LoadedModel, ModelSummary]:
-    """The float model that a study starts from: an object, a folder or a hub id."""
+    """The float model that a study starts from: an object, a folder, a hub id or a file."""
     if base is not None:
         named = isinstance(model, str | PathLike) and isinstance(base, str | PathLike)
         if not (named and Adapter.at(model := replace(Source.at(model, trust_remote_code), base=fspath(base)))):
             raise SettingError("base is a folder or a hub id, beside those of a LoRA adapter.", "Leave it out.")
-    return open_original(model, tokenizer, options, trust_remote_code)
+    return open_original(_float_file(model) or model, tokenizer, options, trust_remote_code)
+
+
+def preview_original(where: str, trust_remote_code: bool, device: Device) -> ModelSummary:
+    """Its size and whether it fits, from its config or its header."""
+    file = _float_file(where)
+    return file.summary(LoadOptions(device)) if file else preview(where, trust_remote_code, device)
+
+
+def place_of(where: str) -> tuple[str, Path | None]:
+    """An original's name, and its folder if it is here. No weights are fetched."""
+    if (path := expanded(where)).is_file() or (path.suffix and where.count("/") > 1 and not path.is_dir()):
+        return path.stem, path.resolve().parent if path.is_file() else None
+    source = Source.at(where)
+    return source.name, source.folder
+
+
+def _float_file(where: Any) -> FloatFile | None:
+    named = isinstance(where, str | PathLike)
+    return next(filter(None, (format.float_file(where) for format in FORMATS.values() if named)), None)
 
 
 def read_checkpoint(

@@ -30,6 +30,7 @@ class CheckpointSpec:
     tied: whether the head is the embeddings. carried: the layers of the source that the model has no use for.
     routers: those that are not linear layers here. They are in float, and other readers make linear layers of them.
     stem: what to call the weights' file, in a format whose readers take any name. parts: of that one file.
+    tower_file: the one that a vision tower was written to, if it has its own.
     """
 
     config: PreTrainedConfig
@@ -45,6 +46,7 @@ class CheckpointSpec:
     routers: Sequence[str] = ()
     stem: str = "model"
     parts: int = 1
+    tower_file: str = ""
 
     @property
     def family(self) -> str:

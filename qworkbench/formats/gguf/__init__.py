@@ -22,6 +22,8 @@ from qworkbench.formats.gguf.defaults import (
     with_packed_embeddings,
 )
 from qworkbench.formats.gguf.limits import layer_conflicts, moves_in_blocks, with_float_latents
+from qworkbench.formats.gguf.mmproj import PREFIX, mmproj_bytes, write_mmproj
+from qworkbench.formats.gguf.original import float_gguf
 from qworkbench.formats.gguf.parts import written_parts
 from qworkbench.formats.gguf.reader import find_gguf, read_gguf
 from qworkbench.formats.gguf.sizes import other_bytes, preset_contents
@@ -32,6 +34,7 @@ from qworkbench.grids.common.scheme import Scheme
 from qworkbench.layers.embeddings import is_tied
 from qworkbench.layers.packed_linear import packed_layers
 from qworkbench.models.loaded import LoadedModel
+from qworkbench.models.loading.original import FloatFile
 from qworkbench.models.loading.placement import LoadOptions
 from qworkbench.models.loading.source import Source
 from qworkbench.models.structure.blocks import Layer
@@ -92,7 +95,7 @@ class Gguf(Format):
         return with_float_latents(recipe, config)
 
     def other_bytes(self, loaded: LoadedModel, spec: CheckpointSpec) -> int:
-        return other_bytes(loaded, spec.layers)
+        return other_bytes(loaded, spec.layers) + mmproj_bytes(loaded)
 
     def presets(self, loaded: LoadedModel, layers: Sequence[Layer]) -> Mapping[str, Contents]:
         config = loaded.model.config
@@ -130,22 +133,28 @@ class Gguf(Format):
         write_gguf_weights(loaded, folder / f"{spec.stem}.gguf")
 
     def write(self, loaded: LoadedModel, spec: CheckpointSpec, folder: Path, hidden: bool) -> list[str]:
-        return write_gguf(loaded, folder / f"{spec.stem}.gguf")
+        return write_gguf(loaded, folder / f"{spec.stem}.gguf") + write_mmproj(loaded, folder, spec.stem)
 
     def as_written(self, spec: CheckpointSpec, folder: Path) -> CheckpointSpec:
         files = written_parts(folder / f"{spec.stem}.gguf")
-        return replace(spec, stem=files[0].stem, parts=len(files))
+        return replace(
+            spec, stem=files[0].stem, parts=len(files), tower_file=next((p.name for p in folder.glob(f"{PREFIX}*")), "")
+        )
 
     def open(self, where: str | PathLike[str], options: LoadOptions) -> tuple[LoadedModel, Source, str] | None:
         return (read_gguf(*found, options), *found) if (found := find_gguf(where)) else None
+
+    def float_file(self, where: str | PathLike[str]) -> FloatFile | None:
+        return float_gguf(where)
 
     def in_transformers(self, spec: CheckpointSpec) -> Mapping[str, str]:
         return {"gguf_file": f"{spec.stem}.gguf"}
 
     def commands(self, folder: str, spec: CheckpointSpec) -> list[str]:
         name = re.sub(r"[^a-z0-9]+", "-", Path(folder).name.lower()).strip("-") or "model"
+        tower = spec.tower_file and f" --mmproj {shlex.quote(f'{folder}/{spec.tower_file}')}"
         return [
-            f"In llama.cpp: llama-cli -m {shlex.quote(f'{folder}/{spec.stem}.gguf')}",
+            f"In llama.cpp: llama-cli -m {shlex.quote(f'{folder}/{spec.stem}.gguf')}{tower}",
             f"In Ollama: ollama create {name} -f {shlex.quote(f'{folder}/Modelfile')}",
         ]
 

@@ -3,7 +3,8 @@
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -31,6 +32,7 @@ from qworkbench.grids.common.qparams import QuantizedWeight
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.loading.placement import LoadOptions, arrange, is_streaming
 from qworkbench.models.loading.source import Source, in_library
+from qworkbench.models.loading.spool import Spool
 from qworkbench.models.structure.experts import split_experts, stacks_of
 
 
@@ -64,18 +66,51 @@ def find_gguf(where: str | PathLike[str]) -> tuple[Source, str] | None:
 
 
 def read_gguf(source: Source, name: str, load_options: LoadOptions) -> LoadedModel:
+    metadata, entries = read_contents(source, name)
+    size = sum(entry.size for entry in entries.values())
+    streamed = is_streaming(size, load_options)
+    loaded = unplaced_model(source, name, metadata, entries, streamed)
+    options = replace(load_options, stream=streamed)
+    arrangement = arrange(loaded.model, loaded.stored_dtype, options, in_files=True, packed_bytes=size)
+    return replace(loaded, model=placed(loaded.model, arrangement), stored_dtype=arrangement.placement.stored_dtype)
+
+
+def read_contents(source: Source, name: str) -> tuple[dict[str, Any], dict[str, Entry]]:
+    """The keys and the list of tensors, of all its parts."""
     metadata, entries = read_parts(name, partial(needed_file, source))
     if (family := metadata.get("general.architecture")) not in ARCHITECTURES:
         known = ", ".join(ARCHITECTURES)
         raise CheckpointError(f"{name} holds a {family}, and GGUF is read for {known}.", "Give another file.")
-    path, size = needed_file(source, name), sum(entry.size for entry in entries.values())
-    streamed = is_streaming(size, load_options)
-    try:
-        model, stored = _model(metadata, entries, name, Overflow(streamed))
+    return metadata, entries
+
+
+def unplaced_model(
+    source: Source, name: str, metadata: Mapping[str, Any], entries: Mapping[str, Entry], streamed: bool
+) -> LoadedModel:
+    with explaining(needed_file(source, name)):
+        model, stored = _model(metadata, dict(entries), name, streamed)
         tokenizer = tokenizer_from(metadata)
         if len(metadata["tokenizer.ggml.tokens"]) > model.config.vocab_size:
             raise ValueError("it has more tokens than embeddings")
         model.generation_config = generation_from(metadata)
+    model.config.bos_token_id, model.config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
+    # The files beside it are its own only if we saved them together.
+    own = source if source.file(PROVENANCE_FILE) else None
+    return LoadedModel(model, tokenizer, Path(whole_name(name)).stem, stored, source.folder, source=own)
+
+
+def skeleton_of(metadata: Mapping[str, Any], entries: dict[str, Entry]) -> PreTrainedModel:
+    """Rope's factors become part of its config, and leave `entries`."""
+    factors = {key: read_floats(entries.pop(key)).float() for key in (FACTORS, LONG, SHORT) if key in entries}
+    config = config_from(metadata, {key: entry.shape for key, entry in entries.items()}, factors)
+    with in_library(), torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config)
+
+
+@contextmanager
+def explaining(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (QWorkbenchError, MemoryError):
         raise
     except Exception as error:  # the values come from the file, and tokenizers raises plain Exceptions
@@ -83,14 +118,6 @@ def read_gguf(source: Source, name: str, load_options: LoadOptions) -> LoadedMod
         raise CheckpointError(
             f"{path} cannot be read: {reason}.", "Fetch it again, or convert its original."
         ) from error
-    model.config.bos_token_id, model.config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
-    arrangement = arrange(model, stored, replace(load_options, stream=streamed), in_files=True, packed_bytes=size)
-    # The files beside it are its own only if we saved them together.
-    own = source if source.file(PROVENANCE_FILE) else None
-    stored = arrangement.placement.stored_dtype
-    return LoadedModel(
-        placed(model, arrangement), tokenizer, Path(whole_name(name)).stem, stored, source.folder, source=own
-    )
 
 
 def _listing(source: Source) -> list[str]:
@@ -105,12 +132,10 @@ def _listing(source: Source) -> list[str]:
 
 
 def _model(
-    metadata: Mapping[str, Any], entries: dict[str, Entry], name: str, overflow: Overflow
+    metadata: Mapping[str, Any], entries: dict[str, Entry], name: str, streamed: bool
 ) -> tuple[PreTrainedModel, torch.dtype]:
-    factors = {key: read_floats(entries.pop(key)).float() for key in (FACTORS, LONG, SHORT) if key in entries}
-    config = config_from(metadata, {key: entry.shape for key, entry in entries.items()}, factors)
-    with in_library(), torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config)
+    skeleton = skeleton_of(metadata, entries)
+    config, overflow, spool = skeleton.config, Overflow(streamed), Spool(streamed)
     stacks = {f"{path}.{own}": W.shape for path, m in skeleton.named_modules() for own, W in stacks_of(m).items()}
     split_experts(skeleton)
     layers = {f"{layer.name}.weight": layer for layer in packable_layers(skeleton)}
@@ -129,7 +154,7 @@ def _model(
                 overflow.add(layers[key], packed[layers[key]])
                 continue
             values = tensor.dequantize() if isinstance(tensor, QuantizedWeight) else tensor
-            floats[key] = values.reshape(shapes[key]).contiguous()
+            floats[key] = spool.add(values.reshape(shapes[key]).contiguous().detach())
             in_blocks = [piece.name for piece in pieces if entries[piece.name].type not in DTYPES]
             slack |= {key: CHANGE_ERROR if pieces[0].change else 0} if key in parameters else {}
             unpacked += in_blocks
@@ -142,6 +167,7 @@ def _model(
         if all(
             torch.allclose(floats[key].to(dtype).to(floats[key]), floats[key], rtol=0, atol=most)
             for key, most in slack.items()
+            if floats[key].dtype != dtype
         )
     )
     stored = config.dtype = next(lossless, torch.float32)

@@ -1,12 +1,14 @@
 """Open a float model by hub id, folder or object, and put it on its device."""
 
 import time
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -27,6 +29,20 @@ from qworkbench.models.structure.expert_split import with_split_experts
 _SMALLER = "Choose a smaller model, or another device."
 
 
+@dataclass(frozen=True)
+class FloatFile:
+    """A model in a file that only its format can read. `read` is told whether it will be streamed."""
+
+    name: str
+    location: str
+    skeleton: PreTrainedModel
+    dtype: torch.dtype
+    read: Callable[[bool], LoadedModel]
+
+    def summary(self, load_options: LoadOptions) -> ModelSummary:
+        return _summary(self.skeleton, self.name, arrange(self.skeleton, self.dtype, load_options, in_files=True))
+
+
 def preview(
     name: str | PathLike[str], trust_remote_code: bool = False, device: Device = None, dtype: Dtype = None
 ) -> ModelSummary:
@@ -38,7 +54,7 @@ def preview(
     return _with_origin(summary, source, adapter)
 
 
-def given_tokenizer(given: Any, trust_remote_code: bool) -> tuple[PreTrainedTokenizerBase | None, Any]:
+def _given_tokenizer(given: Any, trust_remote_code: bool) -> tuple[PreTrainedTokenizerBase | None, Any]:
     """The tokenizer that the user means, and the processor if it came in one."""
     if isinstance(given, str | PathLike):
         return Source.at(given, trust_remote_code).tokenizer(), None
@@ -49,15 +65,17 @@ def given_tokenizer(given: Any, trust_remote_code: bool) -> tuple[PreTrainedToke
 
 
 def open_original(
-    model: str | PathLike[str] | Source | PreTrainedModel,
+    model: str | PathLike[str] | Source | FloatFile | PreTrainedModel,
     tokenizer: Any,
     load_options: LoadOptions,
     trust_remote_code: bool,
 ) -> tuple[LoadedModel, ModelSummary]:
     """`tokenizer` may be a folder, a hub id, an object or a processor."""
-    tokenizer, processor = given_tokenizer(tokenizer, trust_remote_code)
+    tokenizer, processor = _given_tokenizer(tokenizer, trust_remote_code)
     if isinstance(model, nn.Module):
         loaded, summary = _open_merged(model, tokenizer, load_options)
+    elif isinstance(model, FloatFile):
+        loaded, summary = _open_file(model, tokenizer, load_options)
     else:
         source = model if isinstance(model, Source) else Source.at(model, trust_remote_code)
         loaded, summary = open_source(source, tokenizer, load_options)
@@ -100,7 +118,7 @@ def _open_object(
         _undispatched(model), tokenizer, name, model.dtype, folder, True, max_memory=load_options.max_memory
     )
     loaded = replace(loaded, source=source_of(model))
-    return placed_original(loaded, arrange(model, model.dtype, load_options, in_files=False), spilling=False)
+    return _placed(loaded, arrange(model, model.dtype, load_options, in_files=False), spilling=False)
 
 
 def open_source(
@@ -110,13 +128,7 @@ def open_source(
     source = adapter.base if adapter else given
     skeleton = source.skeleton()
     arrangement = _arranged(source, skeleton, load_options)
-    if not (expected := _summary(skeleton, source.name, arrangement)).fits:
-        raise ModelError(
-            f"{source.name} needs {size(expected.bytes)} in {expected.dtype}"
-            f"{', even a block at a time' if expected.streamed else ''}, and {expected.device} has "
-            f"{size(expected.free_bytes)} free.",
-            _SMALLER if expected.streamed else "Let it be streamed, or choose another device.",
-        )
+    _check_room(_summary(skeleton, source.name, arrangement))
     try:
         tokenizer = (adapter or source).tokenizer() if tokenizer is None else tokenizer
         with explaining_memory_errors(_SMALLER):
@@ -140,9 +152,33 @@ def open_source(
         adapter=given.pinned() if adapter else None,
         base=source.name if adapter else None,
     )
-    loaded, summary = placed_original(loaded, arrangement, spilling=True)
+    loaded, summary = _placed(loaded, arrangement, spilling=True)
     loaded = replace(loaded, location=given.pinned().location, load_seconds=time.perf_counter() - began)
     return loaded, _with_origin(summary, source, adapter)
+
+
+def _open_file(
+    file: FloatFile, tokenizer: PreTrainedTokenizerBase | None, load_options: LoadOptions
+) -> tuple[LoadedModel, ModelSummary]:
+    began, arrangement = time.perf_counter(), arrange(file.skeleton, file.dtype, load_options, in_files=True)
+    _check_room(_summary(file.skeleton, file.name, arrangement))
+    with explaining_memory_errors(_SMALLER):
+        loaded = file.read(bool(arrangement.offloads))
+    if loaded.stored_dtype != file.dtype:
+        arrangement = arrange(loaded.model, loaded.stored_dtype, load_options, in_files=True)
+    loaded = replace(loaded, tokenizer=tokenizer or loaded.tokenizer, max_memory=load_options.max_memory)
+    loaded, summary = _placed(loaded, arrangement, spilling=True)
+    return replace(loaded, location=file.location, load_seconds=time.perf_counter() - began), summary
+
+
+def _check_room(expected: ModelSummary) -> None:
+    if not expected.fits:
+        raise ModelError(
+            f"{expected.name} needs {size(expected.bytes)} in {expected.dtype}"
+            f"{', even a block at a time' if expected.streamed else ''}, and {expected.device} has "
+            f"{size(expected.free_bytes)} free.",
+            _SMALLER if expected.streamed else "Let it be streamed, or choose another device.",
+        )
 
 
 def _with_origin(summary: ModelSummary, source: Source, adapter: Adapter | None) -> ModelSummary:
@@ -157,9 +193,7 @@ def _arranged(source: Source, skeleton: PreTrainedModel, load_options: LoadOptio
     return arrange(skeleton, stored_dtype(source), load_options, in_files=True)
 
 
-def placed_original(
-    loaded: LoadedModel, arrangement: Arrangement, *, spilling: bool
-) -> tuple[LoadedModel, ModelSummary]:
+def _placed(loaded: LoadedModel, arrangement: Arrangement, *, spilling: bool) -> tuple[LoadedModel, ModelSummary]:
     with explaining_memory_errors(_SMALLER):
         model = arrangement.apply(with_split_experts(loaded.model), spilling=spilling)
     release_pages()
