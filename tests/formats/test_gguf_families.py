@@ -67,6 +67,8 @@ def test_a_file_is_read_back_and_its_size_was_foreseen(case, tmp_path):
 @pytest.mark.parametrize("case", ["gpt_oss", "deepseek_v3", "qwen3_5_moe_text"])
 def test_float_weights_keep_their_dtype_and_their_values(case, tmp_path):
     model = release_model(case, **AS_RELEASED.get(case, {}), dtype=torch.bfloat16)
+    for parameter in model.parameters():  # some routers are made in float32
+        parameter.data = parameter.data.bfloat16()
     study = qw.Study(model, tokenizer=tiny_tokenizer(), device="cpu")
     write_gguf(study.original, tmp_path / "model.gguf")
     again = qw.load(tmp_path / "model.gguf", device="cpu")
@@ -78,7 +80,7 @@ def test_float_weights_keep_their_dtype_and_their_values(case, tmp_path):
 def test_a_size_stays_under_its_ceiling_and_on_grids_that_the_layout_holds(case, tmp_path):
     study = study_for(case, **({"linear_num_value_heads": 8} if case != "deepseek_v3" else {}))
     study.calibrate(random_ids(4, 32))
-    recipe = qw.Recipe(method="rtn", size="Q4_K_M", widths=(4, 5, 8))
+    recipe = qw.Recipe(method="rtn", size="Q5_K_M", widths=(4, 5, 8))
     ceiling, variant = study.plan(recipe).ceiling.bytes, study.quantize(recipe)
     assert not GGUF.conflicts(spec_of(variant.loaded))
     assert 0.95 * ceiling <= written(variant, tmp_path).stat().st_size <= ceiling

@@ -125,12 +125,13 @@ WIDE = {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 9
 )
 def test_presets_are_the_size_of_llama_quantizes_and_its_files_are_read(case, config, tmp_path):
     study = study_for(case, **config)
-    floats = written(study.quantize(qw.Recipe(method="float")), tmp_path)
+    write_gguf(study.original, floats := tmp_path / "model.gguf")
     execute(found("LLAMA_CPP") / "llama-quantize", floats, real := tmp_path / "real.gguf", "Q4_K_M", THREADS)
     ours = {preset: preset_bytes(preset, study.original, study.structure) for preset in PRESETS}
     assert ours["Q4_K_M"] == pytest.approx(real.stat().st_size, abs=512)
     matrix, usual = tmp_path / "matrix.gguf", quantized_bytes(floats, "Q4_K_M")
-    llama("llama-imatrix", floats, "-p", TEXT * 2, "-c", 64, "--chunks", 1, "--no-ppl", "-o", matrix, "-t", THREADS)
+    (text := tmp_path / "text.txt").write_text(TEXT * 2, encoding="utf-8")
+    llama("llama-imatrix", floats, "-f", text, "-c", 64, "--chunks", 1, "--no-ppl", "-o", matrix, "-t", THREADS)
     theirs = {p: min(quantized_bytes(floats, p), quantized_bytes(floats, p, "--imatrix", matrix)) for p in PRESETS}
     gaps = {preset: ours[preset] - ours["Q4_K_M"] - (theirs[preset] - usual) for preset in PRESETS}
     assert {preset: gap for preset, gap in gaps.items() if abs(gap) > 0.011 * 2**20} == {}

@@ -13,6 +13,7 @@ import qworkbench as qw
 from qworkbench.formats.gguf import header, vocabulary
 from qworkbench.formats.gguf.generation import FILL_IN_KEYS, STOPS_BY_NAME
 from qworkbench.formats.gguf.tokenizer_check import SENTENCES
+from qworkbench.formats.gguf.writer import write_gguf
 from qworkbench.planning.ceiling import preset_bytes
 from qworkbench.recipe.presets import PRESETS
 from tests.formats.test_gguf import LLAMA3, TEXT, rewritten, sentencepiece
@@ -214,7 +215,7 @@ def test_it_samples_as_the_model_says(tmp_path):
 def test_each_preset_is_the_size_of_llama_quantizes(family, config, text, tmp_path):
     """A dry run prints the total of the tensors, to 0.01 MiB. One real file shows that the header is right too."""
     study = study_of(tiny_model(family, **SIZES | config))
-    floats = study.quantize(qw.Recipe(method="float")).save(tmp_path / "float", format="gguf").path / "model.gguf"
+    write_gguf(study.original, floats := tmp_path / "model.gguf")
     quantize, matrix = found("LLAMA_CPP") / "llama-quantize", tmp_path / "matrix.gguf"
     llama("llama-imatrix", floats, "-f", text, "-c", 64, "--chunks", 1, "--no-ppl", "-o", matrix)
 

@@ -74,7 +74,9 @@ def check_causal(catcher: BlockInputCatcher) -> None:
     one, other = (
         catcher.stream_after(torch.tensor([[2, 3, *ending]]), catcher.trial_depth)[:, :2] for ending in ([4, 5], [6, 7])
     )
-    if not _agree(one, other, 8 * one.abs().amax(-1, keepdim=True)):
+    # Later tokens change how an expert's inputs are batched, and depth magnifies what that does to the last digit.
+    slack = max(32 * torch.finfo(one.dtype).eps, 1e-3) * one.abs().amax(-1, keepdim=True)
+    if ((one.float() - other.float()).abs() > slack).any():
         raise ModelError(
             f"{type(catcher.model).__name__} looks at later tokens, so it is not a causal language model.",
             "Choose a decoder, such as Llama, Qwen2 or GPT-2.",
