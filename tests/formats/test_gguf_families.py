@@ -90,7 +90,11 @@ def test_a_size_stays_under_its_ceiling_and_on_grids_that_the_layout_holds(case,
     ("family", "config", "cause"),
     [
         ("mistral", {"sliding_window": 64}, "no sliding window .* lower max_position_embeddings"),
-        ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob=True for granted, and the model has False"),
+        (
+            "qwen3_moe",
+            {"norm_topk_prob": False},
+            "norm_topk_prob=True for granted, and the model has norm_topk_prob=False",
+        ),
         ("gemma2", {"query_pre_attn_scalar": 256}, "query_pre_attn_scalar=32"),
         ("gemma2", {"attn_logit_softcapping": None}, "always caps"),
         ("gemma2", {"tie_word_embeddings": False}, "takes the embeddings for the head"),

@@ -78,7 +78,7 @@ def test_a_target_that_is_misnamed_is_refused(shared, target, message):
 
 
 def test_what_gguf_is_not_written_for_is_a_conflict():
-    assert "this is a gemma2" in study_of("gemma2", head_dim=16).plan(runtime="llama.cpp").conflicts[0]
+    assert "and not for olmo2" in study_of("olmo2").plan(runtime="llama.cpp").conflicts[0]
     assert "hidden_act='gelu'" in study_of(hidden_act="gelu").plan(format="gguf").conflicts[0]
 
 

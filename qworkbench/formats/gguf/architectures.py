@@ -24,10 +24,10 @@ def family_of(config: PreTrainedConfig) -> Family:
 def architecture_conflicts(config: PreTrainedConfig, tied: bool) -> list[str]:
     text, names = config.get_text_config(), [*dict.fromkeys(family.name for family in FAMILIES)]
     if text.model_type not in names:
-        return [f"gguf is written for {', '.join(names)}, and this is a {text.model_type}. Use another format."]
+        return [f"gguf is written for {', '.join(names)}, and not for {text.model_type}. Use another format."]
     family = family_of(text)
     causes = [
-        f"takes {setting}={usual[0]!r} for granted, and the model has {getattr(text, setting)!r}"
+        f"takes {setting}={usual[0]!r} for granted, and the model has {setting}={getattr(text, setting)!r}"
         for setting, usual in _assumed(family, text).items()
         if getattr(text, setting) not in usual
     ]
@@ -63,9 +63,9 @@ def config_from(metadata: Mapping[str, Any], shapes: Shapes, factors: Mapping[st
     alike = [family for family in FAMILIES if family.architecture == metadata["general.architecture"]]
     routed = (f for f in alike if any("expert_count" in trait.keys for trait in f.traits))
     family = next(routed, alike[0]) if own.get("expert_count") else alike[0]
-    settings = {"vocab_size": shapes["token_embd.weight"][0], "tie_word_embeddings": "output.weight" not in shapes}
-    settings |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
-    rope = {}
+    settings: dict[str, Any] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    settings |= {"vocab_size": shapes["token_embd.weight"][0], "tie_word_embeddings": "output.weight" not in shapes}
+    rope: dict[str, Any] = {}
     for trait in family.traits:
         own = {**trait.defaults, **own}
         settings |= {setting: own[key] for key, setting in trait.keys.items()} | trait.read(own, shapes)

@@ -145,7 +145,7 @@ def _model(
     layout = file_layout(skeleton, entries)
     _check_layout(layout, entries, config, metadata.get(f"{metadata['general.architecture']}.{PREDICTING_KEY}", 0))
 
-    packed, floats, slack, unpacked = {}, {}, {}, []
+    packed, floats, slack, unpacked = {}, {}, dict[str, float](), []
     parameters = {key for key, _ in skeleton.named_parameters()}
     for pieces in grouped(layout):
         for key, tensor in from_file(pieces, entries):

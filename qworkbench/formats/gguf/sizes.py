@@ -60,10 +60,11 @@ def preset_contents(loaded: LoadedModel, layers: Collection[Layer]) -> dict[str,
             role = "embeddings" if "token_embd" in tensor.name else layer.role
             outputs = math.prod(tensor.shape[:-1]) // len(names)
             places[replace(layer, projection=tensor.name, outputs=outputs, inputs=inputs, role=role)] = place
-    return {
-        preset: {layer: Scheme.of_grid(grid) for layer, place in places.items() if (grid := preset_grid(preset, place))}
-        for preset in PRESETS
-    }
+    contents: dict[str, Contents] = {}
+    for preset in PRESETS:  # all of a stack's experts are in one place
+        schemes = {place: Scheme.of_grid(grid) for place in {*places.values()} if (grid := preset_grid(preset, place))}
+        contents[preset] = {layer: schemes[place] for layer, place in places.items() if place in schemes}
+    return contents
 
 
 def _block(tensor: FileTensor) -> int:
