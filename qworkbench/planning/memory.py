@@ -93,7 +93,7 @@ def _first_passes(
         tokens, window = min(amount.tokens, 2 * TRACED_TOKENS), min(amount.longest, TRACED_LENGTH)
         in_memory, on_disk = _backward_pass(loaded, structure, tokens, window)
         proxy = sum(layer.size for layer in structure.layers.values()) * PROXY_BITS // 8
-        tables = 2 * loaded.vocabulary * structure.width * PROXY_BITS // 8 if recipe.head_bits else 0
+        tables = 2 * loaded.vocabulary * structure.width * PROXY_BITS // 8  # the embeddings and the head
         yield in_memory + int(at_home * proxy) + tables, on_disk + proxy * streamed
     if solver.traces:
         in_memory, on_disk = _backward_pass(loaded, structure, amount.tokens // process_group().size, amount.longest)

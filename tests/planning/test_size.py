@@ -331,3 +331,9 @@ def test_one_size_is_one_checkpoint_for_its_runtime(run, tiny_folder, tmp_path):
     flags = ["--memory", "400kB", "--context", 64, "--runtime", "vllm", "--samples", 4, "--card-windows", 0]
     made = json.loads(run("quantize", tiny_folder, *flags, "--out", "out", "--json").out)
     assert "vllm" in made["runs_in"] and 0.95 * made["ceiling"] < on_disk(tmp_path / "out") <= made["ceiling"] < 400_000
+
+
+def test_rows_of_a_single_block_are_saved(tmp_path):
+    study = study_of(hidden_size=32, intermediate_size=32)
+    variant = study.quantize(qw.Recipe(size="1MB", method="rtn"))
+    assert_same_weights(qw.load(variant.save(tmp_path / "out").path, device="cpu"), variant)

@@ -40,7 +40,9 @@ def encode(weight: QuantizedWeight) -> Tensor:
         qparams = QParams(scheme, qparams.sizes.half().repeat_interleave(repeats, 1))
     blocks = _in_rows(QuantizedWeight(weight.codes, qparams), outputs * inputs // scheme.kind.block)
     fields = scheme.kind.to_blocks(blocks.codes, blocks.qparams)
-    return torch.cat([field.contiguous().view(torch.uint8) for field in fields], 1).view(outputs, -1)
+    # Flat first: a single column counts as contiguous whatever its stride, and then cannot be viewed as bytes.
+    as_bytes = [field.contiguous().flatten().view(torch.uint8).view(len(field), -1) for field in fields]
+    return torch.cat(as_bytes, 1).view(outputs, -1)
 
 
 def decode(name: str, data: Tensor) -> QuantizedWeight:
