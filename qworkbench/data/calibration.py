@@ -40,13 +40,17 @@ def make_calibration(
         raise TextError(f"There are no tokens in {name}.", "Give some text.")
     check_ids(loaded, windows, name)
 
-    tokens = sum(map(len, windows))
-    if tokens < widest_input:
-        notices.append(
-            f"Calibration has {tokens:,} tokens, fewer than the {widest_input:,} inputs of the widest layer, so "
-            f"the result will be poor. Give more text: {10 * widest_input:,} tokens or more."
-        )
+    notices += scarcity_notices(windows, widest_input)
     return Calibration(name, tuple(map(tuple, windows)), fingerprint(windows), tuple(notices))
+
+
+def scarcity_notices(windows: Windows, widest_input: int) -> list[str]:
+    if (tokens := sum(map(len, windows))) >= widest_input:
+        return []
+    return [
+        f"Calibration has {tokens:,} tokens, fewer than the {widest_input:,} inputs of the widest layer, so "
+        f"the result will be poor. Give more text: {10 * widest_input:,} tokens or more."
+    ]
 
 
 def at_most(calibration: Calibration, tokens: int | None) -> Calibration:

@@ -6,6 +6,7 @@ from typing import Any
 from qworkbench.core.display import ORIGINAL
 from qworkbench.core.errors import TextError, whole_number
 from qworkbench.core.progress import OnProgress, Progress
+from qworkbench.data.calibration import scarcity_notices
 from qworkbench.data.calibration_set import Calibration
 from qworkbench.data.evaluation import Evaluation, Protocol, Window
 from qworkbench.data.images import image_prompt, listed, with_images
@@ -22,12 +23,16 @@ ANSWER_TOKENS = 64
 MOST_IMAGES = 256  # each is held as the processor gives it, which can take tens of megabytes
 
 
-def with_image_samples(calibration: Calibration, images: Any, loaded: LoadedModel, report: OnProgress) -> Calibration:
+def with_image_samples(
+    calibration: Calibration, images: Any, loaded: LoadedModel, widest_input: int, report: OnProgress
+) -> Calibration:
     """A window for each image joins those of the text."""
     answered = _answered(_asked(_items(images), loaded), loaded, report)
     windows = (*calibration.windows, *(each.ids for each in answered))
     name = f"{calibration.text}, and {_counted(answered)}"
-    return Calibration(name, windows, fingerprint(windows), calibration.notices)
+    outdated = scarcity_notices(calibration.windows, widest_input)
+    notices = [each for each in calibration.notices if each not in outdated] + scarcity_notices(windows, widest_input)
+    return Calibration(name, windows, fingerprint(windows), tuple(notices))
 
 
 def image_evaluation(

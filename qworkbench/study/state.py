@@ -170,10 +170,11 @@ class StudyState(Shown):
         images: a further sample for each, in a vision-language model. A folder, or a list of paths, PIL images,
             `(image, question)` or `(image, question, answer)`. The original writes any answer that is not given.
         """
-        calibration = make_calibration(text, self.original, self.structure.widest_input, samples, seq_len)
+        widest = self.structure.widest_input
+        calibration = make_calibration(text, self.original, widest, samples, seq_len)
         if images is not None:
             with self.lock, reporting(progress) as report:
-                calibration = with_image_samples(calibration, images, self.original, report)
+                calibration = with_image_samples(calibration, images, self.original, widest, report)
         self.use_calibration(calibration)
         warn(calibration.notices)
         return calibration

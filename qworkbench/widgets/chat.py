@@ -44,7 +44,7 @@ class ChatPanel(StudyPanel):
         super().__init__(study)
         self._live: Replies | None = None  # the turn that is being written
         self._ended: set[tuple[str, int]] = set()  # older conversations and their lengths, which New chat hides
-        self._asked = ""
+        self._asked, self._attached = "", ()
         self._picker = VariantPicker("Let this variant answer too", self._redraw)
         self._sampling = {
             "max_new_tokens": field(
@@ -118,11 +118,12 @@ class ChatPanel(StudyPanel):
         after, names = self._last, self._picker.or_original
         settings: dict[str, Any] = {key: control.value for key, control in self._sampling.items()}
         changed = {key: value for key, value in settings.items() if value != getattr(Sampling, key)}
-        for file in self._image.value:
+        for file in (attached := self._image.value):
+            self._image.value = ()  # one that cannot be read must not stay to stop every message
             changed["image"], settings["image"] = file["name"], Image.of(file["content"], file["name"])
         line = call("study.chat", prompt, *self._picker.to_write(self._study), **changed)
         self._show_python(f"replies = {line[:-1]}, after=replies)" if after else f"replies = {line}")
-        self._asked, self._message.value = prompt, ""
+        self._asked, self._attached, self._message.value = prompt, attached, ""
         self._submit(
             "Replying", Call("chat", (prompt, *names), {"after": after, **settings}), stoppable=False, timed=False
         )
@@ -135,8 +136,7 @@ class ChatPanel(StudyPanel):
     def _on_end(self, task: Task) -> None:
         if task.error and not self._message.value and not (task.progress and task.progress.partial):
             self._message.value = self._asked  # nothing was answered, so it can be mended and sent again
-        else:
-            self._image.value = ()
+            self._image.value = self._attached
         self._live = None
 
     def _hear(self, change: str) -> None:

@@ -42,7 +42,7 @@ class ModelPanel(Panel):
             "Hub id or folder",
             "Such as openai-community/gpt2, a model's or an adapter's folder, a float GGUF file, or a saved study",
             self._redraw,
-            value=str(study.original.folder or study.summary.name) if study else next(iter(SUGGESTIONS)),
+            value=_place_of(study) if study else next(iter(SUGGESTIONS)),
         )
         on_enter(self._name, self._guarded(self._check))
         self._device = field(
@@ -167,6 +167,11 @@ class ModelPanel(Panel):
                 trust_remote_code=self._trust.value or None,
             ),
         )
+
+
+def _place_of(study: Study) -> str:
+    original = study.original
+    return str((original.location or original.folder) if original.folder else study.summary.name)
 
 
 def _describe(summary: ModelSummary, loaded: bool) -> str:

@@ -135,6 +135,11 @@ def test_a_calibration_is_shortened_without_cutting_an_image(study):
     assert 3 <= len(kept) <= 4 and set(kept) < set(calibration.windows) and short.tokens <= calibration.tokens // 2
 
 
+def test_images_count_towards_enough_tokens(study):
+    assert "fewer than" in study.calibrate("builtin", samples=1, seq_len=16, images=samples(0)).notices[0]
+    assert not study.calibrate("builtin", samples=1, seq_len=16, images=samples(0, 1, 2)).notices
+
+
 def test_a_model_object_takes_its_processor_in_place_of_a_tokenizer(tmp_path):
     model = tiny_vision_model("idefics3", processor := tiny_processor("idefics3"))
     with pytest.raises(qw.QWorkbenchError, match="tokenizer=processor"):
