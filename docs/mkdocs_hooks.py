@@ -35,7 +35,8 @@ class Docstrings(griffe.Extension):
         study = pkg["study.Study"]
         for name, member in list(study.attributes.items()):
             if not member.inherited and (path := re.search(r"\w+\.\w+", str(member.value))):
-                function = pkg[f"measures.{path[0]}"]
+                home = "measures" if path[0].partition(".")[0] in pkg["measures"].members else "study"
+                function = pkg[f"{home}.{path[0]}"]
                 if str(member.value).startswith("property"):
                     member.docstring, member.value, member.labels = function.docstring, None, {"property"}
                 else:

@@ -113,9 +113,8 @@ def quantize(
 
     started, reports = time.perf_counter(), []
     if recipes[0].calibrated:
-        study.calibrate(
-            calibration, seq_len=seq_len, images=images, **({} if samples is None else {"samples": samples})
-        )
+        amount: dict[str, Any] = {} if samples is None else {"samples": samples}
+        study.calibrate(calibration, seq_len=seq_len, images=images, **amount)
     elif (calibration, images, samples, seq_len) != (None,) * 4:
         warn([f"The method {recipes[0].method!r} needs no calibration, so {calibration or 'the text'} is not read."])
     checked = [_checked(study, each, format, runtime) for each in recipes]

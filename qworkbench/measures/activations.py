@@ -1,6 +1,6 @@
 """How large each layer's input channels are, summed one calibration window at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -172,7 +172,7 @@ class ActivationMeter:
             or None,
         )
 
-    def _add(self, window: tuple[int, ...]) -> None:
+    def _add(self, window: Sequence[int]) -> None:
         sizes, counts = dict(self._sizes), dict(self._counts)
 
         def observe(name: str, given: Tensor, output: Any) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from qworkbench.core.display import size
 from qworkbench.core.errors import SettingError
-from qworkbench.formats.common.runtimes import LLAMA_CPP, TRANSFORMERS, VLLM, Target
+from qworkbench.formats.common.runtimes import LLAMA_CPP, TRANSFORMERS, VLLM, Target, not_checked
 from qworkbench.formats.common.spec import CheckpointSpec
 from qworkbench.grids import Scheme
 from qworkbench.models.loaded import LoadedModel
@@ -60,10 +60,11 @@ def _size_target(asked: Recipe, loaded: LoadedModel, structure: Structure, given
         if ours and theirs and ours is not theirs:
             raise SettingError(f"The recipe's size is for {ours.name}, not {theirs.name}.", "Name only one of them.")
     format, runtime = own.format or given.format, own.runtime or given.runtime
-    if format and not runtime:
-        readers = (Target(format, each) for each in SIZE_RUNTIMES if format in each.formats)
-        return next((each for each in readers if not _unfit(asked, loaded, structure, each)), Target(format))
     spec = _at_eight_bits(asked, loaded, structure)
+    if format and not runtime:
+        readers = (each for each in SIZE_RUNTIMES if format in each.formats and not not_checked(each, format, spec))
+        targets = (Target(format, each) for each in readers)
+        return next((each for each in targets if not _unfit(asked, loaded, structure, each)), Target(format))
     runtimes = [runtime] if runtime else [each for each in SIZE_RUNTIMES if not (asked.memory and each.expands)]
     for each in runtimes:
         target = Target(format or Target.named(None, each.name).format_for(spec), each)

@@ -38,11 +38,11 @@ def sweep(
         plan.check()
         if plan.recipe.stack.solver.takes_function:
             raise SettingError("A sweep has no function for the method 'own'.", "Make that one with study.quantize.")
-    for name in names:
-        if not isinstance(name, str) or not name.strip():
-            raise SettingError(f"{name!r} cannot name a variant.", "Give a word or two.")
-        if study.free_name(name) != name or names.count(name) > 1:
-            raise SettingError(f"The name {name!r} is taken.", "Choose another.")
+    for given in names:
+        if not isinstance(given, str) or not given.strip():
+            raise SettingError(f"{given!r} cannot name a variant.", "Give a word or two.")
+        if study.free_name(given) != given or names.count(given) > 1:
+            raise SettingError(f"The name {given!r} is taken.", "Choose another.")
     labels = [
         name or plan.recipe.size or default_name(plan.recipe) for (name, _), plan in zip(named, plans, strict=True)
     ]

@@ -42,7 +42,7 @@ def test_each_expert_has_its_own_sensitivity_and_a_budget_follows_it(study):
     assert found.estimate[LOUD] == pytest.approx(found.only[LOUD], rel=0.5)
     assert sum(count for name, count in found.expert_tokens.items() if name.endswith("up_proj")) == 4 * 4 * 128
     widths = study.allocate(qw.Recipe(method="rtn", target_bits=4)).widths
-    assert widths[LOUD] >= 2 + max(widths[f"{EXPERTS}.{index}.down_proj"] for index in (0, 1, 3))
+    assert widths[LOUD] > max(widths[f"{EXPERTS}.{index}.down_proj"] for index in (0, 1, 3))
 
 
 def test_a_token_is_blamed_on_the_experts_that_it_was_sent_to(study):

@@ -34,9 +34,8 @@ def made(tmp_path_factory):
     """A study of a model from the hub, calibrated and scored on private files; and a ladder of two formats."""
     folder = tmp_path_factory.mktemp("publishing")
     files = {path.name: path.read_bytes() for path in save_tiny(folder / "source").iterdir()}
-    text = read_builtin(False)
-    (folder / "patients.txt").write_text(text[:4000], encoding="utf-8")
-    (folder / "patients-2.txt").write_text(text[-4000:], encoding="utf-8")
+    (folder / "patients.txt").write_text(read_builtin(True)[:4000], encoding="utf-8")
+    (folder / "patients-2.txt").write_text(read_builtin(False)[-4000:], encoding="utf-8")
     with pytest.MonkeyPatch.context() as patch, writable_hub(patch, folder / "cache") as server:
         server.repositories["maker/tiny"] = files | {"README.md": SOURCE_CARD, "LICENSE": b"Share alike."}
         study = qw.Study("maker/tiny", device="cpu")
@@ -75,7 +74,10 @@ def test_a_pushed_ladder_loads_as_its_card_says(hub, made, run):
     assert not hub.public and "which is private" in shown and all(name in shown for name in sent if name[0] != ".")
     assert (card.data.license, card.data.license_name, card.data.base_model) == ("other", "tiny-terms", "maker/tiny")
     assert sent["LICENSE"] == b"Share alike." and card_of(hub, file="tiny-w4/README.md").data.license == "other"
-    for (name, variant), model in zip(study.variants.items(), follow(card), strict=True):
+    listed = re.findall("^## `tiny-(.*)`", card.text, re.MULTILINE)
+    assert sorted(listed) == [*study.variants]
+    for name, model in zip(listed, follow(card), strict=True):
+        variant = study.variants[name]
         assert f"| {qw.load(folder / f'ladder/tiny-{name}').provenance.quality['kl']:.4f} ±" in card.text
         assert_same_weights(qw.load(f"tiny-{name}", device="cpu"), variant)
         torch.testing.assert_close(logits(model), logits(variant.model), atol=0.1, rtol=0.1)
@@ -86,7 +88,8 @@ def test_a_pushed_ladder_loads_as_its_card_says(hub, made, run):
 def test_only_our_files_are_sent_and_nothing_names_the_makers(hub, made, tmp_path):
     folder = Path(shutil.copytree(made[1] / "own name", tmp_path / "out"))
     (folder / "notes.txt").write_text("mine")
-    assert "patients" in (folder / "README.md").read_text() and qw.push(folder, REPO).sent
+    assert {*re.findall(r"patients\S*txt", (folder / "README.md").read_text())} == {"patients.txt", "patients-2.txt"}
+    assert qw.push(folder, REPO).sent
     sent = hub.repositories[REPO]
     assert sent.keys() ^ {path.name for path in folder.iterdir()} == {".gitattributes", "notes.txt"}
     for private in ("patients", "own name", str(made[1])):
