@@ -35,11 +35,12 @@ def hub_card(repo: str, entries: Sequence[Entry], licence: Mapping[str, Any]) ->
     """`licence` has the keys that the source's card has for it."""
     first = entries[0]
     kind = "packed" if all(entry.kind == "packed" for entry in entries) else "mixed"
-    original = first.provenance.original
+    original, base = first.provenance.original, first.provenance.base
+    merged = f", an adapter merged into {as_code(base)}," if base else ""
     sections = [
         front_matter(original, [*dict.fromkeys(entry.format for entry in entries)], kind, licence),
         f"# {as_code(first.folder if len(entries) == 1 and first.folder else repo)}",
-        f"Made from {as_code(original)} with qworkbench." if original else "Saved with qworkbench.",
+        f"Made from {as_code(original)}{merged} with qworkbench." if original else "Saved with qworkbench.",
         "## Sizes and losses",
         _table(repo, entries),
     ]
