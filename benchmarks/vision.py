@@ -5,6 +5,7 @@
 SmolVLM is quantized twice with the default recipe, on as many tokens each time: once on images and text, and once on
 text alone. Both are scored on the original's answers about other images, and on text. Then the first describes an
 image in stock transformers and in llama.cpp. The images are all drawn here, and are not split into tiles.
+Give it a llama.cpp that is built for this CPU: without AVX2, the tower takes minutes for one image.
 """
 
 import random
@@ -65,7 +66,9 @@ def in_transformers(folder: Path, image: Path) -> str:
 def in_llama_cpp(programs: Path, folder: Path, image: Path) -> str:
     files = ["-m", folder / "model.gguf", "--mmproj", folder / "mmproj-model.gguf", "--image", image]
     settings = ["-p", "Describe this image.", "-n", "32", "--temp", "0", "-t", "1", "--no-warmup"]
-    return subprocess.run([programs / "llama-mtmd-cli", *files, *settings], capture_output=True, text=True).stdout
+    return subprocess.run(
+        [programs / "llama-mtmd-cli", *files, *settings], capture_output=True, text=True, check=True
+    ).stdout
 
 
 def main(out: Path, programs: Path) -> None:

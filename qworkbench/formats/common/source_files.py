@@ -67,8 +67,9 @@ def copy_source_files(loaded: LoadedModel, folder: Path, calibration: str) -> li
     if any(map(_TOKENIZER.fullmatch, targets)) and not _has_its_tokenizer(loaded, source):
         targets = {name: target for name, target in targets.items() if not _TOKENIZER.fullmatch(name)}
     left_out |= {name: why for name, target in targets.items() if (why := _copy(source, name, target))}
-    for name in filter(_TERMS.fullmatch, loaded.adapter.listing()[0] if loaded.adapter else ()):
-        left_out[name] = loaded.adapter and _copy(loaded.adapter, name, folder / f"adapter.{name}")
+    if adapter := loaded.adapter:
+        for name in filter(_TERMS.fullmatch, adapter.listing()[0]):
+            left_out[f"adapter.{name}"] = _copy(adapter, name, folder / f"adapter.{name}")
     notices = [
         f"Left out of {source.name}'s files: {some([name for name in left_out if left_out[name] == why])} ({why})."
         for why in dict.fromkeys(filter(None, left_out.values()))
