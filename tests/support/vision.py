@@ -47,6 +47,7 @@ def tiny_vision_model(family, processor, **text):
     tower = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     tower |= {"image_size": SIDE, "patch_size": 4}
     text = {"vocab_size": len(processor.tokenizer), "max_position_embeddings": 256, "head_dim": 16, **text}
+    text["initializer_range"] = 0.3  # so that attention is sharp, and a reply depends on the image
     text["tie_word_embeddings"] = False  # or a random Gemma would only repeat its last token
     if family == "gemma3":
         text = tiny_model(
