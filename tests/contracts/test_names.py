@@ -28,7 +28,7 @@ HOMONYMS = {
         *("kind in WRITTEN", "rounding.kind in WRITTEN", "self.kind == 'fp4'"),
         "settings.get('type', 'int') == 'float'",
     },
-    "models/loading/original.py": {"str(method) not in _EXPANDING_CONFIGS"},
+    "models/loading/original.py": {"getattr(method, 'value', method) in ('fp8', 'fbgemm_fp8', 'mxfp4')"},
     # A kind of checkpoint, and whether a menu has an entry.
     "widgets/save.py": {"kind in _UNROUNDED"},
     "widgets/views/budget.py": {"self._recipe.value == PLAIN", "allocation.recipe.method == PLAIN"},
