@@ -116,7 +116,7 @@ def byte_count(name: str, value: object) -> int:
         count = Decimal(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
         if count >= 1 and (found[2] or count == int(count)):
             return int(count)
-    raise SettingError(f"{name} cannot be {value!r}.", "Write it as in '90MB' or '4.5GB', or give a number of bytes.")
+    raise SettingError(f"{name} cannot be {value!r}.", "Write it as in '8GB' or '90MB', or give a number of bytes.")
 
 
 def switch(name: str, value: object) -> bool:
