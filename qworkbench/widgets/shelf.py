@@ -78,7 +78,7 @@ class _Row(widgets.Box):
             widgets.Text, "Rename", "Type a new name", rename, value=variant.name, continuous_update=False
         )
         facts = f"{variant.bits_per_weight:.2f} bits per weight · {size(variant.bytes)} · {variant.kind}"
-        recipe = markup.hint(repr(variant.recipe)) if variant.recipe else ""
+        recipe = markup.hint(variant.recipe.brief()) if variant.recipe else ""
         about = widgets.HTML(markup.text(facts, "facts") + recipe + markup.notices(variant.notices))
         self._remove = button("Remove", "Take this variant out of the study", lambda: self._ask(True))
         self._sure = button("Yes, remove", "It is lost unless it was saved", lambda: on_remove(variant), "danger")

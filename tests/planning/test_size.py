@@ -72,7 +72,10 @@ def test_a_size_is_read_as_people_type_it(typed, kept, count, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        *(({"size": size}, "as in '8GB' or '90MB'") for size in ("1,5GB", 4.5, 0, "-3MB", True, "", "3 GBs", float("inf"))),
+        *(
+            ({"size": size}, "as in '8GB' or '90MB'")
+            for size in ("1,5GB", 4.5, 0, "-3MB", True, "", "3 GBs", float("inf"))
+        ),
         ({"size": "Q4_K_X"}, "Did you mean 'Q4_K_"),
         ({"size": "1GB", "bits": 4}, "bits cannot be set too"),
         ({"size": "1GB", "grid": "q4_k"}, "grid cannot be set too"),
