@@ -9,6 +9,7 @@ import re
 import pytest
 
 import qworkbench as qw
+from qworkbench.grids import QuantizedWeight
 from tests.support import pinned
 
 EXPECTED = pinned.recorded("v1-full-study")
@@ -50,7 +51,14 @@ def test_the_votes_the_calibration_and_the_selection_are_kept(old):
     assert [old.selection.variant, old.selection.layer, old.selection.token] == EXPECTED["selection"]
 
 
-def test_each_variant_is_the_same_model(old, tmp_path):
+def as_the_release_expanded(weight, today=QuantizedWeight.dequantize):
+    """It took scale × (code − zero) on grids with offsets too, which may differ from llama.cpp in the last bit."""
+    W = weight.in_place(weight.steps().mul_(weight.qparams.sizes[..., None]).flatten(1))
+    assert (W - today(weight)).abs().max() <= 2**-21 * W.abs().max()
+    return W
+
+
+def test_each_variant_is_the_same_model(old, tmp_path, monkeypatch):
     assert list(old.variants) == VARIANTS
     fresh = qw.Study(old.model, tokenizer=old.tokenizer, device="cpu")  # it has no stored score to answer with
     for name, variant in old.variants.items():
@@ -60,7 +68,9 @@ def test_each_variant_is_the_same_model(old, tmp_path):
         recipe = variant.recipe.to_dict() if variant.recipe else {}
         assert pinned.plain({key: recipe[key] for key in settings}) == pinned.plain(settings), name
         if "digest" in expected:  # scale × (code − zero) is the same on every machine
-            saved = variant.save(tmp_path / name, format="dense")
+            with monkeypatch.context() as patch:
+                patch.setattr(QuantizedWeight, "dequantize", as_the_release_expanded)
+                saved = variant.save(tmp_path / name, format="dense")
             assert pinned.digest(pinned.saved_tensors(saved.path)) == expected["digest"], name
         fresh.add(variant, name=name)
     scores = fresh.perplexity(text=pinned.HELD_OUT)

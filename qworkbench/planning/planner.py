@@ -158,8 +158,10 @@ def _at_any_widths(spec: CheckpointSpec, budget: Recipe, held: Sequence[int], st
     free -= {structure.layers[name] for name in pins(budget, [*free])}
     layers = dict(spec.layers)
     for index, block in enumerate(structure.blocks):
-        for linear_group in (linear_group for wave in (block.linear_groups, *block.routed) for linear_group in wave):
-            for place, layer in enumerate(each for each in linear_group.layers if each in free):
+        # Each expert has a sensitivity of its own, so it may differ from the next.
+        experts = [(number, group) for wave in block.routed for number, group in enumerate(wave)]
+        for first, linear_group in (*((0, group) for group in block.linear_groups), *experts):
+            for place, layer in enumerate((each for each in linear_group.layers if each in free), first):
                 turn = index + (0 if budget.fused_alike else place)
                 layers[layer] = replace(layers[layer], bits=widths[turn % len(widths)])
     return replace(spec, layers=layers)

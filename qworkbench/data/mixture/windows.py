@@ -43,6 +43,10 @@ def mix(loaded: LoadedModel, samples: int, length: int) -> Mixture:
     }
     drawn = _apportion(supplies, samples, length)
     mixed = scattered([(kind, window) for kind, windows in drawn.items() for window in windows])
+    # Where one kind has a large share, even strides may meet it three times in the first four.
+    first = {kind for kind, _ in mixed[:4]}
+    if len(first) < 3 and (new := [place for place, (kind, _) in enumerate(mixed) if kind not in first]):
+        mixed[3], mixed[new[0]] = mixed[new[0]], mixed[3]
     return Mixture([window for _, window in mixed], [kind for kind, _ in mixed], notices)
 
 
