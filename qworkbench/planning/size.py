@@ -218,7 +218,7 @@ class SizeSearch:
 
         for layer in table_layers(plain, model):
             bits, grid = table_settings(plain, model, layer)
-            tied = model.get_output_embeddings() if layer.role == "embeddings" and self._spec({}).tied else None
+            tied = model.get_output_embeddings() if layer.role == "embeddings" and stays_tied(plain, model) else None
             names = [layer.name, *(name for name, module in model.named_modules() if module is tied)]
             if any(covered(name, plain.skip) or not is_plain(model.get_submodule(name)) for name in names):
                 continue

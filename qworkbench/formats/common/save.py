@@ -11,6 +11,7 @@ from qworkbench.core.display import size
 from qworkbench.core.errors import CheckpointError, some
 from qworkbench.data.tokens import encode
 from qworkbench.formats.common.card import model_card
+from qworkbench.formats.common.contents import WEIGHTS
 from qworkbench.formats.common.folder import check_destination, staged
 from qworkbench.formats.common.format import FORMATS, Format
 from qworkbench.formats.common.load import read_checkpoint
@@ -105,7 +106,7 @@ def write_checkpoint(
 
 def weight_bytes(folder: Path) -> int:
     """What a size is a ceiling on."""
-    return sum(path.stat().st_size for path in folder.iterdir() if path.suffix in (".safetensors", ".gguf"))
+    return sum(path.stat().st_size for path in folder.iterdir() if path.suffix in WEIGHTS)
 
 
 def format_notices(loaded: LoadedModel, provenance: Provenance, format: Format, spec: CheckpointSpec) -> list[str]:
