@@ -144,8 +144,11 @@ def _check_predictions(loaded: LoadedModel, folder: Path, exact: bool) -> None:
     """Reload in the stored dtype, as other runtimes will: an overflow may appear there that float32 hides."""
     model = loaded.model
     on_disk = sum(path.stat().st_size for path in folder.iterdir())
-    streamed = is_streamed(model)
-    device = model.device if streamed or 2 * on_disk < free_memory(model.device) else torch.device("cpu")
+    # To compare predictions, what was reloaded in floats is copied in the model's own dtype.
+    copied = exact and model.dtype != loaded.stored_dtype
+    needed, cpu = on_disk + copied * sum(parameter.nbytes for parameter in model.parameters()), torch.device("cpu")
+    device = model.device if is_streamed(model) or on_disk + needed < free_memory(model.device) else cpu
+    streamed = is_streamed(model) or needed > free_memory(device)
     checkpoint, _ = read_checkpoint(folder, device, loaded.stored_dtype, loaded.trusted, streamed or None)
     reloaded, tokens = checkpoint.model, encode(loaded, PROBE_TEXT)
     expect(encode(checkpoint, PROBE_TEXT) == tokens, "its tokenizer")
