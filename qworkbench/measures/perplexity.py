@@ -1,6 +1,5 @@
 """Perplexity, KL from the original and top-1 agreement, all from one pass of each model."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -22,6 +21,7 @@ from qworkbench.hardware.process_group import process_group
 from qworkbench.inference.image_samples import image_evaluation
 from qworkbench.measures.common.measure import BAR, measure
 from qworkbench.measures.common.predictions import final_streams, window_sums, windows_at_once
+from qworkbench.measures.common.statistics import standard_error, t_95
 from qworkbench.measures.plots.marks import curve, dots
 from qworkbench.measures.plots.theme import FAINT, Figure, Sheet, Trace, colour, label, line
 from qworkbench.models.fingerprint import checksum
@@ -34,7 +34,6 @@ if TYPE_CHECKING:
     from qworkbench.study.variant import Variant
 
 
-Z_95 = 1.96
 # What is kept of the original, so that the next variant is scored without running it again.
 CACHE_SHARE_OF_FREE_MEMORY, MOST_CACHE_BYTES = 0.05, 2**30
 UNKNOWN_CALIBRATION = "Another tool made this model, and may have calibrated it on the text that is measured."
@@ -114,7 +113,7 @@ class Score:
         gap, error = self._mean(gaps), self._stderr(gaps)
         if error is None:
             return Difference(self.perplexity - other.perplexity, None)
-        reach = _t_95(len(gaps) - 1) * error
+        reach = t_95(len(gaps) - 1) * error
         low, high = other.perplexity * np.expm1([gap - reach, gap + reach])
         return Difference(self.perplexity - other.perplexity, (float(low), float(high)))
 
@@ -122,18 +121,7 @@ class Score:
         return float(sums.sum() / self.tokens)
 
     def _stderr(self, sums: np.ndarray) -> float | None:
-        """The standard error of a ratio of sums; for equal windows, the usual std / sqrt(n)."""
-        n = len(sums)
-        if n < 2:
-            return None
-        residuals = sums - self._mean(sums) * self.window_tokens
-        return math.sqrt((residuals**2).sum() * n / (n - 1)) / self.tokens
-
-
-def _t_95(degrees: int) -> float:
-    """Student's t for a two-sided 95% interval: tabulated for few windows, then a series within 1%."""
-    few = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}
-    return few.get(degrees, Z_95 + 2.372 / degrees + 2.823 / degrees**2)
+        return standard_error(sums, self.window_tokens)
 
 
 def _with_error(value: float, error: float | None, style: str) -> str:

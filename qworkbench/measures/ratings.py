@@ -16,7 +16,7 @@ from qworkbench.core.display import ByVariant, Plotted, Shown, Table
 from qworkbench.core.record import stored
 from qworkbench.data.conversations import Message
 from qworkbench.measures.common.measure import measure
-from qworkbench.measures.perplexity import Z_95
+from qworkbench.measures.common.statistics import Z_95
 from qworkbench.measures.plots.marks import dots
 from qworkbench.measures.plots.theme import FAINT, Figure, Sheet, colour, label
 
