@@ -20,6 +20,7 @@ from qworkbench.measures import (
     repair,
     sensitivity,
     speed,
+    tasks,
     tokens,
 )
 from qworkbench.measures.common.measure import MEASURES, MeasurePlan
@@ -63,4 +64,5 @@ class Study(VariantMethods, StorageMethods):
     sensitivity = sensitivity.sensitivity
     speed = speed.speed
     sweep = sweep.sweep
+    tasks = tasks.tasks
     tokens = tokens.tokens

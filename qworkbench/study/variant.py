@@ -27,6 +27,7 @@ from qworkbench.hardware.devices import release_memory
 from qworkbench.hardware.memory_maps import explaining_scratch, scratch_folder
 from qworkbench.inference.chat import converse
 from qworkbench.inference.generation import Sampling
+from qworkbench.inference.harness import harness_model
 from qworkbench.inference.prompts import Prompt, as_chat, template_kwargs_of
 from qworkbench.layers.embeddings import half_bytes
 from qworkbench.layers.packed_linear import bits_per_weight, packed_layers
@@ -121,6 +122,10 @@ class Variant(Shown):
             replies = converse({self.name: self.loaded}, chat, None, sampling, {}, report)
         warn(replies.notices)
         return replies[self.name]
+
+    def lm_eval(self, *, batch_size: int = 1) -> Any:
+        """This model for `lm_eval.simple_evaluate(model=...)`. It needs the `tasks` extra, and shares the weights."""
+        return harness_model(self.loaded, batch_size)
 
     def save(
         self,
