@@ -66,6 +66,7 @@ class Server(uvicorn.Server):
         }
         for path, fact in facts.items():
             app.add_route(path, partial(_say, fact), ["GET"])
+        app.add_route("/v1/models/{name:path}", partial(_describe, card), ["GET"])  # a hub id has a slash
         return app
 
     def _guarded(self, app: ASGIApp) -> ASGIApp:
@@ -190,6 +191,12 @@ def _refuse(request: Request, status: int, message: str) -> Response:
 
 async def _say(fact: dict[str, Any], request: Request) -> Response:
     return JSONResponse(fact)
+
+
+async def _describe(card: dict[str, Any], request: Request) -> Response:
+    if (name := request.path_params["name"]) != card["id"]:
+        return _refuse(request, 404, f"There is no model {name[:100]!r}. This server has only {card['id']!r}.")
+    return JSONResponse(card)
 
 
 async def _no_route(request: Request, error: Any) -> Response:

@@ -1,13 +1,14 @@
 """The model that is served, its limits, and the parts of a request that both dialects share."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from qworkbench.core.errors import SettingError, whole_number
-from qworkbench.inference.completion import Completion, Token
+from qworkbench.inference.completion import Completion, Token, complete
+from qworkbench.inference.echo import Echo, Echoer
 from qworkbench.inference.generation import Sampling
 from qworkbench.inference.logits_processors import LogitsProcessors
 from qworkbench.models.loaded import LoadedModel
@@ -38,6 +39,13 @@ class Served:
     def _longest_token(self) -> int:
         return max(map(len, self.loaded.tokenizer.get_vocab()))
 
+    @cached_property
+    def _echoer(self) -> Echoer:
+        return Echoer(self.loaded)
+
+    def tokens(self, asked: Completion) -> Generator[Token, None, None]:
+        return self._echoer.tokens(asked) if isinstance(asked, Echo) else complete(self.loaded, asked)
+
     def check_length(self, text: str) -> None:
         """Tokenizing a megabyte takes a second, so what cannot fit even in the longest tokens is spared it."""
         if len(text) > self.limits.tokens and len(text) > self.limits.tokens * self._longest_token:
@@ -63,7 +71,7 @@ class Served:
     def new_tokens(self, key: str, asked: int | None, prompt: Sequence[int], usual: int = USUAL_NEW_TOKENS) -> int:
         """A length that was asked for has to fit. The usual one is cut to the room that is left."""
         most, room = self.limits.tokens, self.limits.tokens - len(prompt)
-        if not prompt or room < 1:
+        if not prompt or room < (0 if asked == 0 else 1):
             raise SettingError(
                 f"The prompt has {len(prompt):,} tokens, and the limit is {most:,} with its reply.",
                 "Shorten it." if prompt else "Give some text.",
@@ -73,7 +81,7 @@ class Served:
                 f"The prompt's {len(prompt):,} tokens and {asked:,} new ones are over the limit of {most:,}.",
                 f"Shorten the prompt, or set {key} to {room} or less.",
             )
-        return asked or min(usual, room)
+        return min(usual, room) if asked is None else asked
 
     def stops(self, key: str, given: Any) -> dict[str, Any]:
         """The settings of a `Completion`, from one string, or a list of strings and runs of token ids."""

@@ -1,6 +1,7 @@
 """OpenAI's `/v1/chat/completions` and `/v1/completions`."""
 
 import json
+import math
 import time
 import uuid
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from qworkbench.core.errors import SettingError, TextError
 from qworkbench.data.chats import has_template, with_parsed_arguments
 from qworkbench.data.conversations import Chat
 from qworkbench.inference.completion import Completion, Token
+from qworkbench.inference.echo import Echo
 from qworkbench.inference.logits_processors import LogitsProcessors
 from qworkbench.inference.prompts import as_chat, prompt_ids, template_kwargs_of, unread_by
 from qworkbench.serve.model import Exchange, Served, repeated, sampling_of
@@ -28,7 +30,14 @@ class _OpenAI(Exchange):
         self._head = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": served.name}
         self.ignored = [] if body.model in (None, served.name) else [f"model (this is {served.name}, not {body.model})"]
 
-    def _order(self, body: OpenAIBody, prompts: Sequence[list[int]], lengths: Sequence[int], **more: Any) -> None:
+    def _order(
+        self,
+        body: OpenAIBody,
+        prompts: Sequence[list[int]],
+        lengths: Sequence[int],
+        kind: type[Completion] = Completion,
+        **more: Any,
+    ) -> None:
         if body.best_of not in (None, body.n):
             raise SettingError("This server cannot honour best_of.", "Leave it out.")
         if body.n * len(prompts) > MOST_ANSWERS:
@@ -43,9 +52,7 @@ class _OpenAI(Exchange):
         self.completions = [
             each
             for ids, length in zip(prompts, lengths, strict=True)
-            for each in repeated(
-                Completion(ids, sampling_of(body, length, body.temperature, processors), **more), body.n
-            )
+            for each in repeated(kind(ids, sampling_of(body, length, body.temperature, processors), **more), body.n)
         ]
 
     def _choice(self, index: int, tokens: Sequence[Token], first: int) -> dict[str, Any]:
@@ -76,7 +83,8 @@ class _OpenAI(Exchange):
         return {"index": index, **self._choice(index, tokens, first), "finish_reason": tokens[-1].finish}
 
     def _usage(self, answers: Sequence[Sequence[Token]]) -> dict[str, int]:
-        read, written = self._prompt_tokens, sum(map(len, answers))
+        echoed = sum(len(each.prompt_ids) for each in self.completions if isinstance(each, Echo))
+        read, written = self._prompt_tokens, sum(map(len, answers)) - echoed
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
     def _word(self, token: int) -> str:
@@ -128,24 +136,32 @@ class TextCompletion(_OpenAI):
         several = isinstance(given, list) and given and isinstance(given[0], str | list)
         # One too many is enough to be refused.
         prompts = [served.prompt_ids("prompt", each) for each in (given[: MOST_ANSWERS + 1] if several else [given])]
-        self._echoes, self._rivals = body.echo, body.logprobs
-        if self._echoes and self._rivals is not None:
-            raise SettingError("The prompt's own logprobs are not computed.", "Leave out echo or logprobs.")
-        lengths = [served.new_tokens("max_tokens", body.max_tokens, ids) for ids in prompts]
-        self._order(body, prompts, lengths, rivals=self._rivals or 0)
+        if body.max_tokens == 0 and not body.echo:
+            raise SettingError("max_tokens is 0, so there is nothing to send.", "Give 1 or more, or set echo.")
+        lengths = [max(1, served.new_tokens("max_tokens", body.max_tokens, ids)) for ids in prompts]
+        self._odds = body.logprobs is not None
+        echo = {"scored": self._odds, "goes_on": body.max_tokens != 0} if body.echo else {}
+        self._order(body, prompts, lengths, Echo if echo else Completion, rivals=body.logprobs or 0, **echo)
+        self._sent = [0] * len(self.completions)  # characters of each answer
 
     def _choice(self, index: int, tokens: Sequence[Token], first: int) -> dict[str, Any]:
-        new, odds, echo = tokens[first:], None, ""
-        if self._echoes and not first:
-            echo = self._served.loaded.tokenizer.decode(self.completions[index].prompt_ids, skip_special_tokens=True)
-        if self._rivals is not None:
+        new, odds = tokens[first:], None
+        *offsets, self._sent[index] = accumulate((len(token.text) for token in new), initial=self._sent[index])
+        if self._odds:
             odds = {
                 "tokens": [self._word(token.id) for token in new],
-                "token_logprobs": [token.logprob for token in new],
-                "top_logprobs": [{self._word(rival): logprob for rival, logprob in token.rivals} for token in new],
-                "text_offset": [*accumulate((len(token.text) for token in tokens), initial=0)][first:-1],
+                "token_logprobs": [None if math.isnan(token.logprob) else token.logprob for token in new],
+                "top_logprobs": [None if math.isnan(token.logprob) else self._likeliest(token) for token in new],
+                "text_offset": offsets,
             }
-        return {"text": echo + "".join(token.text for token in new), "logprobs": odds}
+        return {"text": "".join(token.text for token in new), "logprobs": odds}
+
+    def _likeliest(self, token: Token) -> dict[str, float]:
+        """Tokens that are parts of characters are all written alike. The likeliest of them keeps its place."""
+        words: dict[str, float] = {}
+        for rival, logprob in token.rivals:
+            words.setdefault(self._word(rival), logprob)
+        return words
 
 
 def _event(record: dict[str, Any]) -> str:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing, nullcontext
 
-from qworkbench.inference.completion import Completion, Token, complete
+from qworkbench.inference.completion import Completion, Token
 from qworkbench.serve.model import Served
 
 LONG_BODY = 2**14  # bytes. A shorter one is tokenized in a few milliseconds
@@ -89,7 +89,7 @@ class RequestQueue:
     def _write(self, completions: Sequence[Completion], queued: QueuedRequest, loop: asyncio.AbstractEventLoop) -> None:
         try:
             for index, completion in enumerate(completions):
-                with closing(complete(self._served.loaded, completion)) as tokens:
+                with closing(self._served.tokens(completion)) as tokens:
                     for token in tokens:
                         if queued.left.is_set():
                             return

@@ -151,5 +151,6 @@ class TextBody(OpenAIBody):
     refused = {**OpenAIBody.refused, "tools": ()}
 
     prompt: Any = None
+    max_tokens: Annotated[int, Field(ge=0)] | None = None  # 0 asks only for the echo
     echo: bool = False
     logprobs: Logprobs | None = None
