@@ -100,7 +100,8 @@ def test_judging_a_download(model, run):
     assert made.download.recipe is None
     frontier = made.study.frontier()
     assert frontier["download"].kl == pytest.approx(frontier["rounded"].kl, rel=0.01)
-    (table,) = run_commands(page, run)
+    compared, table = run_commands(page, run)
+    assert made.card.verdicts["download"].reasons[0] in compared
     assert f"{made.scores['download'].kl:.4f}" in table
 
 

@@ -7,7 +7,20 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from qworkbench.cli import bench, chat, doctor, lessons, listing, measure, perplexity, push, quantize, run, serve
+from qworkbench.cli import (
+    bench,
+    chat,
+    compare,
+    doctor,
+    lessons,
+    listing,
+    measure,
+    perplexity,
+    push,
+    quantize,
+    run,
+    serve,
+)
 from qworkbench.cli.foreign_flags import also_reading
 from qworkbench.cli.options import showing_notices
 from qworkbench.core.errors import QWorkbenchError, SettingError
@@ -44,6 +57,7 @@ def app(port: Port = None, browser: Browser = True) -> None:
 
 # In the order of the help.
 commands.command()(quantize.quantize)
+commands.command()(compare.compare)
 commands.command()(push.push)
 commands.command()(perplexity.perplexity)
 commands.command(cls=also_reading(chat.FASTCHAT))(chat.chat)

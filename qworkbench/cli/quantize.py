@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shlex
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,6 +15,7 @@ from typer import Argument, Context, Option
 
 from qworkbench.cli.distributed import join
 from qworkbench.cli.options import CALIBRATION_HELP, Device, Dtype, Json, Trust, print_json
+from qworkbench.core.display import Table
 from qworkbench.core.errors import QWorkbenchError, SettingError, warn
 from qworkbench.core.files import expanded
 from qworkbench.core.progress import reporting
@@ -57,7 +59,7 @@ def quantize(
     seq_len: Annotated[int | None, Option(help="Tokens in each. By default, 512.")] = None,
     format: Annotated[str | None, Option(help="Such as compressed-tensors or gguf.")] = None,
     runtime: Annotated[str | None, Option(help="Where it has to run: transformers, vllm or llama.cpp.")] = None,
-    card_windows: Annotated[int, Option(min=0, help="Held-out windows to measure for the model card.")] = 4,
+    card_windows: Annotated[int, Option(min=0, help="Windows of each kind of text to score for the card.")] = 4,
     base: Annotated[str | None, Option(help="An adapter's base, in place of the one that it names.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a checkpoint at --out.")] = False,
     stream: Annotated[bool | None, Option(help="Read one block at a time. By default, if it does not fit.")] = None,
@@ -135,10 +137,7 @@ def quantize(
             variant = study.quantize(chosen, work_dir=work_dir, progress=bar)
         seconds = time.perf_counter() - started
         if card_windows:
-            try:
-                study.perplexity(variant, seq_len=study.original.window_length(CARD_SEQ_LEN), windows=card_windows)
-            except QWorkbenchError as error:  # no reason to lose the work
-                warn([f"The model card has no figures. {error.cause}"])
+            _score_for_card(study, variant, card_windows, leads=process_group.leads)
         if process_group.leads:
             naming = {"file_name": folder.name} if in_ladder else {}
             saved = variant.save(folder, format=planned_format if runtime else format, overwrite=overwrite, **naming)
@@ -148,7 +147,7 @@ def quantize(
             ladder = write_overview(folder) if in_ladder else None
             reports.append(_report(variant, saved, seconds))
             if not as_json:
-                _print_summary(variant, saved, seconds, with_usage=folder is folders[-1])
+                _print_summary(model, variant, saved, seconds, with_usage=folder is folders[-1])
         study.remove(variant)  # the next needs its memory
         del variant
         started = time.perf_counter()
@@ -178,6 +177,15 @@ def _checked(study: "Study", recipe: "Recipe", format: str | None, runtime: str 
     return replace(recipe, head_bits=plan.recipe.head_bits, embedding_bits=plan.recipe.embedding_bits), plan.format
 
 
+def _score_for_card(study: "Study", variant: "Variant", windows: int, *, leads: bool) -> None:
+    try:
+        study.perplexity(variant, seq_len=study.original.window_length(CARD_SEQ_LEN), windows=windows)
+        if leads:  # the other processes share the windows above, and have no part in this
+            study.scorecard(variant, brief=True, windows=windows)
+    except QWorkbenchError as error:  # no reason to lose the work
+        warn([f"The model card {'has no verdict' if variant.provenance.quality else 'has no figures'}. {error.cause}"])
+
+
 def _origin(study: "Study", recipe: "Recipe", format: str, card_windows: int) -> str:
     """A hash of what a checkpoint is asked to be."""
     text, original = study.calibration and study.calibration.hash, study.original
@@ -201,18 +209,25 @@ def _report(variant: "Variant", saved: "Saved", seconds: float) -> dict[str, Any
         "weight_bytes": saved.weight_bytes,
         "ceiling": made.fitted and made.fitted["bytes"],
         "kl": made.quality and made.quality["kl"],
+        "band": made.scorecard and made.scorecard.band,
+        "verdict": made.scorecard and made.scorecard.verdict,
         "calibration_tokens": made.calibration["tokens"] if made.calibration else 0,
         "notices": [*variant.notices, *saved.notices],
     }
 
 
-def _print_summary(variant: "Variant", saved: "Saved", seconds: float, *, with_usage: bool) -> None:
+def _print_summary(original: str, variant: "Variant", saved: "Saved", seconds: float, *, with_usage: bool) -> None:
     text, written = variant.provenance.calibration, variant.recipe and variant.recipe.own_tokens
     print(f"Quantized {variant.share:.0%} of the parameters ", end="")
     print(f"to {variant.bits_per_weight:.2f} bits per weight in {seconds:.0f} s", end="")
     own = f", and {written:,} that the model wrote" if written else ""
     print(f", on {text['tokens']:,} tokens of {text['text']}{own}." if text else ".")
-    print(f"{replace(saved, notices=())}\n" + (f"\nTo load it elsewhere:\n\n{saved.usage}" if with_usage else ""))
+    print(f"{replace(saved, notices=())}\n")
+    if scores := variant.provenance.scorecard:
+        print(f"{scores.verdict}\n{Table(('KL on', ''), [*scores.kl.items()]).text()}")
+        print(f"For the rest of the scorecard: qworkbench compare {shlex.join([original, str(saved.path)])}\n")
+    if with_usage:
+        print(f"To load it elsewhere:\n\n{saved.usage}")
 
 
 def _value(text: str) -> Any:

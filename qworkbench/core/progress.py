@@ -16,13 +16,14 @@ SECONDS_BETWEEN_DRAWINGS = {"screen": 0.1, "log": 5.0}
 
 @dataclass(frozen=True)
 class Progress:
-    """`done` of `total` units of a task. Where it makes sense, `partial` is the result so far."""
+    """`done` of `total` units of a task. There may be a `partial` result so far, and a `note` that sums it up."""
 
     task: str
     done: float
     total: int
     unit: str
     partial: Any = None
+    note: str = ""
 
 
 OnProgress = Callable[[Progress], None]
@@ -47,6 +48,7 @@ def reporting(callback: OnProgress | None, *, delay: float = 1.0) -> Iterator[On
             bars[task].update((bars[task].total or 0) - bars[task].n)
             bars.pop(task).close()
         bar = bars[event.task] = bars[event.task] if bars else _bar(event, delay)
+        bar.set_postfix_str(event.note, refresh=False)
         bar.update(event.done - bar.n)
 
     try:
@@ -67,5 +69,5 @@ def _bar(event: Progress, delay: float) -> tqdm:
         delay=delay,
         mininterval=SECONDS_BETWEEN_DRAWINGS["screen" if on_screen else "log"],
         smoothing=0,  # steps are uneven, so time left goes by the mean rate
-        bar_format="{l_bar}{bar}| {n:.0f}/{total} {unit} [{elapsed}<{remaining}]",
+        bar_format="{l_bar}{bar}| {n:.0f}/{total} {unit} [{elapsed}<{remaining}{postfix}]",
     )

@@ -16,11 +16,11 @@ from qworkbench.core.progress import OnProgress, Progress
 from qworkbench.core.record import stored
 from qworkbench.data.evaluation import Evaluation, Protocol, make_evaluation
 from qworkbench.data.overlap import OVERLAPS
-from qworkbench.hardware.devices import explaining_memory_errors, free_memory, is_out_of_memory, release_memory
+from qworkbench.hardware.devices import explaining_memory_errors, is_out_of_memory, release_memory
 from qworkbench.hardware.process_group import process_group
 from qworkbench.inference.image_samples import image_evaluation
 from qworkbench.measures.common.measure import BAR, measure
-from qworkbench.measures.common.predictions import final_streams, window_sums, windows_at_once
+from qworkbench.measures.common.predictions import final_streams, has_room, window_sums, windows_at_once
 from qworkbench.measures.common.statistics import standard_error, t_95
 from qworkbench.measures.plots.marks import curve, dots
 from qworkbench.measures.plots.theme import FAINT, Figure, Sheet, Trace, colour, label, line
@@ -34,8 +34,6 @@ if TYPE_CHECKING:
     from qworkbench.study.variant import Variant
 
 
-# What is kept of the original, so that the next variant is scored without running it again.
-CACHE_SHARE_OF_FREE_MEMORY, MOST_CACHE_BYTES = 0.05, 2**30
 UNKNOWN_CALIBRATION = "Another tool made this model, and may have calibrated it on the text that is measured."
 
 
@@ -341,18 +339,13 @@ def score(
                 ran = {name: each[i].to(models[name].device) for name, each in streams.items() if i in each}
                 fresh = window_sums({name: catchers[name] for name in ran}, ran, text.windows[i]) if ran else {}
                 sums[:, :, i] = [known.get((name, places[i])) or fresh[name] for name in models]
-                if ran and cache is not None and places[i] not in cache and _has_room(cache, ran[reference]):
+                if ran and cache is not None and places[i] not in cache and has_room(cache, ran[reference]):
                     cache[places[i]] = ran[reference].to("cpu", copy=True)
                 done += 1
                 report(Progress("Scoring", done, len(own), "windows", scores_of(own[:done])))
             del streams
     sums = process_group().sum(torch.from_numpy(sums)).numpy()
     return scores_of(list(range(len(tokens))))
-
-
-def _has_room(cache: Mapping[int, Tensor], stream: Tensor) -> bool:
-    room = min(MOST_CACHE_BYTES, CACHE_SHARE_OF_FREE_MEMORY * free_memory(torch.device("cpu")))
-    return stream.nbytes + sum(each.nbytes for each in cache.values()) <= room
 
 
 def _difference(scores: Scores, name: str, row: int) -> Trace:

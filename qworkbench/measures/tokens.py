@@ -28,6 +28,7 @@ from qworkbench.measures.common.routing import expert_tokens
 from qworkbench.measures.common.swapping import Judge, run_trials, token_kl
 from qworkbench.measures.plots.block_map import add_map, colour_axis, map_height
 from qworkbench.measures.plots.theme import ACCENT, DIVERGING, Figure, Sheet, colour, go, label
+from qworkbench.measures.scorecard.passages import Passage
 from qworkbench.measures.sensitivity import swappable
 from qworkbench.models.finite import non_finite_error
 from qworkbench.models.loaded import LoadedModel
@@ -43,6 +44,7 @@ LISTED = 8
 FAINTEST_PEAK = 0.05  # a text with no token worse than this is not shaded as if it had one
 GUESSES = 5
 LONGEST = 2048  # each token brings ten guesses to the page
+LONGEST_WITH_CONTEXT = 16384  # for a part of a long text, whose earlier tokens bring none
 
 
 def visible(piece: str) -> str:
@@ -192,7 +194,7 @@ class Blame(OfVariant):
 
 @measure("Damaged tokens", order=10, exact=True)
 def tokens(study: "Study", text: Any, variant: "Variant | str | None" = None) -> TokenDamage:
-    """The KL at each token of a string, a list of messages, or an answer that `chat` gave."""
+    """The KL at each token of a string, a list of messages, an answer that `chat` gave, or a scorecard's passage."""
     name = study.variant_name(variant)
     with explaining_memory_errors("Give a shorter text."):
         damage = token_damage(study.original, study.variants[name].model, text, name, study.colours[name])
@@ -224,8 +226,8 @@ def blame(study: "Study", token: int | None = None, *, progress: OnProgress = BA
 def read_text(text: Any, loaded: LoadedModel) -> tuple[list[int], int]:
     """Its tokens, and the first that is scored: a chat answer's own first, or else the text's second, BOS counted."""
     text = text[ORIGINAL] if isinstance(text, Replies) else text
-    if isinstance(text, TokenDamage):
-        ids, first = list(text.ids), text.first
+    if isinstance(text, TokenDamage | Passage):
+        ids, first = [*map(int, text.ids)], text.first
     elif isinstance(text, Reply):
         if images_in(text.messages):
             raise TextError("Tokens are not traced in a reply about an image.", "Use study.perplexity(images=...).")
@@ -239,7 +241,8 @@ def read_text(text: Any, loaded: LoadedModel) -> tuple[list[int], int]:
         ids, first = prompt_ids(loaded.tokenizer, as_chat(text)), 1
     if len(ids) <= first:
         raise TextError("There is no token to predict.", "Give a text of two tokens or more.")
-    if len(ids) > (most := loaded.window_length(LONGEST)):
+    scored_part = isinstance(text, TokenDamage | Passage) and len(ids) - first <= LONGEST
+    if len(ids) > (most := loaded.window_length(LONGEST_WITH_CONTEXT if scored_part else LONGEST)):
         raise TextError(
             f"The text has {len(ids):,} tokens, and this view shows at most {most:,}.", "Give a part of it."
         )

@@ -18,6 +18,7 @@ from qworkbench.measures import (
     perplexity,
     playground,
     repair,
+    scorecard,
     sensitivity,
     speed,
     tasks,
@@ -61,6 +62,7 @@ class Study(VariantMethods, StorageMethods):
     perplexity = perplexity.perplexity
     playground = playground.playground
     repair = repair.repair
+    scorecard = scorecard.scorecard
     sensitivity = sensitivity.sensitivity
     speed = speed.speed
     sweep = sweep.sweep

@@ -31,22 +31,25 @@ def report_page(
     versions: Table,
 ) -> str:
     """`results` are each measure's tables, newest first, and `recipes` are JSON by variant."""
-    parts = [f"<h1>{escape(title)}</h1>", *(f"<section>{table.html()}</section>" for table in overview)]
-    has_library = False
+    parts, has_library = [f"<h1>{escape(title)}</h1>"], False
+    facts = [f"<section>{table.html()}</section>" for table in overview]
     for name, (result, *earlier) in ((name, tables) for name, tables in results.items() if tables):
+        if not MEASURES[name].leads:
+            parts, facts = [*parts, *facts], []
         parts.append(f"<h2>{escape(MEASURES[name].title)}</h2>")
+        shown = [result.to_html()]
         if isinstance(result, Plotted):
             options = {"full_html": False, "config": {"displayModeBar": False}}
-            parts.append(result.plot().to_html(include_plotlyjs=not has_library, **options))
+            shown.insert(MEASURES[name].leads, result.plot().to_html(include_plotlyjs=not has_library, **options))
             has_library = True
-        parts.append(result.to_html())
+        parts += shown
         if earlier:
             tables = "".join(f"<section>{each.to_html()}</section>" for each in earlier)
             parts.append(
                 f"<details{'' if MEASURES[name].live else ' open'}><summary>Earlier</summary>{tables}</details>"
             )
     folded = (f"<details><summary>{escape(n)}</summary><pre>{escape(r)}</pre></details>" for n, r in recipes.items())
-    parts += ["<h2>Recipes</h2>", *folded, "<h2>Versions</h2>", versions.html()]
+    parts += [*facts, "<h2>Recipes</h2>", *folded, "<h2>Versions</h2>", versions.html()]
     head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{escape(title)}</title>'
     return (
         f'<!DOCTYPE html><html lang="en"><head>{head}<style>{_STYLE}</style></head><body>{"".join(parts)}</body></html>'

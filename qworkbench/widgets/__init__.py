@@ -1,4 +1,4 @@
-"""The workbench, its nine steps and its views. Each also works alone in a cell: `ChatPanel(study)`."""
+"""The workbench, its steps and its views. Each also works alone in a cell: `ChatPanel(study)`."""
 
 from qworkbench.widgets.calibrate import CalibratePanel
 from qworkbench.widgets.chat import ChatPanel
@@ -8,6 +8,7 @@ from qworkbench.widgets.model import ModelPanel
 from qworkbench.widgets.perplexity import PerplexityPanel
 from qworkbench.widgets.quantize import QuantizePanel
 from qworkbench.widgets.save import SavePanel
+from qworkbench.widgets.scorecard import ScorecardPanel
 from qworkbench.widgets.speed import SpeedPanel
 from qworkbench.widgets.views.arena import ArenaPanel
 from qworkbench.widgets.views.budget import BudgetPanel
@@ -36,6 +37,7 @@ __all__ = [
     "PlaygroundPanel",
     "QuantizePanel",
     "SavePanel",
+    "ScorecardPanel",
     "SensitivityPanel",
     "SpeedPanel",
     "TokensPanel",

@@ -1,4 +1,4 @@
-"""Step 6: talk to the original and its variants side by side."""
+"""Step 7: talk to the original and its variants side by side."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Step 7: the views that find out why, one at a time. Each is made when it is first opened."""
+"""Step 8: the views that find out why, one at a time. Each is made when it is first opened."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""Step 4: see which layers suffer, and open one."""
+"""Step 5: see which layers suffer, and open one."""
 
 import ipywidgets as widgets
 

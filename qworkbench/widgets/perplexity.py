@@ -1,4 +1,4 @@
-"""Step 5: measure how much worse each variant predicts text, and whether that is more than noise."""
+"""Step 6: measure how much worse each variant predicts text, and whether that is more than noise."""
 
 from functools import partial
 from typing import Any

@@ -1,4 +1,4 @@
-"""Step 9: write a variant to a folder, and see how to load it elsewhere."""
+"""Step 10: write a variant to a folder, and see how to load it elsewhere."""
 
 import re
 from collections.abc import Mapping

@@ -20,6 +20,7 @@ SMALL_MEMORY, SMALL_CORES = 3e9, 1
 SMALL_DEFAULTS: dict[str, dict[str, Any]] = {
     "Calibrate": {"Samples": 32, "Sample length": 64},
     "Quantize": {"Tokens to use": 2048},
+    "Scorecard": {"Depth": "Brief"},
     "Perplexity": {"Window": 128},
     "Chat": {"Longest reply": 64},
     "Speed": {"Tokens in-out": "32-32"},

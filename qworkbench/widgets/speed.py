@@ -1,4 +1,4 @@
-"""Step 8: time the original and its variants on the same work."""
+"""Step 9: time the original and its variants on the same work."""
 
 import ipywidgets as widgets
 

@@ -13,8 +13,8 @@ from qworkbench.widgets.controls import Action, column, field, row, show, styled
 from qworkbench.widgets.upload import Upload
 
 _NAMED = {"WikiText-2": "wikitext2", "C4": "c4", "pileval": "pileval", "Built-in text": "builtin"}
-_MIXTURE, _DEFAULT = "Mixture", "Default text"
-_CORPORA = {_MIXTURE: "mixture", _DEFAULT: None, **_NAMED}
+_MIXTURE, _DEFAULT, _NONE = "Mixture", "Default text", "None"
+_CORPORA = {_MIXTURE: "mixture", _DEFAULT: None, _NONE: None, **_NAMED}
 _ABOUT_MIXTURE = (
     "Model-written prose, mathematics, chats and 18 other languages, with code from the installed packages."
 )
@@ -26,13 +26,17 @@ _LENGTHS = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 class TextSource:
     """`menu` goes in a row of settings, and `details`, which depends on the choice, under it."""
 
-    def __init__(self, on_change: Action, *, for_calibration: bool, first: str | None = None) -> None:
-        usual = _MIXTURE if for_calibration else _DEFAULT
+    def __init__(
+        self, on_change: Action, *, for_calibration: bool, first: str | None = None, optional: bool = False
+    ) -> None:
+        usual = _MIXTURE if for_calibration else _NONE if optional else _DEFAULT
         self.menu = field(
             widgets.Dropdown,
-            "Text",
+            "Your own text" if optional else "Text",
             "What the methods learn from"
             if for_calibration
+            else "A further column, beside the built-in kinds of text"
+            if optional
             else "The default is WikiText-2, or else the built-in text",
             on_change,
             options=[usual, *_NAMED, _PATH, _UPLOAD, _PASTE],

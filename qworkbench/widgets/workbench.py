@@ -1,4 +1,4 @@
-"""The guided path: the nine steps, one at a time, over one study. Each is made when it is first opened."""
+"""The guided path: the steps, one at a time, over one study. Each is made when it is first opened."""
 
 from functools import partial
 
@@ -18,6 +18,7 @@ from qworkbench.widgets.panel import Panel
 from qworkbench.widgets.perplexity import PerplexityPanel
 from qworkbench.widgets.quantize import QuantizePanel
 from qworkbench.widgets.save import SavePanel
+from qworkbench.widgets.scorecard import ScorecardPanel
 from qworkbench.widgets.small_machines import describe_limits
 from qworkbench.widgets.speed import SpeedPanel
 
@@ -25,6 +26,7 @@ STEPS: tuple[type[Panel], ...] = (
     ModelPanel,
     CalibratePanel,
     QuantizePanel,
+    ScorecardPanel,
     ErrorsPanel,
     PerplexityPanel,
     ChatPanel,
@@ -122,6 +124,6 @@ def _first_step(study: Study | None) -> type[Panel]:
     """A study that has results opens on them, and any other on the first thing that it lacks."""
     if study is None:
         return ModelPanel
-    if ErrorsPanel._has_result(study):
-        return ErrorsPanel
+    if answered := [step for step in (ScorecardPanel, ErrorsPanel) if step._has_result(study)]:
+        return answered[0]
     return CalibratePanel if study.calibration is None else QuantizePanel

@@ -23,6 +23,7 @@ from qworkbench.data.mixture.packing import text_windows
 from qworkbench.data.mixture.texts import labelled_pieces, pieces
 from qworkbench.data.mixture.windows import SHARES, mix
 from qworkbench.data.overlap import overlap_notices
+from qworkbench.data.scoring.texts import FOLDER, TEXT_KINDS, scoring_prompts
 from qworkbench.data.tokens import encode, spread
 from tests.support.helpers import ROOT
 from tests.support.tiny import TEMPLATE, tiny_model, tiny_tokenizer
@@ -192,6 +193,10 @@ def scoring_texts():
     modules = ["tarfile", "argparse", "ftplib", "heapq", "textwrap", "difflib", "calendar", "shutil", "statistics"]
     return {
         "held out": read_builtin(False),
+        **{
+            f"the scorecard's {kind}": "\n".join(text for _, text in labelled_pieces(kind, FOLDER))
+            for kind in TEXT_KINDS
+        },
         "manual": read_builtin(True),
         "code": "\n".join((library / f"{name}.py").read_text(encoding="utf-8") for name in modules),
     }
@@ -216,7 +221,15 @@ def test_no_question_that_is_scored_is_among_the_chats():
     statements = ast.parse((ROOT / "benchmarks" / "other_texts.py").read_text(encoding="utf-8")).body
     (listed,) = (each.value for each in statements if ast.unparse(each).startswith("QUESTIONS ="))
     asked = phrases("\n".join(chats_as_text()), 6)
-    assert not [each for each in (*ast.literal_eval(listed), *prompts.BUILT_IN) if phrases(each, 6) & asked]
+    ours = scoring_prompts()
+    scored = (
+        *ast.literal_eval(listed),
+        *prompts.BUILT_IN,
+        *ours["chat"],
+        *ours["json"],
+        *(t["prompt"] for t in ours["tools"]),
+    )
+    assert not [each for each in scored if phrases(each, 6) & asked]
 
 
 def test_a_checkpoint_from_the_mixture_is_known_not_to_have_seen_wikitext(study, tmp_path):

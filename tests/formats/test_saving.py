@@ -9,12 +9,25 @@ import pytest
 import torch
 
 import qworkbench as qw
+from qworkbench.formats.common import save
 from qworkbench.formats.common.format import FORMATS
 from qworkbench.formats.common.provenance import Provenance
 from tests.support.helpers import ROOT, assert_same_weights, logits, python, random_ids, study_of
-from tests.support.tiny import TEMPLATE, save_tiny, tiny_model
+from tests.support.tiny import TEMPLATE, save_tiny, tiny_model, tiny_tokenizer
 
 RTN = qw.Recipe(method="rtn")
+
+
+@pytest.mark.parametrize(("room", "streamed"), [(100, None), (2, True)])
+def test_the_check_of_a_save_streams_what_would_not_fit(room, streamed, tmp_path, monkeypatch):
+    """16-bit floats are reloaded and then widened, which takes three times their file."""
+    tiny_model().bfloat16().save_pretrained(tmp_path / "source")
+    tiny_tokenizer().save_pretrained(tmp_path / "source")
+    floats, asked, read = qw.load(tmp_path / "source", device="cpu", dtype="float32"), [], save.read_checkpoint
+    monkeypatch.setattr(save, "free_memory", lambda _: room * floats.bytes)
+    monkeypatch.setattr(save, "read_checkpoint", lambda *given: asked.append(given[-1]) or read(*given))
+    floats.save(tmp_path / "out", format="gguf")
+    assert asked == [streamed]
 
 
 def snapshot(folder):

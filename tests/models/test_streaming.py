@@ -138,7 +138,7 @@ def test_a_streamed_model_is_measured_fitted_to_a_size_and_kept_in_a_study(tmp_p
 def test_every_measure_works_on_a_mixture_of_experts():
     study = study_of(family_model("mixtral"))
     use_every_measure(study, study.quantize(), part="0.self_attn")
-    assert set(study.results.overview()) == set(MEASURES)
+    assert set(study.results.overview()) == set(MEASURES) - {"tasks"}
 
 
 def test_activations_go_to_disk_when_they_do_not_fit_and_nothing_changes(study, monkeypatch):

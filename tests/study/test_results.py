@@ -8,6 +8,7 @@ import torch
 
 import qworkbench as qw
 from qworkbench.measures import perplexity
+from qworkbench.measures.common import predictions
 from tests.support.helpers import random_ids
 
 WINDOWS = 8
@@ -59,7 +60,7 @@ def test_a_third_variant_costs_only_its_own_passes_and_joins_the_table(study, pa
 
 def test_the_cache_of_the_original_follows_the_free_memory(study, passes, monkeypatch):
     window = 24 * study.model.config.hidden_size * 4
-    monkeypatch.setattr(perplexity, "free_memory", lambda _: 3.5 * window / perplexity.CACHE_SHARE_OF_FREE_MEMORY)
+    monkeypatch.setattr(predictions, "free_memory", lambda _: 3.5 * window / predictions.CACHE_SHARE_OF_FREE_MEMORY)
     study.perplexity("a", **TEXT)
     passes.clear()
     scores = study.perplexity("b", **TEXT)

@@ -15,6 +15,7 @@ from qworkbench.measures.common.measure import MEASURES
 from qworkbench.models.loading.source import Source
 from tests.support.helpers import ROOT, logits, study_of, use_every_measure
 from tests.support.releases import vision_model
+from tests.support.tasks import run_a_task
 from tests.support.tiny import save_tiny, tiny_model, tiny_tokenizer
 from tests.widgets.driving import HOSTILE
 
@@ -26,6 +27,7 @@ def full(tiny_folder):
     study = qw.Study(tiny_folder)
     study.calibrate("builtin", samples=4, seq_len=64)
     use_every_measure(study, study.quantize(RTN, name=HOSTILE))
+    run_a_task(study, HOSTILE)
     assert set(study.results.overview()) == set(MEASURES)
     return study
 
@@ -162,7 +164,7 @@ def test_a_damaged_or_newer_study_is_explained(full, tmp_path, file, old, new, m
 
 def test_a_study_of_version_1_opens_whole():
     study = qw.Study.open(ROOT / "tests" / "fixtures" / "v1-study", device="cpu")
-    assert set(study.results.overview()) == set(MEASURES) - {"layer_detail"} and [
+    assert set(study.results.overview()) == set(MEASURES) - {"layer_detail", "scorecard", "tasks"} and [
         vote.choice for vote in study.arena.votes
     ] == ["b"]
     assert all(repr(result) and result.records() for result in study.results.overview().values())

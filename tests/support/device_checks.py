@@ -56,7 +56,7 @@ def whole_pipeline(device, family, folder):
     if family == "llama":
         use_every_measure(study, variant)
         again = qw.Study.open(study.save(Path(folder) / "study"), device=device)
-        assert set(again.results.overview()) == set(MEASURES)
+        assert set(again.results.overview()) == set(MEASURES) - {"tasks"}
         torch.testing.assert_close(logits(again.variants[variant.name].model), logits(variant.model), rtol=0, atol=1e-3)
 
     for settings in STACKS:

@@ -26,6 +26,15 @@ def unavailable(reason):
     pytest.skip(reason)
 
 
+def real_study(name):
+    try:
+        return qw.Study(name)
+    except qw.QWorkbenchError as error:
+        if "hub did not supply" not in str(error):
+            raise
+        return unavailable(str(error))
+
+
 def random_ids(rows=2, length=24, seed=0):
     return torch.randint(2, VOCABULARY - 1, (rows, length), generator=torch.Generator().manual_seed(seed))
 
@@ -77,7 +86,8 @@ def decoded_logits(decoder, ids, prompt_length):
 
 
 def use_every_measure(study, variant, part="0.mlp"):
-    """Leave a result of each kind in the study, and a vote."""
+    """Leave a result of each kind in the study, and a vote. Tasks need lm-eval, which a bare host lacks."""
+    study.scorecard(variant, windows=1)
     study.activations(1)
     study.layer_errors(variant)
     study.layer_detail(variant, study.selection.layer)

@@ -72,7 +72,7 @@ def add_cells(folder, *sources):
     nbformat.write(notebook, path)
 
 
-def test_all_nine_steps_in_jupyterlab(page, serve, tiny_folder, tmp_path):
+def test_every_step_in_jupyterlab(page, serve, tiny_folder, tmp_path):
     add_cells(tmp_path, f"_ = workbench.study.quantize(qw.Recipe(method='rtn', bits=2), name={HOSTILE!r})")
     screen = open_lab(page, serve())
     screen.load(tiny_folder)
@@ -100,6 +100,13 @@ def test_all_nine_steps_in_jupyterlab(page, serve, tiny_folder, tmp_path):
     expect(screen.find(".scatterlayer .point")).to_have_count(2)
     run_cell(page, 1)
     expect(screen.find(".qw-variant input").nth(1)).to_have_value(HOSTILE)
+
+    screen.click("Next: Scorecard", "Brief", "Score")
+    screen.sees("Broken on")
+    expect(screen.button("Score")).to_be_enabled()
+    screen.find('[data-cell="1 code"] button').press("Enter")
+    expect(screen.find(".qw-passage .qw-token").first).to_be_visible()
+    screen.sees("'code')[0]")
 
     screen.click("Next: Errors")
     expect(screen.find(".qw-brand")).to_be_in_viewport()

@@ -11,9 +11,9 @@ HEADING = re.compile(r"\n%% (.*)\n")
 
 
 @cache
-def labelled_pieces(kind: str) -> tuple[tuple[str, str], ...]:
-    """Each piece of prose.txt, languages.txt or mathematics.txt, after what its heading says."""
-    _about, *parts = HEADING.split(_read(f"{kind}.txt").rstrip("\n"))
+def labelled_pieces(kind: str, folder: Path = Path(__file__).parent) -> tuple[tuple[str, str], ...]:
+    """Each piece of a file such as prose.txt, after what its heading says."""
+    _about, *parts = HEADING.split((folder / f"{kind}.txt").read_text(encoding="utf-8").rstrip("\n"))
     return tuple(zip(parts[::2], parts[1::2], strict=True))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from qworkbench.core.display import size
-from qworkbench.formats.common.provenance import RECIPE_FILE, Provenance
+from qworkbench.formats.common.provenance import RECIPE_FILE, CardScores, Provenance
 from qworkbench.formats.common.saved import Saved
 
 # What starts HTML, emphasis, a link, a bare address, a formula or a block. An underscore inside a word does not.
@@ -28,6 +28,7 @@ def model_card(name: str, saved: Saved, provenance: Provenance, bits_per_weight:
     sections = [
         front_matter(original, [saved.format], saved.kind, {}),
         f"# {as_code(name)}",
+        *([scorecard_section(provenance.scorecard)] if provenance.scorecard else []),
         "\n".join(f"- **{label}:** {value}" for label, value in facts.items() if value),
         *("## Quality", _quality(provenance), "## Recipe", recipe_section(provenance)),
         *("## Loading it", f"```python\n{saved.usage}\n```"),
@@ -42,6 +43,15 @@ def front_matter(original: str | None, formats: Iterable[str], kind: str, licenc
     if original and re.fullmatch(r"[\w.-]+/[\w.-]+", str(original)):
         front |= {"base_model": original} | ({"base_model_relation": "quantized"} if kind == "packed" else {})
     return "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in front.items()) + "---"
+
+
+def scorecard_section(scores: CardScores) -> str:
+    kinds, figures = (" | ".join(map(as_plain, cells)) for cells in (scores.kl, scores.kl.values()))
+    return (
+        f"**Against the original:** {as_plain(scores.verdict)}\n\n"
+        f"| | {kinds} |\n{'|---' * (len(scores.kl) + 1)}|\n| KL (95% interval) | {figures} |\n\n"
+        f"{as_plain(scores.method)}."
+    )
 
 
 def _quality(provenance: Provenance) -> str:

@@ -134,6 +134,10 @@ class Format:
         """For a format that no config.json announces: the model, its place and its file, if `where` means one."""
         return None
 
+    def files_of(self, name: str) -> list[str]:
+        """All the files of the model that `open` found in the file `name`."""
+        return [name]
+
     def float_file(self, where: str | PathLike[str]) -> FloatFile | None:
         """Likewise, for the original of a study. It raises if the file is quantized."""
         return None

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from qworkbench.core.display import size
-from qworkbench.formats.common.card import as_code, as_plain, front_matter, recipe_section
+from qworkbench.formats.common.card import as_code, as_plain, front_matter, recipe_section, scorecard_section
 from qworkbench.formats.common.provenance import Provenance
 
 _USAGE = re.compile(r"^## Loading it\n\n```python\n(.*?)\n```", re.DOTALL | re.MULTILINE)
@@ -41,12 +41,14 @@ def hub_card(repo: str, entries: Sequence[Entry], licence: Mapping[str, Any]) ->
         front_matter(original, [*dict.fromkeys(entry.format for entry in entries)], kind, licence),
         f"# {as_code(first.folder if len(entries) == 1 and first.folder else repo)}",
         f"Made from {as_code(original)}{merged} with qworkbench." if original else "Saved with qworkbench.",
+        scorecard_section(first.provenance.scorecard) if first.provenance.scorecard and len(entries) == 1 else "",
         "## Sizes and losses",
         _table(repo, entries),
     ]
     for entry in entries:
         sections += [
             f"## {as_code(entry.folder)}" if len(entries) > 1 else "## Loading it",
+            scorecard_section(entry.provenance.scorecard) if entry.provenance.scorecard and len(entries) > 1 else "",
             "\n".join(_READERS.findall(entry.card)),
             *_commands(repo, entry),
         ]

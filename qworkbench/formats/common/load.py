@@ -1,7 +1,7 @@
 """Open a checkpoint. Packed layers are never expanded, so it takes about as much memory as disk."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
@@ -12,6 +12,7 @@ from qworkbench.core.files import expanded, read_json
 from qworkbench.formats.common.format import FORMATS
 from qworkbench.formats.common.packed import PackedFormat
 from qworkbench.formats.common.provenance import Provenance
+from qworkbench.formats.common.shards import shard_paths
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.loading.adapter import Adapter
 from qworkbench.models.loading.expansion import release_kind
@@ -56,24 +57,38 @@ def read_checkpoint(
     where: str | PathLike[str], device: Device, dtype: Dtype, trust_remote_code: bool, stream: bool | None = None
 ) -> tuple[LoadedModel, Provenance]:
     began, options = time.perf_counter(), LoadOptions(device, dtype, stream)
-    if found := next(filter(None, (format.open(where, options) for format in FORMATS.values())), None):
-        return replace(found[0], load_seconds=time.perf_counter() - began), Provenance.read(*found[1:])
+    for format in FORMATS.values():
+        if found := format.open(where, options):
+            loaded, source, name = found
+            held = _bytes_of(map(source.file, format.files_of(name)))
+            provenance = replace(Provenance.read(source, name), file_bytes=held)
+            return replace(loaded, load_seconds=time.perf_counter() - began), provenance
     source = Source.at(where, trust_remote_code)
     quantization, provenance = quantization_of(source), Provenance.read(source)
     if not quantization or (release_kind(source.config) and quantization.get("quant_method") not in FORMATS):
         loaded, summary = open_source(source, None, options)
         warn(summary.notices)
         return loaded, provenance
-    return replace(read_packed(source, quantization, options), load_seconds=time.perf_counter() - began), provenance
+    loaded = replace(read_packed(source, quantization, options), load_seconds=time.perf_counter() - began)
+    files = shard_paths(source, _packed_format(source, quantization).stems(quantization))
+    return loaded, replace(provenance, file_bytes=_bytes_of(files))
+
+
+def _bytes_of(files: Iterable[Path | None]) -> int:
+    return sum(path.stat().st_size for path in files if path)
 
 
 def read_packed(source: Source, quantization: dict[str, Any], options: LoadOptions) -> LoadedModel:
+    return _packed_format(source, quantization).read(source, quantization, options)
+
+
+def _packed_format(source: Source, quantization: dict[str, Any]) -> PackedFormat:
     if not isinstance(format := FORMATS.get(str(quantization.get("quant_method"))), PackedFormat):
         raise CheckpointError(
             f"{source.name} is quantized in the format {quantization.get('quant_method')!r}, which is not read.",
             "Start from its float original.",
         )
-    return format.read(source, quantization, options)
+    return format
 
 
 def quantization_of(source: Source) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +29,23 @@ CARD_FILE = "README.md"
 QUALITY_FIGURES = ("perplexity", "kl", "kl_stderr", "top1_agreement")
 
 
+@stored("CardScores")
+@dataclass(frozen=True)
+class CardScores:
+    """What a model card says of the scorecard. `kl` has each kind of text's figure and interval, written out."""
+
+    band: str
+    verdict: str
+    kl: Mapping[str, str]
+    method: str
+    tokens: int
+
+    @classmethod
+    def checked(cls, record: Mapping[str, Any]) -> "CardScores":
+        kl = {str(kind): str(figure) for kind, figure in dict(record["kl"]).items()}
+        return cls(str(record["band"]), str(record["verdict"]), kl, str(record["method"]), int(record["tokens"]))
+
+
 @stored("Provenance")
 @dataclass(frozen=True)
 class Provenance:
@@ -38,6 +55,7 @@ class Provenance:
     study holds it, and a checkpoint never does.
     `fitted` has the "bytes" and the "format" of a size that it was made to fit.
     `base` is the model that the original was merged into, if that is an adapter.
+    `file_bytes` is the size of the weight files that it was loaded from.
     """
 
     original: str | None = None
@@ -49,6 +67,8 @@ class Provenance:
     seen: Calibration | None = None
     fitted: Mapping[str, Any] | None = None
     base: str | None = None
+    scorecard: CardScores | None = None
+    file_bytes: int | None = None
 
     @classmethod
     def of_job(
@@ -93,6 +113,7 @@ class Provenance:
             "made_with": self.made_with,
             "notices": self.notices,
             "quality": self.quality,
+            **({"scorecard": asdict(self.scorecard)} if self.scorecard else {}),
             "files": sorted([PROVENANCE_FILE, *(entry.name for entry in folder.iterdir())]),
         }
         (folder / PROVENANCE_FILE).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
@@ -124,7 +145,9 @@ class Provenance:
             if used := record["calibration"]:
                 used = {**used, "text": str(used["text"]), "tokens": int(used["tokens"]), "hash": str(used["hash"])}
             facts = used, dict(record["made_with"]), tuple(map(str, record["notices"])), quality
-            return cls(record["original"], _recipe_in(recipe) if recipe else None, *facts, base=record.get("base"))
+            scores = CardScores.checked(record["scorecard"]) if record.get("scorecard") else None
+            made = _recipe_in(recipe) if recipe else None
+            return cls(record["original"], made, *facts, base=record.get("base"), scorecard=scores)
         except QWorkbenchError:
             raise
         except (KeyError, TypeError, ValueError) as error:

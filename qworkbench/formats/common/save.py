@@ -89,7 +89,7 @@ def write_checkpoint(
         explaining_memory_errors(remedy),
     ):
         measured, loaded = loaded, format.prepare(loaded, provenance.recipe)
-        provenance = provenance if loaded is measured else replace(provenance, quality=None)
+        provenance = provenance if loaded is measured else replace(provenance, quality=None, scorecard=None)
         notices += format.write(loaded, spec, stage, hidden)
         spec = format.as_written(spec, stage)
         if provenance.fitted and (taken := weight_bytes(stage)) > provenance.fitted["bytes"]:

@@ -24,7 +24,7 @@ from qworkbench.formats.gguf.defaults import (
 from qworkbench.formats.gguf.limits import layer_conflicts, moves_in_blocks, with_float_latents
 from qworkbench.formats.gguf.mmproj import PREFIX, mmproj_bytes, write_mmproj
 from qworkbench.formats.gguf.original import float_gguf
-from qworkbench.formats.gguf.parts import written_parts
+from qworkbench.formats.gguf.parts import part_names, written_parts
 from qworkbench.formats.gguf.reader import find_gguf, read_gguf
 from qworkbench.formats.gguf.sizes import other_bytes, preset_contents
 from qworkbench.formats.gguf.vocabulary import tokenizer_conflicts
@@ -143,6 +143,9 @@ class Gguf(Format):
 
     def open(self, where: str | PathLike[str], options: LoadOptions) -> tuple[LoadedModel, Source, str] | None:
         return (read_gguf(*found, options), *found) if (found := find_gguf(where)) else None
+
+    def files_of(self, name: str) -> list[str]:
+        return part_names(name)
 
     def float_file(self, where: str | PathLike[str]) -> FloatFile | None:
         return float_gguf(where)

@@ -65,7 +65,8 @@ def generation_from(metadata: Mapping[str, Any]) -> GenerationConfig:
     if GENERATION_KEY in metadata:
         return GenerationConfig.from_dict(json.loads(metadata[GENERATION_KEY]))
     bos, *stops = (metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("bos", "eos", "eot", "eom"))
-    stops = [stop for stop in dict.fromkeys([*stops, *metadata.get(ALL_STOPS_KEY, ())]) if stop is not None]
+    named = (place for place, token in enumerate(metadata.get("tokenizer.ggml.tokens", ())) if token in STOPS_BY_NAME)
+    stops = [stop for stop in dict.fromkeys([*stops, *metadata.get(ALL_STOPS_KEY, named)]) if stop is not None]
     settings = {
         setting: kind(float(f"{metadata[SAMPLING + key]:.7g}"))  # a float32 has seven digits
         for setting, (key, kind) in SAMPLING_KEYS.items()

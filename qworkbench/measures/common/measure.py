@@ -35,6 +35,7 @@ class Measure:
     title: str
     function: Callable[..., Any]
     order: int = 100  # its place in a report
+    leads: bool = False  # a report opens with it, and has its words before its plot
     extent: Callable[[Any], float] | None = None  # if given, a result holds all that a smaller one does
     exact: bool = False  # its protocol fixes its result, so the log keeps that once
     merges: bool = True  # results by variant share a table if their protocol is the same

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +20,8 @@ from qworkbench.models.structure.catcher import BlockInputCatcher
 # The logits of a whole window can outweigh a small model, so only this many exist at a time.
 LOGITS_PER_SLICE = 2**23
 MOST_STREAM_BYTES = 2**28
+# What is kept of the original, so that the next variant is scored without running it again.
+CACHE_SHARE_OF_FREE_MEMORY, MOST_CACHE_BYTES = 0.05, 2**30
 
 
 def windows_at_once(models: Collection[PreTrainedModel], length: int) -> int:
@@ -27,6 +30,11 @@ def windows_at_once(models: Collection[PreTrainedModel], length: int) -> int:
         return 1
     each = sum(length * model.config.get_text_config().hidden_size * model.dtype.itemsize for model in models)
     return min(MOST_STREAM_BYTES, *(free_memory(model.device) // 8 for model in models)) // each
+
+
+def has_room(cache: Mapping[Any, Tensor], stream: Tensor) -> bool:
+    room = min(MOST_CACHE_BYTES, CACHE_SHARE_OF_FREE_MEMORY * free_memory(torch.device("cpu")))
+    return stream.nbytes + sum(each.nbytes for each in cache.values()) <= room
 
 
 def final_streams(

@@ -20,10 +20,13 @@ class Estimate:
     value: float
     interval: tuple[float, float] | None = None
 
+    def range(self, style: str) -> str:
+        """The interval as in "0.070 to 0.094", for the format `style`; or nothing."""
+        return " to ".join(format(end, style) for end in self.interval or ())
+
     def written(self, style: str) -> str:
-        """As in "0.081 (0.070 to 0.094)", for the format `style`."""
-        ends = " ({} to {})".format(*(format(end, style) for end in self.interval)) if self.interval else ""
-        return f"{self.value:{style}}{ends}"
+        """As in "0.081 (0.070 to 0.094)"."""
+        return f"{self.value:{style}}" + (f" ({self.range(style)})" if self.interval else "")
 
 
 def t_95(degrees: int) -> float:

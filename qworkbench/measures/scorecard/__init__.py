@@ -1,0 +1,139 @@
+"""Can I trust it? One row for each variant, on every kind of text and on behaviour, with a verdict.
+
+`material` chooses what is read, `scoring` fills a `row`, `verdict` puts it in words, and `result` shows them all.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+from qworkbench.core.errors import SettingError, whole_number
+from qworkbench.core.progress import OnProgress, Progress
+from qworkbench.data.overlap import OVERLAPS
+from qworkbench.formats.common.provenance import CardScores
+from qworkbench.hardware.devices import explaining_memory_errors
+from qworkbench.measures.common.measure import BAR, measure
+from qworkbench.measures.scorecard.material import Chosen, choose_material
+from qworkbench.measures.scorecard.reference import Reference
+from qworkbench.measures.scorecard.result import Scorecard
+from qworkbench.measures.scorecard.row import KINDS, OWN_KINDS, Row
+from qworkbench.measures.scorecard.scoring import Scorer, has_same_template, settings_hash
+from qworkbench.measures.scorecard.verdict import verdict_of
+from qworkbench.measures.tasks import check_tasks
+from qworkbench.models.fingerprint import checksum
+
+if TYPE_CHECKING:
+    from qworkbench.study import Study
+    from qworkbench.study.variant import Variant
+
+
+@measure("Scorecard", order=-1, leads=True, exact=True, reused=True, needs_variant=True)
+def scorecard(
+    study: "Study",
+    *variants: "Variant | str",
+    thorough: bool = False,
+    brief: bool = False,
+    windows: int | None = None,
+    context: int | None = None,
+    text: Any = None,
+    prompts: Any = None,
+    tasks: str | PathLike[str] | Sequence[str] | None = None,
+    include_path: str | PathLike[str] | None = None,
+    limit: int | None = None,
+    progress: OnProgress = BAR,
+) -> Scorecard:
+    """Each variant against the original on five kinds of text, long context and replies, with a verdict.
+
+    thorough: go on until each interval is within 10% or the text runs out, and read the model's whole context.
+    brief: only four passages of each kind and four chats.
+    windows: passages and prompts of each kind. By default, 8.
+    context: the length of the long text. By default up to 4,096 tokens; 0 leaves it out.
+    text: your own, as `perplexity` takes it, for a further column.
+    prompts: a list of your own, or a file with one on each line. The original's replies are a further column.
+    tasks: lm-eval's, with `include_path` and `limit`, as `Study.tasks` takes them.
+    """
+    chosen, original = study.chosen(variants), study.original
+    if tasks is not None:
+        check_tasks(tasks, include_path)
+        limit = None if limit is None else whole_number("limit", limit, 1)
+    elif (include_path, limit) != (None, None):
+        raise SettingError("include_path and limit are only for tasks.", "Name some tasks, or leave them out.")
+    read = choose_material(original, thorough, brief, windows, context, text, prompts)
+    seen = (study.with_overlap_notices(each, chosen.values()).notices for each in read.evaluations)
+    notices = tuple(dict.fromkeys([*read.notices, *(notice for each in seen for notice in each)]))
+    card = Scorecard({}, {}, read.method, original.stored_bytes, notices=notices)
+    known = study.known("scorecard", lambda earlier: earlier.method == read.method, chosen)
+    total = len(chosen) * read.material.steps
+
+    with explaining_memory_errors("Give a shorter context, or remove some variants."):
+        reference = _reference(study)
+        for place, (name, variant) in enumerate(chosen.items()):
+            tell = partial(_tell, progress, card, name, study.colours, place * read.material.steps, total)
+            row = _blank_row(study, variant)
+            if name in known and known[name].settings == row.settings:
+                row = replace(known[name], tasks=())
+            else:
+                tell(row, 0)
+                row = Scorer(reference, variant.loaded, name, row, tell).run(read.material)
+            card = card.with_entries({**card.entries, name: row}, study.colours)
+            _put_on_card(study, variant, row, read)
+            tell(row, read.material.steps)
+        card = replace(card, original_speed=reference.speed if read.material.timed else None)
+    if tasks is not None and (sound := [name for name, row in card.items() if not row.failure]):
+
+        def meanwhile(event: Progress) -> None:
+            progress(replace(event, partial=card))
+
+        found = study.tasks(*sound, tasks=tasks, include_path=include_path, limit=limit, progress=meanwhile)
+        rows = {name: replace(row, tasks=tuple(found.get(name, ()))) for name, row in card.items()}
+        card = replace(card, entries=rows, task_settings=str(found.protocol))
+    return card
+
+
+def _tell(
+    report: OnProgress,
+    card: Scorecard,
+    name: str,
+    colours: Mapping[str, int],
+    before: int,
+    total: int,
+    row: Row,
+    steps: int,
+) -> None:
+    figures = ", ".join(f"{KINDS[kind]} {kl:#.2g}" for kind, kl in row.kl.items())
+    so_far = card.with_entries({**card.entries, name: row}, colours) if row.columns or row.finished else card
+    report(Progress("Scoring", before + steps, total, "passages", so_far, figures and f"KL on {figures}"))
+
+
+def _reference(study: "Study") -> Reference:
+    key = checksum(study.model), settings_hash(study.original)
+    if study.cache.get(Reference, (None,))[0] != key:
+        study.cache[Reference] = key, Reference(study.original)
+    return study.cache[Reference][1]
+
+
+def _blank_row(study: "Study", variant: "Variant") -> Row:
+    held = variant.provenance.file_bytes or variant.bytes
+    return Row(
+        bytes=held,
+        bits_per_weight=8 * held / study.model.num_parameters(),
+        calibrated=variant.recipe.calibrated if variant.recipe else None,
+        same_template=has_same_template(study.original, variant.loaded),
+        settings=settings_hash(study.original, variant.loaded),
+    )
+
+
+def _put_on_card(study: "Study", variant: "Variant", row: Row, read: Chosen) -> None:
+    """A model card is for strangers, so it has nothing of the user's own text, nor of the other variants."""
+    public = replace(row, columns={kind: each for kind, each in row.columns.items() if kind not in OWN_KINDS})
+    notices = study.with_overlap_notices(read.evaluations[0], [variant]).notices
+    if row.failure or not public.overall or any(OVERLAPS in notice for notice in notices):
+        return
+    tokens, before = public.overall.tokens + (row.long_context.tokens if row.long_context else 0), variant.provenance
+    if before.scorecard is None or tokens >= before.scorecard.tokens:
+        verdict = verdict_of(public)
+        kl = {KINDS[kind]: column.kl.written("#.2g") for kind, column in public.columns.items()}
+        scores = CardScores(verdict.band, " ".join([*verdict.reasons, *verdict.doubts]), kl, read.public_method, tokens)
+        variant.provenance = replace(before, scorecard=scores)

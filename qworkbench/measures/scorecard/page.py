@@ -1,0 +1,114 @@
+"""The scorecard in a notebook or a report. Its colours are see-through, to suit light and dark pages."""
+
+from collections.abc import Mapping, Sequence
+from html import escape
+from typing import TYPE_CHECKING
+
+from qworkbench.core.display import ORIGINAL, Table, size
+from qworkbench.measures.common.statistics import Estimate
+from qworkbench.measures.scorecard.behaviour import CHECKS
+from qworkbench.measures.scorecard.row import BEHAVIOURS, KINDS, Row
+from qworkbench.measures.scorecard.verdict import BANDS, Verdict, band_of
+
+if TYPE_CHECKING:
+    from qworkbench.measures.scorecard.result import Scorecard
+    from qworkbench.measures.tasks import TaskScore
+
+# Red, green and blue for each band. From blue to red, which those who cannot tell red from green still can.
+BAND_COLOURS = dict(zip(BANDS, ("42,127,201", "0,158,115", "230,159,0", "213,94,0", "229,72,77"), strict=True))
+GREY = "139,145,154"
+SHOWN_CHARACTERS = 240
+ALL = "all"  # the key of a figure over every kind of text
+CELL = "text-align:left;padding-left:8px;overflow-wrap:normal"
+
+
+def scorecard_html(card: "Scorecard") -> str:
+    evidence = "".join(_evidence(name, row) for name, row in card.items())
+    notes = "".join(f"<p><small>{escape(note)}</small></p>" for note in card.notes)
+    verdicts = "".join(verdict_html(name, verdict) for name, verdict in card.verdicts.items())
+    return f"{verdicts}{tables_html(card)}{evidence}{notes}"
+
+
+def verdict_html(name: str, verdict: Verdict) -> str:
+    hue = BAND_COLOURS.get(verdict.band, GREY)
+    pill = f"padding:1px 9px;margin-left:8px;border-radius:9px;font-size:12px;background:rgba({hue},0.22)"
+    said = escape(" ".join([*verdict.reasons, verdict.advice]))
+    return (
+        f'<div style="margin:0 0 10px;padding:2px 12px;border-left:3px solid rgb({hue});line-height:1.5">'
+        f'<b>{escape(name)}</b><span style="{pill}">{verdict.band}</span><br>{said} '
+        f'<span style="opacity:0.7">{escape(" ".join(verdict.doubts))}</span></div>'
+    )
+
+
+def tables_html(card: "Scorecard") -> str:
+    """A cell that has evidence behind it says which, in `data-cell`: the variant's place, and a key."""
+    titles = ["size", "tokens a second", "perplexity on prose", *(f"KL, {KINDS[kind]}" for kind in card.kinds)]
+    titles += ["worst 1% over", "top-1 agreement"]
+    original = [_cell(size(card.original_bytes)), _estimate(card.original_speed, ".0f")]
+    figures, behaviour = {ORIGINAL: original + [_cell("")] * (len(titles) - 2)}, {}
+    for place, (name, row) in enumerate(card.items()):
+        prose, overall = row.columns.get("prose"), row.overall
+        figures[name] = [
+            _cell(size(row.bytes), f"{row.bits_per_weight:.2f} bits"),
+            _estimate(row.speed, ".0f"),
+            _estimate(prose.perplexity_change if prose else None, "+.1%", f"{place} prose"),
+            *(
+                _estimate(row.columns[kind].kl, "#.2g", f"{place} {kind}", shaded=True)
+                if kind in row.columns
+                else _cell("")
+                for kind in card.kinds
+            ),
+            _estimate(overall.kl_p99 if overall else None, "#.2g", f"{place} {ALL}"),
+            _estimate(overall.top1_agreement if overall else None, ".1%", f"{place} {ALL}"),
+        ]
+        cells = row.behaviour
+        behaviour[name] = [
+            _cell(*cells[key], f"{place} {key}") if key in cells else _cell("") for key in card.behaviours
+        ]
+        behaviour[name] += [_task(row.tasks[index], f"{place} {index}") for index in range(len(row.tasks))]
+    tasks = max(([f"{each.task}, {each.metric}" for each in row.tasks] for row in card.values()), key=len, default=[])
+    others = [*(BEHAVIOURS[key] for key in card.behaviours), *tasks]
+    return f'<div style="overflow-x:auto">{_table(titles, figures)}{_table(others, behaviour) if others else ""}</div>'
+
+
+def _table(titles: Sequence[str], rows: Mapping[str, Sequence[str]]) -> str:
+    head = "".join(f'<th style="{CELL}">{escape(title)}</th>' for title in ("model", *titles))
+    body = "".join(f"<tr>{_cell(name)}{''.join(cells)}</tr>" for name, cells in rows.items())
+    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+
+
+def _task(task: "TaskScore", key: str) -> str:
+    flips = "" if task.p_value is None else f"{task.lost} lost, {task.gained} gained, p = {task.p_value:.2g}"
+    return _cell(f"{task.original:.3f} → {task.variant:.3f}", flips, key)
+
+
+def _estimate(figure: Estimate | None, style: str, key: str = "", *, shaded: bool = False) -> str:
+    if figure is None:
+        return _cell("")
+    shade = f"background-color:rgba({BAND_COLOURS[BANDS[band_of(figure.value)]]},0.18)" if shaded else ""
+    return _cell(format(figure.value, style), figure.range(style), key, shade)
+
+
+def _cell(text: str, under: str = "", key: str = "", style: str = "") -> str:
+    small = f'<br><small style="white-space:nowrap">{escape(under)}</small>' if under else ""
+    evidence = f' data-cell="{key}"' if key else ""
+    return f'<td{evidence} style="{CELL};{style}">{escape(text)}{small}</td>'
+
+
+def _evidence(name: str, row: Row) -> str:
+    def short(text: str) -> str:
+        return text if len(text) <= SHOWN_CHARACTERS else f"{text[:SHOWN_CHARACTERS]}…"
+
+    worst = [(kind, column.worst[0]) for kind, column in row.columns.items()]
+    passages = [[KINDS[kind], short(p.label), f"{p.mean_kl:#.2g}", short(p.text)] for kind, p in worst]
+    replies = [
+        [CHECKS[check], *map(short, (each.prompt, each.original_reply, each.reply))]
+        for check, found in row.checks.items()
+        for each in found.lost[:2]
+    ]
+    tables = [
+        Table(["text", "worst passage", "KL", "it reads"], passages),
+        Table(["check that it failed", "prompt", "original", name], replies),
+    ]
+    shown = "".join(table.html() for table in tables if table.rows)
+    return f"<details><summary>The evidence on {escape(name)}</summary>{shown}</details>" if shown else ""
