@@ -14,7 +14,8 @@ from qworkbench.models.loaded import LoadedModel, shared_copy
 def require_harness() -> None:
     if find_spec("lm_eval") is None:
         raise SettingError(
-            "Tasks are run by lm-eval, which is not installed.", "Install the extra: pip install 'qworkbench[tasks]'."
+            "Tasks are run by lm-eval, which is not installed.",
+            'Install the extra qworkbench[tasks]: in the clone, run pip install ".[tasks]".',
         )
 
 

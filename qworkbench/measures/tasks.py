@@ -9,6 +9,7 @@ from qworkbench.core.errors import SettingError, some, switch, whole_number
 from qworkbench.core.progress import OnProgress, Progress
 from qworkbench.data.chats import has_template
 from qworkbench.measures.common.measure import BAR, measure
+from qworkbench.measures.tasks_isolation import isolated
 from qworkbench.measures.tasks_loading import Exam, Folder, Tasks, load_exams
 from qworkbench.measures.tasks_pairing import Pairing
 from qworkbench.measures.tasks_results import TaskScore, TaskScores
@@ -56,7 +57,8 @@ def tasks(
             raise SettingError(f"The model {name} has no chat template.", "Leave out chat_template.")
     exams = load_exams(tasks, include_path, fewshot)
     template = study.tokenizer.chat_template if chat_template else None
-    keys = {exam.name: ascii((exam.digest(limit), limit, template)) for exam in exams}
+    with isolated():  # a task's own code prepares its questions
+        keys = {exam.name: ascii((exam.digest(limit), limit, template)) for exam in exams}
     result = TaskScores({}, {}, _protocol(keys, limit, fewshot, chat_template))
 
     def marks_of(name: str, exam: Exam) -> Marks:
@@ -68,6 +70,8 @@ def tasks(
     known = study.known("tasks", lambda earlier: earlier.protocol == result.protocol, chosen)
     old = (each for _, each in study.earlier("tasks", known) if each.protocol == result.protocol)
     notices = [notice for each in old for notice in each.notices]
+    if fewshot and (bare := [n for e in exams for n, task in e.tasks.items() if not task.get_config("num_fewshot")]):
+        notices.append(f"No examples are given in {some(bare)}, whose own num_fewshot is 0.")
     weights = checksum(study.model)
     originals = study.cache.get(Marks, {}).get(weights, {})
     study.cache[Marks] = {weights: originals}
@@ -77,7 +81,8 @@ def tasks(
             if (key := keys[exam.name]) not in originals:
                 originals[key] = marks_of(ORIGINAL, exam)
             pairing = Pairing(exam, originals[key], marks_of(name, exam))
-            scores += pairing.scores()
+            with isolated():
+                scores += pairing.scores()
             notices += pairing.original.notices + pairing.variant.notices
         result = result.with_entries({**result, name: tuple(scores)}, study.colours)
         result = replace(result, notices=tuple(dict.fromkeys(notices)))

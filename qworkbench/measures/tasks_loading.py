@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -17,7 +17,7 @@ from qworkbench.core.files import expanded
 from qworkbench.inference.harness import require_harness
 from qworkbench.measures.tasks_isolation import isolated
 
-Tasks = str | PathLike[str] | Sequence[str | PathLike[str]]
+Tasks = str | PathLike[str] | Iterable[str | PathLike[str]]
 Folder = str | PathLike[str] | None
 Index = dict[str, Any]  # the harness's entry for each task, group and tag, by name
 
@@ -66,7 +66,7 @@ def load_exams(tasks: Tasks, include_path: Folder, fewshot: int | None = None) -
 
 
 def _listed(tasks: Tasks) -> list[str]:
-    given = tasks if isinstance(tasks, list | tuple) else [tasks]
+    given: list[Any] = [*tasks] if isinstance(tasks, Iterable) and not isinstance(tasks, str) else [tasks]
     names: list[str] = []
     if all(isinstance(each, str | PathLike) for each in given):
         for text in map(fspath, given):

@@ -9,7 +9,7 @@ from typing import Any
 
 from qworkbench.core.errors import SettingError
 from qworkbench.measures.tasks_loading import Exam
-from qworkbench.measures.tasks_reading import Questions
+from qworkbench.measures.tasks_reading import answer_of, question_of
 from qworkbench.measures.tasks_results import ChangedAnswer, TaskScore
 from qworkbench.measures.tasks_running import Marks, Metric
 
@@ -57,15 +57,13 @@ class Pairing:
             changed=tuple(each for task in tasks if paired for each in self._changed(task, metric, right=int(rising))),
         )
 
-    def _changed(self, task: str, metric: Metric, right: int) -> Iterator[ChangedAnswer]:
-        before, after = (marks.questions[task].get(metric, {}) for marks in (self.original, self.variant))
-        if numbers := [n for n in before if n in after and before[n].value != after[n].value]:
-            questions = Questions(self.exam.tasks[task])
-            for n in numbers:
-                answers = (questions.answer(n, metric[0], marks[n].replies) for marks in (before, after))
-                yield ChangedAnswer(
-                    task, n, *questions.asked(n), next(answers), next(answers), before[n].value == right
-                )
+    def _changed(self, name: str, metric: Metric, right: int) -> Iterator[ChangedAnswer]:
+        task, after = self.exam.tasks[name], self.variant.questions[name].get(metric, {})
+        for number, old in self.original.questions[name].get(metric, {}).items():
+            if (new := after.get(number)) and new.value != old.value:
+                question, expected = question_of(task, old.document)
+                original, variant = (answer_of(task, each.document, metric[0], each.replies) for each in (old, new))
+                yield ChangedAnswer(name, number, question, expected, original, variant, lost=old.value == right)
 
 
 def _is_right_or_wrong(marks: Marks, tasks: Sequence[str], metric: Metric) -> bool:

@@ -23,9 +23,10 @@ Metric = tuple[str, str]  # its name, and that of the filter that the model's re
 
 @dataclass(frozen=True)
 class Mark:
-    """A metric's value for one question, if that is one number, and the replies that it was given for."""
+    """A metric's value for one question, if that is one number, with the data set's row and the model's replies."""
 
     value: float | None
+    document: Any
     replies: Any
 
 
@@ -105,7 +106,8 @@ def _questions(samples: list[dict[str, Any]]) -> dict[Metric, dict[int, Mark]]:
     for sample in samples:
         for metric in sample["metrics"]:
             value = float(sample[metric]) if isinstance(sample[metric], Real | np.bool_) else None
-            marks.setdefault((metric, sample["filter"]), {})[sample["doc_id"]] = Mark(value, sample["filtered_resps"])
+            mark = Mark(value, sample["doc"], sample["filtered_resps"])
+            marks.setdefault((metric, sample["filter"]), {})[sample["doc_id"]] = mark
     return marks
 
 
