@@ -51,7 +51,9 @@ nav:
       - models.md
       - text.md
       - methods.md
+      - The scorecard: scorecard.md
       - measuring.md
+      - tasks.md
       - diagnosing.md
       - runtime.md
       - formats.md
