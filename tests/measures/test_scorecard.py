@@ -269,6 +269,8 @@ TOOL = {"function": {"name": "get_tide", "parameters": {"required": ["port"]}}}
         ('{"name": "get_tide", "arguments": {"port": "Cork"}', False, False),
         ('{"name": "get_tide", "arguments": {}}', True, False),
         ('{"name": "get_tide", "parameters": {"properties": {"port": {}}}}', True, False),
+        ('You can call get_tide(port): The tide at a port.\nJSON: {"name": "Cork", "port": "Cork"}', True, False),
+        ("You can call get_tide(port): The tide.", False, False),
         ("I would use get_tide with a port.", False, False),
     ],
 )

@@ -58,8 +58,10 @@ def test_the_worst_kind_decides_and_the_advice_names_it_and_the_smallest_better_
         "Code suffers 3.0 times as much as the rest. Next, calibrate on code, or take next (105.0 MB)."
     )
     assert verdict_of(row(0.4, calibrated=False)).advice == (
-        "Next, use a calibrated method, such as the default, or try a size of about 108.0 MB."
+        "Next, use a calibrated method, such as the default, or ask for a size of 90.0 MB, which spends the same bytes "
+        "where they matter most."
     )
+    assert verdict_of(row(0.4, fitted=True)).advice == "Next, try a size of about 108.0 MB."
 
 
 def test_thin_evidence_is_said_to_be():

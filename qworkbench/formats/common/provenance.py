@@ -113,6 +113,7 @@ class Provenance:
             "made_with": self.made_with,
             "notices": self.notices,
             "quality": self.quality,
+            **({"fitted": self.fitted} if self.fitted else {}),
             **({"scorecard": asdict(self.scorecard)} if self.scorecard else {}),
             "files": sorted([PROVENANCE_FILE, *(entry.name for entry in folder.iterdir())]),
         }
@@ -147,7 +148,9 @@ class Provenance:
             facts = used, dict(record["made_with"]), tuple(map(str, record["notices"])), quality
             scores = CardScores.checked(record["scorecard"]) if record.get("scorecard") else None
             made = _recipe_in(recipe) if recipe else None
-            return cls(record["original"], made, *facts, base=record.get("base"), scorecard=scores)
+            if fitted := record.get("fitted"):
+                fitted = {"bytes": int(fitted["bytes"]), "format": str(fitted["format"])}
+            return cls(record["original"], made, *facts, fitted=fitted, base=record.get("base"), scorecard=scores)
         except QWorkbenchError:
             raise
         except (KeyError, TypeError, ValueError) as error:

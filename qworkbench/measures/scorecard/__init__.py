@@ -120,6 +120,7 @@ def _blank_row(study: "Study", variant: "Variant") -> Row:
         bytes=held,
         bits_per_weight=8 * held / study.model.num_parameters(),
         calibrated=variant.recipe.calibrated if variant.recipe else None,
+        fitted=variant.provenance.fitted is not None,
         same_template=has_same_template(study.original, variant.loaded),
         settings=settings_hash(study.original, variant.loaded),
     )

@@ -18,6 +18,7 @@ from qworkbench.measures.common.statistics import mcnemar
 from qworkbench.models.loaded import LoadedModel
 
 CHECKS = {"json": "valid JSON", "tools": "valid tool calls", "no_loop": "no loop", "stop": "stops by itself"}
+NAME_GAP = 16  # some families write a tool's name up to so many characters before the JSON of its arguments
 RUN, SHORTEST_LOOP, LEAST_VARIETY = 4, 24, 0.5
 
 
@@ -87,8 +88,9 @@ def question(loaded: LoadedModel, kind: str, text: str, tool: Mapping[str, Any] 
     variables = {"enable_thinking": False, "tools": [tool] if tool else None}
     unread = unread_by(tokenizer, variables) if has_template(tokenizer) else [*variables]
     if tool and "tools" in unread:
-        form = '{"name": ..., "arguments": {...}}'
-        said = f"You can call this tool: {json.dumps(tool['function'])}\nAnswer only with JSON, as {form}.\n\n{text}"
+        function, form = tool["function"], '{"name": "<tool>", "arguments": {"<argument>": <value>}}'
+        described = f"{function['name']}({', '.join(function['parameters']['properties'])}): {function['description']}"
+        said = f"{text}\n\nYou can call this tool: {described}\nAnswer only with JSON, as {form}"
     read = {name: value for name, value in variables.items() if name not in unread and value is not None}
     return Question(kind, text, tuple(prompt_ids(tokenizer, Chat([{"role": "user", "content": said}], read))), tool)
 
@@ -114,19 +116,27 @@ def checks_of(loaded: LoadedModel, replies: Sequence[tuple[Question, Continuatio
 
 def has_json(reply: str) -> bool:
     """Whether the first bracket opens a whole JSON value that holds something. Words may stand around it."""
+    bracket = re.search(r"[{\[]", reply)
+    return bool(bracket and _json_end(reply, bracket.start()))
+
+
+def _json_end(text: str, start: int) -> int:
+    """Where the JSON value at `start` ends; or 0 if it is empty or not valid."""
     with suppress(ValueError):
-        return bool(
-            (bracket := re.search(r"[{\[]", reply)) and json.JSONDecoder().raw_decode(reply, bracket.start())[0]
-        )
-    return False
+        value, end = json.JSONDecoder().raw_decode(text, start)
+        return end if value else 0
+    return 0
 
 
 def calls(tool: Mapping[str, Any], reply: str) -> bool:
-    """Families write a call as JSON, as tags or as Python. In each, it names the tool and its required arguments."""
+    """Families write a call as JSON, as tags or as Python. In each, it names the tool and gives its required arguments."""
     name, required = tool["function"]["name"], tool["function"]["parameters"].get("required", ())
-    if not all(word in reply for word in (name, *required)) or '"properties"' in reply:  # that only repeats the schema
-        return False
-    return has_json(reply[reply.index("{") :]) if '{"' in "".join(reply.split()) else bool(re.search("[(<{]", reply))
+    if opening := re.search(r'{\s*"', reply):
+        end = _json_end(reply, opening.start())
+        call = reply[max(0, opening.start() - len(name) - NAME_GAP) : end]
+        repeats_the_schema = '"properties"' in call
+        return name in call and all(f'"{each}"' in call for each in required) and not repeats_the_schema
+    return name in reply and all(re.search(rf"{re.escape(each)}\"?\s*[=:<>]", reply) for each in required)
 
 
 def is_loop(reply: Continuation) -> bool:

@@ -37,6 +37,7 @@ class Row:
     bytes: of its weight files if it was loaded from any, and otherwise of its tensors as a checkpoint holds them.
     bits_per_weight: those bytes over all the original's parameters, the embeddings among them.
     calibrated: whether its method read a calibration; None if another tool made it.
+    fitted: whether its grids were chosen to fit a size.
     columns: by kind of text, as in "code". "chat" is the original's own replies.
     speed: tokens a second as it decodes here, which is not its speed in another runtime.
     checks: on its replies, by "json", "tools", "no_loop" and "stop".
@@ -51,6 +52,7 @@ class Row:
     bytes: int
     bits_per_weight: float
     calibrated: bool | None = None
+    fitted: bool = False
     columns: Mapping[str, Column] = field(default_factory=dict)
     speed: Estimate | None = None
     long_context: LongContext | None = None

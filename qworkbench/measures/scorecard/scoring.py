@@ -24,7 +24,7 @@ from qworkbench.models.structure.catcher import BlockInputCatcher
 
 Item = TypeVar("Item")
 Labelled = tuple[str, Window]
-PROMPTS_AT_ONCE = 8
+PROMPTS_AT_ONCE = 24
 NARROW = 0.1  # a thorough run goes on until the interval of a kind's KL is within this share of it
 MISSED_STOP = math.log(20)  # a variant misses an end if its stop token is so much less likely there, in nats
 
@@ -59,11 +59,18 @@ class Scorer:
     def run(self, material: Material) -> Row:
         try:
             for kind, windows in material.texts.items():
-                for some in self._rounds(kind, windows, material.least[kind], self._windows_at_once(windows)):
-                    self._add(kind, self._compare(some))
+                least, at_once = material.least[kind], self._windows_at_once(windows)
+                for start in range(0, len(windows[:least]), at_once):
+                    self._read(kind, windows[:least][start : start + at_once])
+                for some in self._while_wide(kind, windows[least:], at_once):
+                    self._read(kind, some)
+            # A batch of replies takes about as long as one, so the first prompts of all kinds go together.
+            first = [each for kind, own in material.questions.items() for each in own[: material.least[kind]]]
+            for start in range(0, len(first), PROMPTS_AT_ONCE):
+                self._ask(first[start : start + PROMPTS_AT_ONCE])
             for kind, questions in material.questions.items():
-                for asked in self._rounds(kind, questions, material.least[kind], PROMPTS_AT_ONCE):
-                    self._ask(kind, asked)
+                for asked in self._while_wide(kind, questions[material.least[kind] :], PROMPTS_AT_ONCE):
+                    self._ask(asked)
             if material.long:
                 (whole,) = self._compare([("", Window(material.long.ids))], with_text=False)
                 found = LongContext.of(whole, material.long, self.reference.loaded.tokenizer)
@@ -73,15 +80,13 @@ class Scorer:
             self.row = replace(self.row, failure=str(failure))
         return replace(self.row, finished=True)
 
-    def _rounds(self, kind: str, items: Sequence[Item], least: int, at_once: int) -> Iterator[Sequence[Item]]:
-        done, start = 0, self._steps
-        while done < len(items) and not (done >= least and self._is_narrow(kind)):
-            some = items[done : min(done + at_once, least) if done < least else done + at_once]
-            yield some
-            done += len(some)
-            self._steps = start + done
-            self._tick()
-        self._steps = start + len(items)
+    def _while_wide(self, kind: str, items: Sequence[Item], at_once: int) -> Iterator[Sequence[Item]]:
+        end = self._steps + len(items)
+        for start in range(0, len(items), at_once):
+            if self._is_narrow(kind):
+                break
+            yield items[start : start + at_once]
+        self._steps = end
 
     def _is_narrow(self, kind: str) -> bool:
         """Checks on replies have no such interval, so they use all their prompts."""
@@ -105,28 +110,35 @@ class Scorer:
                 raise _VariantFails(error.cause) from error
         return passages
 
+    def _read(self, kind: str, windows: Sequence[Labelled]) -> None:
+        self._add(kind, self._compare(windows))
+        self._tick(len(windows))
+
     def _add(self, kind: str, passages: Sequence[Passage]) -> None:
         before = self.row.columns[kind].passages if kind in self.row.columns else ()
         columns = {**self.row.columns, kind: Column((*before, *passages))}
         self.row = replace(self.row, columns={each: columns[each] for each in KINDS if each in columns})
 
-    def _ask(self, kind: str, questions: Sequence[Question]) -> None:
+    def _ask(self, questions: Sequence[Question]) -> None:
         """Both models reply. For a column, the variant also reads the original's replies."""
         original, prompts = self.reference.loaded, [each.ids for each in questions]
         expected = self.reference.replies(prompts, self._tick)
-        if kind in KINDS:
-            windows = [(q.text, Window([*q.ids, *a.ids], len(q.ids))) for q, a in zip(questions, expected, strict=True)]
-            self._add(kind, passages := self._compare(windows))
-            ended = [passage for passage, reply in zip(passages, expected, strict=True) if reply.stopped]
-            missed = sum(bool(each.loss[-1] - each.original_loss[-1] > MISSED_STOP) for each in ended)
-            self.row = replace(self.row, ends=(self.row.ends[0] + len(ended), self.row.ends[1] + missed))
+        read = [(asked, reply) for asked, reply in zip(questions, expected, strict=True) if asked.kind in KINDS]
+        windows = [(asked.text, Window([*asked.ids, *reply.ids], len(asked.ids))) for asked, reply in read]
+        for (asked, reply), passage in zip(read, self._compare(windows) if read else (), strict=True):
+            self._add(asked.kind, [passage])
+            if reply.stopped:
+                missed = bool(passage.loss[-1] - passage.original_loss[-1] > MISSED_STOP)
+                self.row = replace(self.row, ends=(self.row.ends[0] + 1, self.row.ends[1] + missed))
         found = replies_of(self.variant, prompts, original.context, self._tick)
         self._replies += zip(questions, expected, found, strict=True)
         used = {reply.ids[-1] for _, reply, _ in self._replies if reply.stopped}
         lost = [original.tokenizer.decode(token) for token in sorted(used & _lost_stops(original, self.variant))]
         self.row = replace(self.row, checks=checks_of(original, self._replies), lost_stops=tuple(lost))
+        self._tick(len(questions))
 
-    def _tick(self) -> None:
+    def _tick(self, steps: int = 0) -> None:
+        self._steps += steps
         self._tell(self.row, self._steps)
 
 

@@ -22,6 +22,7 @@ _AGAINST = {"nearly identical": " to the original", "close": " to the original"}
 STANDS_OUT = 2.0  # a kind of text, or the end of a long one, with so many times the KL of the rest
 SIGNIFICANT = 0.05
 FEWEST_PASSAGES = 4
+MOST_BITS = 9  # beyond this, a lack of bits is not what is wrong
 KL_PER_BIT = 4.0  # a further bit halves the rounding error, and KL goes with its square
 
 
@@ -190,9 +191,11 @@ def _advice(row: Row, rank: int, outlier: str | None, others: Mapping[str, Row])
         steps.append(f"calibrate on {'text like ' * (outlier in OWN_KINDS)}{KINDS[outlier]}")
     if choice:
         steps.append(f"take {choice} ({size(better[choice].bytes)})")
+    elif not row.fitted and row.bits_per_weight < MOST_BITS:
+        steps.append(f"ask for a size of {size(row.bytes)}, which spends the same bytes where they matter most")
     else:
         bits = max(0.5, math.log(max(*row.kl.values(), EDGES[1]) / EDGES[1], KL_PER_BIT))
-        if (wanted := row.bits_per_weight + bits) <= 9:
+        if (wanted := row.bits_per_weight + bits) <= MOST_BITS:
             steps.append(f"try a size of about {size(row.bytes * wanted / row.bits_per_weight)}")
     return f"Next, {', or '.join(steps) or 'check that it was made from this original'}."
 
