@@ -78,4 +78,5 @@ install: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install torch==2.13.0
 	$(BIN)/pip install --editable ".[dev]"
+	$(BIN)/pip install --no-deps --no-warn-conflicts "chardet>=7.8"  # lm-eval's table writer asks for 6, and works with 7
 	touch $@

@@ -123,6 +123,9 @@ def _encoding(data: bytes, name: str, notify: Callable[[str], None]) -> str:
         return "utf-8-sig"
     import chardet
 
+    if [int(part) for part in chardet.__version__.split(".")[:2]] < [7, 8]:  # as lm-eval's requirements leave it
+        cause = f"{name} is not UTF-8, and chardet {chardet.__version__} is too old to tell its encoding."
+        raise TextError(cause, "Save it as UTF-8, or run pip install --upgrade chardet.")
     sample = b"\n".join(line for line in data.splitlines() if not line.isascii())
     best, *others = chardet.detect_all(sample, ignore_threshold=True, include_encodings=UNICODE + CODE_PAGES)
     if (found := best["encoding"] or "").lower() in UNICODE:
