@@ -24,6 +24,11 @@ def size(n_bytes: float) -> str:
     return f"{n_bytes:.0f} bytes"
 
 
+def listed(items: Sequence[str], word: str = "and") -> str:
+    """As in "a, b and c"."""
+    return f"{', '.join(items[:-1])} {word} {items[-1]}" if len(items) > 1 else "".join(items)
+
+
 @dataclass(frozen=True)
 class Table:
     """Cells that are already formatted. An empty header makes it a list of facts."""

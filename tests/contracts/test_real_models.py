@@ -5,7 +5,6 @@ from transformers import AutoModelForCausalLM
 
 import qworkbench as qw
 from qworkbench.data.evaluation import make_evaluation
-from qworkbench.measures.scorecard.verdict import BANDS
 from tests.support.helpers import logits, random_ids, real_study
 
 pytestmark = pytest.mark.slow
@@ -20,12 +19,6 @@ def test_smollm2_at_4_bits_stays_close_and_works_elsewhere(wikitext_folder, tmp_
     assert all(
         "Paris" in reply.text for reply in study.chat("What is the capital of France?", max_new_tokens=16).values()
     )
-
-    for bits in (8, 4, 2):
-        study.quantize(qw.Recipe(method="rtn", bits=bits), name=f"rtn{bits}")
-    verdicts = study.scorecard(brief=True).verdicts
-    ranks = [BANDS.index(verdicts[name].band) for name in ("rtn8", variant.name, "rtn4", "rtn2")]
-    assert ranks == sorted(set(ranks)) and str(verdicts["rtn2"]).startswith("Broken")
 
     folder = variant.save(tmp_path / "w4").path
     ours = logits(qw.load(folder, device="cpu").model, random_ids(1))

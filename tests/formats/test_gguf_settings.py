@@ -9,8 +9,10 @@ from transformers import LlamaTokenizer, PreTrainedTokenizerFast
 
 import qworkbench as qw
 from qworkbench.formats.gguf import header, vocabulary
+from qworkbench.formats.gguf.generation import generation_from
 from qworkbench.formats.gguf.go_template import REFUSED, UNWRITTEN, go_template
 from qworkbench.formats.gguf.tokenizer_check import fitted_tokenizer
+from qworkbench.formats.gguf.vocabulary import backend_from
 from tests.formats.test_gguf import Q4_0, TEXT, rewritten, sentencepiece
 from tests.support.templates import NUMBERED, STYLES
 from tests.support.tiny import TEMPLATE, VOCABULARY, save_tiny, tiny_model, tiny_tokenizer
@@ -212,3 +214,17 @@ def test_a_template_that_ollama_cannot_be_given_stops_a_chat_there(tmp_path):
     saved = saved_with(tmp_path, tokenizer)
     assert f'FROM ./model.gguf\nTEMPLATE """{UNWRITTEN}"""\n' in (saved.path / "Modelfile").read_text()
     assert ["a chat stops with an error" in notice for notice in saved.notices] == [True]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "stops"), [(["a", "</s>", "<|end|>"], [1, 2]), (["a", "<|return|>", "<|end|>", "<|call|>"], [1, 3])]
+)
+def test_another_tools_file_stops_where_llama_cpp_would(tokens, stops):
+    assert generation_from({"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.eos_token_id": 1}).eos_token_id == stops
+
+
+@pytest.mark.parametrize(("name", "ids"), [("Phi-3 mini", [2, 0]), ("other", [2, 1, 0])])
+def test_spaces_after_special_tokens_are_stripped_for_phi_3_alone(name, ids):
+    keys = {"model": "gpt2", "pre": "gpt-2", "tokens": ["a", "Ċ", "<|user|>"], "token_type": [1, 1, 3], "merges": []}
+    backend = backend_from({"general.name": name} | {f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    assert backend.encode("<|user|>\na").ids == ids

@@ -14,7 +14,7 @@ from qworkbench.data.scoring.long_text import FACTS, long_text
 from qworkbench.data.scoring.texts import TEXT_KINDS, scoring_prompts, scoring_windows
 from qworkbench.inference.batch import Continuation, greedy_batch
 from qworkbench.measures.common import predictions
-from qworkbench.measures.scorecard import scoring
+from qworkbench.measures.scorecard import material, scoring
 from qworkbench.measures.scorecard.behaviour import calls, has_json, is_loop, question
 from qworkbench.models.structure.catcher import BlockInputCatcher
 from tests.support.helpers import logits, study_of
@@ -164,17 +164,38 @@ def test_a_variant_is_scored_again_only_if_it_has_changed(study):
     assert [*study.results.latest("scorecard")] == ["w4", "w8"]
 
 
+def test_a_card_keeps_the_longer_runs_verdict_only_while_the_variant_is_the_same(study):
+    variant = rtn(study, 8)
+    study.scorecard(brief=True)
+    longer = variant.provenance.scorecard
+    study.scorecard(brief=True, windows=1)
+    assert variant.provenance.scorecard is longer and longer.band == "nearly identical"
+    variant.model.generation_config.eos_token_id = None  # though the original ends no reply
+    study.scorecard(brief=True, windows=1)
+    assert "lost the stop token '</s>'" in variant.provenance.scorecard.verdict
+
+
+def test_eager_attention_gets_as_long_a_text_as_its_scores_leave_room_for(monkeypatch):
+    study = study_of(max_position_embeddings=8192)
+    study.model.set_attn_implementation("eager")
+    rtn(study)
+    monkeypatch.setattr(material, "free_memory", lambda _: 10**8)
+    with pytest.warns(qw.QWorkbenchWarning, match="memory for a text of 1,024 tokens"):
+        assert study.scorecard(brief=True, windows=1, context=4000)["w4"].long_context.tokens == 1024
+
+
 def test_a_thorough_run_goes_on_only_while_an_interval_is_wide(study, monkeypatch):
     rtn(study)
-    monkeypatch.setattr(scoring, "NARROW", 0.05)
+    at_first = study.scorecard(brief=True)["w4"].columns["prose"].kl
+    monkeypatch.setattr(scoring, "NARROW", narrow := (at_first.interval[1] / at_first.value - 1) * 0.7)
     row, went_on = study.scorecard(thorough=True, windows=4)["w4"], 0
     for kind in TEXT_KINDS:
         column = row.columns[kind]
-        is_narrow = column.kl.interval[1] <= 1.05 * column.kl.value
+        is_narrow = column.kl.interval[1] <= (1 + narrow) * column.kl.value
         assert is_narrow or len(column.passages) == len(scoring_windows(study.original, kind))
         if len(column.passages) > 4:
             before, went_on = replace(column, passages=column.passages[:-1]).kl, went_on + is_narrow
-            assert before.interval[1] > 1.05 * before.value
+            assert before.interval[1] > (1 + narrow) * before.value
     assert went_on
 
 
@@ -187,6 +208,7 @@ def test_a_nan_is_a_verdict_on_a_variant_and_an_error_in_the_original(study):
         card.verdicts["w4"]
     )
     assert card.verdicts["w8"].band == "nearly identical" and "w4" in repr(card) and card.to_html() and card.plot()
+    assert study.variants["w4"].provenance.scorecard.verdict.startswith("Broken: it gives NaN")
     json.dumps(card.summary("w4"), allow_nan=False)
     study.model.model.layers[0].input_layernorm.weight.data.fill_(torch.nan)
     with pytest.raises(qw.QWorkbenchError, match="NaN"):

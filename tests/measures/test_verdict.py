@@ -7,6 +7,7 @@ from transformers import MistralConfig, MistralForCausalLM
 
 import qworkbench as qw
 from qworkbench.measures.common.statistics import mcnemar, positive_mean
+from qworkbench.measures.scorecard.bands import BANDS
 from qworkbench.measures.scorecard.behaviour import Attempt, Check
 from qworkbench.measures.scorecard.long_context import LongContext
 from qworkbench.measures.scorecard.passages import Column, Passage
@@ -38,7 +39,13 @@ def row(kl=0.05, *, spread=0.05, count=8, seed=0, megabytes=90, **given):
         for kind, own in zip(KINDS, noise, strict=True)
         for mean in [given.pop(kind, kl)]
     }
-    return Row(megabytes * 10**6, 5.0, columns=columns, finished=True, **{"long_context": long_text()} | given)
+    return Row(
+        megabytes * 10**6,
+        5.0,
+        columns=columns,
+        finished=True,
+        **{"long_context": long_text(kl, kl), "checks": {"stop": check(0, both=8)}} | given,
+    )
 
 
 @pytest.mark.parametrize(
@@ -73,17 +80,19 @@ def test_thin_evidence_is_said_to_be():
 def test_variants_are_told_apart_only_by_more_than_noise():
     others = {"alike": row(0.0502, seed=1), "worse": row(0.056, seed=1), "traded": row(code=0.07, prose=0.03)}
     assert verdict_of(row(), others).doubts == ("This evidence cannot tell it from alike.",)
+    assert not verdict_of(row(ends=(6, 6)), {"other fault": row(same_template=False)}).doubts
 
 
 def check(lost, gained=0, both=0):
     outcomes = [(True, False)] * lost + [(False, True)] * gained + [(True, True)] * both
-    return Check(tuple(Attempt("", "", "", *each) for each in outcomes))
+    return Check(tuple(Attempt("chat", "", "", "", *each) for each in outcomes))
 
 
 @pytest.mark.parametrize(
     ("given", "band", "words"),
     [
         ({"long_context": long_text(end=0.3)}, "damaged", "suffers in long context: KL rises from 0.05"),
+        ({"long_context": long_text(3, 3)}, "damaged", "and 0.050 in short prose"),
         ({"long_context": long_text(loss=1)}, "damaged", "forgets 5 of the 5 planted facts"),
         ({"long_context": long_text(end=0.07, loss=0.2)}, "close", ""),
         ({"long_context": long_text(0.001, 0.005)}, "close", ""),
@@ -99,7 +108,8 @@ def check(lost, gained=0, both=0):
             "close",
             "loops in 3 of 24 replies, and the original in 0, which are too few",
         ),
-        ({"checks": {"json": check(0, 8)}}, "close", ""),
+        ({"checks": {"json": check(0, 7, 1)}}, "close", ""),
+        ({"checks": {"json": check(0, 8)}}, "close", "The original never passed the check 'valid JSON'"),
     ],
 )
 def test_a_fault_is_named_and_noise_is_not(given, band, words):
@@ -116,6 +126,16 @@ def test_an_interval_from_eight_skewed_passages_holds_the_mean_about_95_times_in
     draws = np.random.default_rng(0).gamma(4, 1 / 4, (2000, 8))
     intervals = np.array([positive_mean(each, np.ones(8)).interval for each in draws])
     assert 0.93 < ((intervals[:, 0] < 1) & (intervals[:, 1] > 1)).mean() < 0.97
+
+
+@pytest.mark.slow
+def test_the_verdicts_on_a_real_model_come_in_order():
+    study = real_study("HuggingFaceTB/SmolLM2-135M-Instruct")
+    for recipe in (qw.Recipe(method="rtn", bits=8), None, *(qw.Recipe(method="rtn", bits=bits) for bits in (4, 2))):
+        study.quantize(recipe)
+    verdicts = study.scorecard(brief=True).verdicts.values()
+    ranks = [BANDS.index(each.band) for each in verdicts]
+    assert ranks == sorted(set(ranks)) and str([*verdicts][-1]).startswith("Broken")
 
 
 @pytest.mark.slow

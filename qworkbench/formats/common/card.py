@@ -47,11 +47,10 @@ def front_matter(original: str | None, formats: Iterable[str], kind: str, licenc
 
 def scorecard_section(scores: CardScores) -> str:
     kinds, figures = (" | ".join(map(as_plain, cells)) for cells in (scores.kl, scores.kl.values()))
-    return (
-        f"**Against the original:** {as_plain(scores.verdict)}\n\n"
-        f"| | {kinds} |\n{'|---' * (len(scores.kl) + 1)}|\n| KL (95% interval) | {figures} |\n\n"
-        f"{as_plain(scores.method)}."
+    table = (
+        f"| | {kinds} |\n{'|---' * (len(scores.kl) + 1)}|\n| KL (95% interval) | {figures} |\n\n" if scores.kl else ""
     )
+    return f"**Against the original:** {as_plain(scores.verdict)}\n\n{table}{as_plain(scores.method)}."
 
 
 def _quality(provenance: Provenance) -> str:

@@ -39,11 +39,13 @@ class CardScores:
     kl: Mapping[str, str]
     method: str
     tokens: int
+    state: str = ""  # a hash of the weights and settings that were scored
 
     @classmethod
     def checked(cls, record: Mapping[str, Any]) -> "CardScores":
         kl = {str(kind): str(figure) for kind, figure in dict(record["kl"]).items()}
-        return cls(str(record["band"]), str(record["verdict"]), kl, str(record["method"]), int(record["tokens"]))
+        band, verdict, method, state = (str(record[key]) for key in ("band", "verdict", "method", "state"))
+        return cls(band, verdict, kl, method, int(record["tokens"]), state)
 
 
 @stored("Provenance")

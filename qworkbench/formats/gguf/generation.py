@@ -30,6 +30,7 @@ STOPS_BY_NAME = (
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"),
     *("<end_of_turn>", "<end_of_utterance>", "<EOT>", "_<EOT>"),
 )
+HARMONY_STOPS = ("<|return|>", "<|call|>")
 # It also stops at three of the tokens for filling in code. It finds them by these names, unless a key gives them.
 FILL_IN_KEYS = {
     "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
@@ -65,7 +66,10 @@ def generation_from(metadata: Mapping[str, Any]) -> GenerationConfig:
     if GENERATION_KEY in metadata:
         return GenerationConfig.from_dict(json.loads(metadata[GENERATION_KEY]))
     bos, *stops = (metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("bos", "eos", "eot", "eom"))
-    named = (place for place, token in enumerate(metadata.get("tokenizer.ggml.tokens", ())) if token in STOPS_BY_NAME)
+    tokens = metadata.get("tokenizer.ggml.tokens", ())
+    # In gpt-oss, <|end|> closes a message, and the reply goes on.
+    names = {*STOPS_BY_NAME, *(HARMONY_STOPS if {*HARMONY_STOPS} <= {*tokens} else ["<|end|>"])}
+    named = (place for place, token in enumerate(tokens) if token in names)
     stops = [stop for stop in dict.fromkeys([*stops, *metadata.get(ALL_STOPS_KEY, named)]) if stop is not None]
     settings = {
         setting: kind(float(f"{metadata[SAMPLING + key]:.7g}"))  # a float32 has seven digits

@@ -137,9 +137,12 @@ def backend_from(metadata: Mapping[str, Any]) -> Tokenizer:
         raise ValueError(f"its tokenizer is of the kind {keys['model']!r}, which is not read")
     unknown = tokens[keys["unknown_token_id"]] if "unknown_token_id" in keys else None
     backend = _pieces(vocabulary, keys, unknown) if pieces else _byte_level(vocabulary, keys)
+    # llama.cpp goes by the model's name to strip the spaces after Phi-3's special tokens.
+    strips = any(word in str(metadata.get("general.name")).lower() for word in ("phi-3", "phi3"))
+    plain = ("<unk>", "<s>", "<|endoftext|>")
     backend.add_tokens(
         [
-            AddedToken(token, special=kind != USER_DEFINED, normalized=False)
+            AddedToken(token, special=kind != USER_DEFINED, normalized=False, rstrip=strips and token not in plain)
             for token, kind in zip(tokens, types, strict=True)
             if kind in (UNKNOWN, CONTROL, USER_DEFINED) and token in vocabulary
         ]

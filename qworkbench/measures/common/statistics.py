@@ -22,11 +22,16 @@ class Estimate:
 
     def range(self, style: str) -> str:
         """The interval as in "0.070 to 0.094", for the format `style`; or nothing."""
-        return " to ".join(format(end, style) for end in self.interval or ())
+        return " to ".join(formatted(end, style) for end in self.interval or ())
 
     def written(self, style: str) -> str:
         """As in "0.081 (0.070 to 0.094)"."""
-        return f"{self.value:{style}}" + (f" ({self.range(style)})" if self.interval else "")
+        return formatted(self.value, style) + (f" ({self.range(style)})" if self.interval else "")
+
+
+def formatted(value: float, style: str) -> str:
+    """Python's `format`, but a change of over 900% is written as a factor, and no number ends in a point."""
+    return f"×{1 + value:,.0f}" if style.endswith("%") and value > 9 else format(value, style).rstrip(".")
 
 
 def t_95(degrees: int) -> float:

@@ -1,6 +1,7 @@
 """Can I trust it? One row for each variant, on every kind of text and on behaviour, with a verdict.
 
-`material` chooses what is read, `scoring` fills a `row`, `verdict` puts it in words, and `result` shows them all.
+`material` chooses what is read, and `scoring` fills a `row`. `verdict` puts that in words, by its `bands` and `faults`.
+`result` shows all the rows.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,17 +13,18 @@ from typing import TYPE_CHECKING, Any
 from qworkbench.core.errors import SettingError, whole_number
 from qworkbench.core.progress import OnProgress, Progress
 from qworkbench.data.overlap import OVERLAPS
-from qworkbench.formats.common.provenance import CardScores
 from qworkbench.hardware.devices import explaining_memory_errors
 from qworkbench.measures.common.measure import BAR, measure
 from qworkbench.measures.scorecard.material import Chosen, choose_material
+from qworkbench.measures.scorecard.model_card import card_scores
 from qworkbench.measures.scorecard.reference import Reference
 from qworkbench.measures.scorecard.result import Scorecard
-from qworkbench.measures.scorecard.row import KINDS, OWN_KINDS, Row
-from qworkbench.measures.scorecard.scoring import Scorer, has_same_template, settings_hash
-from qworkbench.measures.scorecard.verdict import verdict_of
+from qworkbench.measures.scorecard.row import KINDS, Row
+from qworkbench.measures.scorecard.scoring import Scorer, has_same_template, lost_stops, settings_hash
 from qworkbench.measures.tasks import check_tasks
 from qworkbench.models.fingerprint import checksum
+from qworkbench.models.loaded import LoadedModel
+from qworkbench.models.loading.source import has_vision
 
 if TYPE_CHECKING:
     from qworkbench.study import Study
@@ -89,6 +91,8 @@ def scorecard(
         found = study.tasks(*sound, tasks=tasks, include_path=include_path, limit=limit, progress=meanwhile)
         rows = {name: replace(row, tasks=tuple(found.get(name, ()))) for name, row in card.items()}
         card = replace(card, entries=rows, task_settings=str(found.protocol))
+        for name in sound:
+            _put_on_card(study, chosen[name], rows[name], read)
     return card
 
 
@@ -118,23 +122,29 @@ def _blank_row(study: "Study", variant: "Variant") -> Row:
     held = variant.provenance.file_bytes or variant.bytes
     return Row(
         bytes=held,
-        bits_per_weight=8 * held / study.model.num_parameters(),
+        bits_per_weight=8 * held / _parameters(study.original, variant.loaded),
         calibrated=variant.recipe.calibrated if variant.recipe else None,
         fitted=variant.provenance.fitted is not None,
+        lost_stops=lost_stops(study.original, variant.loaded),
         same_template=has_same_template(study.original, variant.loaded),
         settings=settings_hash(study.original, variant.loaded),
     )
 
 
+def _parameters(original: LoadedModel, variant: LoadedModel) -> int:
+    """A GGUF of a vision model holds the language model alone."""
+    model = original.model
+    if has_vision(model.config) and not has_vision(variant.model.config):
+        return sum(
+            each.numel() for each in {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+        )
+    return int(model.num_parameters())
+
+
 def _put_on_card(study: "Study", variant: "Variant", row: Row, read: Chosen) -> None:
-    """A model card is for strangers, so it has nothing of the user's own text, nor of the other variants."""
-    public = replace(row, columns={kind: each for kind, each in row.columns.items() if kind not in OWN_KINDS})
-    notices = study.with_overlap_notices(read.evaluations[0], [variant]).notices
-    if row.failure or not public.overall or any(OVERLAPS in notice for notice in notices):
-        return
-    tokens, before = public.overall.tokens + (row.long_context.tokens if row.long_context else 0), variant.provenance
-    if before.scorecard is None or tokens >= before.scorecard.tokens:
-        verdict = verdict_of(public)
-        kl = {KINDS[kind]: column.kl.written("#.2g") for kind, column in public.columns.items()}
-        scores = CardScores(verdict.band, " ".join([*verdict.reasons, *verdict.doubts]), kl, read.public_method, tokens)
-        variant.provenance = replace(before, scorecard=scores)
+    """Unless it was calibrated on what is scored."""
+    if not any(OVERLAPS in notice for notice in study.with_overlap_notices(read.evaluations[0], [variant]).notices):
+        scores = card_scores(
+            row, read.public_method, checksum(variant.model) + row.settings, variant.provenance.scorecard
+        )
+        variant.provenance = replace(variant.provenance, scorecard=scores)

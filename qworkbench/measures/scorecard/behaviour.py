@@ -35,8 +35,9 @@ class Question:
 @stored("Attempt")
 @dataclass(frozen=True)
 class Attempt:
-    """Both models' replies to one prompt, and whether each passed a check."""
+    """Both models' replies to one prompt, and whether each passed a check. `kind` is the prompt's."""
 
+    kind: str
     prompt: str
     original_reply: str
     reply: str
@@ -103,7 +104,7 @@ def checks_of(loaded: LoadedModel, replies: Sequence[tuple[Question, Continuatio
 
     def check(passes: Callable[[Question, Continuation], bool], kind: str | None = None) -> Check:
         asked = [each for each in replies if kind in (None, each[0].kind)]
-        return Check(tuple(Attempt(q.text, text(a), text(b), passes(q, a), passes(q, b)) for q, a, b in asked))
+        return Check(tuple(Attempt(q.kind, q.text, text(a), text(b), passes(q, a), passes(q, b)) for q, a, b in asked))
 
     checks = {
         "json": check(lambda _, reply: has_json(text(reply)), "json"),
@@ -129,7 +130,7 @@ def _json_end(text: str, start: int) -> int:
 
 
 def calls(tool: Mapping[str, Any], reply: str) -> bool:
-    """Families write a call as JSON, as tags or as Python. In each, it names the tool and gives its required arguments."""
+    """A call may be JSON, tags or Python. In each, it names the tool and gives its required arguments."""
     name, required = tool["function"]["name"], tool["function"]["parameters"].get("required", ())
     if opening := re.search(r'{\s*"', reply):
         end = _json_end(reply, opening.start())

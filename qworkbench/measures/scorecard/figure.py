@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from qworkbench.measures.common.statistics import Estimate
 from qworkbench.measures.plots.marks import curve, dots
 from qworkbench.measures.plots.theme import Figure, Sheet, colour, label, line
+from qworkbench.measures.scorecard.bands import BANDS, EDGES
 from qworkbench.measures.scorecard.page import BAND_COLOURS
 from qworkbench.measures.scorecard.row import KINDS
-from qworkbench.measures.scorecard.verdict import BANDS, EDGES
 
 if TYPE_CHECKING:
     from qworkbench.measures.scorecard.result import Scorecard

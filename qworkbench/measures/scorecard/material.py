@@ -1,7 +1,9 @@
 """From a scorecard's settings to the passages and prompts that it reads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+from transformers import PreTrainedModel
 
 from qworkbench.core.errors import SettingError, switch, whole_number
 from qworkbench.data.chats import has_template
@@ -15,6 +17,7 @@ from qworkbench.hardware.devices import free_memory
 from qworkbench.measures.scorecard.behaviour import Question, built_in_questions, question
 from qworkbench.measures.scorecard.scoring import Material
 from qworkbench.models.loaded import LoadedModel
+from qworkbench.models.offload import is_streamed
 
 QUICK_WINDOWS, BRIEF_WINDOWS, MOST_OWN_WINDOWS = 8, 4, 128
 OWN_WINDOW = 512
@@ -53,14 +56,19 @@ def choose_material(
     kinds = ("chat", "json", "tools")[: 1 if brief else 3] if has_template(loaded.tokenizer) else ()
     questions = {kind: _with_room(loaded, built_in_questions(loaded, kind))[:most] for kind in kinds}
     if not has_template(loaded.tokenizer):
-        questions["continuation"] = _with_room(loaded, built_in_questions(loaded, "chat"))[:most]
+        plain = [replace(each, kind="continuation") for each in built_in_questions(loaded, "chat")]
+        questions["continuation"] = _with_room(loaded, plain)[:most]
         notices.append(f"{loaded.name} has no chat template, so chats, JSON and tool calls are not tried.")
+    if brief and is_streamed(loaded.model):
+        questions = {}
+        notices.append("A streamed model is read whole for each token, so a brief scorecard has no replies.")
     counts = dict.fromkeys([*texts, *questions], least)
 
     depth = "Thorough" if thorough else "Brief" if brief else "Quick"
+    prompted = f", and {sum(map(len, questions.values()))} prompts" if any(questions.values()) else ""
     parts = [
-        f"{depth} scorecard: {least}{' or more' * thorough} model-written passages of up to "
-        f"{loaded.window_length(WINDOW)} tokens and prompts of each kind (hash {protocol.text_hash[:8]})"
+        f"{depth} scorecard: {f'from {least} of each kind up to ' * thorough}{len(built_in)} model-written passages of "
+        f"up to {loaded.window_length(WINDOW)} tokens (hash {protocol.text_hash[:8]}){prompted}"
     ]
     if long := _long_text(loaded, thorough, brief, context, notices):
         parts.append(f"one text of {len(long.ids):,} tokens")
@@ -89,6 +97,15 @@ def _with_room(loaded: LoadedModel, questions: list[Question]) -> list[Question]
     return [each for each in questions if not loaded.context or len(each.ids) + SHORTEST_REPLY <= loaded.context]
 
 
+def _peak_bytes(model: PreTrainedModel, tokens: int) -> int:
+    """Eager attention holds each head's scores a few times over, and a sliding window needs a mask of that shape."""
+    config, each = model.config.get_text_config(), model.dtype.itemsize
+    # PyTorch's own attention falls back to that on a GPU in float32.
+    eager = config._attn_implementation != "sdpa" or (model.device.type != "cpu" and each == 4)
+    squares = 3 * getattr(config, "num_attention_heads", 1) if eager else 2 * bool(getattr(config, "sliding_window", 0))
+    return int(tokens * (WIDTHS_PER_TOKEN * config.hidden_size * each + 4 * squares * tokens))
+
+
 def _long_text(
     loaded: LoadedModel, thorough: bool, brief: bool, asked: int | None, notices: list[str]
 ) -> LongText | None:
@@ -98,11 +115,12 @@ def _long_text(
         raise SettingError(f"A context of {length} tokens is not long.", f"Give {SHORTEST_CONTEXT} or more, or 0.")
     if length < SHORTEST_CONTEXT:
         return None
-    model = loaded.model
-    each = WIDTHS_PER_TOKEN * model.config.get_text_config().hidden_size * model.dtype.itemsize
-    if (fits := max(SHORTEST_CONTEXT, 2 ** (max(1, free_memory(model.device) // each).bit_length() - 1))) < length:
+    fits = length
+    while fits > SHORTEST_CONTEXT and _peak_bytes(loaded.model, fits) > free_memory(loaded.model.device):
+        fits = max(SHORTEST_CONTEXT, 2 ** ((fits - 1).bit_length() - 1))
+    if fits < length:
         notices.append(f"There is memory for a text of {fits:,} tokens, and not of {length:,}.")
-    long = long_text(loaded, min(fits, length))
+    long = long_text(loaded, fits)
     if long.fresh < len(long.ids):
         notices.append(f"After {long.fresh:,} tokens, the long text repeats its paragraphs in another order.")
     return long

@@ -5,10 +5,11 @@ from html import escape
 from typing import TYPE_CHECKING
 
 from qworkbench.core.display import ORIGINAL, Table, size
-from qworkbench.measures.common.statistics import Estimate
+from qworkbench.measures.common.statistics import Estimate, formatted
+from qworkbench.measures.scorecard.bands import BANDS, band_of
 from qworkbench.measures.scorecard.behaviour import CHECKS
 from qworkbench.measures.scorecard.row import BEHAVIOURS, KINDS, Row
-from qworkbench.measures.scorecard.verdict import BANDS, Verdict, band_of
+from qworkbench.measures.scorecard.verdict import Verdict
 
 if TYPE_CHECKING:
     from qworkbench.measures.scorecard.result import Scorecard
@@ -86,7 +87,7 @@ def _estimate(figure: Estimate | None, style: str, key: str = "", *, shaded: boo
     if figure is None:
         return _cell("")
     shade = f"background-color:rgba({BAND_COLOURS[BANDS[band_of(figure.value)]]},0.18)" if shaded else ""
-    return _cell(format(figure.value, style), figure.range(style), key, shade)
+    return _cell(formatted(figure.value, style), figure.range(style), key, shade)
 
 
 def _cell(text: str, under: str = "", key: str = "", style: str = "") -> str:
@@ -100,7 +101,7 @@ def _evidence(name: str, row: Row) -> str:
         return text if len(text) <= SHOWN_CHARACTERS else f"{text[:SHOWN_CHARACTERS]}…"
 
     worst = [(kind, column.worst[0]) for kind, column in row.columns.items()]
-    passages = [[KINDS[kind], short(p.label), f"{p.mean_kl:#.2g}", short(p.text)] for kind, p in worst]
+    passages = [[KINDS[kind], short(p.label), formatted(p.mean_kl, "#.2g"), short(p.text)] for kind, p in worst]
     replies = [
         [CHECKS[check], *map(short, (each.prompt, each.original_reply, each.reply))]
         for check, found in row.checks.items()

@@ -104,7 +104,7 @@ class Column:
 
 @torch.no_grad()
 def compare_predictions(
-    label: str, text: str, window: Window, name: str, readers: Sequence[tuple[BlockInputCatcher, Tensor]]
+    label: str, text: str, window: Window, readers: Sequence[tuple[BlockInputCatcher, Tensor]]
 ) -> Passage:
     """`readers` are the original and the variant, each with its final stream for the window."""
     (original, _), (variant, _) = readers
@@ -122,5 +122,5 @@ def compare_predictions(
         parts.append(torch.stack([kl, *losses, agrees.float()]).cpu())
     kl, loss, original_loss, agrees = torch.cat(parts, 1).numpy()
     if not np.isfinite(kl).all():
-        raise non_finite_error(name, variant.model, ids[None, :1024], original.model)
+        raise non_finite_error("it", variant.model, ids[None, :1024], original.model)
     return Passage(label, text, ids.int().numpy(), first, kl, loss, original_loss, agrees.astype(bool))

@@ -9,7 +9,7 @@ from qworkbench.core.csv_files import Records
 from qworkbench.core.display import ORIGINAL, ByVariant, Plotted, Table, size
 from qworkbench.core.errors import MissingError, choices
 from qworkbench.core.record import stored
-from qworkbench.measures.common.statistics import Estimate
+from qworkbench.measures.common.statistics import Estimate, formatted
 from qworkbench.measures.plots.theme import Figure
 from qworkbench.measures.scorecard.figure import scorecard_figure
 from qworkbench.measures.scorecard.page import scorecard_html
@@ -189,6 +189,6 @@ def _with_intervals(figures: Mapping[str, Iterable[Estimate | None]], styles: li
     for name, estimates in figures.items():
         cells = list(zip(estimates, styles, strict=True))
         ranges = [each.range(style) if each else "" for each, style in cells]
-        rows += [[name, *(format(each.value, style) if each else "" for each, style in cells)]]
+        rows += [[name, *(formatted(each.value, style) if each else "" for each, style in cells)]]
         rows += [["", *ranges]] if any(ranges) else []
     return rows

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from qworkbench.core.record import stored
-from qworkbench.measures.common.statistics import Estimate
+from qworkbench.measures.common.statistics import Estimate, formatted
 from qworkbench.measures.scorecard.behaviour import CHECKS, Check
 from qworkbench.measures.scorecard.long_context import LongContext
 from qworkbench.measures.scorecard.passages import Column
@@ -81,7 +81,7 @@ class Row:
         cells = {}
         if long := self.long_context:
             first, *_, last = long.by_position.values()
-            cells[LONG] = f"{first.value:#.2g} → {last.value:#.2g}", f"{long.tokens:,} tokens"
+            cells[LONG] = " → ".join(formatted(each.value, "#.2g") for each in (first, last)), f"{long.tokens:,} tokens"
             known, lost = sum(each.known for each in long.recalls), sum(each.lost for each in long.recalls)
             cells |= {RECALL: (f"{known - lost} of {len(long.recalls)}", f"original {known}")} if long.recalls else {}
         for name, check in self.checks.items():

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -18,7 +18,7 @@ from qworkbench.measures.scorecard.behaviour import Question, checks_of, questio
 from qworkbench.measures.scorecard.long_context import LongContext
 from qworkbench.measures.scorecard.passages import Column, Passage, compare_predictions
 from qworkbench.measures.scorecard.reference import Reference, decoding_speed, replies_of
-from qworkbench.measures.scorecard.row import KINDS, Row
+from qworkbench.measures.scorecard.row import KINDS, OWN_KINDS, Row
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure.catcher import BlockInputCatcher
 
@@ -105,7 +105,7 @@ class Scorer:
             text = self.reference.loaded.tokenizer.decode(window.ids[window.first_scored :]) if with_text else ""
             readers = (self.reference.catcher, original), (self._catcher, variant)
             try:
-                passages.append(compare_predictions(label, text, window, self.name, readers))
+                passages.append(compare_predictions(label, text, window, readers))
             except NumericalError as error:
                 raise _VariantFails(error.cause) from error
         return passages
@@ -127,14 +127,14 @@ class Scorer:
         windows = [(asked.text, Window([*asked.ids, *reply.ids], len(asked.ids))) for asked, reply in read]
         for (asked, reply), passage in zip(read, self._compare(windows) if read else (), strict=True):
             self._add(asked.kind, [passage])
-            if reply.stopped:
+            if reply.stopped and asked.kind not in OWN_KINDS:
                 missed = bool(passage.loss[-1] - passage.original_loss[-1] > MISSED_STOP)
                 self.row = replace(self.row, ends=(self.row.ends[0] + 1, self.row.ends[1] + missed))
         found = replies_of(self.variant, prompts, original.context, self._tick)
         self._replies += zip(questions, expected, found, strict=True)
         used = {reply.ids[-1] for _, reply, _ in self._replies if reply.stopped}
-        lost = [original.tokenizer.decode(token) for token in sorted(used & _lost_stops(original, self.variant))]
-        self.row = replace(self.row, checks=checks_of(original, self._replies), lost_stops=tuple(lost))
+        lost = lost_stops(original, self.variant, used)
+        self.row = replace(self.row, checks=checks_of(original, self._replies), lost_stops=lost)
         self._tick(len(questions))
 
     def _tick(self, steps: int = 0) -> None:
@@ -146,14 +146,18 @@ class _VariantFails(Exception):
     """A NaN of the variant's is a finding. One of the original's stays an error."""
 
 
-def _lost_stops(original: LoadedModel, variant: LoadedModel) -> set[int]:
-    """We stop at the tokenizer's end of text too, but transformers goes by the generation config alone."""
+def lost_stops(original: LoadedModel, variant: LoadedModel, used: Collection[int] = ()) -> tuple[str, ...]:
+    """Of the stop tokens that ended the original's replies, or else of its tokenizer's end of text.
 
-    def listed(loaded: LoadedModel) -> set[int]:
+    We stop at that end of text in any case, but transformers goes by the generation config alone.
+    """
+
+    def configured(loaded: LoadedModel) -> set[int]:
         given = loaded.model.generation_config.eos_token_id
         return set(given) if isinstance(given, list | tuple) else {given} - {None}
 
-    return (listed(original) - listed(variant)) | ({*stop_ids(original)} - {*stop_ids(variant)})
+    lost = (configured(original) - configured(variant)) | ({*stop_ids(original)} - {*stop_ids(variant)})
+    return tuple(map(original.tokenizer.decode, sorted(lost & {*(used or [original.tokenizer.eos_token_id])})))
 
 
 def has_same_template(original: LoadedModel, variant: LoadedModel) -> bool:

@@ -1,26 +1,20 @@
 """From a row of figures to plain words: how much was lost, where, what to try next, and how sure that is."""
 
 import math
-from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from statistics import median
 
-from qworkbench.core.display import size
+from qworkbench.core.display import listed, size
 from qworkbench.measures.common.statistics import mean_per_token
+from qworkbench.measures.scorecard.bands import BANDS, BROKEN, DAMAGED, EDGES, STANDS_OUT, band_of
 from qworkbench.measures.scorecard.behaviour import CHECKS
-from qworkbench.measures.scorecard.long_context import LongContext
+from qworkbench.measures.scorecard.faults import SIGNIFICANT, failing, faults_of
 from qworkbench.measures.scorecard.passages import Column
 from qworkbench.measures.scorecard.row import KINDS, OWN_KINDS, Row
 
-# A band reaches up to its edge, in KL. docs/scorecard.md has the ladder of real variants that they come from.
-BANDS = ("nearly identical", "close", "noticeably worse", "damaged", "broken")
-EDGES = (0.02, 0.1, 0.25, 1.0)
-DAMAGED, BROKEN = BANDS.index("damaged"), BANDS.index("broken")
 _AGAINST = {"nearly identical": " to the original", "close": " to the original"}
-STANDS_OUT = 2.0  # a kind of text, or the end of a long one, with so many times the KL of the rest
-SIGNIFICANT = 0.05
 FEWEST_PASSAGES = 4
 MOST_BITS = 9  # beyond this, a lack of bits is not what is wrong
 KL_PER_BIT = 4.0  # a further bit halves the rounding error, and KL goes with its square
@@ -45,23 +39,11 @@ class Verdict:
         return " ".join(filter(None, [*self.reasons, self.advice, *self.doubts]))
 
 
-@dataclass(frozen=True)
-class Fault:
-    """Something that the mean KL on short passages does not show."""
-
-    reason: str
-    advice: str = ""
-
-
-def band_of(kl: float) -> int:
-    return bisect_right(EDGES, kl)
-
-
 def rank_of(row: Row) -> int:
     """A variant is as good as its worst kind of text, and one with a fault is damaged at best."""
     if row.failure:
         return BROKEN
-    return max(band_of(max(row.kl.values())), DAMAGED if _faults(row) else 0)
+    return max(band_of(max(row.kl.values())), DAMAGED if faults_of(row) else 0)
 
 
 def verdict_of(row: Row, others: Mapping[str, Row] = {}) -> Verdict:
@@ -72,7 +54,7 @@ def verdict_of(row: Row, others: Mapping[str, Row] = {}) -> Verdict:
     others = {name: each for name, each in others.items() if each.finished and not each.failure}
     rank, outlier = rank_of(row), _outlier(row)
     # A model that is broken throughout fails every check, and a list of them would hide that.
-    faults = [] if band_of(median(row.kl.values())) == BROKEN else _faults(row)
+    faults = [] if band_of(median(row.kl.values())) == BROKEN else faults_of(row)
     reasons = [*(fault.reason for fault in faults), _by_band(row)]
     if faults:
         reasons[0] = f"{BANDS[rank].capitalize()}: {reasons[0][0].lower()}{reasons[0][1:]}"
@@ -82,7 +64,7 @@ def verdict_of(row: Row, others: Mapping[str, Row] = {}) -> Verdict:
         reasons.append(_standing_out(row, outlier))
     advice = next((fault.advice for fault in faults if fault.advice), "") or _advice(row, rank, outlier, others)
     alike = [name for name, other in others.items() if not _can_be_told_apart(row, other)]
-    ties = [f"This evidence cannot tell it from {_listed(alike, 'or')}."] if alike else []
+    ties = [f"This evidence cannot tell it from {listed(alike, 'or')}."] if alike else []
     return Verdict(BANDS[rank], tuple(reasons), advice, (*(_doubts(row, rank) if rank < BROKEN else ()), *ties))
 
 
@@ -93,7 +75,7 @@ def _by_band(row: Row) -> str:
         kinds[band_of(kl)].append(KINDS[kind])
     clauses = [
         f"{BANDS[band]}{_AGAINST.get(BANDS[band], '')} on "
-        + (_listed(kinds[band]) if len(kinds) > 1 else "every kind of text that was tried")
+        + (listed(kinds[band]) if len(kinds) > 1 else "every kind of text that was tried")
         for band in sorted(kinds, reverse=True)
     ]
     return f"{'; '.join(clauses).capitalize()}."
@@ -117,73 +99,14 @@ def _standing_out(row: Row, kind: str) -> str:
     return f"{KINDS[kind].capitalize()} {verb} {much} as much as the rest{most}."
 
 
-def _faults(row: Row) -> list[Fault]:
-    faults, (ends, missed) = [], row.ends
-    if row.lost_stops:
-        tokens = _listed([repr(token) for token in row.lost_stops])
-        faults.append(
-            Fault(
-                f"It has lost the stop token {tokens} from its settings, so its replies will not end.",
-                "Copy eos_token_id from the original's generation_config.json, or convert it again.",
-            )
-        )
-    elif missed >= 2 and 2 * missed > ends:
-        faults.append(
-            Fault(
-                f"It has lost its stop token: it would go on at {missed} of {ends} places where the original stops.",
-                "Give the head and the embeddings more bits, and calibrate on chats.",
-            )
-        )
-    if not row.same_template:
-        faults.append(
-            Fault(
-                "Its tokenizer or chat template writes prompts differently. These figures use the original's.",
-                "Copy the original's tokenizer files and chat template into it, or convert it again.",
-            )
-        )
-    if row.long_context and (reason := _long_context_fault(row.long_context)):
-        advice = (
-            "Check that its rope and sliding window settings are the original's, and that the KV cache is not rounded."
-        )
-        faults.append(Fault(reason, advice if band_of(row.kl.get("prose", 0)) < DAMAGED else ""))
-    for name, check in row.checks.items():
-        if check.p_value < SIGNIFICANT and check.passed < check.original_passed and not (name == "stop" and faults):
-            faults.append(Fault(f"It {_failing(row, name)}."))
-    for task in row.tasks:
-        if task.p_value is not None and task.p_value < SIGNIFICANT / len(row.tasks) and task.lost > task.gained:
-            flips = f"{task.lost} of {task.questions} answers became wrong, and {task.gained} right"
-            faults.append(Fault(f"It is worse on the task {task.task}: {flips}."))
-    return faults
-
-
-def _failing(row: Row, name: str) -> str:
-    check = row.checks[name]
-    total, does = len(check.attempts), {"no_loop": "loops", "stop": "fails to stop"}.get(name, f"lacks {CHECKS[name]}")
-    return f"{does} in {total - check.passed} of {total} replies, and the original in {total - check.original_passed}"
-
-
-def _long_context_fault(long: LongContext) -> str:
-    (((_, until), start), *_, ((since, _), end)) = long.by_position.items()
-    known, lost = (sum(getattr(each, state) for each in long.recalls) for state in ("known", "lost"))
-    found = []
-    clear = end.interval and start.interval and end.interval[0] > start.interval[1]
-    if clear and end.value > STANDS_OUT * start.value and band_of(end.value) > 0:
-        found.append(
-            f"KL rises from {start.value:.3f} in the first {until:,} tokens to {end.value:.3f} after {since:,}"
-        )
-    if lost >= 2:
-        found.append(f"it forgets {lost} of the {known} planted facts that the original recalls")
-    return f"It suffers in long context: {_listed(found)}." if found else ""
-
-
 def _advice(row: Row, rank: int, outlier: str | None, others: Mapping[str, Row]) -> str:
     if rank == 0:
         return "A smaller size may do as well."
-    better = {name: each for name, each in others.items() if rank_of(each) < rank}
+    better = {name: each for name, each in others.items() if rank_of(each) < min(rank, DAMAGED)}
     # The best of those that are no larger, or else the smallest.
     choice = min(better, key=lambda n: (max(better[n].bytes, row.bytes), rank_of(better[n])), default=None)
     if rank == 1 and not outlier:
-        return "Try it on your own prompts."
+        return "" if row.columns.keys() & OWN_KINDS else "Try it on your own prompts."
     steps = []
     if row.calibrated is False and not (choice and better[choice].bytes <= row.bytes):
         steps.append("use a calibrated method, such as the default")
@@ -203,15 +126,20 @@ def _advice(row: Row, rank: int, outlier: str | None, others: Mapping[str, Row])
 def _doubts(row: Row, rank: int) -> Iterator[str]:
     worst = row.columns[str(row.worst_kind)]
     low, high = worst.kl.interval or (0, 0)
-    if (fewest := min(len(column.passages) for column in row.columns.values())) < FEWEST_PASSAGES:
-        yield f"The evidence is too thin to rely on: as few as {fewest} passage{'s' * (fewest > 1)} of a kind."
-    elif rank == band_of(worst.kl.value) and (could := {band_of(low), band_of(high)} - {rank}):
-        yield f"The evidence is thin: with more, it could be called {_listed([BANDS[b] for b in sorted(could)], 'or')}."
+    thin = [KINDS[kind] for kind, column in row.columns.items() if len(column.passages) < FEWEST_PASSAGES]
+    if thin:
+        where = "" if len(thin) == len(row.columns) else f" on {listed(thin)}"
+        yield f"The evidence{where} is too thin to rely on: fewer than {FEWEST_PASSAGES} passages."
+    unsure = KINDS[str(row.worst_kind)] not in thin and rank == band_of(worst.kl.value)
+    if unsure and (could := {band_of(low), band_of(high)} - {rank}):
+        yield f"The evidence is thin: with more, it could be called {listed([BANDS[b] for b in sorted(could)], 'or')}."
     for name, check in row.checks.items():
         if check.p_value >= SIGNIFICANT and check.original_passed - check.passed >= 3:
-            yield f"It {_failing(row, name)}, which are too few to be sure."
-    if row.long_context is None:
-        yield "Long context was not tried."
+            yield f"It {failing(row, name)}, which are too few to be sure."
+    if unknown := [repr(CHECKS[name]) for name, check in row.checks.items() if not check.original_passed]:
+        yield f"The original never passed the check {listed(unknown, 'or')}, so that says nothing."
+    if untried := ["long context"] * (row.long_context is None) + ["replies"] * (not row.checks):
+        yield f"{listed(untried).capitalize()} {'was' if row.checks else 'were'} not tried."
 
 
 def _can_be_told_apart(one: Row, other: Row) -> bool:
@@ -219,7 +147,7 @@ def _can_be_told_apart(one: Row, other: Row) -> bool:
 
     Among several kinds of text one may differ by chance, so a single kind has to differ by more than its interval.
     """
-    if len(_faults(one)) != len(_faults(other)):
+    if {fault.kind for fault in faults_of(one)} != {fault.kind for fault in faults_of(other)}:
         return True
     gaps = {
         kind: [
@@ -233,7 +161,3 @@ def _can_be_told_apart(one: Row, other: Row) -> bool:
     tests = [([gap for each in gaps.values() for gap in each], 1.0), *((each, 1.5) for each in gaps.values())]
     means = ((mean_per_token(*Column.sums(each)), margin) for each, margin in tests if each)
     return any(mean.interval and abs(mean.value) > margin * (mean.interval[1] - mean.value) for mean, margin in means)
-
-
-def _listed(items: Sequence[str], word: str = "and") -> str:
-    return f"{', '.join(items[:-1])} {word} {items[-1]}" if len(items) > 1 else "".join(items)
