@@ -33,6 +33,8 @@ def report_page(
     """`results` are each measure's tables, newest first, and `recipes` are JSON by variant."""
     parts, has_library = [f"<h1>{escape(title)}</h1>"], False
     facts = [f"<section>{table.html()}</section>" for table in overview]
+    if any(MEASURES[name].leads and tables for name, tables in results.items()):
+        facts.insert(0, "<h3>The study</h3>")
     for name, (result, *earlier) in ((name, tables) for name, tables in results.items() if tables):
         if not MEASURES[name].leads:
             parts, facts = [*parts, *facts], []

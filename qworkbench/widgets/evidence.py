@@ -38,7 +38,6 @@ class EvidencePanel(InnerPanel):
         self._tokens = TokenText(self._guarded(self._pick_token))
         heading = row(styled(self._about, "grow"), styled(self._menu, "wide"))
         self._lay_out(card(heading, self._status, self._tokens, self._changed, self._top))
-        show(self.children[0], False)  # the card has a heading of its own
 
     @property
     def is_open(self) -> bool:

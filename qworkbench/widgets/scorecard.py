@@ -19,7 +19,7 @@ from qworkbench.widgets.worker import Task
 DEPTHS = {"Brief": {"brief": True}, "Quick": {}, "Thorough": {"thorough": True}}
 _GUIDE = (
     "KL is how far a variant's predictions are from the original's, and 0 is no difference. One token in a hundred is "
-    "over “worst 1%”. Top-1 agreement is how often both would choose the same token."
+    "over “worst 1%”. Top-1 agreement is how often both would choose the same token. Perplexity is on prose."
 )
 
 

@@ -283,6 +283,7 @@ TOOL = {"function": {"name": "get_tide", "parameters": {"required": ["port"]}}}
         ('Here:\n```json\n{"a": [1, 2]}\n```', True, False),
         ('{"a": [1, 2], "b": ', False, False),
         ("{'a': 1}", False, False),
+        ('print(row["name"])', False, False),
         ("{} or []", False, False),
         ('<tool_call>\n{"name": "get_tide", "arguments": {"port": "Cork"}}\n</tool_call>', True, True),
         ('[TOOL_CALLS]get_tide[ARGS]{"port": "Cork"}', False, True),

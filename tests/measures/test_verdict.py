@@ -109,7 +109,7 @@ def check(lost, gained=0, both=0):
             "loops in 3 of 24 replies, and the original in 0, which are too few",
         ),
         ({"checks": {"json": check(0, 7, 1)}}, "close", ""),
-        ({"checks": {"json": check(0, 8)}}, "close", "The original never passed the check 'valid JSON'"),
+        ({"checks": {"json": check(0, 8)}}, "close", "Not even the original passes “valid JSON”"),
     ],
 )
 def test_a_fault_is_named_and_noise_is_not(given, band, words):

@@ -118,7 +118,8 @@ def checks_of(loaded: LoadedModel, replies: Sequence[tuple[Question, Continuatio
 def has_json(reply: str) -> bool:
     """Whether the first bracket opens a whole JSON value that holds something. Words may stand around it."""
     bracket = re.search(r"[{\[]", reply)
-    return bool(bracket and _json_end(reply, bracket.start()))
+    is_index = bracket and re.search(r"[\w)]\Z", reply[: bracket.start()])  # as in Python's row["name"]
+    return bool(bracket and not is_index and _json_end(reply, bracket.start()))
 
 
 def _json_end(text: str, start: int) -> int:

@@ -20,7 +20,8 @@ BAND_COLOURS = dict(zip(BANDS, ("42,127,201", "0,158,115", "230,159,0", "213,94,
 GREY = "139,145,154"
 SHOWN_CHARACTERS = 240
 ALL = "all"  # the key of a figure over every kind of text
-CELL = "text-align:left;padding-left:8px;overflow-wrap:normal"
+CELL = "text-align:left;padding-left:6px;padding-right:6px;overflow-wrap:normal"
+NAME = "min-width:6em;max-width:12em;font-weight:600;overflow-wrap:anywhere"
 
 
 def scorecard_html(card: "Scorecard") -> str:
@@ -43,8 +44,8 @@ def verdict_html(name: str, verdict: Verdict) -> str:
 
 def tables_html(card: "Scorecard") -> str:
     """A cell that has evidence behind it says which, in `data-cell`: the variant's place, and a key."""
-    titles = ["size", "tokens a second", "perplexity on prose", *(f"KL, {KINDS[kind]}" for kind in card.kinds)]
-    titles += ["worst 1% over", "top-1 agreement"]
+    titles = ["size", "tokens/s", "perplexity", *card.kinds, "worst 1%", "top-1"]
+    groups = {"": 4, "KL from the original": len(card.kinds) + 1, "agreement": 1}
     original = [_cell(size(card.original_bytes)), _estimate(card.original_speed, ".0f")]
     figures, behaviour = {ORIGINAL: original + [_cell("")] * (len(titles) - 2)}, {}
     for place, (name, row) in enumerate(card.items()):
@@ -69,13 +70,17 @@ def tables_html(card: "Scorecard") -> str:
         behaviour[name] += [_task(row.tasks[index], f"{place} {index}") for index in range(len(row.tasks))]
     tasks = max(([f"{each.task}, {each.metric}" for each in row.tasks] for row in card.values()), key=len, default=[])
     others = [*(BEHAVIOURS[key] for key in card.behaviours), *tasks]
-    return f'<div style="overflow-x:auto">{_table(titles, figures)}{_table(others, behaviour) if others else ""}</div>'
+    return f'<div style="overflow-x:auto">{_table(titles, figures, groups)}{_table(others, behaviour) if others else ""}</div>'
 
 
-def _table(titles: Sequence[str], rows: Mapping[str, Sequence[str]]) -> str:
+def _table(titles: Sequence[str], rows: Mapping[str, Sequence[str]], groups: Mapping[str, int] = {}) -> str:
+    spanning = f'style="{CELL};border:0;padding-bottom:0"'
+    over = "".join(f'<th colspan="{count}" {spanning}>{title}</th>' for title, count in groups.items())
     head = "".join(f'<th style="{CELL}">{escape(title)}</th>' for title in ("model", *titles))
-    body = "".join(f"<tr>{_cell(name)}{''.join(cells)}</tr>" for name, cells in rows.items())
-    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+    body = "".join(
+        f'<tr><td style="{CELL};{NAME}">{escape(name)}</td>{"".join(cells)}</tr>' for name, cells in rows.items()
+    )
+    return f"<table><thead>{over and f'<tr>{over}</tr>'}<tr>{head}</tr></thead><tbody>{body}</tbody></table>"
 
 
 def _task(task: "TaskScore", key: str) -> str:
@@ -87,13 +92,20 @@ def _estimate(figure: Estimate | None, style: str, key: str = "", *, shaded: boo
     if figure is None:
         return _cell("")
     shade = f"background-color:rgba({BAND_COLOURS[BANDS[band_of(figure.value)]]},0.18)" if shaded else ""
-    return _cell(formatted(figure.value, style), figure.range(style), key, shade)
+    return _cell(formatted(figure.value, style), _short(figure, style), key, shade)
+
+
+def _short(figure: Estimate, style: str) -> str:
+    """Its interval, in as little width as will do."""
+    style = style.replace(".1%", ".0%") if figure.interval and figure.interval[1] - figure.interval[0] > 0.03 else style
+    text = figure.range(style).replace("% to", " to")
+    return text if style.startswith("+") else text.replace(" to ", "\N{EN DASH}")
 
 
 def _cell(text: str, under: str = "", key: str = "", style: str = "") -> str:
-    small = f'<br><small style="white-space:nowrap">{escape(under)}</small>' if under else ""
+    small = f"<br><small>{escape(under)}</small>" if under else ""
     evidence = f' data-cell="{key}"' if key else ""
-    return f'<td{evidence} style="{CELL};{style}">{escape(text)}{small}</td>'
+    return f'<td{evidence} style="{CELL};white-space:nowrap;{style}">{escape(text)}{small}</td>'
 
 
 def _evidence(name: str, row: Row) -> str:

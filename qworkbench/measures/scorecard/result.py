@@ -137,7 +137,10 @@ class Scorecard(Plotted, ByVariant[Row]):
     @property
     def notes(self) -> list[str]:
         """What stands under the tables."""
-        return [f"{self.protocol}. Under each figure is its 95% interval.", *self.notices]
+        return [
+            f"{self.protocol}. Bits are over the whole model, and under each figure is its 95% interval.",
+            *self.notices,
+        ]
 
     def records(self) -> Records:
         rows: list[tuple[Any, ...]] = []

@@ -136,8 +136,8 @@ def _doubts(row: Row, rank: int) -> Iterator[str]:
     for name, check in row.checks.items():
         if check.p_value >= SIGNIFICANT and check.original_passed - check.passed >= 3:
             yield f"It {failing(row, name)}, which are too few to be sure."
-    if unknown := [repr(CHECKS[name]) for name, check in row.checks.items() if not check.original_passed]:
-        yield f"The original never passed the check {listed(unknown, 'or')}, so that says nothing."
+    if unknown := [f"“{CHECKS[name]}”" for name, check in row.checks.items() if not check.original_passed]:
+        yield f"Not even the original passes {listed(unknown, 'or')}."
     if untried := ["long context"] * (row.long_context is None) + ["replies"] * (not row.checks):
         yield f"{listed(untried).capitalize()} {'was' if row.checks else 'were'} not tried."
 

@@ -16,6 +16,13 @@ function render({ model, el }) {
     page.innerHTML = model.get("html");
     card.hidden = true;
     mark();
+    requestAnimationFrame(skipContext);
+  }
+
+  // A long context would fill the box, and hide the tokens that are scored.
+  function skipContext() {
+    const [box, first] = [page.querySelector(".qw-passage"), page.querySelector(".qw-token")];
+    if (first) box.scrollTop = first.getBoundingClientRect().top - box.getBoundingClientRect().top - box.clientHeight / 3;
   }
 
   function showCard({ target }) {
