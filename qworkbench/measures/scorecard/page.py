@@ -70,7 +70,8 @@ def tables_html(card: "Scorecard") -> str:
         behaviour[name] += [_task(row.tasks[index], f"{place} {index}") for index in range(len(row.tasks))]
     tasks = max(([f"{each.task}, {each.metric}" for each in row.tasks] for row in card.values()), key=len, default=[])
     others = [*(BEHAVIOURS[key] for key in card.behaviours), *tasks]
-    return f'<div style="overflow-x:auto">{_table(titles, figures, groups)}{_table(others, behaviour) if others else ""}</div>'
+    tables = _table(titles, figures, groups) + (_table(others, behaviour) if others else "")
+    return f'<div style="overflow-x:auto">{tables}</div>'
 
 
 def _table(titles: Sequence[str], rows: Mapping[str, Sequence[str]], groups: Mapping[str, int] = {}) -> str:
