@@ -122,7 +122,7 @@ def _blank_row(study: "Study", variant: "Variant") -> Row:
     held = variant.provenance.file_bytes or variant.bytes
     return Row(
         bytes=held,
-        bits_per_weight=8 * held / _parameters(study.original, variant.loaded),
+        bits_per_weight=8 * held / _weight_count(study.original, variant.loaded),
         calibrated=variant.recipe.calibrated if variant.recipe else None,
         fitted=variant.provenance.fitted is not None,
         lost_stops=lost_stops(study.original, variant.loaded),
@@ -131,7 +131,7 @@ def _blank_row(study: "Study", variant: "Variant") -> Row:
     )
 
 
-def _parameters(original: LoadedModel, variant: LoadedModel) -> int:
+def _weight_count(original: LoadedModel, variant: LoadedModel) -> int:
     """A GGUF of a vision model holds the language model alone."""
     model = original.model
     if has_vision(model.config) and not has_vision(variant.model.config):
