@@ -16,8 +16,7 @@ from scipy.stats import binomtest
 
 import qworkbench as qw
 from qworkbench.measures import tasks as module
-from qworkbench.measures import tasks_loading
-from qworkbench.measures.tasks import check_tasks
+from qworkbench.measures.tasks import check_tasks, loading
 from tests.support.helpers import logits, study_of
 from tests.support.serving import serving
 from tests.support.tasks import offline, questions, write_task
@@ -45,7 +44,7 @@ def cheap_and_offline(tmp_path_factory):
     """The harness takes seconds to read its own thousands of tasks, and to describe the machine."""
     with (
         offline(tmp_path_factory.mktemp("datasets")),
-        mock.patch.object(tasks_loading, "_built_in", dict),
+        mock.patch.object(loading, "_built_in", dict),
         mock.patch("lm_eval.evaluator.add_env_info"),
         mock.patch("lm_eval.models.huggingface.HfApi"),
     ):

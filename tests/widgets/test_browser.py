@@ -102,7 +102,7 @@ def test_every_step_in_jupyterlab(page, serve, tiny_folder, tmp_path):
     expect(screen.find(".qw-variant input").nth(1)).to_have_value(HOSTILE)
 
     screen.click("Next: Scorecard", "Brief", "Score")
-    screen.sees("Broken on")
+    expect(screen.find(".qw-scorecard b").last).to_have_text(HOSTILE)  # the heading of its verdict
     expect(screen.button("Score")).to_be_enabled()
     screen.find('[data-cell="1 code"] button').press("Enter")
     expect(screen.find(".qw-passage .qw-token").first).to_be_visible()

@@ -1,4 +1,4 @@
-"""Have lm-eval put an exam to one model, and keep what it marked: question by question, and in all."""
+"""Have lm-eval put a set of tasks to one model, and keep what it marked: question by question, and in all."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -13,8 +13,8 @@ import numpy as np
 from qworkbench.core.errors import Cancelled, QWorkbenchError, SettingError, first_line
 from qworkbench.hardware.devices import explaining_memory_errors
 from qworkbench.inference.harness import harness_model
-from qworkbench.measures.tasks_isolation import SEED, isolated
-from qworkbench.measures.tasks_loading import Exam
+from qworkbench.measures.tasks.isolation import SEED, isolated
+from qworkbench.measures.tasks.loading import TaskSet
 from qworkbench.models.finite import non_finite_error
 from qworkbench.models.loaded import LoadedModel
 
@@ -32,7 +32,7 @@ class Mark:
 
 @dataclass(frozen=True)
 class Marks:
-    """One model's exam, by task and metric. `totals` also has each group that the harness aggregates."""
+    """One model's results, by task and metric. `totals` also has each group that the harness aggregates."""
 
     totals: Mapping[str, Mapping[Metric, float]]
     questions: Mapping[str, Mapping[Metric, Mapping[int, Mark]]]
@@ -40,8 +40,8 @@ class Marks:
     notices: tuple[str, ...]
 
 
-def sit(
-    exam: Exam,
+def run_task_set(
+    task_set: TaskSet,
     name: str,
     loaded: LoadedModel,
     limit: int | None,
@@ -62,20 +62,20 @@ def sit(
         nonlocal total
         if output.logits[:, -1].isnan().any():  # the harness would take that for the first choice
             raise non_finite_error(name, loaded.model, args[0] if args else kwargs["input_ids"])
-        total = total or sum(request.repeats for task in exam.tasks.values() for request in task.instances)
+        total = total or sum(request.repeats for task in task_set.tasks.values() for request in task.instances)
         with redirect_stdout(stdout):
             tick(done, total)
 
     model.set_cache_hook(SimpleNamespace(add_partial=answered))
     model.model.register_forward_hook(passed, with_kwargs=True)
-    for task in exam.tasks.values():
+    for task in task_set.tasks.values():
         task.set_fewshot_seed(SEED)  # so that every model sees the same examples
     try:
         with isolated() as warnings, explaining_memory_errors("Lower batch_size or fewshot."):
             # `simple_evaluate` would load the tasks again for each model, and spend seconds describing the machine.
             found = evaluate(
                 lm=model,
-                task_dict={"tasks": exam.tasks, "groups": exam.groups},
+                task_dict={"tasks": task_set.tasks, "groups": task_set.groups},
                 limit=limit,
                 bootstrap_iters=0,
                 apply_chat_template=chat_template,
@@ -84,14 +84,14 @@ def sit(
     except (Cancelled, QWorkbenchError):
         raise
     except Exception as error:
-        cause = f"lm-eval could not run {exam.name} on {name} ({type(error).__name__}: {first_line(error)})."
+        cause = f"lm-eval could not run {task_set.name} on {name} ({type(error).__name__}: {first_line(error)})."
         raise SettingError(cause, "Check the task's file, and that it suits fewshot and the model.") from error
     tick(total, total)
     return Marks(
         {task: _totals(figures) for task, figures in found["results"].items()},
         {task: _questions(samples) for task, samples in found["samples"].items()},
         found["higher_is_better"],
-        _notices(exam.name, warnings),
+        _notices(task_set.name, warnings),
     )
 
 
@@ -111,9 +111,9 @@ def _questions(samples: list[dict[str, Any]]) -> dict[Metric, dict[int, Mark]]:
     return marks
 
 
-def _notices(exam: str, warnings: list[str]) -> tuple[str, ...]:
+def _notices(task_set: str, warnings: list[str]) -> tuple[str, ...]:
     """The harness may warn of every question, so only its first warning is passed on."""
     if not warnings:
         return ()
     times = f" {len(warnings):,} times, first" if len(warnings) > 1 else ""
-    return (f"On {exam}, lm-eval warned{times}: {first_line(Warning(warnings[0]))}.",)
+    return (f"On {task_set}, lm-eval warned{times}: {first_line(Warning(warnings[0]))}.",)

@@ -8,27 +8,27 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from qworkbench.core.errors import SettingError
-from qworkbench.measures.tasks_loading import Exam
-from qworkbench.measures.tasks_reading import answer_of, question_of
-from qworkbench.measures.tasks_results import ChangedAnswer, TaskScore
-from qworkbench.measures.tasks_running import Marks, Metric
+from qworkbench.measures.tasks.loading import TaskSet
+from qworkbench.measures.tasks.reading import answer_of, question_of
+from qworkbench.measures.tasks.results import ChangedAnswer, TaskScore
+from qworkbench.measures.tasks.running import Marks, Metric
 
 
 @dataclass(frozen=True)
 class Pairing:
-    exam: Exam
+    task_set: TaskSet
     original: Marks
     variant: Marks
 
     def scores(self) -> Iterator[TaskScore]:
         """A group that the harness aggregates is one score, with its tasks as parts. Any other is just its tasks."""
-        for name in [self.exam.name] if self.exam.name in self.exam.groups else self.exam.tasks:
+        for name in [self.task_set.name] if self.task_set.name in self.task_set.groups else self.task_set.tasks:
             yield from self._scores_of(name)
 
     def _scores_of(self, name: str) -> Iterator[TaskScore]:
         metrics = [each for each in self.original.totals.get(name, ()) if each in self.variant.totals[name]]
-        if name in self.exam.groups:
-            group = self.exam.groups[name]
+        if name in self.task_set.groups:
+            group = self.task_set.groups[name]
             parts = tuple(score for child in group.child_names for score in self._scores_of(child))
             tasks = [task.task_name for task in group.get_all_tasks()]
             yield from [replace(self._by_every_metric(name, tasks, metrics), parts=parts)] if metrics else parts
@@ -58,7 +58,7 @@ class Pairing:
         )
 
     def _changed(self, name: str, metric: Metric, right: int) -> Iterator[ChangedAnswer]:
-        task, after = self.exam.tasks[name], self.variant.questions[name].get(metric, {})
+        task, after = self.task_set.tasks[name], self.variant.questions[name].get(metric, {})
         for number, old in self.original.questions[name].get(metric, {}).items():
             if (new := after.get(number)) and new.value != old.value:
                 question, expected = question_of(task, old.document)

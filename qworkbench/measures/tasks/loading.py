@@ -15,7 +15,7 @@ from typing import Any
 from qworkbench.core.errors import QWorkbenchError, SettingError, TextError, choices, first_line
 from qworkbench.core.files import expanded
 from qworkbench.inference.harness import require_harness
-from qworkbench.measures.tasks_isolation import isolated
+from qworkbench.measures.tasks.isolation import isolated
 
 Tasks = str | PathLike[str] | Iterable[str | PathLike[str]]
 Folder = str | PathLike[str] | None
@@ -26,7 +26,7 @@ MEND_THE_FILE = "Check it against lm-eval's guide to task files."
 
 
 @dataclass(frozen=True)
-class Exam:
+class TaskSet:
     """What one name stands for: a task, or all those of a group or a tag. Both hold the harness's objects, by name."""
 
     name: str
@@ -46,7 +46,7 @@ class Exam:
         return digest.hexdigest()
 
 
-def load_exams(tasks: Tasks, include_path: Folder, fewshot: int | None = None) -> list[Exam]:
+def load_task_sets(tasks: Tasks, include_path: Folder, fewshot: int | None = None) -> list[TaskSet]:
     require_harness()
     asked, folder = _listed(tasks), _folder(include_path)
     with isolated():
@@ -57,12 +57,12 @@ def load_exams(tasks: Tasks, include_path: Folder, fewshot: int | None = None) -
         names = [_add_file(expanded(each), index) if each.lower().endswith(TASK_FILES) else each for each in asked]
         for name in names:
             _check_entry(name, index, folder)
-        exams = [_loaded(name, manager) for name in dict.fromkeys(names)]
-    _check_apart(exams)
-    for task in (task for exam in exams for task in exam.tasks.values()):
+        task_sets = [_loaded(name, manager) for name in dict.fromkeys(names)]
+    _check_apart(task_sets)
+    for task in (task for task_set in task_sets for task in task_set.tasks.values()):
         own = task.get_config("num_fewshot")  # as in the harness, a task that asks for no examples never gets any
         task.set_config("num_fewshot", (own or 0) if fewshot is None or own == 0 else fewshot)
-    return exams
+    return task_sets
 
 
 def _listed(tasks: Tasks) -> list[str]:
@@ -163,7 +163,7 @@ def _unsafe(name: str) -> SettingError:
     )
 
 
-def _loaded(name: str, manager: Any) -> Exam:
+def _loaded(name: str, manager: Any) -> TaskSet:
     try:
         found = manager.load([name])
     except Exception as error:
@@ -175,7 +175,7 @@ def _loaded(name: str, manager: Any) -> Exam:
             raise _unsafe(each)
         if getattr(task, "MULTIMODAL", False):
             raise SettingError(f"The task {each} has images or sound.", "Choose a task that has only text.")
-    return Exam(name, found["tasks"], found["groups"])
+    return TaskSet(name, found["tasks"], found["groups"])
 
 
 def _not_loaded(name: str, error: Exception) -> QWorkbenchError:
@@ -189,12 +189,12 @@ def _not_loaded(name: str, error: Exception) -> QWorkbenchError:
     return SettingError(f"The task {name} cannot be loaded ({type(error).__name__}: {first_line(error)}).", remedy)
 
 
-def _check_apart(exams: Sequence[Exam]) -> None:
+def _check_apart(task_sets: Sequence[TaskSet]) -> None:
     seen: dict[str, str] = {}
-    for exam in exams:
-        for name in exam.tasks:
-            if (other := seen.setdefault(name, exam.name)) != exam.name:
-                raise SettingError(f"The task {name} is in both {other} and {exam.name}.", "Leave one of them out.")
+    for task_set in task_sets:
+        for name in task_set.tasks:
+            if (other := seen.setdefault(name, task_set.name)) != task_set.name:
+                raise SettingError(f"The task {name} is in both {other} and {task_set.name}.", "Leave one of them out.")
 
 
 def _written(value: Any) -> bytes:

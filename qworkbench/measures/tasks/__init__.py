@@ -9,11 +9,11 @@ from qworkbench.core.errors import SettingError, some, switch, whole_number
 from qworkbench.core.progress import OnProgress, Progress
 from qworkbench.data.chats import has_template
 from qworkbench.measures.common.measure import BAR, measure
-from qworkbench.measures.tasks_isolation import isolated
-from qworkbench.measures.tasks_loading import Exam, Folder, Tasks, load_exams
-from qworkbench.measures.tasks_pairing import Pairing
-from qworkbench.measures.tasks_results import TaskScore, TaskScores
-from qworkbench.measures.tasks_running import Marks, sit
+from qworkbench.measures.tasks.isolation import isolated
+from qworkbench.measures.tasks.loading import Folder, Tasks, TaskSet, load_task_sets
+from qworkbench.measures.tasks.pairing import Pairing
+from qworkbench.measures.tasks.results import TaskScore, TaskScores
+from qworkbench.measures.tasks.running import Marks, run_task_set
 from qworkbench.models.fingerprint import checksum
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ __all__ = ["TaskScore", "TaskScores", "check_tasks", "tasks"]
 
 def check_tasks(tasks: Tasks, include_path: Folder = None) -> None:
     """Raise whatever would stop these tasks from loading. It fetches their data sets, and runs no model."""
-    load_exams(tasks, include_path)
+    load_task_sets(tasks, include_path)
 
 
 @measure("Tasks", order=8, needs_variant=True, reused=True, exact=True)
@@ -55,32 +55,34 @@ def tasks(
     for name, loaded in models.items() if switch("chat_template", chat_template) else ():
         if not has_template(loaded.tokenizer):
             raise SettingError(f"The model {name} has no chat template.", "Leave out chat_template.")
-    exams = load_exams(tasks, include_path, fewshot)
+    task_sets = load_task_sets(tasks, include_path, fewshot)
     template = study.tokenizer.chat_template if chat_template else None
     with isolated():  # a task's own code prepares its questions
-        keys = {exam.name: ascii((exam.digest(limit), limit, template)) for exam in exams}
+        keys = {task_set.name: ascii((task_set.digest(limit), limit, template)) for task_set in task_sets}
     result = TaskScores({}, {}, _protocol(keys, limit, fewshot, chat_template))
 
-    def marks_of(name: str, exam: Exam) -> Marks:
+    def marks_of(name: str, task_set: TaskSet) -> Marks:
         def tick(done: int, total: int) -> None:
-            progress(Progress(f"{exam.name}: {name}", done, total, "requests", result))
+            progress(Progress(f"{task_set.name}: {name}", done, total, "requests", result))
 
-        return sit(exam, name, models[name], limit, chat_template, batch_size, tick)
+        return run_task_set(task_set, name, models[name], limit, chat_template, batch_size, tick)
 
     known = study.known("tasks", lambda earlier: earlier.protocol == result.protocol, chosen)
     old = (each for _, each in study.earlier("tasks", known) if each.protocol == result.protocol)
     notices = [notice for each in old for notice in each.notices]
-    if fewshot and (bare := [n for e in exams for n, task in e.tasks.items() if not task.get_config("num_fewshot")]):
+    if fewshot and (
+        bare := [n for e in task_sets for n, task in e.tasks.items() if not task.get_config("num_fewshot")]
+    ):
         notices.append(f"No examples are given in {some(bare)}, whose own num_fewshot is 0.")
     weights = checksum(study.model)
     originals = study.cache.get(Marks, {}).get(weights, {})
     study.cache[Marks] = {weights: originals}
     for name in chosen:
         scores = list(known.get(name, ()))
-        for exam in exams if name not in known else ():
-            if (key := keys[exam.name]) not in originals:
-                originals[key] = marks_of(ORIGINAL, exam)
-            pairing = Pairing(exam, originals[key], marks_of(name, exam))
+        for task_set in task_sets if name not in known else ():
+            if (key := keys[task_set.name]) not in originals:
+                originals[key] = marks_of(ORIGINAL, task_set)
+            pairing = Pairing(task_set, originals[key], marks_of(name, task_set))
             with isolated():
                 scores += pairing.scores()
             notices += pairing.original.notices + pairing.variant.notices
