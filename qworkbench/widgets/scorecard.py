@@ -27,7 +27,7 @@ class ScorecardPanel(StudyPanel):
     """Scores variants on every kind of text and on behaviour. A click on a figure opens its evidence."""
 
     _step = "Scorecard"
-    _measures = ("scorecard",)
+    _measures = ("scorecard", "tasks")  # it shows the tasks that a cell has added to a scorecard
     _title = "Can I trust it?"
     _lead = "Each variant against the original. Click any figure to read what is behind it."
 
@@ -51,6 +51,10 @@ class ScorecardPanel(StudyPanel):
             self._evidence,
             self._board,
         )
+
+    @classmethod
+    def _has_result(cls, study: Study) -> bool:
+        return study.results.latest("scorecard") is not None
 
     def _call(self, names: list[str], text: Any) -> Call:
         return Call("scorecard", tuple(names), {**DEPTHS[self._depth.value], "text": text})

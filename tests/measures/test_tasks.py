@@ -218,9 +218,9 @@ def test_a_model_is_run_again_only_when_something_has_changed(study, tmp_path):
     file = write_task(tmp_path, "quiz", questions(3))
 
     def models_run(**settings):
-        with mock.patch.object(module, "sit", wraps=module.sit) as sit:
+        with mock.patch.object(module, "run_task_set", wraps=module.run_task_set) as run:
             study.tasks(tasks=file, **settings)
-        return [call.args[1] for call in sit.call_args_list]
+        return [call.args[1] for call in run.call_args_list]
 
     study.quantize(RTN, name="a")
     assert models_run() == ["original", "a"]

@@ -143,7 +143,7 @@ def test_a_step_is_ticked_before_it_is_opened_and_opens_while_the_study_is_at_wo
 
     with ThreadPoolExecutor() as pool, quantized.lock:
         pool.submit(open_every_step).result(PATIENCE)
-    assert len(workbench._panels) == 9
+    assert len(workbench._panels) == 10
 
 
 def test_a_removed_variant_is_freed_and_a_closed_workbench_leaves_nothing(study):
