@@ -104,7 +104,7 @@ def test_a_size_beats_the_grid_of_that_size_and_its_recipe_makes_it_again(wide, 
     fitted = wide.quantize(qw.Recipe(size=ceiling))
     saved = fitted.save(tmp_path / "fitted")
     assert saved.format == "gguf" and 0.99 * ceiling <= on_disk(saved.path) == saved.weight_bytes <= ceiling
-    scores, layers = wide.perplexity(even, fitted, windows=8), wide.plan(fitted.recipe).layers
+    scores, layers = wide.perplexity(even, fitted), wide.plan(fitted.recipe).layers
     assert scores[fitted.name].kl < 0.6 * scores[even.name].kl
     assert layers[TOUCHY].bits >= layers["model.layers.1.mlp.up_proj"].bits + 2  # whose output it drowns
     assert {"lm_head", "model.embed_tokens"} <= layers.keys()
