@@ -68,7 +68,13 @@ class Sampler(LogitsProcessor):
         return logits - waits.clamp(min=1e-30).log().to(logits.device)
 
 
-def stop_ids(loaded: LoadedModel) -> list[int]:
+def configured_stop_ids(loaded: LoadedModel) -> list[int]:
+    """Those of the generation config, which are all that transformers stops at."""
     configured = loaded.model.generation_config.eos_token_id
-    ids = [*(configured if isinstance(configured, list | tuple) else [configured]), loaded.tokenizer.eos_token_id]
+    ids = configured if isinstance(configured, list | tuple) else [configured]
+    return [int(token) for token in ids if token is not None]
+
+
+def stop_ids(loaded: LoadedModel) -> list[int]:
+    ids = [*configured_stop_ids(loaded), loaded.tokenizer.eos_token_id]
     return list(dict.fromkeys(int(token) for token in ids if token is not None))

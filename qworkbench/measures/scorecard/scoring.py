@@ -12,7 +12,7 @@ from qworkbench.core.errors import NumericalError, TextError
 from qworkbench.data.evaluation import Window
 from qworkbench.data.scoring.long_text import LongText
 from qworkbench.inference.batch import Continuation
-from qworkbench.inference.generation import stop_ids
+from qworkbench.inference.generation import configured_stop_ids, stop_ids
 from qworkbench.measures.common.predictions import final_streams, windows_at_once
 from qworkbench.measures.scorecard.behaviour import Question, checks_of, question
 from qworkbench.measures.scorecard.long_context import LongContext
@@ -151,12 +151,7 @@ def lost_stops(original: LoadedModel, variant: LoadedModel, used: Collection[int
 
     We stop at that end of text in any case, but transformers goes by the generation config alone.
     """
-
-    def configured(loaded: LoadedModel) -> set[int]:
-        given = loaded.model.generation_config.eos_token_id
-        return set(given) if isinstance(given, list | tuple) else {given} - {None}
-
-    lost = (configured(original) - configured(variant)) | ({*stop_ids(original)} - {*stop_ids(variant)})
+    lost = {token for stops in (configured_stop_ids, stop_ids) for token in {*stops(original)} - {*stops(variant)}}
     return tuple(map(original.tokenizer.decode, sorted(lost & {*(used or [original.tokenizer.eos_token_id])})))
 
 
