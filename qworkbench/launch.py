@@ -13,6 +13,7 @@ from contextlib import suppress
 from html import escape
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from qworkbench.core.errors import QWorkbenchError, SettingError
 from qworkbench.core.files import expanded
@@ -20,6 +21,8 @@ from qworkbench.core.files import expanded
 NOTEBOOK = "workbench.ipynb"
 # Voilà gives the folder's pictures to anyone, with no token. It does so inside JupyterLab too, as an extension.
 NO_FILES = "--VoilaConfiguration.file_denylist=(?s).*"
+DOWNLOADS = "--ServerApp.jpserver_extensions=qworkbench.downloads=True"
+SECONDS_WITHOUT_A_PAGE = 120
 
 
 def launch(app: bool = False, extra_args: Sequence[str] = ()) -> int:
@@ -78,12 +81,15 @@ def _options(app: bool) -> list[str]:
         return [
             # The app reads and writes the user's files, so it needs a token as JupyterLab does.
             "--Voila.auto_token=True",
+            # A page ends its kernel as it closes. These end the kernel of one that could not, as after a crash.
+            f"--MappingKernelManager.cull_idle_timeout={SECONDS_WITHOUT_A_PAGE}",
+            "--MappingKernelManager.cull_interval=10",
             "--VoilaConfiguration.show_tracebacks=True",
             "--TagRemovePreprocessor.enabled=True",
             "--TagRemovePreprocessor.remove_cell_tags=lab-only",
         ]
     is_root = hasattr(os, "geteuid") and os.geteuid() == 0
-    return ["--allow-root"] if is_root else []
+    return [DOWNLOADS, *(["--allow-root"] if is_root else [])]
 
 
 def _serve(command: list[str], environment: dict[str, str]) -> int:
@@ -100,12 +106,25 @@ def _serve(command: list[str], environment: dict[str, str]) -> int:
 
 
 def _run_voila() -> None:
-    """Voilà opens the browser without its own token, which would leave a newcomer at a login page."""
+    """Voilà, with downloads, with pages that can end their kernels, and with the token in the browser that it opens."""
     from voila.app import Voila  # type: ignore[import-untyped]
+    from voila.tornado.handler import TornadoVoilaHandler  # type: ignore[import-untyped]
+
+    from qworkbench.downloads import route
+
+    class Page(TornadoVoilaHandler):
+        def initialize(self, **options: Any) -> None:
+            super().initialize(**options)
+            self.xsrf_token  # noqa: B018  (sets the cookie without which the page's request to shut down is refused)
 
     with tempfile.TemporaryDirectory() as private:
 
         class App(Voila):
+            def init_handlers(self) -> list[tuple[Any, ...]]:
+                theirs = super().init_handlers()
+                ours = [(path, Page if kind is TornadoVoilaHandler else kind, *rest) for path, kind, *rest in theirs]
+                return [route(self.server_url), *ours]
+
             def launch_browser(self) -> None:
                 # By way of a private file, since other users can read a browser's command line.
                 address = escape(f"{self.connection_url}?token={self.identity_provider.token}")

@@ -1,5 +1,7 @@
 import gc
+import os
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,14 @@ from tests.support.tiny import save_tiny
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Wider fixtures, and the servers that they start, keep their studies out of the user's home too."""
+    folder = tempfile.TemporaryDirectory(prefix="qworkbench-studies-")
+    config.add_cleanup(folder.cleanup)
+    os.environ["QWORKBENCH_STUDIES"] = folder.name
+    os.environ["QWORKBENCH_SCRATCH"] = str(Path(folder.name, "scratch"))
 
 
 def pytest_collection_finish():
@@ -57,6 +67,16 @@ def scratch(monkeypatch, tmp_path_factory):
     """What does not fit in memory goes here, and not into the user's cache."""
     folder = tmp_path_factory.mktemp("scratch")
     monkeypatch.setenv("QWORKBENCH_SCRATCH", str(folder))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def studies(monkeypatch, tmp_path_factory):
+    """Each test starts with no recent study, and leaves nothing in Jupyter's own folders."""
+    folder = tmp_path_factory.mktemp("studies")
+    monkeypatch.setenv("QWORKBENCH_STUDIES", str(folder))
+    monkeypatch.setenv("JUPYTER_RUNTIME_DIR", str(tmp_path_factory.mktemp("runtime")))
+    monkeypatch.delenv("QWORKBENCH_STUDIES_LIMIT", raising=False)
     return folder
 
 

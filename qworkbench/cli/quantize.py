@@ -139,7 +139,7 @@ def quantize(
         if card_windows:
             _score_for_card(study, variant, card_windows, leads=process_group.leads)
         if process_group.leads:
-            naming = {"file_name": folder.name} if in_ladder else {}
+            naming: dict[str, Any] = {"file_name": folder.name} if in_ladder else {}
             saved = variant.save(folder, format=planned_format if runtime else format, overwrite=overwrite, **naming)
             if unfinished:
                 unfinished.note(folder.name, origin)

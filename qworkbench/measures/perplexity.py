@@ -231,7 +231,8 @@ def perplexity(
     scores = score_in(study, chosen, evaluation, batch_size, progress)
     caveats = [notice for notice in evaluation.notices if OVERLAPS not in notice]
     for name, variant in chosen.items():  # for its model card
-        if study.is_held_out(evaluation, variant) and not _card_has_more(study, variant, scores[name]):
+        is_usual = text is None and images is None
+        if study.is_held_out(evaluation, variant) and _takes_the_card(study, variant, scores[name], is_usual):
             unknown = [] if variant.recipe else [UNKNOWN_CALIBRATION]
             variant.provenance = variant.provenance.measured(scores[name], scores[ORIGINAL], caveats + unknown)
     return scores
@@ -256,14 +257,15 @@ def evaluation_of(
     return image_evaluation(images, original, windows, cache, report)
 
 
-def _card_has_more(study: "Study", variant: "Variant", new: Score) -> bool:
-    """Whether the variant's card has its figures from a longer run on the same text."""
-    on_card = (variant.provenance.quality or {}).get("protocol")
-    return any(
-        scores.protocol.text_hash == new.protocol.text_hash and scores[ORIGINAL].tokens > new.tokens
-        for scores in study.results.tables("perplexity")
-        if str(scores.protocol) == on_card
-    )
+def _takes_the_card(study: "Study", variant: "Variant", new: Score, is_usual: bool) -> bool:
+    """A card's figures give way to a run as long on the same text, or to the default text, and to no other."""
+    if not variant.provenance.quality:
+        return True
+    on_card = variant.provenance.quality["protocol"]
+    if f"(hash {new.protocol.text_hash[:8]})" not in on_card:
+        return is_usual
+    runs = (scores for scores in study.results.tables("perplexity") if str(scores.protocol) == on_card)
+    return all(scores[ORIGINAL].tokens <= new.tokens for scores in runs)
 
 
 def score_in(study: "Study", names: Collection[str], text: Evaluation, batch_size: int, report: OnProgress) -> Scores:

@@ -4,13 +4,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from qworkbench.core.display import size
 from qworkbench.core.errors import Cancelled, SettingError, some, warn
 from qworkbench.core.progress import OnProgress, Progress, reporting, silent
+from qworkbench.core.record import stored
 from qworkbench.data.calibration_set import Calibration
 from qworkbench.data.evaluation import Evaluation
 from qworkbench.formats.common.provenance import Provenance
@@ -24,20 +25,33 @@ from qworkbench.models.structure.blocks import Structure
 from qworkbench.pipeline.sequential import SequentialPipeline
 from qworkbench.planning.memory import remedy
 from qworkbench.planning.plan import Plan
+from qworkbench.recipe import Recipe
 from qworkbench.study.variant import Variant
+
+
+@stored("UnfinishedJob")
+@dataclass(frozen=True, eq=False)
+class UnfinishedJob:
+    """What it takes to start the same job again. `calibration` is the study's, as it was then."""
+
+    id: str
+    name: str
+    recipe: Recipe
+    calibration: Calibration | None
 
 
 class Job:
     """Made by `Study.start`. To pause it, stop calling `step`: between steps nothing is held or hooked.
 
     `state` is "ready" between steps and "running" in one, and ends as "finished", "cancelled" or "failed".
-    `blocks_done` counts up to `blocks`, and `variant` is None until then.
+    `blocks_done` counts up to `blocks`, and `variant` is None until then. `asked` is the recipe as it was given.
     """
 
     def __init__(
         self,
         *,
         name: str,
+        asked: Recipe,
         colour: int,
         plan: Plan,
         calibration: Calibration | None,
@@ -50,9 +64,11 @@ class Job:
         solver: OwnSolver | None = None,
         work_dir: Path | None = None,
         cache: dict[object, Any] | None = None,
+        on_given_up: Callable[[], None] = lambda: None,
     ) -> None:
         self.name = name
-        self.plan = plan
+        self.asked = asked
+        self.plan = self._first_plan = plan
         self.state = "ready"
         self.blocks = len(structure.blocks)
         self.blocks_done = 0
@@ -60,12 +76,13 @@ class Job:
         self.variant: Variant | None = None
         self._preparing_seconds = 0.0
         self._colour = colour
-        self._calibration = calibration
+        self.calibration = calibration
         self._original = original
         self._structure = structure
         self._held_out = held_out
         self._lock = lock
         self._on_finish = on_finish
+        self._on_given_up = on_given_up
         self._solver = solver
         self._cache = cache
         # A model that has to be streamed takes long, so its work is kept unasked. A function cannot be hashed.
@@ -95,6 +112,8 @@ class Job:
                 self._quantize_block(progress or silent)
             except BaseException as error:
                 self._end("cancelled" if isinstance(error, Cancelled | KeyboardInterrupt) else "failed")
+                if not isinstance(error, KeyboardInterrupt):  # Jupyter interrupts a kernel before it restarts it
+                    self._on_given_up()
                 raise
             return self.variant is None
 
@@ -110,6 +129,8 @@ class Job:
         self._cancel.set()
         if self.state == "ready":
             self._end("cancelled")
+        if self.state == "cancelled":
+            self._on_given_up()
 
     def layer_errors(self) -> LayerErrors:
         """The errors of the blocks that are finished, on held-out text. Each block is measured once."""
@@ -153,9 +174,11 @@ class Job:
         if self.blocks_done < self.blocks:
             self.state = "ready"
             return
-        earlier = (*(self._calibration.notices if self._calibration else ()), *self.plan.notices)
-        provenance = Provenance.of_job(self._original.name, self.plan, self._calibration, (*earlier, *pipeline.notices))
-        provenance = replace(provenance, base=self._original.base)
+        earlier = (*(self.calibration.notices if self.calibration else ()), *self.plan.notices)
+        provenance = Provenance.of_job(self._original.name, self.plan, self.calibration, (*earlier, *pipeline.notices))
+        provenance = replace(provenance, base=self._original.base, asked=self.asked)
+        if headers_too := self._first_plan.file_bytes:
+            provenance = replace(provenance, file_bytes=self.plan.bytes + headers_too - self._first_plan.bytes)
         self.variant = self._on_finish(Variant(self.name, pipeline.loaded, provenance))
         self.name = self.variant.name
         self.state, self._pipeline = "finished", None
@@ -175,7 +198,7 @@ class Job:
             )
 
     def _new_pipeline(self) -> SequentialPipeline:
-        calibration = self._calibration if self.plan.recipe.calibrated else None
+        calibration = self.calibration if self.plan.recipe.calibrated else None
         with explaining_memory_errors("Remove some variants, or leave 'quarot' out."):
             return SequentialPipeline(
                 self._original, self._structure, self.plan, calibration, self._solver, self._work_dir, self._cache

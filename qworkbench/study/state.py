@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import count, product
 from os import PathLike
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -18,10 +18,9 @@ from qworkbench.core.display import ORIGINAL, ByVariant, Shown, Table, size
 from qworkbench.core.errors import SettingError, byte_count, choices, warn, whole_number
 from qworkbench.core.progress import OnProgress, reporting
 from qworkbench.core.record import stored
-from qworkbench.data.calibration import DEFAULT_SAMPLES, MIXTURE, at_most, make_calibration
+from qworkbench.core.watching import watching
+from qworkbench.data.calibration import DEFAULT_SAMPLES, make_calibration
 from qworkbench.data.calibration_set import Calibration
-from qworkbench.data.evaluation import Evaluation, make_evaluation
-from qworkbench.data.overlap import overlap_notices
 from qworkbench.formats.common.load import read_original
 from qworkbench.hardware.devices import release_memory
 from qworkbench.inference.image_samples import with_image_samples
@@ -39,6 +38,10 @@ from qworkbench.recipe import Recipe
 from qworkbench.study.arena import Arena, BallotBox
 from qworkbench.study.results import Measurement, Results
 from qworkbench.study.variant import Variant, new_id
+
+if TYPE_CHECKING:
+    from qworkbench.study.autosave import Autosave
+    from qworkbench.study.job import UnfinishedJob
 
 Listener = Callable[[str], None]
 
@@ -69,12 +72,14 @@ class StudyState(Shown):
         max_memory: int | str | None = None,
         revision: str | None = None,
         base: str | PathLike[str] | None = None,
+        progress: OnProgress | None = None,
     ) -> None:
         most = None if max_memory is None else byte_count("max_memory", max_memory)
         load_options = LoadOptions(device, dtype, stream, device_map, most)
-        self.original, self._summary = read_original(
-            at_revision(model, revision), tokenizer, base, load_options, trust_remote_code
-        )
+        with watching(progress):
+            self.original, self._summary = read_original(
+                at_revision(model, revision), tokenizer, base, load_options, trust_remote_code
+            )
         self._asked_dtype = None if dtype in (None, "auto") else self._summary.dtype
         # To tell later whether it was edited. A streamed model cannot be, and would have to be read whole.
         self._as_loaded = Fingerprint.of(self.model) if self.original.location and not self._summary.streamed else None
@@ -92,6 +97,9 @@ class StudyState(Shown):
         self._budget_sensitivities: dict[tuple[str, Recipe, bool, bool], Sensitivities] = {}
         self._listeners: tuple[Listener, ...] = ()
         self._ballots = BallotBox()
+        self._changed = False  # since it was made, opened or saved
+        self._autosave: Autosave | None = None
+        self._unfinished: tuple[UnfinishedJob, ...] = ()
         warn(self._summary.notices)
 
     @property
@@ -237,9 +245,9 @@ class StudyState(Shown):
 
     def table(self) -> Table:
         rows = [(ORIGINAL, "float", "", size(self.original.stored_bytes))]
-        rows += [(n, v.kind, f"{v.bits_per_weight:.2f}", size(v.bytes)) for n, v in self._variants.items()]
+        rows += [(n, v.kind, f"{v.bits_per_weight:.2f}", size(v.file_bytes)) for n, v in self._variants.items()]
         note = f"{self._summary.name}, on {self._summary.device} in {self._summary.dtype}."
-        return Table(("model", "kind", "bits per weight", "size"), rows, [note])
+        return Table(("model", "kind", "bits per quantized weight", "size"), rows, [note])
 
     # For widgets and measures
 
@@ -256,7 +264,10 @@ class StudyState(Shown):
         return unsubscribe
 
     def announce(self, change: str) -> None:
-        """Tell the listeners."""
+        """Tell the listeners. With autosave on, the change is on disk before they hear of it."""
+        self._changed = self._changed or change != "selection"
+        if self._autosave:
+            self._autosave.hear(change)
         for listener in self._listeners:
             listener(change)
 
@@ -295,15 +306,6 @@ class StudyState(Shown):
         """How many the calibration makes on this device."""
         return len(batches(self._calibration.windows, self.model.device)) if self._calibration else None
 
-    @cached_property
-    def held_out(self) -> Evaluation:
-        """The sample of the default text."""
-        return self._windows_of(None)
-
-    def sample(self, text: Any) -> Evaluation:
-        """Enough of a text for layer errors, which settle long before perplexity does."""
-        return self.held_out if text is None else self._windows_of(text)
-
     def chosen(self, variants: Sequence[Variant | str]) -> dict[str, Variant]:
         """These variants by name, or all of them if none is given."""
         names = [self.name_of(variant) for variant in variants if variant != ORIGINAL]
@@ -335,34 +337,7 @@ class StudyState(Shown):
         remedy = choices(variant, self._variants) if self._variants else "Make one with study.quantize()."
         raise SettingError(f"There is no variant {variant!r}.", remedy)
 
-    def with_overlap_notices(self, text: Evaluation, variants: Iterable[Variant] = ()) -> Evaluation:
-        """With a notice for each calibration that it is not held out from: the study's, and each variant's own."""
-        seen = {each.hash: each for each in (self._calibration, *map(self._seen_by, variants)) if each}
-        notices = (notice for calibration in seen.values() for notice in overlap_notices(calibration, text))
-        return replace(text, notices=tuple(dict.fromkeys([*text.notices, *notices])))
-
-    def is_held_out(self, text: Evaluation, variant: Variant) -> bool:
-        """Whether a variant is known not to have been calibrated on this text."""
-        if seen := self._seen_by(variant):
-            return not overlap_notices(seen, text)
-        if not (used := variant.provenance.calibration):
-            return True
-        return text.protocol.text == "WikiText-2 test" and used["text"].startswith(
-            ("WikiText-2 train", "WikiText-2 valid", MIXTURE)
-        )
-
     # Bookkeeping
-
-    def _seen_by(self, variant: Variant) -> Calibration | None:
-        """A checkpoint has only the hash of its calibration, which may be that of the study's."""
-        made = variant.provenance
-        if made.seen or not (made.calibration and self._calibration):
-            return made.seen
-        ours = at_most(self._calibration, made.recipe.max_tokens if made.recipe else None)
-        return ours if ours.hash == made.calibration["hash"] else None
-
-    def _windows_of(self, text: Any) -> Evaluation:
-        return make_evaluation(text, self.original, self.original.window_length(256), None, 4)
 
     def _id_of(self, name: str) -> str:
         return self._variants[name].id if name in self._variants else name

@@ -1,14 +1,13 @@
 """Save a study, open it again, and write it up.
 
-A saved study is a folder. `study.json` names the original and the variants. The results are a JSON file with their
-arrays beside it, and so is each variant, with only what sets it apart from the original.
+A saved study is a folder of parts, which `parts` writes. A variant's has only what sets it apart from the original.
 """
 
 import json
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import partial
 from os import PathLike, fspath
@@ -17,63 +16,61 @@ from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from qworkbench.core import record
 from qworkbench.core.display import Table
 from qworkbench.core.errors import CheckpointError, TextError, first_line, whole_number
-from qworkbench.core.files import expanded, read_json, write_text
+from qworkbench.core.files import expanded, is_bare_name, read_json, write_text
+from qworkbench.core.progress import OnProgress, Progress, reporting
 from qworkbench.formats.common.contents import STUDY_FILE
-from qworkbench.formats.common.delta import describe_variant, rebuild_variant
+from qworkbench.formats.common.delta import rebuild_variant
 from qworkbench.formats.common.folder import check_destination, staged
-from qworkbench.formats.common.provenance import Provenance, library_versions
-from qworkbench.formats.common.save import write_checkpoint
+from qworkbench.formats.common.provenance import library_versions
 from qworkbench.hardware.devices import explaining_memory_errors
 from qworkbench.measures.common.measure import MEASURES
 from qworkbench.models.fingerprint import Fingerprint
-from qworkbench.models.loading.source import Source, in_library, loaders_of
+from qworkbench.models.loading.source import Source, loaders_of
+from qworkbench.study.autosave import Autosave
+from qworkbench.study.parts import STUDY_VERSION, StudyWriter, read_part
+from qworkbench.study.recent import RecentStudy, recent_studies
 from qworkbench.study.report import report_page
 from qworkbench.study.results import Measurement
 from qworkbench.study.state import StudyState
 from qworkbench.study.variant import Variant, new_id
 
-STUDY_VERSION = 2
-
 
 class StorageMethods(StudyState):
     """The part of `Study` that writes and reads files."""
 
-    def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> Path:
+    def save(self, folder: str | PathLike[str], *, overwrite: bool = False, progress: OnProgress | None = None) -> Path:
         """Keep the variants, calibration, results and votes. The original is named, or copied if no files hold it."""
-        original = self.original
-        with self.lock:
-            destination = check_destination(Path(folder), original.folder, overwrite, STUDY_FILE)
-            fingerprint = Fingerprint.of(original.model)
-            location = original.location if self._as_loaded in (None, fingerprint) else None  # it may have been edited
+        with self.lock, reporting(progress) as report:
+            destination = check_destination(Path(folder), self.original.folder, overwrite, STUDY_FILE)
             with staged(destination, STUDY_FILE, overwrite=overwrite) as stage:
-                if location is None:
-                    write_checkpoint(original, Provenance(), stage / "original", "dense", False)
-                else:
-                    with in_library():  # it may not be the one that came with the model
-                        original.tokenizer.save_pretrained(stage / "tokenizer")
-                for index, variant in enumerate(self._variants.values()):
-                    content = describe_variant(variant.loaded, original, stage / f"variant-{index}")
-                    _write(stage / f"variant-{index}", {**content, "provenance": variant.provenance})
-                state = {"calibration": self._calibration, "selection": self.chosen_selection, "log": [*self.results]}
-                _write(stage / "results", {**state, "votes": self.arena.votes})
-                about = {"name": original.name, "location": location, "dtype": self._asked_dtype}
-                if original.adapter and original.source:
-                    about["base"] = original.source.location if location else None
-                manifest = {
-                    "version": STUDY_VERSION,
-                    "made_with": library_versions(),
-                    "original": {**about, "fingerprint": asdict(fingerprint)},
-                    "variants": [{"name": n, "id": v.id, "colour": self.colours[n]} for n, v in self._variants.items()],
-                    "measures": sorted({each.measure for each in self.results}),
-                }
-                (stage / STUDY_FILE).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+                StudyWriter(stage).write(self, report)
+            self._changed = False
         return destination
+
+    def autosave(self, *, now: bool = True) -> Autosave:
+        """From now on, save each change into a folder that `recent` lists, and keep jobs' blocks there to resume from.
+
+        A workbench does this for its study. Without `now`, what the study holds already waits for the next change.
+        """
+        autosave = self._autosave = self._autosave or Autosave(self)
+        if now and self._changed:
+            with self.lock:
+                autosave.write()
+        return autosave
+
+    @property
+    def unsaved(self) -> bool:
+        """Whether it holds work that neither `save` nor `autosave` has put on disk."""
+        return self._changed and not (self._autosave and self._autosave.is_whole)
+
+    @staticmethod
+    def recent() -> list[RecentStudy]:
+        """The studies that were saved as they went, newest first."""
+        return recent_studies()
 
     @classmethod
     def open(
@@ -86,6 +83,7 @@ class StorageMethods(StudyState):
         trust_remote_code: bool = False,
         stream: bool | None = None,
         base: str | PathLike[str] | None = None,
+        progress: OnProgress | None = None,
     ) -> Self:
         """A study as it was saved. If the original has moved, `model` says where it is, or `base` an adapter's base."""
         path = expanded(folder).resolve()
@@ -101,7 +99,7 @@ class StorageMethods(StudyState):
             name, location, asked = (manifest["original"][key] for key in ("name", "location", "dtype"))
             known_base = manifest["original"].get("base")
             fingerprint = Fingerprint(**manifest["original"]["fingerprint"])
-            members = [(str(v["name"]), int(v["colour"]), str(v.get("id") or new_id())) for v in manifest["variants"]]
+            members = [_Member.listed(index, each, version) for index, each in enumerate(manifest["variants"])]
             if unknown := [each for each in manifest.get("measures", ()) if each not in MEASURES]:
                 raise CheckpointError(
                     f"{folder} has results of the measure {unknown[0]!r}, which is not defined here.",
@@ -113,7 +111,7 @@ class StorageMethods(StudyState):
         tokenizer: str | PathLike[str] | PreTrainedTokenizerBase = path / ("tokenizer" if location else "original")
         placing: dict[str, Any] = {"device": device, "dtype": dtype or asked, "stream": stream}
         opened: Callable[[Any], Self] = partial(
-            cls, tokenizer=tokenizer, trust_remote_code=trust_remote_code, **placing
+            cls, tokenizer=tokenizer, trust_remote_code=trust_remote_code, progress=progress, **placing
         )
         if (base := base or known_base) and isinstance(where, str | PathLike):
             where = replace(Source.at(where, trust_remote_code), base=fspath(base))
@@ -131,8 +129,8 @@ class StorageMethods(StudyState):
         if model is None and location is None:  # the copy belongs to this folder, and the next save makes its own
             study.original = replace(study.original, name=name, folder=None, location=None)
             study._summary = replace(study._summary, name=name)
-        with _reading(path), explaining_memory_errors("Open it on another device."):
-            study._restore(path, members, version)
+        with _reading(path), explaining_memory_errors("Open it on another device."), reporting(progress) as report:
+            study._restore(path, manifest, members, report)
         return study
 
     def report(self, path: str | PathLike[str], *, overwrite: bool = False) -> Path:
@@ -150,17 +148,29 @@ class StorageMethods(StudyState):
             )
         return write_text(path, page, overwrite)
 
-    def _restore(self, folder: Path, members: list[tuple[str, int, str]], version: int) -> None:
-        for index, (name, colour, id) in enumerate(members):
-            content = _read(folder / f"variant-{index}")
-            loaded = rebuild_variant(content, self.original, folder / f"variant-{index}")
-            self._variants[name], self.colours[name] = Variant(name, loaded, content["provenance"]), colour
-            self._variants[name].id = id
-        state = _read(folder / "results")
+    def _restore(self, folder: Path, manifest: dict[str, Any], members: list["_Member"], report: OnProgress) -> None:
+        def read(part: str) -> dict[str, Any]:
+            if not is_bare_name(part):
+                raise ValueError(f"{part!r} is not the name of a part")
+            return read_part(folder / part)
+
+        for done, member in enumerate(members):
+            report(Progress("Opening", done, len(members), "variants"))
+            content = {**read(member.weights), **(read(member.about) if member.about else {})}
+            loaded = rebuild_variant(content, self.original, folder / member.weights)
+            variant = self._variants[member.name] = Variant(member.name, loaded, content["provenance"])
+            variant.id, self.colours[member.name] = member.id, member.colour
+        version = manifest["version"]
+        state = read("results") if version < 3 else {**read(manifest["calibration"]), **read(manifest["state"])}
         self._calibration, self.chosen_selection = state["calibration"], state["selection"]
         self._ballots.votes = state["votes"]
         self._tell_results()
-        for measurement in self._log_of_version_1(state["results"]) if version == 1 else state["log"]:
+        if version < 3:
+            log = self._log_of_version_1(state["results"]) if version == 1 else state["log"]
+        else:
+            log = [each for part in manifest["log"] for each in read(part)["log"]]
+            self._unfinished = tuple(read(job["part"])["job"] for job in manifest["jobs"])
+        for measurement in log:
             self.results.add(measurement)
 
     def _log_of_version_1(self, latest: dict[str, Any]) -> list[Measurement]:
@@ -169,16 +179,20 @@ class StorageMethods(StudyState):
         return [self._entry(MEASURES[name], result, {}) for name, result in results.items() if result]
 
 
-def _write(stem: Path, content: dict[str, Any]) -> None:
-    writer = record.Writer()
-    stem.with_suffix(".json").write_text(json.dumps(writer.write(content)), encoding="utf-8")
-    save_file(writer.tensors, stem.with_suffix(".safetensors"))
+@dataclass(frozen=True)
+class _Member:
+    """A variant, and the names of its parts. Before version 3 it had one, which was named after its place."""
 
+    name: str
+    colour: int
+    id: str
+    weights: str
+    about: str | None
 
-def _read(stem: Path) -> dict[str, Any]:
-    # Copied, so that nothing goes on depending on the file.
-    tensors = {key: tensor.clone() for key, tensor in load_file(stem.with_suffix(".safetensors")).items()}
-    return record.read(read_json(stem.with_suffix(".json")), tensors)
+    @classmethod
+    def listed(cls, index: int, entry: dict[str, Any], version: int) -> Self:
+        parts = (entry["weights"], entry["about"]) if version >= 3 else (f"variant-{index}", None)
+        return cls(str(entry["name"]), int(entry["colour"]), str(entry.get("id") or new_id()), *parts)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from qworkbench.core.display import Shown, Table, size
 from qworkbench.core.errors import CheckpointError, QWorkbenchError, SettingError, warn
 from qworkbench.core.files import expanded
-from qworkbench.core.progress import OnProgress, reporting
+from qworkbench.core.progress import OnProgress, reporting, silent
 from qworkbench.data.conversations import Reply
 from qworkbench.formats.common.load import read_checkpoint
 from qworkbench.formats.common.provenance import Provenance
@@ -102,6 +102,11 @@ class Variant(Shown):
         packed = sum(layer.stored_bits for layer in packed_layers(self.model).values()) // 8
         return self.loaded.stored_bytes + half_bytes(self.model) + packed
 
+    @property
+    def file_bytes(self) -> int:
+        """What its weight files take, where that is known: it was loaded, or made to fit a size. Otherwise `bytes`."""
+        return self.provenance.file_bytes or self.bytes
+
     def chat(
         self,
         prompt: Prompt,
@@ -135,6 +140,7 @@ class Variant(Shown):
         runtime: str | None = None,
         overwrite: bool = False,
         file_name: str = "model",
+        progress: OnProgress | None = None,
     ) -> Saved:
         """Write a checkpoint that stands alone. The folder appears only once it has been reloaded and checked.
 
@@ -146,7 +152,10 @@ class Variant(Shown):
         if not (isinstance(file_name, str) and re.fullmatch(r"\w[\w.+-]{0,199}", file_name)):
             raise SettingError(f"file_name cannot be {file_name!r}.", "Use letters, digits, dots and dashes.")
         stem = file_name.removesuffix(".gguf")
-        saved = write_checkpoint(self.loaded, self.provenance, expanded(folder), format, overwrite, runtime, stem)
+        with reporting(silent if progress is None else progress) as report:
+            saved = write_checkpoint(
+                self.loaded, self.provenance, expanded(folder), format, overwrite, runtime, stem, report
+            )
         warn(saved.notices)
         return saved
 
@@ -188,7 +197,7 @@ class Variant(Shown):
     def table(self) -> Table:
         rows = [
             ("variant", f"{self.name} ({self.kind})"),
-            ("size", f"{size(self.bytes)}, {self.bits_per_weight:.2f} bits per weight"),
+            ("size", f"{size(self.file_bytes)}, {self.bits_per_weight:.2f} bits per weight"),
         ]
         if self.share:
             rows.append(("parameters", f"{self.share:.0%} quantized"))
@@ -221,7 +230,8 @@ def load(
     path = path.with_name(whole_name(path.name)) if path.name else path
     if path.name == GGUF_FILE:  # which says nothing of the model
         path = path.parent
-    return Variant(path.name.removesuffix(".gguf"), loaded, provenance)
+    given = str(expanded(checkpoint).resolve() if expanded(checkpoint).exists() else at_revision(checkpoint, revision))
+    return Variant(path.name.removesuffix(".gguf"), loaded, replace(provenance, loaded_from=given))
 
 
 def _refuse_save_pretrained(*args: object, **kwargs: object) -> NoReturn:

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from os import PathLike
+from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from qworkbench.core.errors import SettingError, warn
 from qworkbench.core.files import expanded
@@ -23,12 +25,15 @@ from qworkbench.planning.planner import make_plan
 from qworkbench.planning.resolve import scheme_of
 from qworkbench.planning.size import SizeSearch
 from qworkbench.recipe import Recipe
-from qworkbench.study.job import Job
-from qworkbench.study.state import StudyState
-from qworkbench.study.variant import Variant
+from qworkbench.study.held_out import HeldOutMethods
+from qworkbench.study.job import Job, UnfinishedJob
+from qworkbench.study.variant import Variant, new_id
+
+# The job that is at work on each, for as long as anybody holds it.
+_RUNNING: WeakValueDictionary[UnfinishedJob, Job] = WeakValueDictionary()
 
 
-class VariantMethods(StudyState):
+class VariantMethods(HeldOutMethods):
     """The part of `Study` that plans and makes variants."""
 
     def plan(self, recipe: Recipe | None = None, *, format: str | None = None, runtime: str | None = None) -> Plan:
@@ -66,25 +71,37 @@ class VariantMethods(StudyState):
             )
         if name is not None:
             self._check_name(name)
-        calibration = None
-        if plan.recipe.calibrated:
-            calibration = at_most(self._calibration or self.calibrate(), plan.recipe.max_tokens)
+        if plan.recipe.calibrated and self._calibration is None:
+            self.calibrate()
         warn(plan.notices)
-        return Job(
-            name=name or self.free_name(default_name(plan.recipe)),
-            colour=self._free_colour(),
-            plan=plan,
-            calibration=calibration,
-            original=self.original,
-            structure=self.structure,
-            held_out=lambda: self.held_out,
-            lock=self.lock,
-            on_finish=self.add,
-            solver=solver,
-            cache=None if is_streamed(self.model) else self.calibration_cache,
-            work_dir=None if work_dir is None else expanded(work_dir).absolute(),
-            spend=partial(self._spent, recipe, plan, self._calibration) if plan.recipe.budgeted else None,
-        )
+        name = name or self.free_name(default_name(plan.recipe))
+        asked = UnfinishedJob(new_id(), name, recipe or Recipe(), self._calibration)
+        job = self._job(asked, plan, solver, None if work_dir is None else expanded(work_dir).absolute())
+        if self._autosave and solver is None:
+            self._unfinished = (*self._unfinished, asked)
+            self._autosave.write()
+        return job
+
+    def resume(self) -> list[Job]:
+        """The jobs that an autosaved study began and did not finish. Each goes on from its last finished block."""
+        jobs = []
+        for asked in self._unfinished:
+            if (job := _RUNNING.get(asked)) is None or job.state == "cancelled":
+                plan = make_plan(asked.recipe, self.original, self.structure, asked.calibration, None, None)
+                plan.check()
+                job = self._job(asked, plan, None, None)
+            jobs.append(job)
+        return jobs
+
+    @property
+    def unfinished(self) -> list[str]:
+        """The names of the jobs that `resume` would give."""
+        return [asked.name for asked in self._unfinished]
+
+    def discard_unfinished(self, *names: str) -> None:
+        """Give up these jobs, or all of them if none is named, and delete their blocks."""
+        for asked in (each for each in self._unfinished if each.name in names or not names):
+            job.cancel() if (job := _RUNNING.get(asked)) else self._give_up(asked)
 
     def quantize(
         self,
@@ -113,6 +130,45 @@ class VariantMethods(StudyState):
             return search.recipe(chosen), {layer.name: loss(layer, scheme) for layer, scheme in chosen.items()}
         spent, layers = spend(recipe, self.original, self.structure, sensitivities.kl), self.structure.layers
         return spent, {n: sensitivity_at(scheme_of(spent, layers[n]).bits, kl) for n, kl in sensitivities.kl.items()}
+
+    def _job(self, asked: UnfinishedJob, plan: Plan, solver: OwnSolver | None, work_dir: Path | None) -> Job:
+        seen = asked.calibration if plan.recipe.calibrated else None
+        calibration = seen and at_most(seen, plan.recipe.max_tokens)
+        if self._autosave and not (work_dir or solver):
+            work_dir = self._autosave.work_dir(asked, plan.bytes + self._hidden_state_bytes(calibration))
+        job = _RUNNING[asked] = Job(
+            name=asked.name,
+            asked=asked.recipe,
+            colour=self._free_colour(),
+            plan=plan,
+            calibration=calibration,
+            original=self.original,
+            structure=self.structure,
+            held_out=lambda: self.held_out,
+            lock=self.lock,
+            on_finish=partial(self._finish, asked),
+            on_given_up=partial(self._give_up, asked),
+            solver=solver,
+            cache=None if is_streamed(self.model) else self.calibration_cache,
+            work_dir=work_dir,
+            spend=partial(self._spent, asked.recipe, plan, asked.calibration) if plan.recipe.budgeted else None,
+        )
+        return job
+
+    def _hidden_state_bytes(self, calibration: Calibration | None) -> int:
+        """The variant's and the original's, twice: the old ones go only when the new ones are whole."""
+        return 4 * (calibration.tokens if calibration else 0) * self._summary.width * self.model.dtype.itemsize
+
+    def _finish(self, asked: UnfinishedJob, variant: Variant) -> Variant:
+        """One write takes the variant in and the job out, so a death in between cannot make it twice."""
+        self._unfinished = tuple(each for each in self._unfinished if each is not asked)
+        return self.add(variant)
+
+    def _give_up(self, asked: UnfinishedJob) -> None:
+        if asked in self._unfinished:
+            self._unfinished = tuple(each for each in self._unfinished if each is not asked)
+            if self._autosave:
+                self._autosave.write()
 
     def _spent(self, recipe: Any, asked: Plan, calibration: Any, report: OnProgress) -> Plan:
         spent, _ = self.spend(recipe, calibration, report)

@@ -41,6 +41,11 @@ function onKey(event) {
   }
 }
 
+// The second half of a double click would do the work again.
+function onClick(event) {
+  if (event.detail > 1 && event.target.closest(".jupyter-button:not(.qw-repeats)")) event.stopPropagation();
+}
+
 function render({ el }) {
   let frame;
   let waiting = requestAnimationFrame(attach);
@@ -55,6 +60,7 @@ function render({ el }) {
       waiting = requestAnimationFrame(attach);
     } else if (!frame.parentElement.closest(".qw")) { // the outermost frame does it for those inside
       frame.addEventListener("keydown", onKey);
+      frame.addEventListener("click", onClick, true);
       observer.observe(frame, { subtree: true, childList: true, attributeFilter: ["class"] });
       mend(frame);
     }
@@ -64,6 +70,7 @@ function render({ el }) {
     cancelAnimationFrame(waiting);
     observer.disconnect();
     frame?.removeEventListener("keydown", onKey);
+    frame?.removeEventListener("click", onClick, true);
   };
 }
 

@@ -39,6 +39,17 @@ def test_a_score_on_a_variants_own_calibration_is_never_its_figure(study, varian
     assert f"| This one | {fair.perplexity:.3f} |" in text and "overlaps" not in text
 
 
+def test_a_card_keeps_to_its_text_unless_the_default_one_is_scored(study, variant, tmp_path):
+    own = measure(study, UNSEEN)["gptq"]
+    study.perplexity(text=["Hello world, short."])
+    assert f"| This one | {own.perplexity:.3f} |" in card(variant, tmp_path)
+    variant = study.quantize(qw.Recipe(method="rtn"))
+    measure(study, UNSEEN)
+    usual = study.perplexity(seq_len=32, windows=2)[variant.name]
+    study.perplexity(text=["Hello world, short."]), measure(study, UNSEEN)
+    assert f"| This one | {usual.perplexity:.3f} |" in card(variant, tmp_path)
+
+
 def test_a_loaded_checkpoint_gets_a_figure_only_where_its_calibration_is_known(variant, tmp_path):
     study = study_of()
     loaded = study.add(qw.load(variant.save(tmp_path / "first").path))

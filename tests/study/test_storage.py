@@ -141,17 +141,19 @@ def test_a_save_replaces_only_a_study_and_only_when_it_is_whole(full, tmp_path, 
 @pytest.mark.parametrize(
     ("file", "old", "new", "message"),
     [
-        ("study.json", '"version": 2', '"version": 3', "Upgrade qworkbench"),
+        ("study.json", '"version": 3', '"version": 4', "Upgrade qworkbench"),
         ("study.json", '"variants"', '"others"', "damaged: 'variants' is missing"),
-        ("results.json", '"Selection"', '"os.system"', "'os.system' is missing or unknown"),
-        ("results.json", '"Selection"', '"Selection@2"', "only a newer qworkbench"),
+        ("state-0.json", '"Selection"', '"os.system"', "'os.system' is missing or unknown"),
+        ("state-0.json", '"Selection"', '"Selection@2"', "only a newer qworkbench"),
         (
             "variant-0.json",
             '"bits": 3, "group_size": 64, "symmetric": true, "grid"',
             '"bits": 8, "group_size": 64, "symmetric": true, "grid"',
             "not that of 8-bit codes",
         ),
-        ("results.json", None, None, "damaged: .* is not valid JSON"),
+        ("state-0.json", None, None, "damaged: .* is not valid JSON"),
+        ("results-0.json", None, None, "damaged: .* is not valid JSON"),
+        ("study.json", '"state": "state-0"', '"state": "../state-0"', "damaged: .* is not the name of a part"),
         ("variant-0.safetensors", None, None, "damaged"),
     ],
 )

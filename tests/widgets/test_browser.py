@@ -194,7 +194,9 @@ def test_the_loop_from_a_token_to_a_repair_and_back_after_a_restart(page, serve,
     screen.click("Ask", "Tie")
     screen.sees("A was")
 
-    screen.click("Save", "Save study")
+    screen.click("Save")
+    screen.field("Send it to").select_option("The kernel's disk")
+    screen.click("Save study")
     screen.sees("Written:")
     screen.click("Write report")
     screen.sees("my-study.html")

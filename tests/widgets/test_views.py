@@ -211,6 +211,7 @@ def test_a_study_is_kept_from_the_save_step_and_opened_in_the_model_step(quantiz
     monkeypatch.chdir(tmp_path)
     quantized.perplexity(windows=1)
     panel = opened(panels.SavePanel, quantized)
+    fill(panel, {"Send it to": "disk"})
     for label in ("Save study", "Write report", "Export CSV"):
         click(panel, label)
     assert {path.name for path in tmp_path.iterdir()} == {"my-study", "my-study.html", "my-study-perplexity.csv"}

@@ -58,6 +58,8 @@ class Provenance:
     `fitted` has the "bytes" and the "format" of a size that it was made to fit.
     `base` is the model that the original was merged into, if that is an adapter.
     `file_bytes` is the size of the weight files that it was loaded from.
+    `asked` is the recipe as it was given, before a size was spent, and `loaded_from` is what `qw.load` was given.
+    Like `seen`, those two are in no checkpoint.
     """
 
     original: str | None = None
@@ -71,6 +73,8 @@ class Provenance:
     base: str | None = None
     scorecard: CardScores | None = None
     file_bytes: int | None = None
+    asked: Recipe | None = None
+    loaded_from: str | None = None
 
     @classmethod
     def of_job(

@@ -9,6 +9,8 @@ from transformers import PreTrainedModel
 
 from qworkbench.core.display import size
 from qworkbench.core.errors import CheckpointError, some
+from qworkbench.core.progress import OnProgress, Progress, silent
+from qworkbench.core.watching import watching
 from qworkbench.data.tokens import encode
 from qworkbench.formats.common.card import model_card
 from qworkbench.formats.common.contents import WEIGHTS
@@ -48,7 +50,9 @@ def write_checkpoint(
     overwrite: bool,
     runtime: str | None = None,
     stem: str = CheckpointSpec.stem,
+    report: OnProgress = silent,
 ) -> Saved:
+    """`report` may raise to stop it, and then nothing is left behind."""
     spec, target = replace(spec_of(loaded), stem=stem), Target.named(format_name, runtime)
     fitted = provenance.fitted and FORMATS.get(provenance.fitted["format"])
     if fitted and not target.format and not target.conflicts(fitted, spec):
@@ -87,9 +91,12 @@ def write_checkpoint(
         staged(destination, overwrite=overwrite, notify=notices.extend) as stage,
         torch.no_grad(),
         explaining_memory_errors(remedy),
+        watching(report),
     ):
+        report(Progress("Saving", 0, 3, "steps"))
         measured, loaded = loaded, format.prepare(loaded, provenance.recipe)
         provenance = provenance if loaded is measured else replace(provenance, quality=None, scorecard=None)
+        report(Progress("Saving", 1, 3, "steps"))
         notices += format.write(loaded, spec, stage, hidden)
         spec = format.as_written(spec, stage)
         if provenance.fitted and (taken := weight_bytes(stage)) > provenance.fitted["bytes"]:
@@ -100,7 +107,9 @@ def write_checkpoint(
         bits = bits_per_weight(loaded.model) if format.kind == "packed" else None
         card = model_card(destination.name, summary(stage, destination.name), provenance, bits)
         provenance.write(stage, format.name, kind, card)
+        report(Progress("Saving", 2, 3, "steps"))
         _check_predictions(loaded, stage, exact=format.kind == "packed")
+        report(Progress("Saving", 3, 3, "steps"))
     return summary(destination, str(folder))
 
 

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from qworkbench.core.errors import CheckpointError, first_line
 from qworkbench.core.files import is_bare_name
+from qworkbench.core.watching import reported
 from qworkbench.hardware.memory_maps import mapped_tensors, release_pages
 from qworkbench.models.loading.file_checks import check_weights, read_index
 from qworkbench.models.loading.source import Source, in_library
@@ -35,7 +36,7 @@ def write_shards(
     The `unused` ones have those already.
     """
     drafts: list[Path] = []
-    for shard in _shards(parts):
+    for shard in _shards(reported(parts, "Writing", sum(1 for _ in model.parameters()))):
         with in_library():  # a variant's own method refuses, on purpose
             type(model).save_pretrained(model, folder, state_dict=shard, save_original_format=old_names)
         drafts.append((folder / "model.safetensors").rename(folder / f"{len(drafts)}.draft"))

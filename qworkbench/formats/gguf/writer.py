@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qworkbench.core.watching import reported
 from qworkbench.formats.common.spec import stored_layers
 from qworkbench.formats.common.tensors import expect, float_part, float_tensors, same_weights
 from qworkbench.formats.gguf import blocks, parts
@@ -87,7 +88,7 @@ def write_gguf_weights(loaded: LoadedModel, path: Path, keys: Mapping[str, Any] 
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for tensor in layout:
+        for tensor in reported(layout, "Writing"):
             release_pages()
             sources = [ours[key] for key in tensor.keys]
             writer.write_tensor_data(to_file(tensor, sources, float_dtype(tensor, loaded)).numpy())
@@ -95,7 +96,7 @@ def write_gguf_weights(loaded: LoadedModel, path: Path, keys: Mapping[str, Any] 
         writer.close()
 
     entries = parts.read_parts(parts.written_parts(path)[0].name, path.with_name)[1]
-    for pieces in grouped(layout):
+    for pieces in reported([*grouped(layout)], "Checking"):
         release_pages()
         for key, theirs in from_file(pieces, entries):
             expect(_same(ours[key], theirs, changed=bool(pieces[0].change)), pieces[0].name)

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, TypeVar
@@ -30,6 +30,7 @@ from transformers.utils.logging import set_tqdm_hook
 from qworkbench.core.display import size
 from qworkbench.core.errors import ModelError, QWorkbenchError, first_line, some
 from qworkbench.core.files import expanded, is_bare_name, is_disk_full
+from qworkbench.core.watching import fetched, quiet_bar
 from qworkbench.models.loading.file_checks import (
     ADAPTER_CONFIG,
     WEIGHT_FILES,
@@ -182,7 +183,7 @@ class Source:
 
     def _fetch(self, name: str) -> Path | None:
         try:
-            path = cached_file(self.repository, name, **self._fetching)
+            path = fetched(name, partial(cached_file, self.repository, name, **self._fetching))
         except OSError as error:
             if self.folder or "does not appear to have" in str(error):
                 return None
@@ -384,7 +385,7 @@ def complete_model(model_class: Any, name: str, location: str | None, **options:
 def in_library() -> Iterator[None]:
     """Load or save, one thread at a time, and without transformers' bars: a worker's land under any cell."""
     with _LIBRARY:
-        previous = set_tqdm_hook(lambda bar, args, options: bar(*args, **{**options, "disable": True}))
+        previous = set_tqdm_hook(quiet_bar)
         try:
             yield
         finally:
