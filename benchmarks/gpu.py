@@ -1,6 +1,6 @@
-"""The CUDA paths, on random models of real shapes. It needs no network, and keeps to 8 minutes.
+"""The CUDA paths, on random models of real shapes. It needs no network, and keeps to ten minutes.
 
-    python benchmarks/gpu.py
+    python benchmarks/gpu.py [--only kernels decode grids quantize] [--shapes 1B 8B]
 
 Goals on an H100, at 8B: the 4-bit kernel at 70% of a copy's bandwidth, decoding at 3 times stock transformers'
 rate, and quantizing on 128 × 2,048 tokens in 5 minutes. Quantizing that would overrun the time is stopped, and its
@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from statistics import median
 
 import torch
@@ -41,9 +42,15 @@ SHAPES = {
     },
     "8B": {**COMMON, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
 }
-SCHEMES = [*(Scheme(bits, 128, True) for bits in (4, 2, 3, 8)), Scheme(4, 64, True, "nf4")]
+SCHEMES = [
+    *(Scheme(4, group, True) for group in (128, 32, 16)),
+    *(Scheme(bits, 128, True) for bits in (2, 3, 8)),
+    *map(Scheme.of_grid, ("q4_k", "q6_k", "iq4_xs", "iq3_xxs")),
+]
+GRIDS = [{"group_size": group} for group in (128, 32, 16)] + [{"grid": name} for name in ("q4_k", "q6_k", "iq3_xxs")]
+PARTS = ("kernels", "decode", "grids", "quantize")
 SAMPLES, SEQ_LEN, PROMPT, NEW = 128, 2048, 32, 128
-LIMIT_SECONDS = 420  # leaves a minute for imports
+LIMIT_SECONDS = 540  # leaves a minute for imports
 BEYOND_CACHE = 400 * 10**6  # each timing cycles through this many bytes of weights, or it would time the L2 cache
 
 
@@ -59,7 +66,7 @@ def kernel_rows(shape: dict, device: torch.device, dtype: torch.dtype, schemes: 
         ):
             W = torch.randn(outputs, inputs, device=device)
             tiles = Tiles.of(scheme.kind.full_range(W, scheme, dtype).round(W))
-            size = tiles.words.nbytes + tiles.numbers["scales"].nbytes
+            size = tiles.words.nbytes + sum(each.nbytes for each in tiles.numbers.values())
             layers = [
                 replace(tiles, words=tiles.words.clone(), numbers={k: n.clone() for k, n in tiles.numbers.items()})
                 for _ in range(BEYOND_CACHE // size + 1)
@@ -73,8 +80,8 @@ def kernel_rows(shape: dict, device: torch.device, dtype: torch.dtype, schemes: 
                         product(layer, x, None)
 
                 rate = size * len(layers) / seconds(through_all, device)
-                what = f"{scheme.grid} {scheme.bits} bits, {outputs} × {inputs}, {rows} rows, {product.__name__}"
-                yield f"{what}: {rate / 1e9:.0f} GB/s, {rate / copy:.0%} of the copy"
+                what = f"{scheme.grid}, {scheme.bits} bits in groups of {scheme.group_size}, {outputs} × {inputs}"
+                yield f"{what}, {rows} rows, {product.__name__}: {rate / 1e9:.0f} GB/s, {rate / copy:.0%} of the copy"
 
 
 def random_study(shape: dict, device: torch.device, dtype: torch.dtype) -> qw.Study:
@@ -103,11 +110,24 @@ def stock_rate(study: qw.Study) -> float:
 def decode_rows(study: qw.Study) -> Iterator[str]:
     theirs = stock_rate(study)
     yield f"decode, stock transformers: {theirs:.1f} tokens/s"
-    variant = study.quantize(qw.Recipe(method="rtn"), progress=silent)
-    (timing,) = time_model("4 bits", variant.loaded, Schedule([Workload(PROMPT, NEW)]), lambda _: None)
-    study.remove(variant)
-    rate = timing.decode_tokens_per_s
-    yield f"decode, 4 bits, {timing.path} path: {rate:.1f} tokens/s, {rate / theirs:.1f} × stock"
+    for name, settings in {"4 bits": {}, "q4_k": {"grid": "q4_k"}}.items():
+        variant = study.quantize(qw.Recipe(method="rtn", **settings), progress=silent)
+        (timing,) = time_model(name, variant.loaded, Schedule([Workload(PROMPT, NEW)]), lambda _: None)
+        study.remove(variant)
+        rate = timing.decode_tokens_per_s
+        yield f"decode, {name}, {timing.path} path: {rate:.1f} tokens/s, {rate / theirs:.1f} × stock"
+
+
+def grid_rows(study: qw.Study, samples: int, seq_len: int, grids: list[dict]) -> Iterator[str]:
+    """The second block is timed, since the first compiles kernels and records graphs."""
+    study.calibrate(torch.randint(study.model.config.vocab_size, (samples, seq_len)).tolist())
+    for settings in grids:
+        job = study.start(qw.Recipe(**settings))
+        job.step()
+        before = job.seconds
+        job.step()
+        yield f"quantize, {settings}, {samples} × {seq_len} tokens: {job.seconds - before:.2f} s a block"
+        job.cancel()
 
 
 def quantize_row(study: qw.Study, samples: int, seq_len: int, deadline: float) -> str:
@@ -131,25 +151,29 @@ def quantize_row(study: qw.Study, samples: int, seq_len: int, deadline: float) -
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, help="By default, the largest that fits")
+    args = parser.parse_args()
     if not torch.cuda.is_available():
         print("Kernel bandwidth, decoding and time to quantize: not measured, as there is no CUDA device.")
         return
     began, device = time.monotonic(), torch.device("cuda", torch.cuda.current_device())
     dtype = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
     print(f"{torch.cuda.get_device_name()}, {dtype}, torch {torch.__version__}")
-    for (name, shape), needs, share in zip(SHAPES.items(), (6e9, 30e9), (0.25, 1.0), strict=True):
+    for name in args.shapes or ["8B" if free_memory(device) > 30e9 else "1B"]:
         print(f"\n{name}")
-        if free_memory(device) < needs:
-            print("not measured, as it does not fit this device")
-            continue
-        for row in kernel_rows(shape, device, dtype, SCHEMES if name == "8B" else SCHEMES[:1]):
+        study = random_study(SHAPES[name], device, dtype)
+        parts = {
+            "kernels": kernel_rows(SHAPES[name], device, dtype, SCHEMES),
+            "decode": decode_rows(study),
+            "grids": grid_rows(study, 32, 512, GRIDS),
+        }
+        for row in chain.from_iterable(rows for part, rows in parts.items() if part in args.only):
             print(row, flush=True)
-        study = random_study(shape, device, dtype)
-        for row in decode_rows(study):
-            print(row, flush=True)
-        print(quantize_row(study, SAMPLES, SEQ_LEN, began + share * LIMIT_SECONDS), flush=True)
-        del study
+        if "quantize" in args.only:
+            print(quantize_row(study, SAMPLES, SEQ_LEN, began + LIMIT_SECONDS), flush=True)
+        del study, parts
 
 
 if __name__ == "__main__":

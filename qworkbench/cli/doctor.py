@@ -7,10 +7,12 @@ import warnings
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from qworkbench.cli.options import Device, Json, print_json
-from qworkbench.core.errors import QWorkbenchWarning, TextError
+from qworkbench.core.errors import QWorkbenchWarning, SettingError, TextError
 from qworkbench.core.version import __version__
 
 PACKAGES = (
@@ -19,12 +21,17 @@ PACKAGES = (
 )
 
 
-def doctor(device: Device = None, as_json: Json = False) -> None:
+Gpu = Annotated[bool, typer.Option("--gpu", help="Check the GPU's kernels, graphs and a small job against the CPU.")]
+
+
+def doctor(device: Device = None, gpu: Gpu = False, as_json: Json = False) -> None:
     """Print versions, devices, the kernels in use, the memory limit and where the data comes from."""
     from qworkbench.core.display import Table, size
     from qworkbench.hardware.devices import pick_device
 
     chosen = pick_device(device)
+    if gpu:
+        raise typer.Exit(0 if _check_gpu(chosen, as_json) else 1)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", QWorkbenchWarning)
         kernels = _kernels(chosen)
@@ -52,6 +59,47 @@ def doctor(device: Device = None, as_json: Json = False) -> None:
     print(Table((), rows[1:], [f"Notice: {notice}" for notice in report["notices"]]).text())
 
 
+def _check_gpu(device: Any, as_json: bool) -> bool:
+    """The report names no user and no path, so it can be posted as it is."""
+    from dataclasses import asdict
+
+    from tqdm import tqdm
+
+    from qworkbench.cli.gpu_checks import check_device
+    from qworkbench.core.display import Table
+
+    if device.type == "cpu":
+        raise SettingError(
+            "There is no GPU to check: torch sees none, or the CPU was asked for.",
+            "Install a build of torch for your GPU, and its driver. Without --gpu, this describes the machine.",
+        )
+    facts = {name: value for name, value in (_versions() | _devices()).items() if value} | {"checked": str(device)}
+    outcomes = list(tqdm(check_device(device), "Checking", unit=" checks", leave=False, disable=None))
+    failed = [each for each in outcomes if not each.passed]
+    problems = {each.name: str(each.problem).replace(str(Path.home()), "~") for each in failed}
+    if as_json:
+        checks = [asdict(each) | {"problem": problems.get(each.name)} for each in outcomes]
+        print_json({"machine": facts, "passed": not failed, "checks": checks})
+        return not failed
+    rows = [
+        (
+            each.name,
+            "passed" if each.passed else "FAILED",
+            "" if each.difference is None else f"{each.difference:.1e}",
+            f"{each.limit:.1e}",
+            f"{each.seconds:.1f}",
+        )
+        for each in outcomes
+    ]
+    notes = [f"{name}: {problem}" for name, problem in problems.items()]
+    notes.append(
+        f"{len(failed)} of {len(outcomes)} checks failed." if failed else f"All {len(outcomes)} checks passed."
+    )
+    print(Table((), [*facts.items()]).text(), end="\n\n")
+    print(Table(("check", "result", "difference", "limit", "seconds"), rows, notes).text())
+    return not failed
+
+
 def _versions() -> dict[str, str | None]:
     versions: dict[str, str | None] = {"qworkbench": __version__, "python": platform.python_version()}
     for package in PACKAGES:
@@ -73,7 +121,8 @@ def _devices() -> dict[str, str]:
         backend = getattr(torch, kind)
         for index in range(backend.device_count() if backend.is_available() else 0):
             about = backend.get_device_properties(index)
-            found[f"{kind}:{index}"] = f"{about.name}, {size(about.total_memory)}"
+            built = f", capability {about.major}.{about.minor}, CUDA {torch.version.cuda}" if kind == "cuda" else ""
+            found[f"{kind}:{index}"] = f"{about.name}, {size(about.total_memory)}{built}"
     return found | ({"mps": "Apple GPU"} if torch.mps.is_available() else {})
 
 

@@ -36,7 +36,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 def narrowed(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """In `dtype` if that loses nothing, and otherwise as it is."""
     narrow = tensor.to(dtype)
-    return narrow if torch.equal(narrow.to(tensor.dtype), tensor) else tensor
+    return narrow if narrow is tensor or torch.equal(narrow.to(tensor.dtype), tensor) else tensor
 
 
 def pick_device(wanted: str | int | torch.device | None = None) -> torch.device:
@@ -128,16 +128,43 @@ def free_memory(device: torch.device) -> int:
     return free_host_memory()
 
 
+def at_once(on_a_cpu: int, device: torch.device) -> int:
+    """How many float32s to work on at a time. A CPU wants them in its cache, and an accelerator few launches.
+
+    It goes by the device's size unless little of that is free, so that a job run twice sums in the same order.
+    """
+    if device.type == "cpu":
+        return on_a_cpu
+    return max(on_a_cpu, min(largest_at_once(device), 2 ** (free_memory(device) // 32).bit_length() // 2))
+
+
+def largest_at_once(device: torch.device) -> int:
+    """A 32nd of the device's memory, up to 1 GiB."""
+    return min(2**28, total_memory(device) // 128)
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type in ("cuda", "xpu"):
+        return getattr(torch, device.type).get_device_properties(device).total_memory
+    return torch.mps.recommended_max_memory() if device.type == "mps" else psutil.virtual_memory().total
+
+
 def release_memory() -> None:
-    """Hand back to the system what nothing uses any more. Left alone, glibc keeps it for reuse."""
+    """Hand back to the system what nothing uses any more. Left alone, glibc and torch keep it for reuse."""
     gc.collect()
+    for backend in (torch.cuda, torch.xpu):
+        if backend.is_initialized():
+            backend.empty_cache()
+    if torch.mps.is_available():
+        torch.mps.empty_cache()
     with suppress(OSError, AttributeError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA and XPU have an error type for this. The CPU and MPS say it in words."""
-    in_words = isinstance(error, RuntimeError) and any(w in str(error) for w in ("can't allocate mem", "out of memory"))
+    """Only torch's own allocators for CUDA and XPU have an error type for this. The others say it in words."""
+    words = ("can't allocate mem", "out of memory", "_STATUS_ALLOC_FAILED")
+    in_words = isinstance(error, RuntimeError) and any(each in str(error) for each in words)
     return in_words or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 

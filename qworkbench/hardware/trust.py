@@ -5,6 +5,9 @@ from functools import cache
 from importlib.util import find_spec
 
 from qworkbench.core.errors import Cancelled, first_line, warn
+from qworkbench.hardware.devices import is_out_of_memory
+
+FALLBACK = "so a slower way is used"
 
 
 def trusted(name: str, agrees: Callable[[], bool]) -> bool:
@@ -13,13 +16,13 @@ def trusted(name: str, agrees: Callable[[], bool]) -> bool:
         if agrees():
             return True
         problem = "disagrees with its reference kernel"
-    except (Cancelled, MemoryError):
+    except Cancelled:
         raise
     except Exception as error:  # compilers and drivers raise errors of every kind
-        if "out of memory" in str(error):  # the caller's to explain, and no fault of the kernel
+        if is_out_of_memory(error):  # the caller's to explain, and no fault of the kernel
             raise
         problem = f"failed ({first_line(error)})"
-    warn([f"{name} {problem}, so a slower way is used."])
+    warn([f"{name} {problem}, {FALLBACK}."])
     return False
 
 

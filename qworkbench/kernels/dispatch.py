@@ -31,7 +31,7 @@ def product_for(tiles: Tiles, x: Tensor) -> Product:
         return Tiles.plain_product
     backend = import_module(BACKENDS[x.device.type])
     rows = next((count for count in backend.ROW_COUNTS if len(x) <= count), backend.ROW_COUNTS[-1])
-    key = (tiles.layout, x.device, x.dtype, rows)
+    key = (tiles.layout.kind, x.device, x.dtype, rows)
     if key not in _chosen:
         _chosen[key] = _choose(backend, tiles, rows, x.dtype)
     return _chosen[key]
@@ -62,5 +62,13 @@ def _choose(backend: Any, tiles: Tiles, rows: int, dtype: torch.dtype) -> Produc
     ]
     if len(sound) < 2:
         return sound[0] if sound else Tiles.plain_product
-    times = {product: backend.seconds(partial(product, tiles, x, None), device) for product in sound}
-    return min(sound, key=lambda product: times[product] * (1 if product is sound[0] else CLEAR_LEAD))
+    times: dict[Product, float] = {}
+
+    def timed(product: Product) -> bool:
+        times[product] = backend.seconds(partial(product, tiles, x, None), device)
+        return True
+
+    sound = [each for each in sound if trusted(f"Timing {each.__name__} on {device}", partial(timed, each))] or sound[
+        :1
+    ]
+    return min(sound, key=lambda product: times.get(product, 0) * (1 if product is sound[0] else CLEAR_LEAD))

@@ -12,6 +12,7 @@ Codes that stand for several weights are too wide for that, and are simply one s
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -20,11 +21,17 @@ from torch import Tensor
 from qworkbench.grids import Grid, QParams, QuantizedWeight, Scheme
 from qworkbench.grids.common.lattice import Lattice
 from qworkbench.grids.common.packing import pack, unpack
+from qworkbench.hardware.precision import cast
 
 TILE = 16
 RUN = 32
 EXPANDED_AT_ONCE = 2**22
 CPU = torch.device("cpu")
+
+
+def expanded_at_once(device: torch.device) -> int:
+    """How many weights to hold as floats for one product. On an accelerator, each part costs launches."""
+    return EXPANDED_AT_ONCE * (1 if device.type == "cpu" else 16)
 
 
 def in_nibbles(grid: Grid) -> bool:
@@ -50,6 +57,11 @@ class Layout:
     @property
     def group(self) -> int:
         return self.scheme.group_size or self.inputs
+
+    @cached_property
+    def kind(self) -> "Layout":
+        """What it shares with every layer that the same kernel suits. Each NVFP4 layer has a unit of its own."""
+        return replace(self, unit=1.0)
 
     @property
     def is_regular(self) -> bool:
@@ -98,7 +110,7 @@ class Tiles:
         held = {name: by_row(tiled).view(layout.held_as(name)) for name, tiled in self.numbers.items()}
         if in_nibbles(scheme.kind):
             held |= {"scales": held["scales"] & 15, "zeros": held["scales"] >> 4 & 15}
-        tensors = {name: held[name].to(dtype) for name, dtype in layout.stored}
+        tensors = {name: cast(held[name], dtype) for name, dtype in layout.stored}
         codes = _codes(by_row(self.words), scheme, layout.inputs // scheme.kind.dim)
         return QuantizedWeight(codes, QParams(scheme, unit=layout.unit, **tensors))
 
@@ -115,7 +127,7 @@ class Tiles:
 
     def by_parts(self, product: Callable[["Tiles"], Tensor]) -> Tensor:
         """Multiply by some outputs at a time, so that a head is never expanded whole."""
-        step = TILE * max(1, EXPANDED_AT_ONCE // (TILE * self.layout.inputs))
+        step = TILE * max(1, expanded_at_once(self.words.device) // (TILE * self.layout.inputs))
         parts = [product(self.part(start, start + step)) for start in range(0, self.layout.outputs, step)]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from qworkbench.core.errors import ModelError
 from qworkbench.grids import QuantizedWeight
 from qworkbench.hardware.memory_maps import in_memory
-from qworkbench.kernels.tiles import EXPANDED_AT_ONCE, plus
+from qworkbench.kernels.tiles import expanded_at_once, plus
 from qworkbench.layers.packed_linear import PackedLinear
 from qworkbench.models.linear import bias_of, float_layer
 
@@ -71,7 +71,7 @@ class HalfHead(nn.Module):
 
             if products.can_read_floats(W):
                 return products.float_product(W, x)
-        parts = W.split(max(1, EXPANDED_AT_ONCE // self.in_features))
+        parts = W.split(max(1, expanded_at_once(W.device) // self.in_features))
         return torch.cat([F.linear(x, part.to(x.dtype)) for part in parts], -1)
 
     def extra_repr(self) -> str:

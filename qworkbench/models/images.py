@@ -1,7 +1,7 @@
 """Windows of tokens that come with images, and how a vision-language model is run on them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from qworkbench.core.record import stored
+from qworkbench.hardware.attention import fused_attention
 
 
 @stored("ImageWindow")
@@ -78,13 +79,13 @@ def run_model(model: PreTrainedModel, ids: Tensor, **options: Any) -> Any:
     """A forward pass on a batch or a window. With images, no other thread may be using `model`."""
     given = torch.atleast_2d(ids).to(model.device)
     options = {"input_ids": given, "attention_mask": torch.ones_like(given), "use_cache": False, **options}
-    if not isinstance(ids, ImageIds):
-        return model(**options)
-    for name, tensor in ids.window.inputs.items():
-        options[name] = tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
-    for name, types in ids.window.token_types.items():
-        options[name] = torch.nn.functional.pad(types, (0, given.shape[1] - types.shape[1])).to(model.device)
-    with _looking_once(model, ids.window):
+    if isinstance(ids, ImageIds):
+        for name, tensor in ids.window.inputs.items():
+            options[name] = tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
+        for name, types in ids.window.token_types.items():
+            options[name] = torch.nn.functional.pad(types, (0, given.shape[1] - types.shape[1])).to(model.device)
+    images = _looking_once(model, ids.window) if isinstance(ids, ImageIds) else nullcontext()
+    with images, fused_attention(model.device, model.dtype):
         return model(**options)
 
 

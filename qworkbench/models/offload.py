@@ -1,4 +1,5 @@
-"""Blocks that are not simply on the model's device: they are on another GPU, or streamed from a file.
+"""Blocks that are not simply on the model's device: they are on another GPU, streamed from a file, or held in fewer
+bits than they compute in.
 
 Such a block has a placement, and two hooks. As it is called, its arguments and any weights that are elsewhere come to
 its device. Afterwards its output goes back, and the copies are dropped. So the model's own forward pass still works.
@@ -19,12 +20,16 @@ Slot = tuple[dict[str, Any], str, Tensor]  # a module's parameters or buffers, a
 
 @dataclass(frozen=True)
 class Offload:
-    """Where a block computes, and in what. If it is `streamed`, its weights wait in files, as `stored`."""
+    """Where a block computes, and in what. Its weights wait as `stored`: there, or if it is `streamed`, in files.
+
+    asked: the user has said where it goes, so a quantized copy goes there too, though it would fit on the device.
+    """
 
     device: torch.device
     dtype: torch.dtype
     stored: torch.dtype
     streamed: bool
+    asked: bool = True
 
 
 def offload_of(block: nn.Module) -> Offload | None:
@@ -49,18 +54,17 @@ def apply_offload(block: nn.Module) -> None:
     if (offload := offload_of(block)) and offload.streamed:
         spill(block, offload.stored)
     elif offload:
-        bring(block, offload.device, offload.dtype)
+        for held, name, old in _slots(block):
+            held[name] = _like(old, _stored(old, offload.stored).to(offload.device))
 
 
 def spill(module: nn.Module, dtype: torch.dtype) -> None:
     """Move whatever is not in a file yet into one. A parameter is narrowed to `dtype`, if that loses nothing."""
-
-    def stored(tensor: Tensor) -> Tensor:
-        return narrowed(tensor, dtype) if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() else tensor
-
     slots = [slot for slot in _slots(module) if not is_mapped(slot[2])]
     olds = {id(old): old for _, _, old in slots}  # tied weights stay tied
-    news = dict(zip(olds, map(_like, olds.values(), spilled([*map(stored, olds.values())])), strict=True))
+    news = dict(
+        zip(olds, map(_like, olds.values(), spilled([_stored(old, dtype) for old in olds.values()])), strict=True)
+    )
     for held, name, old in slots:
         held[name] = news[id(old)]
 
@@ -84,6 +88,10 @@ def run_beside(layer: nn.Module, x: Tensor) -> Tensor:
         return layer(x)
     finally:
         _put_back(replaced)
+
+
+def _stored(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return narrowed(tensor, dtype) if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() else tensor
 
 
 def _slots(module: nn.Module) -> list[Slot]:

@@ -9,6 +9,7 @@ import json
 import os
 import re
 import shutil
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -27,6 +28,9 @@ from qworkbench.models.structure.basis import Basis
 from qworkbench.pipeline.hidden_states import HiddenStates
 
 RESUME_VERSION = 1
+# On a GPU, hidden states can take longer to write than a block to quantize. If they take over a second, they are
+# written only after this many times as much work.
+WORK_PER_WRITE = 10
 _JOB = re.compile(r"job-[0-9a-f]{24}")
 
 
@@ -42,6 +46,7 @@ class ResumeState:
                 "The processes do not all have the same model, recipe, text and library versions.", "Make them alike."
             )
         self.folder = root / f"job-{key.hex()}"
+        self._next_write = 0.0
         self.others = [folder for folder in jobs_in(root) if folder != self.folder]
         with self._explaining("written", "Choose another work folder."):
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -61,13 +66,19 @@ class ResumeState:
             with path.open("wb") as file:
                 hidden_states.write(file)
 
+        began, newest = time.monotonic(), self._hidden_states(index + 1)
+        due = bool(process_group().max(torch.tensor(int(began >= self._next_write))))
         with self._explaining("written", "Free some space, and run it again: the finished blocks are kept."):
             self.folder.mkdir(parents=True, exist_ok=True)  # the same job elsewhere may have finished, and tidied up
             with FileLock(self.folder / f"lock-{process_group().rank}"):  # or it may be writing the same drafts
-                _put(self._hidden_states(index + 1), write_hidden_states)
+                if due:
+                    _put(newest, write_hidden_states)
+                    took = time.monotonic() - began
+                    self._next_write = time.monotonic() + WORK_PER_WRITE * took * (took > 1)
                 _put(self._block(index), lambda path: save_file(tensors, path, description))
             process_group().sum(torch.zeros(1))  # waits until no process needs the older hidden states
-            self._hidden_states(index).unlink(missing_ok=True)
+            for older in range(index + 1) if due else ():
+                self._hidden_states(older).unlink(missing_ok=True)
 
     def read(self, index: int) -> Any:
         with self._reading(), safe_open(self._block(index), "pt") as file:

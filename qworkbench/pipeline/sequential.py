@@ -21,7 +21,9 @@ from qworkbench.data.calibration_set import Calibration
 from qworkbench.formats.common.delta import describe_block, rebuild_block
 from qworkbench.hardware.devices import is_out_of_memory, release_memory
 from qworkbench.hardware.memory_maps import release_pages
+from qworkbench.hardware.precision import full_float32
 from qworkbench.hardware.process_group import process_group
+from qworkbench.kernels.gpu.graphs import forget_graphs
 from qworkbench.layers.embeddings import is_tied
 from qworkbench.layers.simulation import route_attention
 from qworkbench.methods.common.problem import Statistics
@@ -54,6 +56,7 @@ class SequentialPipeline:
 
     @torch.inference_mode(False)
     @torch.no_grad()
+    @full_float32()
     def __init__(
         self,
         original: LoadedModel,
@@ -86,6 +89,7 @@ class SequentialPipeline:
 
     @torch.inference_mode(False)
     @torch.no_grad()
+    @full_float32()
     def prepare(self, report: OnProgress) -> None:
         """Call this once, before the first block. `report` may raise to stop the work."""
         model, recipe = self._model, self._plan.recipe
@@ -109,6 +113,7 @@ class SequentialPipeline:
 
     @torch.inference_mode(False)
     @torch.no_grad()
+    @full_float32()
     def quantize_block(self, index: int, tick: Callable[[float], None]) -> None:
         """`tick` is told the fraction of the block that is done, and may raise to stop the work."""
         block, tools = self._tools.structure.blocks[index], self._tools
@@ -123,12 +128,15 @@ class SequentialPipeline:
         if tools.guidance:
             tools.guidance.forget(block.all_layers)
 
-        module, offload = self._model.get_submodule(block.path), offload_of(waiting)
+        module, offload = self._model.get_submodule(block.path), None if self._plan.blocks_stay else offload_of(waiting)
         set_offload(module, offload)
         apply_offload(module)
-        if offload and offload.streamed:
+        if offload_of(waiting):
             release_pages()
+        if offload and offload.streamed and self._model.device.type == "cpu":
             release_memory()
+        if index == len(self._tools.structure.blocks) - 1:
+            forget_graphs()
 
     def _work_on(self, index: int, waiting: nn.Module, tick: Callable[[float], None]) -> None:
         block, tools = self._tools.structure.blocks[index], self._tools
@@ -145,6 +153,7 @@ class SequentialPipeline:
             self._model.set_submodule(block.path, waiting)
             tools.restore(block, before)
             tools.take_notices()
+            forget_graphs()
             release_memory()
             notices.append(f"The device ran out of memory in {block.path}, so {self._states.shrink(self._model)}.")
 

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 import torch
 
 from qworkbench.core.display import size
-from qworkbench.hardware.devices import free_memory, room
+from qworkbench.hardware.devices import free_memory, largest_at_once, room
 from qworkbench.hardware.memory_maps import scratch_folder
 from qworkbench.hardware.process_group import process_group
 from qworkbench.inference import self_calibration
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.offload import is_streamed, offload_of
 from qworkbench.models.structure.blocks import Structure
+from qworkbench.models.structure.catcher import usual_budget
 from qworkbench.planning.budget import PROXY_BITS, TRACED_LENGTH, TRACED_TOKENS
 from qworkbench.planning.ceiling import CACHE_BYTES, cache_bytes
 from qworkbench.recipe import Recipe
@@ -37,23 +38,28 @@ class Amount:
 
 @dataclass(frozen=True)
 class Need:
-    """`bytes` on the model's device, with the activations on the "device", the "host" or the "disk"."""
+    """`bytes` on the model's device, with the activations on the "device", the "host" or the "disk".
+
+    blocks_stay: the original's blocks are held elsewhere only for lack of room, and the variant's need not be.
+    """
 
     bytes: int
     activations: str
+    blocks_stay: bool
     conflicts: list[str]
 
 
 def find_need(recipe: Recipe, loaded: LoadedModel, structure: Structure, amount: Amount, packed_bytes: int) -> Need:
     """Activations stay as near to the device as there is room for."""
     model, streamed = loaded.model, is_streamed(loaded.model)
-    at_home = sum(offload_of(model.get_submodule(block.path)) is None for block in structure.blocks) / len(
-        structure.blocks
-    )
+    offloads = [offload_of(model.get_submodule(block.path)) for block in structure.blocks]
     in_float = not recipe.stack.solver.rounds or recipe.unpackable
     made = loaded.stored_bytes * model.dtype.itemsize // loaded.stored_dtype.itemsize if in_float else packed_bytes
-    work = _working_memory(recipe, loaded, structure, amount) + int(at_home * made)
-    held, free = _activations(recipe, loaded, structure, amount), room(model.device, loaded.max_memory)
+    work, free = _working_memory(recipe, loaded, structure, amount), room(model.device, loaded.max_memory)
+    # If they stay, there is still room for another job, whose blocks then may not.
+    stay = model.device.type != "cpu" and all(each and not each.asked for each in offloads) and work + made <= free
+    at_home = sum(not each or (each.device == model.device and not each.streamed) for each in offloads) / len(offloads)
+    work, held = work + int(max(at_home, stay) * made), _activations(recipe, loaded, structure, amount)
     if work + held <= free:
         work, home = work + held, "device"
     else:
@@ -76,7 +82,7 @@ def find_need(recipe: Recipe, loaded: LoadedModel, structure: Structure, amount:
                 f"The job needs about {size(on_disk)} in {scratch_folder()}, which has {size(left)} free. "
                 f"Free some, or set QWORKBENCH_SCRATCH to another folder. {remedy(recipe) * (home == 'disk')}".strip()
             )
-    return Need(work, home, conflicts)
+    return Need(work, home, stay, conflicts)
 
 
 def remedy(recipe: Recipe) -> str:
@@ -130,6 +136,7 @@ def _working_memory(recipe: Recipe, loaded: LoadedModel, structure: Structure, a
     """Only one block is worked on at a time."""
     model, widest = loaded.model, structure.widest_input
     block = max(sum(layer.size for layer in each.all_layers) for each in structure.blocks)
+    largest = max(layer.size for layer in structure.layers.values())
     squares = 4 if recipe.calibrated else 0  # H, and what is made on the way to its factor
     linear_group = max(
         (
@@ -138,17 +145,30 @@ def _working_memory(recipe: Recipe, loaded: LoadedModel, structure: Structure, a
         ),
         default=0,
     )
-    float32_copies = linear_group + block * (3 * recipe.transforms + 12 * (bool(recipe.stack.tuning)))
+    float32_copies = block * (3 * recipe.transforms + 12 * (bool(recipe.stack.tuning)))
     if recipe.stack.rotation:  # the embeddings and the head, before and after
         float32_copies += 4 * model.get_input_embeddings().weight.numel()
     need = 4 * float32_copies + block * (model.dtype.itemsize + 1)  # the block in hand, and its codes
+    # An accelerator searches and refits scales in large pieces.
+    pieces = 0 if model.device.type == "cpu" else 3 * min(largest_at_once(model.device), 8 * largest)
+    solving = 4 * (linear_group + pieces)
     if not recipe.calibrated:
-        return need
+        return need + solving
     experts = max(
         (sum(s.layers[0].inputs ** 2 for s in wave) for b in structure.blocks for wave in b.routed), default=0
     )
-    need += min(4 * experts, HESSIAN_BYTES) + 4 * 4 * amount.longest * widest
+    running = 2 * 4 * widest**2 + _batch_bytes(loaded, structure, amount)  # while H and the cross term are summed
+    need += max(solving, running) + min(4 * experts, HESSIAN_BYTES)
     return need + sum(method.memory(loaded, structure, amount.longest) for method in recipe.stack)
+
+
+def _batch_bytes(loaded: LoadedModel, structure: Structure, amount: Amount) -> int:
+    """A batch in a block: its widest activations, and the scores of an attention that is not fused."""
+    model, config = loaded.model, loaded.model.config.get_text_config()
+    tokens = max(amount.longest, min(usual_budget(model.device), amount.tokens))
+    fused = "sdpa" in str(config._attn_implementation) or "flash" in str(config._attn_implementation)
+    scores = 0 if fused else 2 * getattr(config, "num_attention_heads", 0) * amount.longest
+    return 4 * tokens * max(4 * structure.widest_input, scores)
 
 
 def _activations(recipe: Recipe, loaded: LoadedModel, structure: Structure, amount: Amount) -> int:

@@ -23,6 +23,7 @@ class Plan(Shown):
     memory: an estimate of the bytes that the job needs besides the model itself.
     streamed, activations: whether blocks are read one at a time, and where those wait: "device", "host" or "disk".
     ceiling: for a size, the bytes that the weight files may take. file_bytes: what they will take, headers included.
+    blocks_stay: the variant fits on the device as an ordinary model, though the original does not.
     suggestion: where there are conflicts, the nearest recipe without them, if one was found.
     """
 
@@ -42,6 +43,7 @@ class Plan(Shown):
     ceiling: Ceiling | None = None
     file_bytes: int | None = None
     suggestion: Recipe | None = None
+    blocks_stay: bool = False
     _readers: Callable[[], Readers] = field(default=Readers, compare=False)  # it takes a trial, so it waits until asked
 
     @property

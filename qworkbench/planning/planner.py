@@ -145,6 +145,7 @@ def _plan(
         memory=need.bytes,
         streamed=is_streamed(loaded.model),
         activations=need.activations,
+        blocks_stay=need.blocks_stay,
         conflicts=tuple(conflicts),
         notices=tuple(notices),
         _readers=cache(partial(readers_of, format, spec)),

@@ -61,7 +61,7 @@ def test_the_triton_kernels_compile_for_real_devices(triton, capability, shared_
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(triton.JITFunction, "run", lambda *a, **k: compiled.append(run(*a, **k | {"warmup": True})))
-    monkeypatch.setattr(triton_products, "_hardware", lambda device: (40, capability >= 80))
+    monkeypatch.setattr(triton_products, "card_of", lambda device: triton_products.Card(40, capability // 10))
 
     half, brain = torch.float16, torch.bfloat16
     launches = [("int4", rows, dtype) for rows, dtype in [(1, half), (16, half), (100, brain), (300, half)]]
@@ -115,7 +115,9 @@ def test_torchs_op_is_given_the_same_weight(case):
         (1, (9, 0), 2, ["triton_product", "torch_int4_product"]),
         (1, (9, 0), 0, ["triton_product"]),
         (16, (7, 5), 2, ["triton_product", "expanded_product"]),
-        (1024, (9, 0), 2, ["triton_product", "expanded_product"]),
+        (255, (9, 0), 2, ["triton_product", "expanded_product"]),
+        (255, (7, 5), 2, ["expanded_product"]),
+        (1024, (9, 0), 2, ["expanded_product"]),
     ],
 )
 def test_torchs_op_is_tried_only_where_it_runs_and_its_copy_fits(triton, monkeypatch, rows, capability, free, expected):
@@ -181,10 +183,11 @@ def test_the_gpu_benchmark_runs_from_end_to_end_at_a_toy_size():
     """On the CPU's kernels, so that a machine with a GPU is not where its first mistake is found."""
     benchmark = vars(importlib.import_module("benchmarks.gpu"))
     benchmark |= {"seconds": lambda run, device: run() is None or 1, "BEYOND_CACHE": 10**4, "NEW": 8}
-    shape = benchmark["SHAPES"]["1B"] | {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 256}
+    shape = benchmark["SHAPES"]["1B"] | {"vocab_size": 64, "hidden_size": 256, "intermediate_size": 256}
     shape, cpu = shape | {"num_hidden_layers": 2}, torch.device("cpu")
     assert len(list(benchmark["kernel_rows"](shape, cpu, torch.bfloat16, benchmark["SCHEMES"][:2]))) == 9
     study = benchmark["random_study"](shape, cpu, torch.bfloat16)
     assert "× stock" in list(benchmark["decode_rows"](study))[-1]
+    assert len(list(benchmark["grid_rows"](study, 4, 64, benchmark["GRIDS"][1:4:2]))) == 2
     assert benchmark["quantize_row"](study, 4, 64, math.inf).endswith(" s")
     assert "not measured" in benchmark["quantize_row"](study, 4, 64, 0)

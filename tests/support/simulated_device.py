@@ -18,6 +18,8 @@ MAY_MIX = {aten.copy_.default, aten.index.Tensor, aten.index_put_.default}
 class Simulated(torch.Tensor):
     @staticmethod
     def __new__(cls, held):
+        if held.is_floating_point() and held.itemsize == 1:
+            raise TypeError(f"as on Apple's GPUs, there is no {held.dtype} here")
         tensor = torch.Tensor._make_wrapper_subclass(
             cls,
             held.shape,

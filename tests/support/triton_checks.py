@@ -21,7 +21,7 @@ LIMITS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 @pytest.fixture(autouse=True)
 def hardware(monkeypatch):
     if DEVICE == "cpu":  # the interpreter cannot compute in bfloat16, and nor can a T4
-        monkeypatch.setattr(triton_products, "_hardware", lambda device: (2, False))
+        monkeypatch.setattr(triton_products, "card_of", lambda device: triton_products.Card(2, 7))
 
 
 @pytest.mark.parametrize("rows", [1, 3, 70])

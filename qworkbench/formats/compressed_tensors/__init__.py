@@ -118,14 +118,14 @@ class CompressedTensors(PackedFormat):
 
     def encode(self, weight: QuantizedWeight, rounding: Rounding | None = None) -> dict[str, Tensor]:
         codes, qparams, scheme = weight.codes, weight.qparams, weight.qparams.scheme
-        tensors = {"weight_scale": qparams.scales, **input_tensors(rounding)}
+        tensors = {"weight_scale": qparams.stored_scales, **input_tensors(rounding)}
         if scheme.bits == 8 and not scheme.kind.plain:
-            return tensors | {"weight": _signed(codes, scheme).view(torch.float8_e4m3fn)}
+            return tensors | {"weight": _signed(codes, scheme).cpu().view(torch.float8_e4m3fn)}
         if not scheme.kind.plain:
             nibbles = _signed(codes, scheme)
             tensors["weight_packed"] = nibbles[:, ::2] | nibbles[:, 1::2] << 4
             if not scheme.kind.has_unit:
-                return tensors | {"weight_scale": qparams.scales.view(torch.uint8)}
+                return tensors | {"weight_scale": qparams.stored_scales.view(torch.uint8)}
             return tensors | {"weight_global_scale": torch.tensor([1 / qparams.unit], dtype=torch.float32)}
         if _layout(scheme, rounding) == "int-quantized":
             return tensors | {"weight": (codes ^ 128).view(torch.int8)}

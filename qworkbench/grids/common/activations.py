@@ -8,6 +8,7 @@ from torch import Tensor
 from qworkbench.core.record import stored
 from qworkbench.grids.common.registry import GRIDS
 from qworkbench.grids.common.scales import MSE_POWER, MSE_RATIOS, best_ratios
+from qworkbench.hardware.precision import cast
 
 LARGEST = {"fp8": 448.0, "fp8_e5m2": 57344.0, "fp4": 6.0} | {f"int{b}": 2.0 ** (b - 1) - 1 for b in range(2, 17)}
 _FLOAT8 = {"fp8": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
@@ -73,7 +74,7 @@ class Rounding:
         steps = (x / scale).clamp_(least, most)
         if self.kind == "fp4":
             return GRIDS[self.kind].levels(4, x.device).snap_(steps, steps).mul_(scale)
-        return (steps.to(_FLOAT8[self.kind]).float() if self.kind in _FLOAT8 else steps.round_()).mul_(scale)
+        return (cast(steps, _FLOAT8[self.kind]).float() if self.kind in _FLOAT8 else steps.round_()).mul_(scale)
 
     def _grouped(self, x: Tensor) -> Tensor:
         """With the values that share a scale along the last axis. Keys are (batch, heads, tokens, channels)."""

@@ -84,7 +84,8 @@ class Grid:
     def resized(self, qparams: QParams, sizes: Tensor, zero_codes: Tensor | None) -> QParams:
         """With the scales nearest to `sizes` that can be stored, and with any new zero points."""
         zeros = qparams.zeros if zero_codes is None else zero_codes
-        return replace(qparams, scales=storable(sizes / qparams.unit, qparams.scales.dtype), zeros=zeros)
+        scales = storable(sizes / qparams.unit, self.scale_dtype or qparams.scales.dtype)
+        return replace(qparams, scales=scales, zeros=zeros)
 
     def to_blocks(self, codes: Tensor, qparams: QParams) -> list[Tensor]:
         """For GGUF. Each row that it is given is one block. It returns the block's fields, in order."""

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from qworkbench.grids.common.levels import Levels
 from qworkbench.grids.common.scheme import Scheme
+from qworkbench.hardware.precision import cast
 
 LEAST_HALF = 2.0**-24
 LARGEST_HALF = torch.finfo(torch.float16).max
@@ -53,6 +54,12 @@ class QParams:
         if self.zeros is None:
             return torch.full_like(self.sizes, 2 ** (self.scheme.bits - 1))
         return self.offsets / self.sizes if self.scheme.kind.offsets else self.zeros.float()
+
+    @property
+    def stored_scales(self) -> Tensor:
+        """The scales for a file. Where a device has no 8-bit floats, such scales are held wider until then."""
+        dtype = self.scheme.kind.scale_dtype or self.scales.dtype
+        return self.scales if dtype == self.scales.dtype or dtype.itemsize > 1 else self.scales.cpu().to(dtype)
 
     @property
     def offsets(self) -> Tensor:
@@ -194,7 +201,7 @@ def storable(scales: Tensor, dtype: torch.dtype) -> Tensor:
         halves = torch.where(sizes < 2.0**-14, (sizes * 2.0**24).ceil() * 2.0**-24, sizes.half().float())
         sizes = torch.where((sizes >= 2.0**-20) & (sizes <= LARGEST_HALF), halves, sizes)
     signed = dtype.itemsize > 1  # the block formats' scales have no sign
-    return (torch.where(scales < 0, -sizes, sizes) if signed else sizes).to(dtype)
+    return cast(torch.where(scales < 0, -sizes, sizes) if signed else sizes, dtype)
 
 
 def group_range(W: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:

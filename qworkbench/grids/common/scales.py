@@ -10,6 +10,7 @@ from torch import Tensor
 from qworkbench.grids.common.gguf import GgufGrid
 from qworkbench.grids.common.groups import Groups
 from qworkbench.grids.common.qparams import QParams, QuantizedWeight
+from qworkbench.hardware.devices import at_once
 
 # The search of GPTQ's authors: shrink the range in steps of 1%, and judge errors by a power a little above 2.
 MSE_RATIOS = [1 - step / 100 for step in range(80)]
@@ -27,7 +28,7 @@ def refit_scales(W: Tensor, H: Tensor, weight: QuantizedWeight) -> QuantizedWeig
     if weight.qparams.scheme.kind.fitted_in_turn:
         return replace(weight, qparams=_refitted_in_turn(W, H, weight))
     groups = weight.qparams.scales.shape[1]
-    parts = W.split(max(1, REFIT_ELEMENTS // groups**2))
+    parts = W.split(max(1, at_once(REFIT_ELEMENTS, W.device) // groups**2))
     weights = weight.split([len(part) for part in parts])
     sizes = torch.cat([_refitted(part, H, own) for part, own in zip(parts, weights, strict=True)])
     return replace(weight, qparams=weight.qparams.resized(sizes))
@@ -51,12 +52,7 @@ def _refitted_in_turn(W: Tensor, H: Tensor, weight: QuantizedWeight) -> QParams:
 
 def _refitted(W: Tensor, H: Tensor, weight: QuantizedWeight) -> Tensor:
     qparams, steps = weight.qparams, weight.steps()
-    rows, groups, size = steps.shape
-    BHB = W.new_empty(rows, groups, groups)
-    for g in range(groups):
-        end = (g + 1) * size
-        products = (steps[:, g] @ H[g * size : end, :end]).view(rows, g + 1, size)
-        BHB[:, g, : g + 1] = BHB[:, : g + 1, g] = products.mul_(steps[:, : g + 1]).sum(-1)
+    BHB = _normal_matrices(steps, H)
     gradient = (qparams.grouped((W - weight.dequantize()) @ H) * steps).sum(-1)
 
     # A group whose steps are all zero has no best scale. A 1 on the diagonal leaves it as it is.
@@ -69,6 +65,19 @@ def _refitted(W: Tensor, H: Tensor, weight: QuantizedWeight) -> Tensor:
     d = sizes - qparams.sizes
     gained = (d * ((BHB * d[:, None]).sum(-1) - 2 * gradient)).sum(1, keepdim=True) < 0
     return torch.where(gained, sizes, qparams.sizes)
+
+
+def _normal_matrices(steps: Tensor, H: Tensor) -> Tensor:
+    """BᵀHB for each row, from its levels of (rows, groups, size). It is symmetric, so half of it is worked out."""
+    rows, groups, size = steps.shape
+    BHB, strips = steps.new_empty(rows, groups, groups), H.unflatten(0, (groups, size))
+    span = max(1, at_once(0, H.device) // steps.numel())  # of groups: one on a CPU
+    for start in range(0, groups, span):
+        own, end = slice(start, start + span), min(start + span, groups)
+        products = (steps[:, own].transpose(0, 1) @ strips[own, :, : end * size]).unflatten(2, (end, size))
+        sums = products.mul_(steps[:, :end]).sum(-1)
+        BHB[:, own, :end], BHB[:, :end, own] = sums.transpose(0, 1), sums.permute(1, 2, 0)
+    return BHB
 
 
 def best_ratios(ratios: list[float], loss: Callable[[float], Tensor]) -> Tensor:

@@ -1,19 +1,120 @@
 """Record work as a CUDA graph, to replay it in one call."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
 
 import torch
+from torch import Tensor
+
+from qworkbench.hardware.trust import trusted
+
+MOST_KEPT = 24
+
+_lock = threading.RLock()  # captures share a stream, and a kept graph has one set of arguments
+
+
+@dataclass(frozen=True)
+class _Kept:
+    graph: torch.cuda.CUDAGraph
+    arguments: Sequence[Tensor]
+    results: Sequence[Tensor]
+
+
+_kept: dict[Hashable, _Kept | None] = {}
 
 
 def captured(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
     """A function that does again on the device what `work` does. `work` is run once first, to prepare kernels."""
-    with torch.cuda.device(device):
-        side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            work()
-        torch.cuda.current_stream().wait_stream(side)
-        # A notebook's other threads may go on using the device meanwhile.
-        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-            work()
-    return graph.replay
+    return _capture(work, device).replay
+
+
+def replayed(function: Callable[..., Sequence[Tensor]], setting: Hashable, *arguments: Tensor) -> Sequence[Tensor]:
+    """`function(setting, *arguments)`. On CUDA it is one launch, if it has had arguments of these shapes before.
+
+    It may not look at a tensor's values, or change its arguments.
+    """
+    if not can_capture(device := arguments[0].device):
+        return function(setting, *arguments)
+    key = function, setting, device, *((each.shape, each.dtype) for each in arguments)
+    with _lock:
+        if key not in _kept:
+            if len(_kept) >= MOST_KEPT:
+                forget_graphs()
+            _kept[key] = _record(function, setting, arguments)
+        if (kept := _kept[key]) is None:
+            return function(setting, *arguments)
+        for place, argument in zip(kept.arguments, arguments, strict=True):
+            place.copy_(argument)
+        kept.graph.replay()
+        return [result.clone() for result in kept.results]
+
+
+def forget_graphs() -> None:
+    """Free what `replayed` holds."""
+    with _lock:
+        _kept.clear()
+
+
+def can_capture(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def _record(function: Callable[..., Sequence[Tensor]], setting: Hashable, given: Sequence[Tensor]) -> _Kept | None:
+    arguments, device = [each.clone(memory_format=torch.contiguous_format) for each in given], given[0].device
+    results: list[Tensor] = []
+    made: list[_Kept] = []
+    # They run one at a time, so they can share the memory for what they make on the way.
+    pool = next((kept.graph.pool() for kept in _kept.values() if kept and kept.arguments[0].device == device), None)
+
+    def work() -> None:
+        results[:] = function(setting, *arguments)
+
+    def works() -> bool:
+        made.append(_Kept(_capture(work, device, pool), arguments, results))
+        return True
+
+    return made[0] if trusted(f"Recording a CUDA graph on {device}", works) else None
+
+
+def _capture(work: Callable[[], None], device: torch.device, pool: object = None) -> torch.cuda.CUDAGraph:
+    with _lock, torch.cuda.device(device):
+        work()
+        side, graph = _side_stream(torch.cuda.current_device()), torch.cuda.CUDAGraph()
+        # cuBLAS has a workspace for each stream, which torch frees with any graph of that stream. Dropping it before
+        # and after makes a graph allocate one of its own.
+        torch._C._cuda_clearCublasWorkspaces()
+        try:
+            with torch.cuda.stream(side):
+                _record_into(graph, work, pool)
+        finally:
+            torch._C._cuda_clearCublasWorkspaces()
+    return graph
+
+
+def _record_into(graph: torch.cuda.CUDAGraph, work: Callable[[], None], pool: object) -> None:
+    # A notebook's other threads may go on using the device meanwhile.
+    graph.capture_begin(pool=pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+    try:
+        work()
+    except BaseException:
+        with suppress(RuntimeError):  # it fails too, if `work` did what a capture forbids
+            graph.capture_end()
+        # Only a capture that ends well lets torch's random numbers be drawn on this device again.
+        _record_into(torch.cuda.CUDAGraph(), _one_launch, None)
+        raise
+    graph.capture_end()
+
+
+def _one_launch() -> None:
+    torch.zeros(1, dtype=torch.float32, device="cuda")
+
+
+@cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    """A capture cannot be on the default stream. torch has only 32 others, and hands them out in a ring."""
+    return torch.cuda.Stream(device)

@@ -1,7 +1,7 @@
 """y = x Wᵀ + bias in Triton, straight from the tiles of `kernels.tiles`. Sums are in float32.
 
-A program works on some outputs, and on one *split* of the inputs. With few rows there are too few outputs to
-keep a GPU busy, so the inputs are split too. Each split then writes its own sums, and `add_splits` adds them up.
+A program works on some outputs. With a few rows there are too few outputs to keep a GPU busy, so `many_rows` also
+*splits* the inputs. Each split then writes its own sums, and `add_splits` adds them up.
 
 Pointers that a layer has no use for (zeros, super_scales, table, bias) are None, and Triton compiles their branches
 away. SHARING is how many groups a super-block has. BITS is the width of a code. On a lattice, `table` holds the points,
@@ -17,57 +17,68 @@ RUN = tl.constexpr(32)
 
 @triton.jit
 def one_row(
-    x, words, scales, zeros, super_scales, super_zeros, table, bias, y, outputs, inputs, group, unit, per_split,
-    BITS: tl.constexpr, HELD: tl.constexpr, OFFSETS: tl.constexpr, SHARING: tl.constexpr, LATTICE: tl.constexpr,
-    BLOCK: tl.constexpr, RUNS: tl.constexpr, OUTPUTS: tl.constexpr,
+    x, words, scales, zeros, super_scales, super_zeros, table, bias, y, outputs, unit,
+    INPUTS: tl.constexpr, GROUP: tl.constexpr, BITS: tl.constexpr, HELD: tl.constexpr, OFFSETS: tl.constexpr,
+    SHARING: tl.constexpr, LATTICE: tl.constexpr, BLOCK: tl.constexpr, RUNS: tl.constexpr,
 ):  # fmt: skip
-    """Decoding. Tensor cores would idle on one row, so this multiplies and adds. BLOCK inputs share a scale."""
-    n = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
-    start = tl.program_id(1) * per_split
-    stop = tl.minimum(start + per_split, inputs)
-    totals = tl.zeros((RUNS, OUTPUTS), tl.float32)
-    for first in range(start, stop, RUNS * RUN):
-        k = first + RUN * tl.arange(0, RUNS)[:, None]
-        live = (k < stop) & (n[None, :] < _padded(outputs))
-        run = _place(words, n[None, :], k // RUN * BITS, inputs // RUN * BITS)
+    """Decoding, a tile to a program. Tensor cores would idle on one row, so this multiplies and adds.
+
+    Memory is read so fast that there is time for only a few instructions a weight. A code that is masked where it
+    lies is already a float, though a tiny one: code × 2^(place − 149). So it is x that is scaled, to make up for that.
+    BLOCK inputs share a scale.
+    """
+    n = tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]
+    totals = tl.zeros((RUNS, TILE), tl.float32)
+    starts = RUN * tl.arange(0, RUNS)[:, None]
+    coming = _run(words, n, starts, INPUTS, BITS if LATTICE is None else 0)
+    for first in range(0, INPUTS, RUNS * RUN):
+        k, run = first + starts, coming
+        coming = _run(words, n, k + RUNS * RUN, INPUTS, BITS if LATTICE is None else 0)  # on its way meanwhile
+        live = k < INPUTS
         for block in tl.static_range(0, RUN, BLOCK):
-            products = tl.zeros((RUNS, OUTPUTS), tl.float32)
+            products = tl.zeros((RUNS, TILE), tl.float32)
             x_sum = tl.zeros((RUNS, 1), tl.float32)
             for i in tl.static_range(block, block + BLOCK):
-                x_i = tl.load(x + k + i, k < stop, 0.0).to(tl.float32)
+                x_i = _input(x + k, i, live)
                 if LATTICE is not None:
-                    products += x_i * _lattice_levels(words, table, n[None, :], k, i, inputs, live, BITS, LATTICE)
+                    products += x_i * _lattice_levels(words, table, n, k, i, INPUTS, live, BITS, LATTICE)
                 else:
-                    products += x_i * _raised_levels(_codes(run, i, live, BITS), table, BITS)
+                    products += _term(x_i, run, i, table, BITS)
                 x_sum += x_i
-            scale, zero = _qparams(
-                scales, zeros, super_scales, super_zeros, table, n[None, :], (k + block) // group, inputs // group,
+            scale, offset = _qparams(
+                scales, zeros, super_scales, super_zeros, table, n, (k + block) // GROUP, INPUTS // GROUP,
                 live, BITS, HELD, OFFSETS, SHARING,
             )  # fmt: skip
-            totals += scale * (products - zero * x_sum)
-    _store(y + tl.program_id(1) * outputs + n, tl.sum(totals, 0) * unit, bias, n, n < outputs)
+            if table is None:
+                totals += scale * (products * 2.0 ** (149 - 64)) - offset * x_sum
+            else:
+                totals += scale * products
+    _store(y + n, tl.sum(totals, 0, keep_dims=True) * unit, bias, n, n < outputs)
 
 
 @triton.jit
 def many_rows(
-    x, words, scales, zeros, super_scales, super_zeros, table, bias, y, outputs, inputs, group, unit, per_split, rows,
-    BITS: tl.constexpr, HELD: tl.constexpr, OFFSETS: tl.constexpr, SHARING: tl.constexpr, LATTICE: tl.constexpr,
-    BLOCK: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
+    x, words, scales, zeros, super_scales, super_zeros, table, bias, y, outputs, unit, per_split, rows,
+    INPUTS: tl.constexpr, GROUP: tl.constexpr, BITS: tl.constexpr, HELD: tl.constexpr, OFFSETS: tl.constexpr,
+    SHARING: tl.constexpr, LATTICE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
 ):  # fmt: skip
-    """Prefill, and decoding of up to 16 rows. Weights are expanded in registers, and go to the tensor cores."""
+    """Prefill, and decoding of several rows. Weights are expanded in registers, and go to the tensor cores.
+
+    It works out yᵀ = W xᵀ, since tensor cores want at least 64 rows on the left, and only 16 columns on the right.
+    """
     n = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
-    m = (tl.program_id(2) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    m = (tl.program_id(2) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[None, :]
     start = tl.program_id(1) * per_split
-    totals = tl.zeros((ROWS, OUTPUTS), tl.float32)
-    for first in range(start, tl.minimum(start + per_split, inputs), BLOCK):
-        given = tl.load(x + m * inputs + first + tl.arange(0, BLOCK)[None, :], m < rows, 0.0)
+    totals = tl.zeros((OUTPUTS, ROWS), tl.float32)
+    for first in range(start, tl.minimum(start + per_split, INPUTS), BLOCK):
+        given = tl.load(x + m * INPUTS + tl.multiple_of(first, BLOCK) + tl.arange(0, BLOCK)[:, None], m < rows, 0.0)
         W = _weights(
-            words, scales, zeros, super_scales, super_zeros, table, n, first, outputs, inputs, group, unit,
-            BITS, HELD, OFFSETS, SHARING, LATTICE, BLOCK, OUTPUTS,
+            words, scales, zeros, super_scales, super_zeros, table, n, first, outputs, unit,
+            INPUTS, GROUP, BITS, HELD, OFFSETS, SHARING, LATTICE, BLOCK, OUTPUTS,
         )  # fmt: skip
-        totals = tl.dot(given, W.to(given.dtype), totals, input_precision="ieee")
-    place = y + (tl.program_id(1) * rows + m) * outputs + n[None, :]
-    _store(place, totals, bias, n[None, :], (m < rows) & (n[None, :] < outputs))
+        totals = tl.dot(tl.trans(W.to(given.dtype)), given, totals, input_precision="ieee")
+    place = y + (tl.program_id(1) * rows + m) * outputs + n[:, None]
+    _store(place, totals, bias, n[:, None], (m < rows) & (n[:, None] < outputs))
 
 
 @triton.jit
@@ -81,45 +92,89 @@ def add_splits(parts, bias, y, outputs, size, splits, ELEMENTS: tl.constexpr):
 
 @triton.jit
 def expand(
-    words, scales, zeros, super_scales, super_zeros, table, y, outputs, inputs, group, unit,
-    BITS: tl.constexpr, HELD: tl.constexpr, OFFSETS: tl.constexpr, SHARING: tl.constexpr, LATTICE: tl.constexpr,
-    BLOCK: tl.constexpr, OUTPUTS: tl.constexpr,
+    words, scales, zeros, super_scales, super_zeros, table, y, outputs, unit,
+    INPUTS: tl.constexpr, GROUP: tl.constexpr, BITS: tl.constexpr, HELD: tl.constexpr, OFFSETS: tl.constexpr,
+    SHARING: tl.constexpr, LATTICE: tl.constexpr, BLOCK: tl.constexpr, OUTPUTS: tl.constexpr,
 ):  # fmt: skip
     """Write Wᵀ itself to y, for an ordinary product."""
     n, first = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), tl.program_id(1) * BLOCK
     W = _weights(
-        words, scales, zeros, super_scales, super_zeros, table, n, first, outputs, inputs, group, unit,
-        BITS, HELD, OFFSETS, SHARING, LATTICE, BLOCK, OUTPUTS,
+        words, scales, zeros, super_scales, super_zeros, table, n, first, outputs, unit,
+        INPUTS, GROUP, BITS, HELD, OFFSETS, SHARING, LATTICE, BLOCK, OUTPUTS,
     )  # fmt: skip
     k = (first + tl.arange(0, BLOCK)).to(tl.int64)[:, None]
     _store(y + k * outputs + n[None, :], W, None, n[None, :], n[None, :] < outputs)
 
 
 @triton.jit
-def _weights(
-    words, scales, zeros, super_scales, super_zeros, table, n, first, outputs, inputs, group, unit,
-    BITS: tl.constexpr, HELD: tl.constexpr, OFFSETS: tl.constexpr, SHARING: tl.constexpr, LATTICE: tl.constexpr,
-    BLOCK: tl.constexpr, OUTPUTS: tl.constexpr,
-):  # fmt: skip
-    """(BLOCK, OUTPUTS) of Wᵀ, from the input `first` on. They lie within one group."""
-    live = n[None, :] < _padded(outputs)
-    row = _place(words, n[None, :], 0, inputs // RUN * BITS)
-    if LATTICE is not None:
-        i = tl.arange(0, BLOCK)[:, None]
-        levels = _lattice_levels(words, table, n[None, :], first, i, inputs, live, BITS, LATTICE)
-    elif 16 % BITS == 0:  # no code spills out of its word, so each word is loaded once and fanned out
-        PER_WORD: tl.constexpr = 32 // BITS
-        word = tl.load(row + (first // PER_WORD + tl.arange(0, BLOCK // PER_WORD))[:, None] * TILE, live, 0)
-        i = tl.arange(0, PER_WORD)[None, :, None]
-        codes = tl.reshape(word[:, None, :] >> (i // 2 * BITS + i % 2 * 16) & (1 << BITS) - 1, (BLOCK, OUTPUTS))
-        levels = _raised_levels(codes, table, BITS)
+def _run(words, n, k, INPUTS: tl.constexpr, BITS: tl.constexpr):
+    """The BITS words of the run that begins at input k."""
+    run = ()
+    for j in tl.static_range(BITS):
+        word = tl.load(_place(words, n, k // RUN * BITS, INPUTS // RUN * BITS) + j * TILE, k < INPUTS, 0)
+        run += (word.to(tl.uint32),)
+    return run
+
+
+@triton.jit
+def _term(x, run, i: tl.constexpr, table, BITS: tl.constexpr):
+    """x times the level of the run's code i. Without a table, it is times 2^(64 − 149) too."""
+    WORD: tl.constexpr = i // 2 * BITS // 16
+    BIT: tl.constexpr = i // 2 * BITS % 16
+    PLACE: tl.constexpr = BIT + i % 2 * 16
+    MASK: tl.constexpr = (1 << BITS) - 1
+    if BIT + BITS > 16:  # it spills into the next word
+        code = (run[WORD] >> PLACE & (1 << 16 - BIT) - 1 | run[WORD + 1] >> i % 2 * 16 << 16 - BIT) & MASK
+        term = x * 2.0**64 * code.to(tl.float32, bitcast=True) if table is None else x * tl.load(table + code)
+    elif table is not None:
+        term = x * tl.load(table + (run[WORD] >> PLACE & MASK))
     else:
-        levels = _raised_levels(_codes(row, first + tl.arange(0, BLOCK)[:, None], live, BITS), table, BITS)
-    scale, zero = _qparams(
-        scales, zeros, super_scales, super_zeros, table, n[None, :], first // group, inputs // group,
+        DROP: tl.constexpr = 8 if PLACE + BITS > 24 else 0  # the top byte of a float is no mantissa
+        in_place = run[WORD] >> DROP & MASK << PLACE - DROP
+        term = x * 2.0 ** (64 - PLACE + DROP) * in_place.to(tl.float32, bitcast=True)
+    return term
+
+
+@triton.jit
+def _input(x, i: tl.constexpr, live):
+    """x[i] in float32. It is cut from a load of 8 bytes, which its neighbours share."""
+    SIZE: tl.constexpr = x.dtype.element_ty.primitive_bitwidth
+    word = (tl.load(x.to(tl.pointer_type(tl.int64)) + i * SIZE // 64, live, 0) >> i * SIZE % 64 // 32 * 32).to(tl.int32)
+    if x.dtype.element_ty == tl.float16:
+        return (word >> i % 2 * 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    if x.dtype.element_ty == tl.bfloat16:  # the top half of a float32
+        word = word << 16 if i % 2 == 0 else word & -65536
+    return word.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _weights(
+    words, scales, zeros, super_scales, super_zeros, table, n, first, outputs, unit,
+    INPUTS: tl.constexpr, GROUP: tl.constexpr, BITS: tl.constexpr, HELD: tl.constexpr, OFFSETS: tl.constexpr,
+    SHARING: tl.constexpr, LATTICE: tl.constexpr, BLOCK: tl.constexpr, OUTPUTS: tl.constexpr,
+):  # fmt: skip
+    """(BLOCK, OUTPUTS) of Wᵀ, from the input `first` on. They are made in stretches that lie within one group."""
+    WHOLE_WORDS: tl.constexpr = LATTICE is None and 16 % BITS == 0  # no code spills out of its word
+    STRETCH: tl.constexpr = 32 // BITS if WHOLE_WORDS else 16
+    k, i = first + STRETCH * tl.arange(0, BLOCK // STRETCH)[:, None, None], tl.arange(0, STRETCH)[None, :, None]
+    n = n[None, None, :]
+    live, row = n < _padded(outputs), _place(words, n, 0, INPUTS // RUN * BITS)
+    if LATTICE is not None:
+        levels = _lattice_levels(words, table, n, k, i, INPUTS, live, BITS, LATTICE)
+    else:
+        if WHOLE_WORDS:  # each is loaded once, and fanned out
+            codes = tl.load(row + k // STRETCH * TILE, live, 0) >> (i // 2 * BITS + i % 2 * 16) & (1 << BITS) - 1
+        else:
+            codes = _codes(row, k + i, live, BITS)
+        if table is not None:
+            levels = tl.load(table + codes)
+        else:  # 2²³ + code is a float whose mantissa is the code. Converting an integer is slower.
+            levels = (codes | 150 << 23).to(tl.float32, bitcast=True) - 2.0**23
+    scale, offset = _qparams(
+        scales, zeros, super_scales, super_zeros, table, n, k // GROUP, INPUTS // GROUP,
         live, BITS, HELD, OFFSETS, SHARING,
     )  # fmt: skip
-    return (levels - zero) * (scale * unit)
+    return tl.reshape(levels * (scale * unit) - offset * unit, (BLOCK, OUTPUTS))
 
 
 @triton.jit
@@ -154,32 +209,23 @@ def _lattice_levels(words, points, n, first, i, inputs, live, BITS: tl.constexpr
 
 
 @triton.jit
-def _raised_levels(codes, table, BITS: tl.constexpr):
-    """A table's levels; or 2^BITS + code, a float whose mantissa is the code. Converting an integer is slower."""
-    if table is not None:
-        return tl.load(table + codes)
-    return (codes << 23 - BITS | 127 + BITS << 23).to(tl.float32, bitcast=True)
-
-
-@triton.jit
 def _qparams(
     scales, zeros, super_scales, super_zeros, table, n, index, groups, live,
     BITS: tl.constexpr, HELD: tl.constexpr, OFFSETS: tl.constexpr, SHARING: tl.constexpr,
 ):  # fmt: skip
-    """A group's scales, and its zero points, raised as the levels are."""
+    """A group's scales and offsets: weight = scale × level − offset."""
     scale = _number(_place(scales, n, index, groups), live, HELD)
     if super_scales is not None:
         scale *= _number(_place(super_scales, n, index // SHARING, groups // SHARING), live, "float16")
     if zeros is not None:
-        zero = _number(_place(zeros, n, index, groups), live, "high nibble" if HELD == "nibble" else HELD)
+        offset = _number(_place(zeros, n, index, groups), live, "high nibble" if HELD == "nibble" else HELD)
         if super_zeros is not None:
-            zero *= _number(_place(super_zeros, n, index // SHARING, groups // SHARING), live, "float16")
-        if OFFSETS:
-            zero /= tl.where(scale == 0, 1.0, scale)  # a scale is 0 only beyond the layer's edge
-        zero += 1 << BITS
+            offset *= _number(_place(super_zeros, n, index // SHARING, groups // SHARING), live, "float16")
+        if not OFFSETS:  # it is a zero point
+            offset *= scale
     else:
-        zero = tl.full((1, 1), 1.5 * (1 << BITS) if table is None else 0.0, tl.float32)
-    return scale, zero
+        offset = scale * (1 << BITS - 1 if table is None else 0)
+    return scale, offset
 
 
 @triton.jit

@@ -21,9 +21,10 @@ def candidates(layout: Layout, device: torch.device, dtype: torch.dtype, rows: i
     if layout.is_regular and has_triton():
         from qworkbench.kernels.gpu.triton_products import expanded_product, triton_product
 
-        # Triton gives a T4 no tensor cores, so there cuBLAS may win even on a few rows.
-        most_without_rival = 16 if torch.cuda.get_device_capability(device) >= (8, 0) else 1
-        found = [triton_product] if rows <= most_without_rival else [triton_product, expanded_product]
+        # Without tensor cores, which Triton gives neither a T4 nor float32, cuBLAS may win even on a few rows.
+        tensor_cores = torch.cuda.get_device_capability(device) >= (8, 0) and dtype != torch.float32
+        found = [triton_product] if rows <= (255 if tensor_cores else 16) else []
+        found += [expanded_product] if rows > (16 if tensor_cores else 1) else []
     if rows <= 16 and fits_torch_op(layout, device, dtype) and has_room(device):
         found.append(torch_int4_product)
     return found

@@ -1,6 +1,8 @@
 """Launch the Triton kernels: cut a product into enough programs to fill the device."""
 
 import math
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,51 +16,78 @@ from qworkbench.hardware.devices import dtype_name
 from qworkbench.kernels.gpu import kernels
 from qworkbench.kernels.tiles import RUN, Tiles, in_nibbles, plus
 
-DECODING_ROWS = 16
-OUTPUTS, RUNS, ELEMENTS = 64, 16, 256
-PROGRAMS_PER_CORE = 4
+OUTPUTS, ELEMENTS = 64, 256
 FUSED = {"enable_fp_fusion": True}  # a multiply and an add may be one instruction
 
 
+@dataclass(frozen=True)
+class Card:
+    """`cores` are its multiprocessors, and `generation` the first figure of its compute capability."""
+
+    cores: int
+    generation: int
+
+    def computes_in(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if dtype == torch.bfloat16 and self.generation < 8 else dtype
+
+
 def triton_product(tiles: Tiles, x: Tensor, bias: Tensor | None) -> Tensor:
-    layout, (cores, has_bfloat16) = tiles.layout, _hardware(x.device)
+    layout, card = tiles.layout, card_of(x.device)
     if x.shape[1] != layout.inputs:  # a kernel would read past the end
         raise RuntimeError(f"A layer with {layout.inputs} inputs was given {x.shape[1]}.")
-    if x.dtype == torch.bfloat16 and not has_bfloat16:
+    if card.computes_in(x.dtype) != x.dtype:
         return triton_product(tiles, x.float(), None if bias is None else bias.float()).to(x.dtype)
-    rows, outputs, inputs = len(x), layout.outputs, layout.inputs
-    if rows == 1:
-        kernel, step = kernels.one_row, RUNS * RUN
-        settings = {"BLOCK": math.gcd(layout.group, RUN), "RUNS": RUNS, "OUTPUTS": OUTPUTS}
-    else:
-        kernel, step = kernels.many_rows, math.gcd(layout.group, 64)
-        panel = 16 if rows <= DECODING_ROWS else 64 if rows < 256 else 128
-        settings = {"BLOCK": step, "ROWS": panel, "OUTPUTS": OUTPUTS, "rows": rows}
-    blocks, panels = cdiv(outputs, OUTPUTS), cdiv(rows, settings.get("ROWS", 1))
-    wanted = cdiv(PROGRAMS_PER_CORE * cores, blocks) if rows <= DECODING_ROWS else 1
-    per_split = cdiv(cdiv(inputs, step), wanted) * step
-    splits = cdiv(inputs, per_split)
-
-    y = x.new_empty(rows, outputs)
-    sums = y if splits == 1 else x.new_empty(splits, rows, outputs, dtype=torch.float32)
-    own = {"x": x.contiguous(), "bias": bias if splits == 1 else None, "y": sums, "per_split": per_split}
+    x, y = x.contiguous(), x.new_empty(len(x), layout.outputs)
+    x = x.clone() if x.data_ptr() % 16 else x  # it is read many bytes at a time
     with torch.cuda.device_of(x):
-        kernel[blocks, splits, panels](**_weight_arguments(tiles), **own, **settings, **FUSED)
-        if splits > 1:
-            kernels.add_splits[(cdiv(y.numel(), ELEMENTS),)](
-                sums, bias, y, outputs, y.numel(), splits, ELEMENTS, **FUSED
-            )
+        (_one_row if len(x) == 1 else _many_rows)(tiles, x, bias, y, card)
     return y
+
+
+def _one_row(tiles: Tiles, x: Tensor, bias: Tensor | None, y: Tensor, card: Card) -> None:
+    programs, warps = len(tiles.words), warps_for(len(tiles.words), tiles.layout.inputs, card)
+    settings = {"BLOCK": math.gcd(tiles.layout.group, RUN), "RUNS": 8 * warps, "num_warps": warps, "num_stages": 1}
+    kernels.one_row[(programs,)](**_weight_arguments(tiles), x=x, bias=bias, y=y, **settings, **FUSED)
+
+
+def warps_for(programs: int, inputs: int, card: Card) -> int:
+    """A warp reads eight runs at a time. With few tiles, it takes more warps on each to keep memory busy."""
+    return next((n for n in (4, 8) if programs * n >= 24 * card.cores or 8 * RUN * n >= inputs), 16)
+
+
+def _many_rows(tiles: Tiles, x: Tensor, bias: Tensor | None, y: Tensor, card: Card) -> None:
+    (rows, inputs), outputs = x.shape, tiles.layout.outputs
+    settings, wanted = tile_for(tiles, x, card)
+    step, blocks, panels = settings["BLOCK"], cdiv(outputs, settings["OUTPUTS"]), cdiv(rows, settings["ROWS"])
+    per_split = cdiv(inputs // step, max(1, wanted // (blocks * panels))) * step
+    splits = cdiv(inputs, per_split)
+    sums = y if splits == 1 else x.new_empty(splits, rows, outputs, dtype=torch.float32)
+    own = {"x": x, "bias": bias if splits == 1 else None, "y": sums, "per_split": per_split, "rows": rows}
+    kernels.many_rows[blocks, splits, panels](**_weight_arguments(tiles), **own, **settings, **FUSED)
+    if splits > 1:
+        kernels.add_splits[(cdiv(y.numel(), ELEMENTS),)](sums, bias, y, outputs, y.numel(), splits, ELEMENTS, **FUSED)
+
+
+def tile_for(tiles: Tiles, x: Tensor, card: Card) -> tuple[dict[str, int], int]:
+    """A program's share of the product, and how many programs would fill the device.
+
+    Triton uses tensor cores only for half precision, and not on a T4. Without them, a large share overflows the
+    registers, and cuBLAS is left to do many rows.
+    """
+    tensor_cores = card.generation >= 8 and x.dtype != torch.float32
+    whole_words = 16 % tiles.layout.scheme.code_bits == 0 and tiles.layout.scheme.kind.dim == 1
+    step = math.gcd(x.shape[1], 16 if not tensor_cores else 64 if whole_words else 32)
+    panel = 16 if len(x) <= 16 or not tensor_cores else 64
+    return {"BLOCK": step, "ROWS": panel, "OUTPUTS": OUTPUTS, "num_warps": 4, "num_stages": 2}, 6 * card.cores
 
 
 def expanded_product(tiles: Tiles, x: Tensor, bias: Tensor | None) -> Tensor:
     """With many rows, writing out the weight costs little beside the product, and cuBLAS is hard to beat."""
-    layout = tiles.layout
-    dtype = x.dtype if x.dtype != torch.bfloat16 or _hardware(x.device)[1] else torch.float32
-    transposed, block = x.new_empty(layout.inputs, layout.outputs, dtype=dtype), math.gcd(layout.group, 64)
+    layout, dtype = tiles.layout, card_of(x.device).computes_in(x.dtype)
+    transposed = x.new_empty(layout.inputs, layout.outputs, dtype=dtype)
     with torch.cuda.device_of(x):
-        grid = cdiv(layout.outputs, OUTPUTS), layout.inputs // block
-        kernels.expand[grid](**_weight_arguments(tiles), y=transposed, BLOCK=block, OUTPUTS=OUTPUTS, **FUSED)
+        grid = cdiv(layout.outputs, OUTPUTS), layout.inputs // RUN
+        kernels.expand[grid](**_weight_arguments(tiles), y=transposed, BLOCK=RUN, OUTPUTS=OUTPUTS, **FUSED)
     return plus((x.to(dtype) @ transposed).to(x.dtype), bias)
 
 
@@ -72,9 +101,9 @@ def _weight_arguments(tiles: Tiles) -> dict[str, Any]:
         **{name: numbers.get(name) for name in TENSORS},
         "table": lattice.vectors if lattice else levels.levels if isinstance(levels, Table) else None,
         "outputs": layout.outputs,
-        "inputs": layout.inputs,
-        "group": layout.group,
         "unit": layout.unit,
+        "INPUTS": layout.inputs,
+        "GROUP": layout.group,
         "BITS": layout.scheme.code_bits,
         "LATTICE": lattice and (lattice.dim, lattice.vectors.shape[1], lattice.index_bits),
         "HELD": "nibble" if in_nibbles(grid) else dtype_name(layout.held),
@@ -83,7 +112,7 @@ def _weight_arguments(tiles: Tiles) -> dict[str, Any]:
     }
 
 
-def _hardware(device: torch.device) -> tuple[int, bool]:
-    """How many multiprocessors it has, and whether it computes in bfloat16."""
+@cache
+def card_of(device: torch.device) -> Card:
     properties = torch.cuda.get_device_properties(device)
-    return properties.multi_processor_count, properties.major >= 8
+    return Card(properties.multi_processor_count, properties.major)

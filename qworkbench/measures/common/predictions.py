@@ -10,14 +10,14 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from qworkbench.data.evaluation import Window
-from qworkbench.hardware.devices import free_memory
+from qworkbench.hardware.devices import at_once, free_memory
 from qworkbench.models.finite import non_finite_error
 from qworkbench.models.images import ImageWindow, stacked
 from qworkbench.models.loaded import vocabulary_of, working_copy
 from qworkbench.models.offload import is_streamed
 from qworkbench.models.structure.catcher import BlockInputCatcher
 
-# The logits of a whole window can outweigh a small model, so only this many exist at a time.
+# The logits of a whole window can outweigh a small model, so only this many exist at a time on a CPU.
 LOGITS_PER_SLICE = 2**23
 MOST_STREAM_BYTES = 2**28
 # What is kept of the original, so that the next variant is scored without running it again.
@@ -68,7 +68,7 @@ def log_probabilities(catcher: BlockInputCatcher, stream: Tensor) -> Iterator[Te
 
 
 def _slice_length(catcher: BlockInputCatcher) -> int:
-    return max(1, LOGITS_PER_SLICE // vocabulary_of(catcher.model))
+    return max(1, at_once(LOGITS_PER_SLICE, catcher.model.device) // vocabulary_of(catcher.model))
 
 
 def window_sums(
@@ -77,21 +77,24 @@ def window_sums(
     reference = next(iter(catchers.values())).model
     ids = torch.tensor(window.ids, device=reference.device)
     step = _slice_length(next(iter(catchers.values())))
-    sums = np.zeros((len(catchers), 3))
+    sums = []
     for start in range(window.first_scored, len(ids), step):
         targets = ids[start : start + step, None]
         for m, (name, catcher) in enumerate(catchers.items()):
             # The stream at one position predicts the token at the next.
             logits = catcher.logits(streams[name][None, start - 1 : start - 1 + len(targets)])[0]
             log_q = logits.to(reference.device).float().log_softmax(-1)
-            loss, best = -float(log_q.gather(1, targets).sum()), log_q.argmax(-1)
+            loss, best = -log_q.gather(1, targets).sum(), log_q.argmax(-1)
             if m == 0:
-                log_p, expected, kl = log_q, best, 0.0
+                log_p, expected, kl = log_q, best, torch.zeros_like(loss)
                 p = log_p.exp() if len(catchers) > 1 else log_p
             else:
                 # A token that both rule out gives 0 × NaN, which counts for nothing.
-                kl = float(log_q.neg_().add_(log_p).mul_(p).nansum())
-            if not np.isfinite(loss + kl):
-                raise non_finite_error(name, catcher.model, ids[None], reference)
-            sums[m] += loss, kl, int((best == expected).sum())
-    return dict(zip(catchers, sums, strict=True))
+                kl = log_q.neg_().add_(log_p).mul_(p).nansum()
+            sums += [loss, kl, (best == expected).sum().float()]
+    # Only now is the device waited for.
+    totals = np.array(torch.stack(sums).tolist() if sums else []).reshape(-1, len(catchers), 3).sum(0)
+    for (name, catcher), total in zip(catchers.items(), totals, strict=True):
+        if not np.isfinite(total).all():
+            raise non_finite_error(name, catcher.model, ids[None], reference)
+    return dict(zip(catchers, totals, strict=True))

@@ -13,6 +13,7 @@ from torch import Tensor
 from qworkbench.grids import QuantizedWeight, Scheme
 from qworkbench.grids.common.gguf import GgufGrid
 from qworkbench.grids.common.groups import Groups
+from qworkbench.kernels.gpu.graphs import replayed
 from qworkbench.methods.common.group_search import best_fit, widest
 from qworkbench.methods.common.hessian import Factor, diagonal_blocks
 
@@ -32,13 +33,22 @@ def fit_and_round(W: Tensor, factor: Factor, scheme: Scheme) -> QuantizedWeight:
     steps, zero_steps = (each.T.contiguous()[group_order] for each in start.super_steps)
     levels, fits = torch.empty_like(errors), W.new_empty(2, *steps.shape)
     for first in range(0, len(R), STRETCH):
-        carried = R[:first, first : first + STRETCH].T @ errors[:first]
-        for index, pushed in enumerate(carried.split(size), first // size):
-            own, block = slice(j := index * size, j + size), blocks[index]
-            # Until a group is rounded, its errors are its weights.
-            aim = errors[own].addmm(inverses[index], pushed.addmm_(R[first:j, own].T, errors[first:j]))
-            groups = Groups(grid, aim, steps[index], zero_steps[index], block.diagonal()[:, None], block)
-            levels[own], fits[:, index] = best_fit(groups)
-            errors[own].addcmul_(levels[own], fits[0, index], value=-1).add_(fits[1, index])
+        own, its = slice(first, first + STRETCH), slice(first // size, (first + STRETCH) // size)
+        carried = R[:first, own].T @ errors[:first]
+        by_group = inverses[its], blocks[its], steps[its], zero_steps[its]
+        # Until a group is rounded, its errors are its weights.
+        errors[own], levels[own], fits[:, its] = replayed(_stretch, grid, errors[own], carried, R[own, own], *by_group)
     codes = start.levels.codes(levels[order.argsort()].T, W.new_full((), grid.zero))
     return QuantizedWeight(codes.contiguous(), grid.holding(start, *fits[:, group_order.argsort()].mT.contiguous()))
+
+
+def _stretch(grid: GgufGrid, columns: Tensor, carried: Tensor, R: Tensor, *by_group: Tensor) -> list[Tensor]:
+    """Its errors, levels and fits. A group takes some 150 small operations, so a GPU is given them as one graph."""
+    size, errors, found = grid.group_size, columns.clone(), []
+    for j, (inverse, block, steps, zero_steps) in zip(range(0, len(R), size), zip(*by_group, strict=True), strict=True):
+        own = slice(j, j + size)
+        aim = columns[own].addmm(inverse, carried[own].addmm(R[:j, own].T, errors[:j]))
+        levels, fit = best_fit(Groups(grid, aim, steps, zero_steps, block.diagonal()[:, None], block))
+        errors[own].addcmul_(levels, fit[0], value=-1).add_(fit[1])
+        found.append((levels, fit))
+    return [errors, torch.cat([levels for levels, _ in found]), torch.stack([fit for _, fit in found], 1)]

@@ -15,12 +15,12 @@ from torch import Tensor
 from qworkbench.grids import QParams, Scheme
 from qworkbench.grids.common.gguf import GgufGrid
 from qworkbench.grids.common.groups import Groups
+from qworkbench.hardware.devices import at_once
 from qworkbench.hardware.trust import trusted
 from qworkbench.methods.common.column_loop import Batch, round_columns
 from qworkbench.methods.common.hessian import diagonal_blocks, over_diagonal
 
-WEIGHTS_AT_ONCE = {"cpu": 2**16}  # so that they stay in the cache
-WEIGHTS_ELSEWHERE = 2**21
+WEIGHTS_AT_ONCE = 2**16  # on a CPU, so that they stay in the cache
 
 
 def widest(W: Tensor, scheme: Scheme) -> QParams:
@@ -31,7 +31,7 @@ def widest(W: Tensor, scheme: Scheme) -> QParams:
 def search_groups(W: Tensor, importance: Tensor, scheme: Scheme) -> QParams:
     """For each group, the least Σ importance × error² that is found. importance: (inputs,) or as W."""
     grid, start, found = cast(GgufGrid, scheme.kind), widest(W, scheme), []
-    count = WEIGHTS_AT_ONCE.get(W.device.type, WEIGHTS_ELSEWHERE) // grid.group_size
+    count = max(WEIGHTS_AT_ONCE, at_once(0, W.device) // grid.tries) // grid.group_size
     by_group = (each.reshape(-1, grid.group_size) for each in (W, importance.expand_as(W)))
     parts = (each.split(count) for each in (*by_group, *(steps.flatten() for steps in start.super_steps)))
     for x, costs, *steps in zip(*parts, strict=True):

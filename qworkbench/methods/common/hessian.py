@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from qworkbench.hardware.precision import full_float32
+
 # H is symmetric, so only the strips on and below its diagonal are multiplied out.
 STRIP = 256
 # What to try, in turn, when the damping that was asked for leaves H singular.
@@ -15,6 +17,7 @@ class HessianSum:
     def __init__(self, width: int, device: torch.device) -> None:
         self._lower = torch.zeros(width, width, device=device, dtype=torch.float32)
 
+    @full_float32()
     def add(self, X: Tensor) -> None:
         for start in range(0, X.shape[1], STRIP):
             end = start + STRIP

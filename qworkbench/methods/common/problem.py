@@ -9,6 +9,7 @@ from torch import Tensor
 
 from qworkbench.core.errors import NumericalError, SettingError
 from qworkbench.grids import QParams, QuantizedWeight, Scheme
+from qworkbench.hardware.precision import full_float32
 from qworkbench.methods.common.hessian import Factor, factor
 from qworkbench.methods.common.ranges import Fit
 from qworkbench.methods.common.row_shards import by_rows
@@ -91,6 +92,7 @@ class LayerProblem:
     def names(self) -> str:
         return ", ".join(layer.name for layer in self.layers)
 
+    @full_float32()
     def solve(self) -> Rounded:
         if self.fit.options.down:
             return self._down_the_columns()

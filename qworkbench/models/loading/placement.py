@@ -1,5 +1,6 @@
 """Decide where each block of a model goes: all on one device, spread over several, or streamed from files."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,13 +15,14 @@ from qworkbench.hardware.devices import Placement, pick_device, place
 from qworkbench.hardware.memory_maps import in_memory, is_mapped, release_pages
 from qworkbench.models.loaded import moved_copy, shared_copy
 from qworkbench.models.offload import Offload, apply_offload, bring, set_offload, spill
-from qworkbench.models.structure.catcher import block_paths
+from qworkbench.models.structure.catcher import block_paths, usual_budget
 
 Device = str | torch.device | None
 Dtype = str | torch.dtype | None
 DeviceMap = str | Mapping[str, str | int | torch.device] | None
 # The share of a device's free memory that weights may take. The first device also does the quantizing.
 FIRST_SHARE, OTHERS_SHARE, ONLY_SHARE = 0.5, 0.9, 0.8
+PACKED_BYTES = 0.6  # for each weight of a usual variant
 
 
 @dataclass(frozen=True)
@@ -93,13 +95,22 @@ def arrange(
         stored, 0, load_options.device, load_options.dtype, load_options.max_memory
     )  # as if memory were no object
     whole = packed_bytes or parameters * where.dtype.itemsize
-    if (in_files or where.device.type != "cpu" or load_options.stream) and is_streaming(whole, load_options):
+    most = ONLY_SHARE * where.free_bytes
+    if where.device.type != "cpu" and not packed_bytes:
+        if not in_files and (model.device, model.dtype) == (where.device, where.dtype) and not load_options.stream:
+            return Arrangement(replace(where, free_bytes=where.free_bytes + whole), {}, whole)  # it is there already
+        most = min(most, where.free_bytes - _job_bytes(model, where.device))
+        narrow = _offloaded(model, where, dict.fromkeys(block_paths(model), where.device), asked=False, narrow=True)
+        if whole > most >= narrow.bytes and not load_options.stream:
+            return narrow
+    too_large = whole > most and (in_files or where.device.type != "cpu")
+    if too_large if load_options.stream is None else load_options.stream:
         notice = (
-            f"The whole model would take {size(whole)} of the {size(where.free_bytes)} free on {where.device}, so it "
-            "is streamed: one block is read at a time. Chatting will be slow."
+            f"The whole model would take {size(whole)} of the {size(where.free_bytes)} free on {where.device}, which "
+            "leaves too little to work in. So it is streamed: one block is read at a time. Chatting will be slow."
         )
-        where = replace(where, notices=(notice,) if whole > ONLY_SHARE * where.free_bytes else ())
-        return _offloaded(model, where, dict.fromkeys(block_paths(model)))
+        where = replace(where, notices=(notice,) if whole > most else ())
+        return _offloaded(model, where, dict.fromkeys(block_paths(model)), asked=bool(load_options.stream))
     where = place(stored, parameters, load_options.device, load_options.dtype, load_options.max_memory)
     return Arrangement(where, {}, packed_bytes or parameters * where.dtype.itemsize)
 
@@ -111,16 +122,32 @@ def is_streaming(whole: int, load_options: LoadOptions) -> bool:
     return whole > ONLY_SHARE * devices.room(pick_device(load_options.device), load_options.max_memory)
 
 
-def _offloaded(model: PreTrainedModel, where: Placement, homes: Mapping[str, torch.device | None]) -> Arrangement:
-    """A block with no home is streamed."""
+def _job_bytes(model: PreTrainedModel, device: torch.device) -> int:
+    """About what the default job takes beside the model, with its variant. `planning.memory` counts it closely."""
+    blocks = [[*model.get_submodule(path).parameters()] for path in block_paths(model)]
+    shapes = [weight.shape[-2:] for block in blocks for weight in block if weight.dim() > 1]
+    sizes, widest = [sum(weight.numel() for weight in block) for block in blocks], max(map(max, shapes))
+    solving = 10 * max(map(math.prod, shapes)) + 4 * widest**2 + 3 * devices.largest_at_once(device)
+    running = 2 * widest**2 + 4 * usual_budget(device) * widest
+    return 4 * max(solving, running) + 5 * max(sizes) + int(PACKED_BYTES * sum(sizes))
+
+
+def _offloaded(
+    model: PreTrainedModel,
+    where: Placement,
+    homes: Mapping[str, torch.device | None],
+    asked: bool = True,
+    narrow: bool = False,
+) -> Arrangement:
+    """A block with no home is streamed. If `narrow`, those on the first device are widened only as they run."""
     offloads = {
-        path: Offload(home or where.device, where.dtype, where.stored_dtype, streamed=home is None)
+        path: Offload(home or where.device, where.dtype, where.stored_dtype, home is None, asked)
         for path, home in homes.items()
-        if home != where.device
+        if narrow or home != where.device
     }
     sizes = [sum(p.numel() for p in model.get_submodule(path).parameters()) for path in offloads]
-    held = model.num_parameters() - sum(sizes) + max(sizes, default=0)
-    return Arrangement(where, offloads, held * where.dtype.itemsize)
+    held = (model.num_parameters() - sum(sizes) + max(sizes, default=0)) * where.dtype.itemsize
+    return Arrangement(where, offloads, held + narrow * sum(sizes) * where.stored_dtype.itemsize)
 
 
 def _by_map(model: PreTrainedModel, stored: torch.dtype, load_options: LoadOptions) -> Arrangement:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from qworkbench.core.errors import ModelError
+from qworkbench.hardware.attention import fused_attention
 from qworkbench.models.hooks import first, first_argument, moved, output_of, standing_in
 from qworkbench.models.images import ImageIds, ImageWindow, ids_of, run_model
 from qworkbench.models.loaded import shared_copy
@@ -68,7 +69,8 @@ class Call:
     def __call__(self, block: Callable[..., Any], stream: Tensor) -> Tensor:
         hidden, shared = self.layout.split(stream)
         kwargs = {**moved(self.kwargs, stream.device), **({SHARED: shared} if shared else {})}
-        return self.layout.join(first(block(hidden, *moved(self.args, stream.device), **kwargs)), shared)
+        with fused_attention(stream.device, stream.dtype):
+            return self.layout.join(first(block(hidden, *moved(self.args, stream.device), **kwargs)), shared)
 
 
 class BlockInputCatcher:
