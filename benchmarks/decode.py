@@ -21,7 +21,7 @@ import torch
 import qworkbench as qw
 from qworkbench.core.progress import silent
 from qworkbench.data.evaluation import make_evaluation
-from qworkbench.inference.decoder_choice import borrowed_decoder
+from qworkbench.inference.decoder_choice import choose_decoder
 from qworkbench.kernels.cpu.products import float_product
 from qworkbench.layers.embeddings import Head, restore_embeddings
 from qworkbench.layers.packed_linear import packed_layers
@@ -72,13 +72,13 @@ def added_kl(loaded: LoadedModel) -> float:
     for name, layer in packed_layers(plain).items():
         plain.set_submodule(name, layer.to_float(torch.float32))
     divergences = []
-    with borrowed_decoder(loaded, PROMPT + NEW) as decoder:
-        for window in make_evaluation(None, loaded, PROMPT + NEW, None, 8).windows:
-            ids = list(window.ids)
-            log_p = plain(torch.tensor([ids])).logits[0, PROMPT:].double().log_softmax(-1)
-            decoder.logits_after(ids[:PROMPT], 0)
-            fast = [decoder.logits_after(ids[: known + 1], known).clone() for known in range(PROMPT, len(ids))]
-            divergences.append((log_p.exp() * (log_p - torch.cat(fast).double().log_softmax(-1))).sum(-1))
+    decoder = choose_decoder(loaded.model)
+    for window in make_evaluation(None, loaded, PROMPT + NEW, None, 8).windows:
+        ids, slot = list(window.ids), decoder.open()
+        log_p = plain(torch.tensor([ids])).logits[0, PROMPT:].double().log_softmax(-1)
+        decoder.forward([(slot, ids[:PROMPT])])
+        fast = [decoder.forward([(slot, [token])])[0].clone() for token in ids[PROMPT:]]
+        divergences.append((log_p.exp() * (log_p - torch.cat(fast).double().log_softmax(-1))).sum(-1))
     return float(torch.cat(divergences).mean())
 
 

@@ -102,10 +102,18 @@ def _listen(host: str, port: int) -> socket.socket:
 
 def _warm_up(loaded: Any) -> None:
     """Kernels are compiled and checked now, so that the first client does not wait for that."""
-    from qworkbench.inference.completion import Completion, complete
+    from qworkbench.inference.engine import Engine
     from qworkbench.inference.generation import Sampling
+    from qworkbench.inference.request import Request
 
-    try:
-        list(complete(loaded, Completion(loaded.tokenizer("Hello there").input_ids, Sampling(2))))
-    except NumericalError as error:
+    prompt = loaded.tokenizer("Hello there").input_ids
+    with Engine(loaded) as engine:
+        # They end one after another, so that every size of batch is met.
+        counts = range(1, 2 if engine.decoder.path == "stock" else 9)
+        requests = [engine.add(Request(prompt, Sampling(1 + count))) for count in counts]
+        while engine:
+            engine.step()
+    if isinstance(error := requests[-1].error, NumericalError):
         warn([str(error)])
+    elif error:
+        raise error

@@ -8,7 +8,9 @@ from torch import Tensor
 from transformers import LogitsProcessor, LogitsProcessorList
 
 from qworkbench.inference.decoder import without_defaults
-from qworkbench.inference.generation import stop_ids
+from qworkbench.inference.engine import Engine
+from qworkbench.inference.generation import Sampling, stop_ids
+from qworkbench.inference.request import Request
 from qworkbench.models.loaded import LoadedModel
 
 
@@ -24,6 +26,21 @@ def greedy_batch(
     loaded: LoadedModel, prompts: Sequence[Sequence[int]], max_new_tokens: int, tick: Callable[[], None]
 ) -> list[Continuation]:
     """`tick` is called at every step."""
+    with Engine(loaded) as engine:
+        if engine.decoder.path == "stock":  # it would read a streamed model's files once for each prompt and token
+            return _padded_batch(loaded, prompts, max_new_tokens, tick)
+        requests = [engine.add(Request(prompt, Sampling(max_new_tokens), stop_ids(loaded))) for prompt in prompts]
+        while engine:
+            tick()
+            for request in engine.step():
+                if request.error:
+                    raise request.error
+    return [Continuation(tuple(request.written), request.finish == "stop") for request in requests]
+
+
+def _padded_batch(
+    loaded: LoadedModel, prompts: Sequence[Sequence[int]], max_new_tokens: int, tick: Callable[[], None]
+) -> list[Continuation]:
     stops, longest, device = stop_ids(loaded), max(map(len, prompts)), loaded.model.device
     # Padded on the left, so that all rows end together. The mask hides what they are padded with.
     padded = [[*prompt[:1]] * (longest - len(prompt)) + [*prompt] for prompt in prompts]

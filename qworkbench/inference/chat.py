@@ -50,6 +50,7 @@ def answer(
         notices = (*_notices(replies, sampling), *dict.fromkeys(unread))
         return Replies(dict(replies), {name: colours.get(name, 0) for name in models}, notices)
 
+    report(Progress("Writing", 0, sampling.max_new_tokens, "tokens", so_far()))
     while writing := [name for name, reply in replies.items() if reply.finish is None]:
         for name in writing:
             replies[name] = next(streams[name])
@@ -91,8 +92,8 @@ def stream_reply(name: str, models: Mapping[str, LoadedModel], reply: Reply, sam
             pieces=(*reply.pieces, *(token.text for token in turn.tokens)),
             finish=turn.tokens[-1].finish,
             tokens_per_second=timed / seconds if timed else None,
-            path=turn.decoder.path,
-            path_note=turn.decoder.note,
+            path=turn.path,
+            path_note=turn.path_note,
         )
         yield reply
 

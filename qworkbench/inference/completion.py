@@ -1,27 +1,19 @@
-"""The one token loop. A chat takes a few tokens at a time from it, and a server one, with its odds."""
+"""A request in text: what each token adds to the reply, and the strings that end it."""
 
 import math
 import time
 from collections.abc import Generator, Sequence
-from contextlib import closing, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from qworkbench.data.conversations import Message
 from qworkbench.data.pieces import Pieces
-from qworkbench.hardware.devices import explaining_memory_errors
-from qworkbench.inference.decoder import Decoder
-from qworkbench.inference.decoder_choice import borrowed_decoder
-from qworkbench.inference.generation import BadLogits, Sampler, Sampling, stop_ids
-from qworkbench.inference.image_decoder import ImageDecoder
-from qworkbench.models.finite import non_finite_error
-from qworkbench.models.images import ImageWindow
+from qworkbench.inference.engine import Engine
+from qworkbench.inference.generation import Sampling, stop_ids
+from qworkbench.inference.request import Drawn, Request
 from qworkbench.models.loaded import LoadedModel
-
-LEAST_LOGPROB = -9999.0  # JSON has no minus infinity
 
 
 @dataclass(frozen=True)
@@ -31,7 +23,7 @@ class Completion:
     messages: the conversation that a chat template made `prompt_ids` of. Without it, or if it `runs_on`, the text
         continues the prompt's.
     stop_texts, stop_runs: strings, and runs of token ids, that end it. They stay in the text unless `cuts_stop_text`.
-    rivals: how many of the likeliest tokens to report beside each one.
+    rivals: how many of the likeliest tokens to report beside each one. With None, a token has no `logprob` either.
     """
 
     prompt_ids: Sequence[int]
@@ -44,7 +36,7 @@ class Completion:
     ignores_stop_token: bool = False
     shows_stop_token: bool = False
     shows_special_tokens: bool = False
-    rivals: int = 0
+    rivals: int | None = None
 
 
 @dataclass(frozen=True)
@@ -58,63 +50,62 @@ class Token:
     rivals: tuple[tuple[int, float], ...] = ()
 
 
+class TextRequest(Request):
+    """`last` is its newest token."""
+
+    last: Token
+
+    def __init__(self, loaded: LoadedModel, asked: Completion) -> None:
+        super().__init__(asked.prompt_ids, asked.sampling, stop_ids(loaded), asked.messages, asked.rivals)
+        if asked.ignores_stop_token:  # the sampler still knows them, for its logits processors
+            self.stops = ()
+        after = self.ids if asked.runs_on or not asked.messages else ()
+        self._asked, self._tokenizer = asked, loaded.tokenizer
+        self._pieces = Pieces(loaded.tokenizer, after, special=asked.shows_special_tokens)
+        self._watch = _StopTexts(asked.stop_texts, asked.cuts_stop_text)
+
+    def append(self, drawn: Drawn) -> None:
+        super().append(drawn)
+        written = len(self.ids) - len(self.prompt)
+        if any(len(run) <= written and self.ids[-len(run) :] == run for run in self._asked.stop_runs):
+            self.finish = "stop"
+        if drawn.id in self.stops:
+            piece = self._pieces.rest() + (self._tokenizer.decode([drawn.id]) if self._asked.shows_stop_token else "")
+        else:
+            piece = self._pieces.add(drawn.id, last=self.finish is not None)
+        piece, found = self._watch.passed(piece, last=self.finish is not None)
+        self.finish = "stop" if found else self.finish
+        self.last = Token(drawn.id, piece, self.finish, drawn.logprob, drawn.rivals)
+
+
 class Turn(NamedTuple):
     tokens: list[Token]
     seconds: float
-    decoder: Decoder
-    logits: Tensor  # for the last token
-
-
-def complete(loaded: LoadedModel, asked: Completion) -> Generator[Token, None, None]:
-    """Each token, with its odds."""
-    with closing(turns(loaded, asked, 1, loaded.name)) as each:
-        for (token,), _, _, logits in each:
-            log_odds = logits[0].float().log_softmax(-1).clamp(min=LEAST_LOGPROB)
-            top, likeliest = log_odds.topk(asked.rivals)
-            rivals = tuple(zip(likeliest.tolist(), top.tolist(), strict=True))
-            yield replace(token, logprob=float(log_odds[token.id]), rivals=rivals)
+    path: str
+    path_note: str
 
 
 def turns(
     loaded: LoadedModel, asked: Completion, at_once: int, name: str, original: PreTrainedModel | None = None
 ) -> Generator[Turn, None, None]:
-    """The last token has its `finish` set, to "stop" or "length". `name` and `original` help to explain a NaN."""
-    ids, start, stops = list(asked.prompt_ids), len(asked.prompt_ids), stop_ids(loaded)
-    sampler, limit = Sampler(asked.sampling, start, stops), start + asked.sampling.max_new_tokens
-    after = ids if asked.runs_on or not asked.messages else ()
-    pieces = Pieces(loaded.tokenizer, after, special=asked.shows_special_tokens)
-    watch, stops = _StopTexts(asked.stop_texts, asked.cuts_stop_text), [] if asked.ignores_stop_token else stops
-
-    def added(token: int) -> Token:
-        ids.append(token)
-        in_run = any(len(run) <= len(ids) - start and ids[-len(run) :] == run for run in asked.stop_runs)
-        finish = "stop" if token in stops or in_run else "length" if len(ids) == limit else None
-        if token in stops:
-            piece = pieces.rest() + (loaded.tokenizer.decode([token]) if asked.shows_stop_token else "")
-        else:
-            piece = pieces.add(token, last=finish is not None)
-        piece, found = watch.passed(piece, last=finish is not None)
-        return Token(token, piece, "stop" if found else finish)
-
-    remedy = f"Shorten the {'conversation' if asked.messages else 'prompt'}."
-    borrowed = (
-        nullcontext(ImageDecoder(loaded.model, asked.prompt_ids))
-        if isinstance(asked.prompt_ids, ImageWindow)
-        else borrowed_decoder(loaded, limit, asked.messages)
-    )
-    with explaining_memory_errors(remedy), borrowed as decoder:
+    """One completion by itself, a few tokens at a time. `name` and `original` help to explain a NaN."""
+    with Engine(loaded, name=name, original=original) as engine:
+        engine.add(request := TextRequest(loaded, asked))
+        # The first token reads the prompt and the second prepares kernels, so they have a turn to themselves.
+        count = min(at_once, 2)
         while True:
-            # The first token reads the prompt and the second prepares kernels, so they have a turn to themselves.
-            count, began = min(limit - len(ids), at_once, at_once if len(ids) > start else 2), time.perf_counter()
-            try:
-                new = decoder.extend(ids, count, sampler, stops)
-            except BadLogits as bad:
-                raise non_finite_error(name, loaded.model, bad.args[0], original) from None
-            seconds, tokens = time.perf_counter() - began, [added(token) for token in new]
-            if tokens[-1].finish:
+            tokens: list[Token] = []
+            began = time.perf_counter()
+            while len(tokens) < count and not request.finish:
+                if engine.step():
+                    if request.error:
+                        raise request.error
+                    tokens.append(request.last)
+            turn, count = Turn(tokens, time.perf_counter() - began, request.path, request.path_note), at_once
+            if request.finish:
                 break
-            yield Turn(tokens, seconds, decoder, sampler.latest)
-    yield Turn(tokens, seconds, decoder, sampler.latest)  # only now, so that the decoder is back with its model
+            yield turn
+    yield turn  # only now, so that the decoder is back with its model
 
 
 class _StopTexts:

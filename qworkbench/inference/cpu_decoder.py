@@ -1,7 +1,7 @@
-"""Decode on the CPU without Python in the way: describe the model once to `step.decode_token`, and call that."""
+"""Decode on the CPU without Python in the way: one compiled call takes all of a step's tokens through the model."""
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,118 +9,149 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from qworkbench.hardware import jit, threads
-from qworkbench.inference.decoder import FastDecoder
-from qworkbench.kernels.cpu import step
-from qworkbench.kernels.cpu.kernels import can_read, scratch_bytes
-from qworkbench.kernels.cpu.primitives import compile_worker
-from qworkbench.kernels.cpu.products import address, can_read_floats, describe, row_reader
-from qworkbench.kernels.tiles import TILE, Tiles
-from qworkbench.layers.embeddings import HalfHead, Lookup
-from qworkbench.layers.packed_linear import PackedLinear
+from qworkbench.hardware import jit
+from qworkbench.inference.cached_forward import TOKENS_PER_PASS, CachedForward
+from qworkbench.inference.cpu_program import ModelProgram, Unsupported, linear_of
+from qworkbench.inference.decoder import Decoder, Feed, Slot, cache_shape
+from qworkbench.kernels.cpu.attention import PAGE
+from qworkbench.kernels.cpu.products import row_reader
+from qworkbench.kernels.cpu.program import MOST_ROWS, aligned_zeros
+from qworkbench.kernels.tiles import TILE
+from qworkbench.layers.embeddings import Lookup, PackedHead
+from qworkbench.layers.packed_linear import packed_layers
 
 # With fewer weights than this for each thread in a block, threads would spend their time waiting for each other.
 WEIGHTS_PER_THREAD = 2**17
+SHORT_PROMPT = 32  # tokens, for which Python's time outweighs any product's
 
 
-class FusedDecoder(FastDecoder):
+class _Pages:
+    """One sequence's cache, as `kernels.cpu.attention` lays it out. `table` has each page's address."""
+
+    def __init__(self, blocks: int, kv_heads: int, head_size: int) -> None:
+        self._size, self._shape = head_size, (blocks, kv_heads, 2, PAGE * (head_size + -head_size % TILE))
+        self._pages: list[np.ndarray] = []
+        self.table = np.zeros(0, np.int64)
+
+    def reserve(self, length: int) -> None:
+        while len(self._pages) * PAGE < length:
+            self._pages.append(aligned_zeros(self._shape, np.float32))
+            self.table = np.append(self.table, self._pages[-1].ctypes.data)
+
+    def store(self, start: int, block: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """A `Store` for a pass over the tokens from `start` on."""
+        end, keys, values = start + key.shape[2], [], []
+        for first, page in zip(range(0, end, PAGE), self._pages, strict=False):
+            held = torch.from_numpy(page[block])
+            keys.append(held[None, :, 0].unflatten(-1, (-1, PAGE)).mT[..., : self._size])
+            values.append(held[None, :, 1].unflatten(-1, (PAGE, -1))[..., : self._size])
+            if (low := max(first, start)) < (high := min(first + PAGE, end)):
+                keys[-1][:, :, low - first : high - first] = key[:, :, low - start : high - start]
+                values[-1][:, :, low - first : high - first] = value[:, :, low - start : high - start]
+        return torch.cat(keys, 2)[:, :, :end].to(key.dtype), torch.cat(values, 2)[:, :, :end].to(key.dtype)
+
+
+class FusedDecoder(Decoder):
     path = "fused"
 
     @staticmethod
     def obstacle(model: PreTrainedModel) -> str | None:
-        if model.config.hidden_act not in ("silu", "swish"):
-            return f"its activation is {model.config.hidden_act}"
-        layers = [model.lm_head, *(layer for block in model.model.layers for layer in _projections(block))]
-        if any(_weight(layer) is None for layer in layers):
-            return "no kernel reads the size or the grid of some of its layers"
+        try:
+            ModelProgram(model)
+        except Unsupported as reason:
+            return str(reason)
+        except AttributeError:
+            return "some of its modules are not those of its family"
         return None
 
     def __init__(self, model: PreTrainedModel) -> None:
-        super().__init__(model, torch.float32)
-        self.note = f"One compiled call for each token, with {jit.this_processor().instructions} kernels."
-        self._kept: list[object] = []  # all that the records point to
-        config, body = model.config, model.model
-        self._blocks = np.array([self._describe_block(block) for block in body.layers], step.BLOCK)
-        self._counters = np.zeros(2 * step.DONE, np.uint8)
+        super().__init__(model)
+        processor, self._config = jit.this_processor(), model.config.get_text_config()
+        self.note = f"One compiled call for each step, with {processor.instructions} kernels."
+        self._written, self._own_forward = ModelProgram(model), CachedForward(model)
+        self._embed, self._shape = _embedder(model.get_input_embeddings()), cache_shape(model)
+        self._most_threads = max(1, 3 * self._config.hidden_size * self._config.intermediate_size // WEIGHTS_PER_THREAD)
+        self._turns: dict[str | None, np.ndarray] = {}
+        # On many rows, torch is faster for float weights, for matrix units, and where our kernels are only portable.
+        self._reads_prompts = (
+            bool(packed_layers(model.get_decoder().layers))
+            and processor.instructions != "portable"
+            and "amx-bf16" not in processor.features
+        )
+        self.chunk = 64 if self._reads_prompts else 256
 
-        size, width, hidden = self.keys.shape[-1], config.hidden_size, config.intermediate_size
-        heads, kv_heads, vocabulary = config.num_attention_heads, config.num_key_value_heads, model.lm_head.out_features
-        widest = max(width, hidden, heads * size)
-        self._most_threads = max(1, 3 * width * hidden // WEIGHTS_PER_THREAD)
-        vectors = {
-            name: torch.zeros(1, (vocabulary if name == "logits" else widest) + TILE, dtype=torch.float32, device="cpu")
-            for name in step.VECTORS
-        }
-        self._kept.append(vectors)
-        self._stream, self._logits = vectors["stream"][:, :width], vectors["logits"][:, :vocabulary]
-        self._stream_row, self._embedding = self._stream.numpy()[0], _embedder(body.embed_tokens)
-        self._step = np.zeros((), step.STEP)
-        self._set(depth=len(body.layers), width=width, heads=heads, kv_heads=kv_heads, head_size=size, hidden=hidden)
-        self._set(**{name: address(vector) for name, vector in vectors.items()}, scratch_bytes=scratch_bytes(1, widest))
-        self._set(counters=self._counters.ctypes.data, blocks=self._blocks.ctypes.data)
-        self._set(last_gain=self._gain(body.norm), head=self._matrix(model.lm_head))
-        self._set(epsilon=config.rms_norm_eps, scaling=body.layers[0].self_attn.scaling)
+    def open(self) -> Slot:
+        return Slot(cache=_Pages(*self._shape))
 
-    def step(self, token: int, position: int) -> Tensor:
-        self._stream_row[:] = self._embedding(token)
-        parts = min(torch.get_num_threads(), self._most_threads)
-        self._set(position=position, parts=parts)
-        self._counters[:] = 0
-        threads.run(_worker(), self._step.ctypes.data, parts)
-        return self._logits
+    def cache_bytes(self, lengths: Sequence[int]) -> int:
+        paged = [length + -length % PAGE for length in lengths]
+        return super().cache_bytes(paged) * 4 // self.model.dtype.itemsize
 
-    def cache_moved(self) -> None:
-        self._blocks["keys"], self._blocks["values"] = ([*map(address, held)] for held in (self.keys, self.values))
-        capacity = self.keys.shape[2]
-        # The model's own rope, so that every way of scaling it is right.
-        positions = torch.arange(capacity, device="cpu")[None]
-        self._rope = [table.contiguous() for table in self.model.model.rotary_emb(self._stream, positions)]
-        if self._rope[0].shape[-1] != self.keys.shape[-1]:
-            raise ValueError("its rope turns only a part of each head")
-        self._set(capacity=capacity, cos=address(self._rope[0]), sin=address(self._rope[1]))
+    @torch.no_grad()
+    def _forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
+        found: dict[Slot, Tensor] = {}
+        rows: list[tuple[int, tuple[int, int], Slot | None]] = []  # a token, its place, and who wants its logits
+        for slot, tokens in feeds:
+            known = len(slot.tokens)
+            slot.cache.reserve(known + len(tokens))
+            if len(tokens) > SHORT_PROMPT and not self._reads_prompts:
+                found[slot] = self._read(slot.cache, known, tokens)
+                continue
+            table, last = slot.cache.table.ctypes.data, len(tokens) - 1
+            rows += [(token, (known + i, table), slot if i == last else None) for i, token in enumerate(tokens)]
+        for start in range(0, len(rows), MOST_ROWS):
+            ids, places, slots = zip(*rows[start : start + MOST_ROWS], strict=True)
+            wanted = {slot: row for row, slot in enumerate(slots) if slot}
+            logits = self._run(ids, places, list(wanted.values()))
+            found |= zip(wanted, (logits.clone() if len(rows) > MOST_ROWS else logits).split(1), strict=False)
+        return [found[slot] for slot, _ in feeds]
 
-    def _set(self, **fields: float) -> None:
-        for name, value in fields.items():
-            self._step[name] = value
+    def _run(self, ids: Sequence[int], places: Sequence[tuple[int, int]], wanted: list[int]) -> Tensor:
+        written, config, positions = self._written, self._config, [position for position, _ in places]
+        stream = written.stream.array[: len(ids), : written.stream.width]
+        self._embed(ids, stream)
+        stream *= getattr(config, "embedding_multiplier", 1)
+        for kind, turns in written.turns.items():
+            turns[: len(ids)] = self._rope(kind, max(positions) + 1)[positions]
+        written.program.run(places, wanted, min(torch.get_num_threads(), self._most_threads))
+        logits = torch.from_numpy(written.logits.array[: len(wanted), : written.logits.width])
+        if cap := getattr(config, "final_logit_softcapping", None) if config is self.model.config else None:
+            logits.div_(cap).tanh_().mul_(cap)
+        return logits.div_(scaling) if (scaling := getattr(config, "logits_scaling", None)) else logits
 
-    def _describe_block(self, block: Any) -> tuple[int, ...]:
-        head_norms = (getattr(block.self_attn, name, None) for name in ("q_norm", "k_norm"))
-        norms = (block.input_layernorm, block.post_attention_layernorm, *head_norms)
-        return (*map(self._matrix, _projections(block)), *map(self._gain, norms), 0, 0)
+    def _rope(self, kind: str | None, length: int) -> np.ndarray:
+        """For at least so many positions. It is the model's own rope, so that every way of scaling it is right."""
+        while len(table := self._turns.get(kind, ())) < length:
+            positions = torch.arange(len(table), len(table) + 1024, device="cpu")[None]
+            rope, like = self._own_forward.model.get_decoder().rotary_emb, torch.empty(0, dtype=torch.float32)
+            halves = [each[0].chunk(2, -1)[0] for each in rope(like, positions, *[kind] * bool(kind))]
+            self._turns[kind] = np.vstack([*[table] * bool(len(table)), torch.cat(halves, -1).numpy()])
+        return self._turns[kind]
 
-    def _matrix(self, layer: Any) -> int:
-        weight, bias = _weight(layer), None if layer.bias is None else layer.bias.detach().float().contiguous()
-        assert weight is not None
-        record = describe(weight, bias=bias)
-        self._kept += [weight, bias, record]
-        return record.ctypes.data
-
-    def _gain(self, norm: Any) -> int:
-        gain = None if norm is None else norm.weight.detach().float().contiguous()
-        self._kept.append(gain)
-        return address(gain)
-
-
-def _projections(block: Any) -> list[nn.Module]:
-    """In the order of `step.PROJECTIONS`."""
-    parts = {**dict(block.self_attn.named_children()), **dict(block.mlp.named_children())}
-    return [parts[f"{name}_proj"] for name in step.PROJECTIONS]
-
-
-def _weight(layer: nn.Module) -> Tiles | Tensor | None:
-    """What a kernel would read of this layer, if one can."""
-    if isinstance(layer, PackedLinear):
-        return layer.tiles if layer.order is None and can_read(layer.tiles.layout, jit.this_processor()) else None
-    W = layer.matrix if isinstance(layer, HalfHead) else layer.weight.detach() if type(layer) is nn.Linear else None
-    return W if W is not None and can_read_floats(W) else None
+    def _read(self, pages: _Pages, known: int, tokens: Sequence[int]) -> Tensor:
+        for start in range(known, known + len(tokens), TOKENS_PER_PASS):
+            ids = torch.tensor([tokens[start - known :][:TOKENS_PER_PASS]], device="cpu")
+            positions = torch.arange(start, start + ids.shape[1], device="cpu")[None]
+            logits = self._own_forward(ids, positions, partial(pages.store, start))
+        return logits
 
 
-def _embedder(embeddings: nn.Module) -> Callable[[int], np.ndarray]:
-    if isinstance(embeddings, Lookup) and isinstance(tiles := _weight(embeddings.table), Tiles):
-        return row_reader(tiles)
-    return lambda token: embeddings(torch.tensor([token], device="cpu"))[0].float().numpy()
+def _embedder(embeddings: nn.Module) -> Callable[[Sequence[int], np.ndarray], None]:
+    """It writes the embeddings of some ids into an array."""
 
+    def plain(ids: Sequence[int], out: np.ndarray) -> None:
+        out[:] = embeddings(torch.tensor(ids, device="cpu")).float().numpy()
 
-@cache
-def _worker() -> Any:
-    return compile_worker(step.decode_token)
+    if not (isinstance(embeddings, Lookup) and isinstance(embeddings.table, PackedHead)):
+        return plain
+    try:
+        tiles: Any = linear_of(embeddings.table).weight
+    except Unsupported:
+        return plain
+    read, scale = row_reader(tiles), 1.0 if embeddings.scale is None else float(embeddings.scale)
+
+    def packed(ids: Sequence[int], out: np.ndarray) -> None:
+        for token, row in zip(ids, out, strict=True):
+            np.multiply(read(token), scale, out=row)
+
+    return packed

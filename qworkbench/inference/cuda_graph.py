@@ -2,68 +2,58 @@
 
 For one token, a model launches over a thousand small kernels, and Python takes longer to launch each than the
 GPU takes to run it. A graph records the launches once and replays them in one call. It records addresses and
-shapes too, so the token, its position and the cache each have to stay in one tensor of one size.
+shapes too, so there is one for each size of batch, and they are all made again when the cache moves.
 """
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
-from transformers import Cache, PreTrainedModel
+from transformers import PreTrainedModel
 
-from qworkbench.inference.decoder import FastDecoder
+from qworkbench.hardware.trust import trusted
+from qworkbench.inference.batched_decoder import NOTE, BatchedDecoder
 from qworkbench.kernels.gpu.graphs import captured
 
 
-class GraphDecoder(FastDecoder):
+class GraphDecoder(BatchedDecoder):
     path = "graph"
-    note = "The model's own forward pass on a static cache, replayed as a CUDA graph."
 
     @staticmethod
     def obstacle(model: PreTrainedModel) -> str | None:
-        attention = model.config._attn_implementation
-        return None if attention in ("sdpa", "eager") else f"its attention is {attention}, which takes no fixed mask"
+        if any(name.endswith(".experts") for name, _ in model.named_modules()):
+            return "the host chooses its experts, which a CUDA graph cannot record"
+        return None
 
     def __init__(self, model: PreTrainedModel) -> None:
-        super().__init__(model, model.dtype)
-        self._token, self._position = (torch.zeros(1, dtype=torch.long, device=model.device) for _ in range(2))
-        self._logits = torch.zeros(1, model.lm_head.out_features, dtype=torch.float32, device=model.device)
-        self._replay: Callable[[], None] | None = None
+        super().__init__(model)
+        self.note = "The model's own forward pass on a static cache, replayed as a CUDA graph."
+        # By the number of rows: the graph, and the tensors that it reads and writes.
+        self._graphs: dict[int, tuple[Callable[[], None], Tensor, Tensor]] = {}
 
-    def step(self, token: int, position: int) -> Tensor:
-        self._token.fill_(token)
-        self._position.fill_(position)
-        if self._replay is None:
-            self._replay = captured(self._forward, self.keys.device)
-        self._replay()
-        return self._logits
+    def step(self, inputs: Tensor) -> Tensor:
+        rows = inputs.shape[1]
+        is_new = self.path == "graph" and rows not in self._graphs
+        if is_new and not trusted("Recording a CUDA graph", partial(self._capture, inputs)):
+            self.path, self.note = "batched", NOTE.format("a CUDA graph could not be recorded")
+        if rows not in self._graphs:
+            return super().step(inputs)
+        replay, given, logits = self._graphs[rows]
+        given.copy_(inputs, non_blocking=True)
+        replay()
+        return logits
 
     def cache_moved(self) -> None:
-        self._replay = None
+        self._graphs.clear()
 
-    def _forward(self) -> None:
-        """Nothing here may look at a tensor's values: a replay would not look again."""
-        keys = self.keys
-        later = torch.arange(keys.shape[2], device=keys.device) > self._position
-        mask = keys.new_zeros(1, 1, 1, keys.shape[2]).masked_fill_(later, torch.finfo(keys.dtype).min)
-        output = self.model(
-            input_ids=self._token[None],
-            position_ids=self._position[None],
-            attention_mask=mask,
-            use_cache=True,
-            **{self.cache_argument: _Slots(keys, self.values, self._position)},
-        )
-        self._logits.copy_(output.logits[:, -1])
+    def _capture(self, inputs: Tensor) -> bool:
+        given = inputs.to(self.cache.device, copy=True)
+        vocabulary = self.model.get_output_embeddings().out_features
+        logits = torch.zeros(given.shape[1], vocabulary, dtype=torch.float32, device=given.device)
 
+        def work() -> None:
+            logits.copy_(self.decode(given))
 
-class _Slots(Cache):
-    """Stores one token at the position that a tensor holds, and returns the whole cache, for the mask to cut."""
-
-    def __init__(self, keys: Tensor, values: Tensor, position: Tensor) -> None:
-        super().__init__(layers=[])
-        self._held, self._position = (keys, values), position
-
-    def update(self, key: Tensor, value: Tensor, block: int, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        pairs = zip(self._held, (key, value), strict=True)
-        return tuple(held[block, None].index_copy_(2, self._position, new) for held, new in pairs)
+        self._graphs[len(logits)] = captured(work, given.device), given, logits
+        return True

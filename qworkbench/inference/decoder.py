@@ -1,20 +1,29 @@
-"""A decoder writes a model's next tokens, and keeps the cache of what it has read.
+"""A decoder runs a model on the new tokens of many sequences at once, and keeps the cache of each.
 
-`StockDecoder` works for any model. The fast ones do so for one shape of model, and `decoder_choice` picks among them.
+It chooses no token and knows no text: `engine` does that. `decoder_choice` picks a model's decoder.
 """
 
 import copy
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache, GenerationConfig, LogitsProcessorList, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
-# From the ids so far and the logits (1, vocabulary), to scores whose largest is the next token.
-Scorer = Callable[[Any, Tensor], Tensor]
-SMALLEST_CACHE = 256
+
+@dataclass(eq=False)
+class Slot:
+    """One sequence's place in a decoder. `tokens` are those that it has read, and `cache` is the decoder's own."""
+
+    tokens: list[int] = field(default_factory=list)
+    cache: Any = None
+
+
+# A slot, and the tokens that follow those it has read.
+Feed = tuple[Slot, Sequence[int]]
 
 
 class Decoder:
@@ -22,56 +31,50 @@ class Decoder:
 
     path: str
     note: str
+    chunk: int  # how many tokens of a prompt to read in one step, while others may be waiting
+    idle_slots_are_free = True  # whether a slot that is not fed costs a step no time
 
-    def __init__(self) -> None:
-        self.cached: list[int] = []  # the tokens whose keys and values it holds
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
 
-    def extend(self, ids: Sequence[int], count: int, scorer: Scorer, stops: Sequence[int]) -> list[int]:
-        """Up to `count` tokens that follow `ids`. Whatever start of `ids` is cached is not read again."""
-        pairs = zip(self.cached, ids[:-1], strict=False)  # the last token has to be read, for its logits
-        known = next((i for i, (old, new) in enumerate(pairs) if old != new), min(len(self.cached), len(ids) - 1))
-        held, self.cached = len(self.cached), []  # if we are interrupted, nothing in the cache is trusted
-        tokens = self._extend(ids, known, held, count, scorer, stops)
-        self.cached = [*ids, *tokens[:-1]]
-        return tokens
+    def open(self) -> Slot:
+        return Slot()
 
-    def _extend(
-        self, ids: Sequence[int], known: int, held: int, count: int, scorer: Scorer, stops: Sequence[int]
-    ) -> list[int]:
-        """The cache holds `held` tokens, of which the first `known` are those of `ids`."""
+    def close(self, slot: Slot) -> None:
+        slot.tokens, slot.cache = [], None
+
+    def rewind(self, slot: Slot, length: int) -> None:
+        """Keep no more than the first `length` tokens."""
+        del slot.tokens[length:]
+
+    def trim(self) -> None:
+        """Give back the memory that the open slots do not need."""
+
+    def cache_bytes(self, lengths: Sequence[int]) -> int:
+        """About what sequences of these lengths would take together."""
+        blocks, kv_heads, head_size = cache_shape(self.model)
+        return sum(lengths) * 2 * blocks * kv_heads * head_size * self.model.dtype.itemsize
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
+        """For each feed, the logits (1, vocabulary) after its last token. The next call may overwrite them.
+
+        If it raises, the slots that were fed are good only for closing.
+        """
+        logits = self._forward(feeds)
+        for slot, tokens in feeds:
+            slot.tokens += tokens
+        return logits
+
+    def _forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
         raise NotImplementedError
 
 
-class StockDecoder(Decoder):
-    """transformers' own `generate`, called again and again on one cache."""
-
-    path = "stock"
-
-    def __init__(self, model: PreTrainedModel, reason: str) -> None:
-        super().__init__()
-        self.note = f"transformers' own forward pass, because {reason}."
-        self._model = model
-        self._cache: dict[str, Any] = {}
-
-    def _extend(
-        self, ids: Sequence[int], known: int, held: int, count: int, scorer: Scorer, stops: Sequence[int]
-    ) -> list[int]:
-        if not known or not all(_cut(cache, held - known) for cache in self._cache.values()):
-            self._cache = {}
-        model = without_defaults(self._model, stops)
-        given = torch.tensor([ids], device=model.device)
-        output = model.generate(
-            input_ids=given,
-            attention_mask=torch.ones_like(given),
-            max_new_tokens=count,
-            logits_processor=LogitsProcessorList([scorer]),
-            use_cache=True,
-            return_dict_in_generate=True,
-            **self._cache,
-        )
-        # The argument's name depends on the version of transformers; it is the name it came back under.
-        self._cache = {key: value for key, value in output.items() if isinstance(value, Cache)}
-        return output.sequences[0, len(ids) :].tolist()
+def cache_shape(model: PreTrainedModel) -> tuple[int, int, int]:
+    """(blocks, kv heads, head size). A model with no attention counts as having one head."""
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", None) or 1
+    head_size = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // heads
+    return getattr(config, "num_hidden_layers", 1), getattr(config, "num_key_value_heads", None) or heads, head_size
 
 
 def without_defaults(model: PreTrainedModel, stops: Sequence[int]) -> PreTrainedModel:
@@ -87,71 +90,6 @@ def cache_argument(model: PreTrainedModel) -> str:
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
-def _cut(cache: Cache, tokens: int) -> bool:
-    """Drop a cache's last tokens. A sliding window or a recurrent state has forgotten what came before them."""
-    if tokens and (any(cache.is_sliding) or not getattr(cache, "is_croppable", False)):
-        return False
-    if tokens:
-        cache.crop(-tokens)
-    return True
-
-
-class FastDecoder(Decoder):
-    """Reads a prompt with the stock forward, where products outweigh Python, and single tokens by `step`.
-
-    keys, values: (blocks, kv heads, capacity, head size). They keep their place in memory until they are outgrown.
-    """
-
-    def __init__(self, model: PreTrainedModel, cache_dtype: torch.dtype) -> None:
-        super().__init__()
-        self.model = model
-        config, head_size = model.config, model.model.layers[0].self_attn.head_dim
-        shape = (config.num_hidden_layers, config.num_key_value_heads, 0, head_size)
-        self.keys = self.values = torch.zeros(shape, dtype=cache_dtype, device=model.device)
-        self._filled = 0
-        self.cache_argument = cache_argument(model)
-
-    def step(self, token: int, position: int) -> Tensor:
-        """The logits (1, vocabulary) after one token. The next step overwrites them."""
-        raise NotImplementedError
-
-    def cache_moved(self) -> None:
-        """`keys` and `values` are new, larger tensors."""
-        raise NotImplementedError
-
-    @torch.inference_mode(False)  # or the cache could not be written to later, outside that mode
-    @torch.no_grad()
-    def logits_after(self, ids: Sequence[int], known: int) -> Tensor:
-        if len(ids) > self.keys.shape[2]:
-            more = max(SMALLEST_CACHE, 2 ** (len(ids) - 1).bit_length()) - self.keys.shape[2]
-            self.keys, self.values = (torch.nn.functional.pad(old, (0, 0, 0, more)) for old in (self.keys, self.values))
-            self.cache_moved()
-        if known < self._filled:  # a mask hides what is left over from a longer text, unless that is NaN
-            self.keys[:, :, known : self._filled] = self.values[:, :, known : self._filled] = 0
-        self._filled = len(ids)
-        if known == len(ids) - 1:
-            return self.step(ids[-1], known)
-        cache, dtype = DynamicCache(), self.model.dtype
-        for block in range(len(self.keys) if known else 0):
-            cache.update(*(held[block, None, :, :known].to(dtype) for held in (self.keys, self.values)), block)
-        new = torch.tensor([ids[known:]], device=self.keys.device)
-        logits = self.model(input_ids=new, use_cache=True, logits_to_keep=1, **{self.cache_argument: cache}).logits
-        for block, layer in enumerate(cache.layers):
-            self.keys[block, :, known : len(ids)] = layer.keys[0, :, known:]
-            self.values[block, :, known : len(ids)] = layer.values[0, :, known:]
-        return logits[:, -1]
-
-    def _extend(
-        self, ids: Sequence[int], known: int, held: int, count: int, scorer: Scorer, stops: Sequence[int]
-    ) -> list[int]:
-        so_far = list(ids)
-        while True:
-            so_far.append(_largest(scorer(so_far, self.logits_after(so_far, known))))
-            known = len(so_far) - 1
-            if so_far[-1] in stops or len(so_far) == len(ids) + count:
-                return so_far[len(ids) :]
-
-
-def _largest(scores: Tensor) -> int:
-    # On a CPU, NumPy's argmax is ten times faster than torch's.
-    return int((scores.numpy() if scores.is_cpu else scores).argmax())
+def sent(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A small tensor on the device. `torch.tensor(values, device=device)` would wait for all of a GPU's work."""
+    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=device.type == "cuda")

@@ -9,7 +9,8 @@ import torch
 
 from qworkbench.data.pieces import Pieces
 from qworkbench.hardware.devices import explaining_memory_errors
-from qworkbench.inference.completion import LEAST_LOGPROB, Completion, Token, complete
+from qworkbench.inference.completion import Completion, Token
+from qworkbench.inference.request import LEAST_LOGPROB
 from qworkbench.models.finite import non_finite_error
 from qworkbench.models.loaded import LoadedModel
 from qworkbench.models.structure.catcher import BlockInputCatcher
@@ -22,11 +23,10 @@ LOGITS_PER_SLICE = 2**23
 class Echo(Completion):
     """A completion whose first tokens are the prompt's own.
 
-    scored: whether those have their odds. The very first never has, since nothing comes before it.
+    With `rivals`, those have their odds too. The very first never has, since nothing comes before it.
     goes_on: whether a reply follows them.
     """
 
-    scored: bool = False
     goes_on: bool = True
 
 
@@ -38,14 +38,15 @@ class Echoer:
         self._catcher: BlockInputCatcher | None = None
 
     def tokens(self, asked: Echo) -> Generator[Token, None, None]:
+        """Those of the prompt."""
         ids, pieces = asked.prompt_ids, Pieces(self._loaded.tokenizer)
-        odds: Iterator[dict[str, Any]] = chain([{}], self._odds(ids, asked.rivals)) if asked.scored else repeat({})
+        odds: Iterator[dict[str, Any]] = (
+            repeat({}) if asked.rivals is None else chain([{}], self._odds(ids, asked.rivals))
+        )
         for place, (token, own) in enumerate(zip(ids, odds, strict=False), 1):
             last = place == len(ids)
             plain = Token(token, pieces.add(token, last=last), "length" if last and not asked.goes_on else None)
             yield replace(plain, **own)
-        if asked.goes_on:
-            yield from complete(self._loaded, asked)
 
     def _odds(self, prompt: Sequence[int], rivals: int) -> Iterator[dict[str, Any]]:
         """A `Token`'s `logprob` and `rivals`, from the second token on."""

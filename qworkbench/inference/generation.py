@@ -1,6 +1,5 @@
 """How the next token is drawn from a model's logits."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -34,10 +33,6 @@ class Sampling:
             whole_number("top_k", self.top_k, 1)
 
 
-class BadLogits(Exception):
-    """Carries the ids for which a model's logits were not finite."""
-
-
 class Sampler(LogitsProcessor):
     """Sampling by the Gumbel-max trick: add noise to the logits, and let the decoder take the largest.
 
@@ -49,12 +44,11 @@ class Sampler(LogitsProcessor):
         """Logits processors need the prompt's length, `start`, and the tokens that end a reply."""
         self.sampling = sampling
         self.start, self.stops = start, stops
-        self.generator = torch.Generator().manual_seed(int(sampling.seed))
+        self._generator: torch.Generator | None = None
 
     def __call__(self, ids: Any, logits: Tensor) -> Tensor:
-        logits = self.latest = logits.float()
-        if not math.isfinite(logits.max()):
-            raise BadLogits(torch.atleast_2d(torch.as_tensor(ids)))
+        """Nothing here waits for the device."""
+        logits = logits.float()
         if processors := self.sampling.processors:
             logits = processors.apply(logits, ids if isinstance(ids, list) else ids[0].tolist(), self.start, self.stops)
         if self.sampling.temperature == 0:
@@ -64,7 +58,9 @@ class Sampler(LogitsProcessor):
             logits = TopKLogitsWarper(self.sampling.top_k)(ids, logits)
         if self.sampling.top_p < 1:
             logits = TopPLogitsWarper(self.sampling.top_p)(ids, logits)
-        waits = torch.empty(logits.shape, dtype=torch.float32).exponential_(generator=self.generator)
+        device = logits.device if logits.is_cuda else torch.device("cpu")
+        self._generator = self._generator or torch.Generator(device).manual_seed(int(self.sampling.seed))
+        waits = torch.empty(logits.shape, dtype=torch.float32, device=device).exponential_(generator=self._generator)
         return logits - waits.clamp(min=1e-30).log().to(logits.device)
 
 

@@ -1,12 +1,13 @@
-"""Write the tokens that follow a prompt with images."""
+"""Decode what follows a prompt with images."""
 
+import sys
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
-from qworkbench.inference.decoder import Decoder, Scorer, cache_argument
+from qworkbench.inference.decoder import Decoder, Feed, cache_argument
 from qworkbench.models.images import ImageWindow, ids_of, run_model
 from qworkbench.models.loaded import shared_copy
 
@@ -16,23 +17,19 @@ class ImageDecoder(Decoder):
 
     path = "stock"
     note = "transformers' own forward pass, because the prompt has an image."
+    chunk = sys.maxsize
 
     def __init__(self, model: PreTrainedModel, prompt: ImageWindow) -> None:
-        super().__init__()
-        self._model, self._prompt = shared_copy(model), prompt  # some families note an image's size on the model
-        self._cache: dict[str, Any] = {}
+        super().__init__(shared_copy(model))  # some families note an image's size on the model
+        self._prompt = prompt
 
     @torch.no_grad()
-    def _extend(
-        self, ids: Sequence[int], known: int, held: int, count: int, scorer: Scorer, stops: Sequence[int]
-    ) -> list[int]:
-        model, so_far = self._model, list(ids)
-        while True:
-            if self._cache:
-                output = model(input_ids=ids_of(so_far[-1:], model.device), use_cache=True, **self._cache)
-            else:
-                output = run_model(model, ids_of(self._prompt), use_cache=True, logits_to_keep=1)
-            self._cache = {cache_argument(model): next(each for each in output.values() if isinstance(each, Cache))}
-            so_far.append(int(scorer(so_far, output.logits[:, -1]).argmax()))
-            if so_far[-1] in stops or len(so_far) == len(ids) + count:
-                return so_far[len(ids) :]
+    def _forward(self, feeds: Sequence[Feed]) -> list[Tensor]:
+        model, ((slot, tokens),) = self.model, feeds
+        if slot.tokens:
+            output = model(input_ids=ids_of(tokens, model.device), use_cache=True, **slot.cache)
+        else:
+            window = self._prompt.followed_by(written) if (written := tokens[len(self._prompt) :]) else self._prompt
+            output = run_model(model, ids_of(window), use_cache=True, logits_to_keep=1)
+        slot.cache = {cache_argument(model): next(each for each in output.values() if isinstance(each, Cache))}
+        return [output.logits[:, -1]]

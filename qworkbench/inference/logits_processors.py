@@ -1,11 +1,14 @@
 """Changes to the logits that depend on what has been written so far: penalties, biases, and when to stop."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+
+from qworkbench.inference.decoder import sent
 
 # Far beyond any useful setting, and small enough that no sum or product of them overflows.
 STRONGEST = 100
@@ -34,25 +37,35 @@ class LogitsProcessors:
     allowed: tuple[int, ...] = ()
 
     def apply(self, logits: Tensor, ids: Sequence[int], start: int, stops: Sequence[int]) -> Tensor:
-        """New logits (1, vocabulary) for the token after `ids`, of which the first `start` are the prompt."""
-        logits, written = logits[0].clone(), len(ids) - start
-        counted = ids if self.counts_prompt else ids[start:]
-        seen, counts = torch.tensor(counted, dtype=torch.long).unique(return_counts=True)
-        seen, counts = seen.to(logits.device), counts.to(logits.device)
-        old = logits[seen]
-        shrunk = torch.where(old > 0, old / self.repetition_penalty, old * self.repetition_penalty)
-        logits[seen] = shrunk - self.presence_penalty - self.frequency_penalty * counts.float()
-        if self.bias:
-            logits[list(self.bias)] += logits.new_tensor(list(self.bias.values()))
+        """Logits (1, vocabulary) for the token after `ids`, of which the first `start` are the prompt.
 
-        stops = [token for token in stops if token < len(logits)]
+        The ones that are given stay as they are, and nothing here waits for the device.
+        """
+        written, device = len(ids) - start, logits.device
+
+        def places(tokens: Iterable[int]) -> Tensor:
+            return sent([token for token in tokens if token < logits.shape[1]], torch.long, device)
+
+        def numbers(values: Iterable[float]) -> Tensor:
+            return sent([list(values)], logits.dtype, device)
+
+        if (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0):
+            counts = Counter(token for token in ids[0 if self.counts_prompt else start :] if token < logits.shape[1])
+            old = logits.index_select(1, seen := places(counts))
+            shrunk = torch.where(old > 0, old / self.repetition_penalty, old * self.repetition_penalty)
+            new = shrunk - self.presence_penalty - self.frequency_penalty * numbers(counts.values())
+            logits = logits.index_copy(1, seen, new)
+        if self.bias:
+            logits = logits.index_add(1, places(self.bias), numbers(self.bias.values()))
+
         late, factor = max(0, written - self.stop_growth[0]), self.stop_growth[1]
         if late and factor > 1:
-            growth = math.exp(min(late * math.log(factor), 50))
-            logits[stops] += logits[stops].abs().nan_to_num(posinf=0) * (growth - 1)
+            growth, ends = math.exp(min(late * math.log(factor), 50)), places(stops)
+            logits = logits.index_add(1, ends, logits.index_select(1, ends).abs().nan_to_num(posinf=0) * (growth - 1))
         if written < self.stop_after:
-            logits[stops] = -1e30  # not minus infinity, so that they can still be chosen if nothing else is allowed
+            # Not minus infinity, so that they can still be chosen if nothing else is allowed.
+            logits = logits.index_fill(1, places(stops), -1e30)
         if self.allowed:
-            kept = logits[list(self.allowed)]
-            logits.fill_(-math.inf)[list(self.allowed)] = kept
-        return logits[None]
+            kept = places(self.allowed)
+            logits = torch.full_like(logits, -math.inf).index_copy(1, kept, logits.index_select(1, kept))
+        return logits

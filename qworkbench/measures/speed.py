@@ -20,8 +20,9 @@ from qworkbench.data.builtin import read_builtin
 from qworkbench.data.tokens import encode
 from qworkbench.hardware.devices import dtype_name, explaining_memory_errors
 from qworkbench.inference.decoder import without_defaults
-from qworkbench.inference.decoder_choice import borrowed_decoder
-from qworkbench.inference.generation import BadLogits, Sampler, Sampling
+from qworkbench.inference.engine import Engine
+from qworkbench.inference.generation import Sampling
+from qworkbench.inference.request import Request
 from qworkbench.measures.common.measure import BAR, measure
 from qworkbench.measures.common.memory import most_added_by, tensor_bytes
 from qworkbench.measures.common.workloads import DEFAULT_PAIR, Workload, workloads
@@ -221,15 +222,12 @@ def time_model(name: str, loaded: LoadedModel, schedule: Schedule, tick: Callabl
     """`tick` is told how many runs are done, and may raise to stop the work."""
     schedule.check(name, loaded.context)
     for index, workload in enumerate(schedule.workloads):
-        try:
-            with explaining_memory_errors("Give shorter pairs, a smaller batch or fewer beams."):
-                yield _time_workload(loaded, workload, schedule, index * schedule.runs, tick)
-        except BadLogits as bad:
-            raise non_finite_error(name, loaded.model, bad.args[0]) from None
+        with explaining_memory_errors("Give shorter pairs, a smaller batch or fewer beams."):
+            yield _time_workload(name, loaded, workload, schedule, index * schedule.runs, tick)
 
 
 def _time_workload(
-    loaded: LoadedModel, workload: Workload, schedule: Schedule, done: int, tick: Callable[[float], None]
+    name: str, loaded: LoadedModel, workload: Workload, schedule: Schedule, done: int, tick: Callable[[float], None]
 ) -> Timing:
     text = read_builtin(False)[: 16 * workload.prompt_tokens]
     prompt = list(islice(cycle(encode(loaded, text)), workload.prompt_tokens))
@@ -237,7 +235,7 @@ def _time_workload(
     def run(workload: Workload = workload, counts: int = 1) -> _Clock:
         nonlocal done
         clock = _Clock(lambda tokens: tick(done + counts * tokens / workload.new_tokens))
-        _write(loaded, prompt, workload, clock)
+        _write(name, loaded, prompt, workload, clock)
         done += counts
         tick(done)
         return clock
@@ -259,11 +257,10 @@ def _time_workload(
     )
 
 
-class _Clock(Sampler):
-    """`times` has the start, and then when each token's logits were ready. Checking them waits for the device."""
+class _Clock:
+    """`times` has the start, and then when each token was known, for which the device has to have finished."""
 
     def __init__(self, tick: Callable[[int], None]) -> None:
-        super().__init__(Sampling())
         self.times: list[float] = []
         self.path = "stock"
         self._tick = tick
@@ -271,22 +268,36 @@ class _Clock(Sampler):
     def note(self) -> None:
         self.times.append(time.perf_counter())
 
-    def __call__(self, ids: Any, logits: Tensor) -> Tensor:
-        scores = super().__call__(ids, logits)
+    def count_token(self) -> None:
         self.note()
         if len(self.times) % TOKENS_BETWEEN_REPORTS == 0:
             self._tick(len(self.times) - 1)
-        return scores
 
 
-def _write(loaded: LoadedModel, prompt: list[int], workload: Workload, clock: _Clock) -> None:
+def _write(name: str, loaded: LoadedModel, prompt: list[int], workload: Workload, clock: _Clock) -> None:
     """With no stop token, every sequence comes to its full length."""
-    if workload.batch_size == workload.beams == 1:
-        with borrowed_decoder(loaded, len(prompt) + workload.new_tokens) as decoder:
-            clock.path = decoder.path
+    with Engine(loaded, most=workload.batch_size, name=name) as engine:
+        # The stock decoder takes sequences in turn, where `generate` takes them together.
+        if workload.beams == 1 and (engine.decoder.path != "stock" or workload.batch_size == 1):
+            requests = [engine.add(Request(prompt, Sampling(workload.new_tokens))) for _ in range(workload.batch_size)]
             clock.note()
-            decoder.extend(prompt, workload.new_tokens, clock, stops=())
-        return
+            while engine:
+                for request in engine.step():
+                    if request.error:
+                        raise request.error
+                if len({len(request.ids) for request in requests}) > 1:
+                    raise MemoryError("the caches of the whole batch do not fit")
+                if len(requests[0].written) == len(clock.times):
+                    clock.count_token()
+            clock.path = requests[0].path
+            return
+
+    def counting(ids: Tensor, logits: Tensor) -> Tensor:
+        if not logits.max().isfinite():
+            raise non_finite_error(name, loaded.model, ids)
+        clock.count_token()
+        return logits
+
     model = without_defaults(loaded.model, stops=())
     ids = torch.tensor([prompt] * workload.batch_size, device=model.device)
     clock.note()
@@ -295,6 +306,6 @@ def _write(loaded: LoadedModel, prompt: list[int], workload: Workload, clock: _C
         attention_mask=torch.ones_like(ids),
         max_new_tokens=workload.new_tokens,
         num_beams=workload.beams,
-        logits_processor=LogitsProcessorList([clock]),
+        logits_processor=LogitsProcessorList([counting]),
         use_cache=True,
     )

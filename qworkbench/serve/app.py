@@ -19,7 +19,7 @@ from qworkbench.core.files import decode
 from qworkbench.inference.completion import Token
 from qworkbench.serve.access import Access
 from qworkbench.serve.lightllm import Generate
-from qworkbench.serve.model import Exchange, Limits, Served
+from qworkbench.serve.model import Exchange, Limits, Served, finished
 from qworkbench.serve.openai import ChatCompletion, TextCompletion
 from qworkbench.serve.request_queue import QueuedRequest, Refusal, RequestQueue
 
@@ -97,7 +97,7 @@ class Server(uvicorn.Server):
             if exchange.streams:
                 events = _stream(exchange, answers, index, queued)
                 return StreamingResponse(events, 200, {**headers, "Cache-Control": "no-cache"}, "text/event-stream")
-            while not _finished(answers):
+            while not finished(answers):
                 await _grow(answers, queued)
             return JSONResponse(exchange.whole(answers), headers=headers)
         except Exception as error:
@@ -154,16 +154,12 @@ async def _grow(answers: list[list[Token]], queued: QueuedRequest) -> int:
     return index
 
 
-def _finished(answers: list[list[Token]]) -> bool:
-    return bool(answers[-1] and answers[-1][-1].finish)
-
-
 async def _stream(
     exchange: Exchange, answers: list[list[Token]], index: int, queued: QueuedRequest
 ) -> AsyncIterator[str]:
     try:
         yield exchange.events(answers, index)
-        while not _finished(answers):
+        while not finished(answers):
             yield exchange.events(answers, await _grow(answers, queued))
     except Exception as error:
         yield exchange.last_event(*_explained(error))

@@ -46,6 +46,7 @@ class Generate(Exchange):
             ignores_stop_token=given.ignore_eos,
             shows_stop_token=given.print_eos_token,
             shows_special_tokens=not given.skip_special_tokens,
+            rivals=0 if self.streams or self._details else None,
         )
         self.completions = repeated(completion, count)
 

@@ -1,14 +1,13 @@
 """The model that is served, its limits, and the parts of a request that both dialects share."""
 
 import secrets
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from qworkbench.core.errors import SettingError, whole_number
-from qworkbench.inference.completion import Completion, Token, complete
-from qworkbench.inference.echo import Echo, Echoer
+from qworkbench.inference.completion import Completion, Token
 from qworkbench.inference.generation import Sampling
 from qworkbench.inference.logits_processors import LogitsProcessors
 from qworkbench.models.loaded import LoadedModel
@@ -38,13 +37,6 @@ class Served:
     @cached_property
     def _longest_token(self) -> int:
         return max(map(len, self.loaded.tokenizer.get_vocab()))
-
-    @cached_property
-    def _echoer(self) -> Echoer:
-        return Echoer(self.loaded)
-
-    def tokens(self, asked: Completion) -> Generator[Token, None, None]:
-        return self._echoer.tokens(asked) if isinstance(asked, Echo) else complete(self.loaded, asked)
 
     def check_length(self, text: str) -> None:
         """Tokenizing a megabyte takes a second, so what cannot fit even in the longest tokens is spared it."""
@@ -124,6 +116,10 @@ class Exchange:
     def last_event(self, status: int, message: str) -> str:
         """What ends a stream that has failed."""
         raise NotImplementedError
+
+
+def finished(answers: Sequence[Sequence[Token]]) -> bool:
+    return all(tokens and tokens[-1].finish for tokens in answers)
 
 
 def sampling_of(given: Sampled, length: int, temperature: float, processors: LogitsProcessors) -> Sampling:

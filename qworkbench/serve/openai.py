@@ -15,7 +15,7 @@ from qworkbench.inference.completion import Completion, Token
 from qworkbench.inference.echo import Echo
 from qworkbench.inference.logits_processors import LogitsProcessors
 from qworkbench.inference.prompts import as_chat, prompt_ids, template_kwargs_of, unread_by
-from qworkbench.serve.model import Exchange, Served, repeated, sampling_of
+from qworkbench.serve.model import Exchange, Served, finished, repeated, sampling_of
 from qworkbench.serve.schemas import MOST_ANSWERS, ChatBody, OpenAIBody, TextBody
 
 
@@ -66,7 +66,7 @@ class _OpenAI(Exchange):
     def events(self, answers: Sequence[Sequence[Token]], index: int) -> str:
         head, tokens = {**self._head, "object": self.kinds[1]}, answers[index]
         events = _event({**head, "choices": [self._numbered(index, tokens, len(tokens) - 1)]})
-        if index < len(answers) - 1 or not tokens[-1].finish:
+        if not finished(answers):
             return events
         usage = _event({**head, "choices": [], "usage": self._usage(answers)}) if self._reports_usage else ""
         return f"{events}{usage}data: [DONE]\n\n"
@@ -107,7 +107,7 @@ class ChatCompletion(_OpenAI):
             ids = prompt_ids(tokenizer, messages)
         key = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
         length = served.new_tokens(key, getattr(body, key), ids, usual=served.limits.tokens)
-        self._odds, rivals = body.logprobs, body.top_logprobs if body.logprobs else 0
+        self._odds, rivals = body.logprobs, body.top_logprobs if body.logprobs else None
         calls = bool(messages.template_kwargs.get("tools"))  # many models mark a call with special tokens
         said = messages if has_template(tokenizer) else ()
         self._order(body, [ids], [length], messages=said, rivals=rivals, shows_special_tokens=calls)
@@ -140,8 +140,8 @@ class TextCompletion(_OpenAI):
             raise SettingError("max_tokens is 0, so there is nothing to send.", "Give 1 or more, or set echo.")
         lengths = [max(1, served.new_tokens("max_tokens", body.max_tokens, ids)) for ids in prompts]
         self._odds = body.logprobs is not None
-        echo = {"scored": self._odds, "goes_on": body.max_tokens != 0} if body.echo else {}
-        self._order(body, prompts, lengths, Echo if echo else Completion, rivals=body.logprobs or 0, **echo)
+        echo = {"goes_on": body.max_tokens != 0} if body.echo else {}
+        self._order(body, prompts, lengths, Echo if echo else Completion, rivals=body.logprobs, **echo)
         self._sent = [0] * len(self.completions)  # characters of each answer
 
     def _choice(self, index: int, tokens: Sequence[Token], first: int) -> dict[str, Any]:

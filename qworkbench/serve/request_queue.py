@@ -1,13 +1,13 @@
-"""Requests wait in line for the one thread that runs the model, so that the server's own thread is always free."""
+"""Requests take a place here, and get their tokens from the model's thread. The server's own thread is always free."""
 
 import asyncio
-import threading
 from collections.abc import AsyncIterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing, nullcontext
+from contextlib import asynccontextmanager, nullcontext
+from functools import partial
 
 from qworkbench.inference.completion import Completion, Token
 from qworkbench.serve.model import Served
+from qworkbench.serve.model_thread import Arrival, ModelThread
 
 LONG_BODY = 2**14  # bytes. A shorter one is tokenized in a few milliseconds
 
@@ -23,8 +23,8 @@ class Refusal(Exception):
 class QueuedRequest:
     """A request's place in line. Tokens pile up here, so a client that reads slowly does not hold the model."""
 
-    def __init__(self) -> None:
-        self.left = threading.Event()
+    def __init__(self, answers: int) -> None:
+        self.unfinished = answers
         self.arrivals: asyncio.Queue[tuple[int, Token] | Exception] = asyncio.Queue()
 
     async def next(self) -> tuple[int, Token]:
@@ -35,12 +35,12 @@ class QueuedRequest:
 
 
 class RequestQueue:
-    """Only `_write` runs on the model's thread. The rest belongs to the event loop, and so needs no lock."""
+    """It belongs to the event loop, and so needs no lock."""
 
     def __init__(self, served: Served) -> None:
         self._served = served
-        self._thread = ThreadPoolExecutor(1, "model")
-        self._work: dict[QueuedRequest, asyncio.Future[None]] = {}
+        self._thread: ModelThread | None = None
+        self._work: set[QueuedRequest] = set()
         self._being_read = 0
         self._long_bodies = asyncio.Lock()
         self._closed = False
@@ -69,36 +69,33 @@ class RequestQueue:
 
     def join(self, completions: Sequence[Completion]) -> QueuedRequest:
         self.check_room()
-        queued, loop = QueuedRequest(), asyncio.get_running_loop()
-        self._work[queued] = loop.run_in_executor(self._thread, self._write, completions, queued, loop)
+        if self._thread is None:
+            loop = asyncio.get_running_loop()
+            self._thread = ModelThread(self._served.loaded, lambda new: loop.call_soon_threadsafe(self._deliver, new))
+        self._thread.start(queued := QueuedRequest(len(completions)), completions)
+        self._work.add(queued)
         return queued
 
-    def leave(self, queued: QueuedRequest, reason: Refusal) -> None:
-        """If the model is writing for this request, it stops after the token in hand."""
-        if (work := self._work.pop(queued, None)) is not None:
-            queued.left.set()
-            work.cancel()
+    def leave(self, queued: QueuedRequest, reason: Exception) -> None:
+        """If the model is writing for this request, it stops after the step in hand."""
+        if self._thread and queued in self._work:
+            self._thread.cancel(queued)
+            self._work.remove(queued)
             queued.arrivals.put_nowait(reason)
 
     async def close(self) -> None:
         self._closed = True
         for queued in list(self._work):
             self.leave(queued, Refusal(503, "The server is stopping."))
-        await asyncio.to_thread(self._thread.shutdown)
+        if self._thread:
+            await asyncio.to_thread(self._thread.close)
 
-    def _write(self, completions: Sequence[Completion], queued: QueuedRequest, loop: asyncio.AbstractEventLoop) -> None:
-        try:
-            for index, completion in enumerate(completions):
-                with closing(self._served.tokens(completion)) as tokens:
-                    for token in tokens:
-                        if queued.left.is_set():
-                            return
-                        last = bool(token.finish) and index == len(completions) - 1
-                        loop.call_soon_threadsafe(self._deliver, queued, (index, token), last)
-        except Exception as error:  # it is this request's alone
-            loop.call_soon_threadsafe(self._deliver, queued, error, True)
-
-    def _deliver(self, queued: QueuedRequest, arrival: tuple[int, Token] | Exception, last: bool) -> None:
-        if last:  # the place is free by the time that the client hears, and asks again
-            self._work.pop(queued, None)
-        queued.arrivals.put_nowait(arrival)
+    def _deliver(self, arrivals: Sequence[Arrival]) -> None:
+        for queued, index, arrival in arrivals:
+            if isinstance(arrival, Exception):
+                self.leave(queued, arrival)
+                continue
+            queued.unfinished -= bool(arrival.finish)
+            if not queued.unfinished:  # the place is free by the time that the client hears, and asks again
+                self._work.discard(queued)
+            queued.arrivals.put_nowait((index, arrival))

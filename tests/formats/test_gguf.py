@@ -96,7 +96,7 @@ def test_a_file_is_the_variant_for_us_and_for_transformers(family, config, setti
     torch.testing.assert_close(logits(again.model), logits(variant.model))
     reply = again.chat("Hello", max_new_tokens=5)
     assert reply.token_ids == variant.chat("Hello", max_new_tokens=5).token_ids
-    assert reply.path == ("stock" if family == "gpt2" else "fused")
+    assert reply.path == ("batched" if family == "gpt2" else "fused")
     stock = AutoModelForCausalLM.from_pretrained(saved.path, gguf_file="model.gguf", dtype=torch.float32)
     torch.testing.assert_close(logits(stock), plain_logits(variant.model), rtol=0, atol=1e-3)
 

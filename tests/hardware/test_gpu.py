@@ -2,25 +2,21 @@
 
 import importlib
 import math
-import warnings
 from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 
 import qworkbench as qw
 from qworkbench.grids import GRIDS
 from qworkbench.grids.common.scheme import Scheme
 from qworkbench.hardware import trust
-from qworkbench.inference import cuda_graph
 from qworkbench.kernels.gpu import products, torch_op
 from qworkbench.kernels.gpu.torch_op import as_int4
 from qworkbench.kernels.tiles import Tiles
 from qworkbench.methods.common import column_loop
-from tests.support.helpers import decoded_logits, logits, python, random_ids, study_of, unavailable
+from tests.support.helpers import python, unavailable
 from tests.support.kernel_cases import CASES, error_of, random, weight_of
-from tests.support.tiny import tiny_model
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 
@@ -81,22 +77,6 @@ def test_the_triton_kernels_compile_for_real_devices(triton, capability, shared_
         assert kernel.metadata.shared <= shared_bytes
 
 
-def recorded(work, device):
-    """As a CUDA graph does, this keeps the ops and the tensors of one run, and cannot look at a value."""
-    work()
-    return make_fx(lambda: work())()
-
-
-@pytest.mark.parametrize(("family", "attention"), [("llama", "sdpa"), ("mistral", "eager"), ("qwen3", "sdpa")])
-def test_the_graph_step_can_be_recorded_once_and_replayed(family, attention, monkeypatch):
-    captures = []
-    monkeypatch.setattr(cuda_graph, "captured", lambda *args: captures.append(recorded(*args)) or captures[-1])
-    model, ids = tiny_model(family, attn_implementation=attention, max_position_embeddings=512), random_ids(1, 262)
-    found = decoded_logits(cuda_graph.GraphDecoder(model), ids, 250)
-    torch.testing.assert_close(found, logits(model, ids)[0, 249:], rtol=0, atol=1e-4)
-    assert len(captures) == 2  # once more when the cache was outgrown
-
-
 @pytest.mark.parametrize("case", ["int4", "int2", "int3-zeros"])
 def test_torchs_op_is_given_the_same_weight(case):
     """The CPU's form of the op takes the same codes and table."""
@@ -140,33 +120,10 @@ def test_the_ops_copy_is_counted_follows_an_overwrite_and_is_not_made_without_ro
     assert not torch_op.copy_of(tiles)[0].any() and torch_op.copy_of(later) is None
 
 
-def test_an_overflow_in_one_chat_does_not_spoil_the_next(monkeypatch):
-    monkeypatch.setattr(cuda_graph, "captured", lambda work, device: work)
-    model, ids = tiny_model(), torch.tensor([[5, 6, 7, 8, 9, 10]])
-    model.get_input_embeddings().weight.data[10] = math.inf
-    decoder = cuda_graph.GraphDecoder(model)
-    assert (
-        not decoded_logits(decoder, ids, 2).isfinite().all() and decoded_logits(decoder, ids[:, :4], 2).isfinite().all()
-    )
-
-
 def test_a_gpu_without_triton_is_told_so(monkeypatch):
     monkeypatch.setattr(trust, "find_spec", lambda name: None)
     with pytest.warns(qw.QWorkbenchWarning, match="Install triton"):
         assert not trust.has_triton.__wrapped__()
-
-
-@pytest.mark.gpu
-@needs_cuda
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
-def test_cuda_quantizes_and_decodes_with_no_fallback(dtype):
-    study, ids = study_of(tiny_model(hidden_size=128).to(dtype), device="cuda"), random_ids(1, 20)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*(slower way|Triton is not)")
-        variant = study.quantize(qw.Recipe(method="gptq+descent", head_bits=8))
-        assert {reply.path for reply in study.chat("Hello", max_new_tokens=8).values()} == {"cuda_graph"}
-        found, expected = decoded_logits(variant.loaded.kept[0].decoder, ids, 5), logits(variant.model, ids)[0, 4:]
-    assert (found - expected).norm() < 0.05 * expected.norm()
 
 
 @pytest.mark.gpu

@@ -66,7 +66,9 @@ def test_replies_grow_together_and_the_first_difference_is_found(study):
     name = study.quantize(qw.Recipe(method="rtn", bits=2)).name
     events = []
     replies = study.chat("Hello", max_new_tokens=14, progress=events.append)
-    assert [[len(reply.token_ids) for reply in e.partial.values()] for e in events] == [[n, n] for n in (2, 6, 10, 14)]
+    assert [[len(reply.token_ids) for reply in e.partial.values()] for e in events] == [
+        [n, n] for n in (0, 2, 6, 10, 14)
+    ]
     assert all(replies[name].text.startswith(event.partial[name].text) for event in events)
     at, ours, theirs = replies.first_difference(name), replies[name].token_ids, replies["original"].token_ids
     assert ours[:at] == theirs[:at] and ours[at] != theirs[at]

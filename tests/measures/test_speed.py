@@ -25,7 +25,7 @@ QUICK = {"warm_up": 0, "trials": 1}
 
 @pytest.mark.parametrize(
     ("family", "batch", "beams", "path"),
-    [("llama", 1, 1, "fused"), ("gpt2", 1, 1, "stock"), ("llama", 3, 1, "stock"), ("qwen2", 2, 2, "stock")],
+    [("llama", 1, 1, "fused"), ("gpt2", 2, 1, "batched"), ("llama", 3, 1, "fused"), ("qwen2", 2, 2, "stock")],
 )
 def test_the_figures_follow_from_the_clock_and_the_length_is_forced(family, batch, beams, path, monkeypatch):
     study, clocks, seconds = study_of(family), [], count()

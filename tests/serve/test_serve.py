@@ -210,13 +210,29 @@ def test_16_clients_at_once_each_get_their_own_answer_or_busy(variant, monkeypat
         assert [each.result() for each in results] == [(200, True)] * room
 
 
+def test_clients_share_steps_and_a_short_reply_overtakes_a_long_one(client, monkeypatch):
+    expected = client.ids(max_new_tokens=3)
+    with rationed(monkeypatch, 1) as (allowance, written):
+        long = client.send("/generate", {"inputs": "Hi", "parameters": {"max_new_tokens": 100, "ignore_eos": True}})
+        eventually(lambda: len(written) == 2)
+        short = client.send(
+            "/generate", {"inputs": "What is AI?", "parameters": {"max_new_tokens": 3, "return_details": True}}
+        )
+        eventually(lambda: len(client.server.line._work) == 2)
+        allowance.release(1 + 2 * 3)
+        assert [token["id"] for token in json.load(short.getresponse())["tokens"]] == expected
+    assert json.load(long.getresponse())["count_output_tokens"] == 100
+
+
 @pytest.mark.parametrize("path", ["/generate", "/generate_stream"])
 def test_a_client_that_hangs_up_frees_the_model_and_its_place(client, monkeypatch, path):
     before, line = client.ids(max_new_tokens=5), client.server.line
     with rationed(monkeypatch, 2) as (_, written):
         body = {"inputs": "Hi", "parameters": {"max_new_tokens": 100, "ignore_eos": True}}
-        running, waiting = client.send(path, body), client.send(path, body)
-        eventually(lambda: len(line) == 2 and len(written) == 3)
+        running = client.send(path, body)
+        eventually(lambda: len(written) == 3)
+        waiting = client.send(path, body)
+        eventually(lambda: len(line._work) == 2)
         running.close()
         waiting.close()
         eventually(lambda: len(line) == 0)
@@ -226,8 +242,9 @@ def test_a_client_that_hangs_up_frees_the_model_and_its_place(client, monkeypatc
 def test_stopping_the_server_tells_those_who_wait(variant, monkeypatch):
     with serving(variant.loaded) as client, rationed(monkeypatch, 1) as (_, written):
         stream = client.send("/generate_stream", {"inputs": "Hi"}).getresponse()
+        eventually(lambda: len(written) == 2)
         waiting = client.send("/generate", {"inputs": "Hi"})
-        eventually(lambda: len(client.server.line) == 2 and len(written) == 2)
+        eventually(lambda: len(client.server.line._work) == 2)
         client.server.should_exit = True
         assert waiting.getresponse().status == 503
         assert events(stream.read().decode())[-1]["message"] == "The server is stopping."

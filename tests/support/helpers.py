@@ -79,9 +79,10 @@ def python(*args, cwd=ROOT, env=None, check=True, **options):
 
 def decoded_logits(decoder, ids, prompt_length):
     """A fast decoder's logits after the prompt, and after each later token of `ids`, fed through its cache."""
-    ids = ids[0].tolist()
-    found = [decoder.logits_after(ids[:prompt_length], 0).clone()]
-    found += [decoder.logits_after(ids[: known + 1], known).clone() for known in range(prompt_length, len(ids))]
+    ids, slot = ids[0].tolist(), decoder.open()
+    feeds = [ids[:prompt_length], *([token] for token in ids[prompt_length:])]
+    found = [decoder.forward([(slot, tokens)])[0].clone() for tokens in feeds]
+    decoder.close(slot)
     return torch.cat(found).float().cpu()
 
 

@@ -8,8 +8,10 @@ share of an output is then
 where the first sum is taken in integers, two terms to a lane: one instruction with VNNI, and two with AVX2.
 Sixteen bits leave an error of 1 in 65,000 of the block's largest input. Eight, which is usual, would show in the KL.
 
-Every kernel is called as kernel(matrix, x, rows, y, first, last, scratch), for the outputs from `first` to `last`.
-x is (rows, inputs) and y is (rows, outputs rounded up to a tile), both in float32.
+Every kernel is called as kernel(matrix, x, x's stride, rows, y, y's stride, first, last), for the outputs from `first`
+to `last`. Strides are in bytes. y is float32, with room for whole tiles. So is x, except that a packed kernel takes
+what the rounding kernel wrote: each block of all the rows side by side, and a stride from one block to the next.
+A row's result has the same bits however many rows a kernel is made for.
 """
 
 import math
@@ -29,8 +31,7 @@ from qworkbench.kernels.tiles import RUN, TILE, Layout, in_nibbles
 
 # What a kernel is told of its matrix. Those up to `bias` are addresses, or 0 for none.
 MATRIX = np.dtype(
-    [(name, np.int64) for name in ("kernel", "weights", *TENSORS, "bias", "outputs", "inputs")]
-    + [("unit", np.float32)],
+    [(name, np.int64) for name in ("weights", *TENSORS, "bias", "outputs", "inputs")] + [("unit", np.float32)],
     align=True,
 )
 OFFSETS = {name: field[1] for name, field in (MATRIX.fields or {}).items()}
@@ -69,21 +70,40 @@ def can_read(layout: Layout, processor: Processor) -> bool:
     )
 
 
-def scratch_bytes(rows: int, inputs: int) -> int:
-    """Room for q, with a step and a sum for each of the smallest blocks."""
-    return rows * (2 * inputs + 8 * (inputs // 16))
+def block_bytes(block: int) -> int:
+    """Rounded, each block of each row has its q, then its step, and then step × Σ q."""
+    return 2 * block + 8
+
+
+@cache
+def rounding_kernel(size: int, processor: Processor) -> Compiled:
+    """It has no use for a matrix. It rounds x's columns from `first` to `last` into y, in blocks of this size."""
+    f = Function(8, processor)
+    _, source, x_stride, rows, y, y_stride, first, last = f.arguments
+    floats, integers = VectorType(F32, size), VectorType(I32, size)
+    with f.loop(I64(0), rows) as row, f.loop(first, last, size) as column:
+        x = f.read(floats, f.along(f.along(source, row, x_stride), column, 4))
+        # As integers, sizes keep their order, and NaN is the largest. So a NaN spreads as it should.
+        sizes = f.and_(f.bitcast(x, integers), filled(I32, 2**31 - 1, size))
+        peak = f.builtin(f"vector.reduce.smax.v{size}i32", I32, sizes)
+        peak = f.bitcast(f.builtin("smax.i32", I32, peak, f.bitcast(F32(1e-30), I32)), F32)
+        # Floats of this size are 1 apart, so the addition rounds, and leaves q in the low bits.
+        shifted = f.multiply_add(x, f.splat(f.fdiv(F32(LARGEST_INPUT), peak), size), filled(F32, 1.5 * 2**23, size))
+        q, step = f.trunc(f.bitcast(shifted, integers), VectorType(I16, size)), f.fmul(peak, F32(1 / LARGEST_INPUT))
+        total = f.sitofp(f.builtin(f"vector.reduce.add.v{size}i32", I32, f.sext(q, integers)), F32)
+        place = f.along(f.along(y, f.udiv(column, I64(size)), y_stride), row, block_bytes(size))
+        f.write(q, place)
+        f.write(step, place, 2 * size)
+        f.write(f.fmul(total, step), place, 2 * size + 4)
+    return Compiled(f)
 
 
 @cache
 def packed_kernel(kind: Packed, rows: int, processor: Processor) -> Compiled:
-    """It works on `rows` rows at once. Given fewer, it repeats the last."""
-    f = Function(7, processor)
-    matrix, x, given, y, first, last, scratch = f.arguments
-    inputs = _field(f, matrix, "inputs")
-    y_stride = f.mul(f.and_(f.add(_field(f, matrix, "outputs"), I64(TILE - 1)), I64(-TILE)), I64(4))
-    own_rows = [f.builtin("smin.i64", I64, I64(row), f.sub(given, I64(1))) for row in range(rows)]
-    _round_inputs(f, kind, matrix, [f.along(x, row, f.mul(inputs, I64(4))) for row in own_rows], scratch)
-
+    """It works on `rows` rows at once. Given fewer, it reads on past them, and drops those results."""
+    f = Function(8, processor)
+    matrix, x, x_stride, given, y, y_stride, first, last = f.arguments
+    inputs, unit = _field(f, matrix, "inputs"), f.splat(_unit(f, kind, matrix), TILE)
     span, column_bytes = max(kind.block, RUN), TILE * kind.grid.code_bits(kind.bits) / kind.grid.dim / 8
     with f.loop(first, last, TILE) as output:
         totals = [f.variable(filled(F32, 0, TILE)) for _ in range(rows)]
@@ -94,39 +114,16 @@ def packed_kernel(kind: Packed, rows: int, processor: Processor) -> Compiled:
                 f.prefetch(f.along(words, f.udiv(start, I64(RUN)), int(RUN * column_bytes)), AHEAD + line * LINE)
             for offset in range(0, span, kind.block):
                 column = f.add(start, I64(offset))
-                rounded = f.along(scratch, f.udiv(column, I64(kind.block)), rows * _block_bytes(kind))
+                rounded = f.along(x, f.udiv(column, I64(kind.block)), x_stride)
                 sums = _integer_sums(f, kind, levels, offset, rounded, rows)
                 _add_block(f, kind, sums, rounded, *_qparams_at(f, kind, matrix, output, column), totals)
-        for row, total in zip(own_rows, totals, strict=True):
-            f.write(f.load(total), f.along(f.along(y, row, y_stride), output, 4))
+        for row in reversed(range(rows)):  # a spare row lands on the last, which is written after it
+            f.write(f.fmul(f.load(totals[row]), unit), f.along(f.along(y, _below(f, row, given), y_stride), output, 4))
     return Compiled(f)
 
 
-def _block_bytes(kind: Packed) -> int:
-    """In the scratch, each block of each row has its q, then its step, and then step × Σ q."""
-    return 2 * kind.block + 8
-
-
-def _round_inputs(f: Function, kind: Packed, matrix: Value, rows: list[Value], scratch: Value) -> None:
-    size = kind.block
-    floats, integers = VectorType(F32, size), VectorType(I32, size)
-    unit = _unit(f, kind, matrix)
-    with f.loop(I64(0), f.udiv(_field(f, matrix, "inputs"), I64(size))) as block:
-        for index, row in enumerate(rows):
-            x = f.read(floats, f.along(row, block, 4 * size))
-            # As integers, sizes keep their order, and NaN is the largest. So a NaN spreads as it should.
-            sizes = f.and_(f.bitcast(x, integers), filled(I32, 2**31 - 1, size))
-            peak = f.builtin(f"vector.reduce.smax.v{size}i32", I32, sizes)
-            peak = f.bitcast(f.builtin("smax.i32", I32, peak, f.bitcast(F32(1e-30), I32)), F32)
-            # Floats of this size are 1 apart, so the addition rounds, and leaves q in the low bits.
-            shifted = f.multiply_add(x, f.splat(f.fdiv(F32(LARGEST_INPUT), peak), size), filled(F32, 1.5 * 2**23, size))
-            q = f.trunc(f.bitcast(shifted, integers), VectorType(I16, size))
-            step = f.fmul(f.fmul(peak, F32(1 / LARGEST_INPUT)), unit)
-            total = f.sitofp(f.builtin(f"vector.reduce.add.v{size}i32", I32, f.sext(q, integers)), F32)
-            place, own = f.along(scratch, block, len(rows) * _block_bytes(kind)), index * _block_bytes(kind)
-            f.write(q, place, own)
-            f.write(step, place, own + 2 * size)
-            f.write(f.fmul(total, step), place, own + 2 * size + 4)
+def _below(f: Function, index: int, count: Value) -> Value:
+    return f.builtin("smin.i64", I64, I64(index), f.sub(count, I64(1)))
 
 
 def _integer_sums(
@@ -139,7 +136,7 @@ def _integer_sums(
     for pair in range(kind.block // 2):
         codes = levels(offset // 2 + pair)
         for row, own in enumerate(sums):
-            q = f.bitcast(f.splat(f.read(I32, rounded, row * _block_bytes(kind) + 4 * pair), TILE), PAIRS)
+            q = f.bitcast(f.splat(f.read(I32, rounded, row * block_bytes(kind.block) + 4 * pair), TILE), PAIRS)
             own[pair % chains] = _add_products(f, own[pair % chains], codes, q)
     return [reduce(f.add, own) for own in sums]
 
@@ -158,7 +155,7 @@ def _add_block(
     f: Function, kind: Packed, sums: list[Value], rounded: Value, scales: Value, zeros: Value, totals: list[Value]
 ) -> None:
     for row, total in enumerate(totals):
-        step, step_sum = (f.read(F32, rounded, (row + 1) * _block_bytes(kind) - back) for back in (8, 4))
+        step, step_sum = (f.read(F32, rounded, (row + 1) * block_bytes(kind.block) - back) for back in (8, 4))
         share = f.fmul(f.sitofp(sums[row], FLOATS), f.splat(step, TILE))
         if kind.grid.offsets:  # they are not in units of the scale
             f.store(f.multiply_add(f.fneg(zeros), f.splat(step_sum, TILE), f.load(total)), total)
@@ -169,10 +166,10 @@ def _add_block(
 
 @cache
 def expanding_kernel(kind: Packed, processor: Processor) -> Compiled:
-    """It has no use for x. It writes those outputs' columns of Wᵀ to y, which is (inputs, `rows`)."""
-    f = Function(7, processor)
-    matrix, _, columns, y, first, last, _ = f.arguments
-    unit, y_stride = f.splat(_unit(f, kind, matrix), TILE), f.mul(columns, I64(4))
+    """It has no use for x. It writes those outputs' columns of Wᵀ to y, which has a row for each input."""
+    f = Function(8, processor)
+    matrix, _, _, _, y, y_stride, first, last = f.arguments
+    unit = f.splat(_unit(f, kind, matrix), TILE)
     with f.loop(first, last, TILE) as output, f.loop(I64(0), _field(f, matrix, "inputs"), RUN) as start:
         pair_at = level_reader(f, kind.grid, kind.bits, _row_at(f, kind, matrix, output), start)
         for pair in range(RUN // 2):
@@ -189,23 +186,32 @@ def expanding_kernel(kind: Packed, processor: Processor) -> Compiled:
 
 
 @cache
-def float_kernel(dtype: torch.dtype, processor: Processor) -> Compiled:
-    """For one row of x, and an ordinary (outputs, inputs) matrix. The sums are in float32, whatever its dtype."""
-    f = Function(7, processor)
-    matrix, x, _, y, first, last, _ = f.arguments
+def float_kernel(dtype: torch.dtype, rows: int, processor: Processor) -> Compiled:
+    """For an ordinary (outputs, inputs) matrix, and up to `rows` rows. The sums are in float32, whatever its dtype."""
+    f = Function(8, processor)
+    matrix, x, x_stride, given, y, y_stride, first, last = f.arguments
     weights, inputs = _field(f, matrix, "weights"), _field(f, matrix, "inputs")
-    with f.loop(first, last) as output:
-        totals = [f.variable(filled(F32, 0, TILE)) for _ in range(RUN // TILE)]
+    lanes, together = TILE if "avx512bw" in processor.features else TILE // 2, 4 if rows <= 2 else 2
+    own_rows = [_below(f, row, given) for row in range(rows)]
+    with f.loop(first, last, together) as output:
+        outputs = [f.add(output, _below(f, index, f.sub(last, output))) for index in range(together)]
+        totals = [[f.variable(filled(F32, 0, lanes)) for _ in outputs] for _ in own_rows]
         with f.loop(I64(0), inputs, RUN) as start:
-            here = f.along(weights, f.along(start, output, inputs), dtype.itemsize)
-            for line in range(RUN * dtype.itemsize // LINE):
-                f.prefetch(here, AHEAD + line * LINE)
-            for half, total in enumerate(totals):
-                w = _read_floats(f, dtype, here, half * TILE * dtype.itemsize)
-                f.store(f.multiply_add(w, f.read(FLOATS, f.along(x, start, 4), half * LINE), f.load(total)), total)
-        lanes = f.fadd(*map(f.load, totals))
-        result = f.builtin(f"vector.reduce.fadd.v{TILE}f32", F32, F32(0), lanes, fastmath=("reassoc",))
-        f.write(result, f.along(y, output, 4))
+            # These outputs' weights are one stretch of memory, which is asked for in order.
+            passed = f.along(weights, f.along(f.mul(output, inputs), start, together), dtype.itemsize)
+            for line in range(together * RUN * dtype.itemsize // LINE):
+                f.prefetch(f.along(passed, inputs, together * dtype.itemsize), AHEAD + line * LINE)
+            for lane in range(0, RUN, lanes):
+                places = (f.along(weights, f.along(start, each, inputs), dtype.itemsize) for each in outputs)
+                ws = [_read_floats(f, dtype, place, lane * dtype.itemsize, lanes) for place in places]
+                for row, own in zip(own_rows, totals, strict=True):
+                    xs = f.read(VectorType(F32, lanes), f.along(f.along(x, row, x_stride), start, 4), 4 * lane)
+                    for w, total in zip(ws, own, strict=True):
+                        f.store(f.multiply_add(w, xs, f.load(total)), total)
+        for row, own in zip(own_rows, totals, strict=True):
+            for each, total in zip(outputs, own, strict=True):
+                result = f.builtin(f"vector.reduce.fadd.v{lanes}f32", F32, F32(0), f.load(total), fastmath=("reassoc",))
+                f.write(result, f.along(f.along(y, row, y_stride), each, 4))
     return Compiled(f)
 
 
@@ -252,12 +258,14 @@ def _qparams_at(f: Function, kind: Packed, matrix: Value, output: Value, column:
     return applied("scales"), applied("zeros") if kind.has_zeros else middle
 
 
-def _read_floats(f: Function, dtype: torch.dtype, address: Value, offset: int = 0) -> Value:
+def _read_floats(f: Function, dtype: torch.dtype, address: Value, offset: int = 0, lanes: int = TILE) -> Value:
+    floats = VectorType(F32, lanes)
     if dtype == torch.float32:
-        return f.read(FLOATS, address, offset)
+        return f.read(floats, address, offset)
     if dtype == torch.int8:
-        return f.sitofp(f.read(VectorType(I8, TILE), address, offset), FLOATS)
+        return f.sitofp(f.read(VectorType(I8, lanes), address, offset), floats)
     if dtype == torch.float16:
-        return f.fpext(f.read(VectorType(F16, TILE), address, offset), FLOATS)
+        return f.fpext(f.read(VectorType(F16, lanes), address, offset), floats)
     # A bfloat16 is the top half of a float32.
-    return f.bitcast(f.shl(f.zext(f.read(VectorType(I16, TILE), address, offset), SUMS), filled(I32, 16, TILE)), FLOATS)
+    halves = f.zext(f.read(VectorType(I16, lanes), address, offset), VectorType(I32, lanes))
+    return f.bitcast(f.shl(halves, filled(I32, 16, lanes)), floats)

@@ -46,16 +46,21 @@ def array_at(address: int, shape: Any, dtype: Any) -> Any:
     return numba.carray(_pointer(address), shape, dtype)
 
 
+@helper
+def floats_at(address: int, count: int) -> Any:
+    return array_at(address, count, np.float32)
+
+
 @intrinsic
-def call_kernel(
-    typing: Any, kernel: Any, matrix: Any, x: Any, rows: Any, y: Any, first: Any, last: Any, scratch: Any
-) -> Any:
+def call_kernel(typing: Any, kernel: Any, a: Any, b: Any, c: Any, d: Any, e: Any, f: Any, g: Any, h: Any) -> Any:
+    """Call the function at an address with eight integers."""
+
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.FunctionType(ir.VoidType(), [_I64] * 7)
+        kind = ir.FunctionType(ir.VoidType(), [_I64] * 8)
         builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
         return context.get_dummy_value()
 
-    return types.void(*[types.int64] * 8), code
+    return types.void(*[types.int64] * 9), code
 
 
 @intrinsic

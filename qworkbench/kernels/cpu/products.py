@@ -14,18 +14,21 @@ from qworkbench.hardware import jit, threads
 from qworkbench.kernels.cpu.kernels import (
     MATRIX,
     Packed,
+    block_bytes,
     can_read,
     expanding_kernel,
     float_kernel,
     packed_kernel,
-    scratch_bytes,
+    rounding_kernel,
 )
 from qworkbench.kernels.cpu.primitives import array_at, call_kernel, compile_worker, count_up, share
 from qworkbench.kernels.tiles import RUN, TILE, Layout, Product, Tiles, plus
 
 # A task is one panel of x's rows, times one part of the outputs. `claimed` counts tasks, and has to come first.
+# `rounding` is the kernel that rounds a panel into blocks of `block_bytes`, or 0 if x is read as it is.
 JOB = np.dtype(
-    [(name, np.int64) for name in ("claimed", "matrix", "x", "y", "rows", "panel", "parts", "scratch_bytes")]
+    [(name, np.int64) for name in ("claimed", "kernel", "matrix", "x", "y", "rows", "panel", "parts")]
+    + [(name, np.int64) for name in ("rounding", "blocks", "block_bytes")]
 )
 # Products are chosen for x of up to these many rows. The last stands for any more.
 ROW_COUNTS = (1, 8, 127, 512)
@@ -60,7 +63,7 @@ def packed_product(tiles: Tiles, x: Tensor, bias: Tensor | None) -> Tensor:
     # A lattice takes so long to read that it pays to do so for more rows than fit.
     tall = "avx512bw" in jit.this_processor().features or tiles.layout.scheme.kind.dim > 1
     panel = 1 if len(x) == 1 else 12 if len(x) > 8 and tall else 4
-    return plus(_multiply(describe(tiles, panel), x, panel), bias)
+    return plus(_multiply(tiles, x, panel), bias)
 
 
 def expanded_product(tiles: Tiles, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -76,7 +79,7 @@ def expand(tiles: Tiles) -> Tensor:
     layout, columns, matrix = tiles.layout, len(tiles.words) * TILE, describe(tiles)
     transposed = torch.empty(layout.inputs, columns, dtype=torch.float32, device="cpu")
     kernel = expanding_kernel(Packed.of(layout), jit.this_processor())
-    kernel.ctypes(matrix.ctypes.data, 0, columns, address(transposed), 0, layout.outputs, 0)
+    kernel.ctypes(matrix.ctypes.data, 0, 0, 0, address(transposed), 4 * columns, 0, layout.outputs)
     return transposed[:, : layout.outputs]
 
 
@@ -89,7 +92,7 @@ def row_reader(tiles: Tiles) -> Callable[[int], np.ndarray]:
         if not 0 <= index < tiles.layout.outputs:
             raise IndexError(f"There is no row {index} among {tiles.layout.outputs}.")
         first = index - index % TILE
-        kernel.ctypes(matrix.ctypes.data, 0, TILE, tile.ctypes.data, first, first + TILE, 0)
+        kernel.ctypes(matrix.ctypes.data, 0, 0, 0, tile.ctypes.data, 4 * TILE, first, first + TILE)
         return tile[:, index - first]
 
     return read
@@ -104,27 +107,34 @@ def can_read_floats(W: Tensor) -> bool:
 
 def float_product(W: Tensor, x: Tensor) -> Tensor:
     """For a few rows. It widens W's elements as it reads them, where torch would first copy all of W."""
-    return _multiply(describe(W), x, panel=1)
+    return _multiply(W, x, panel=1 if len(x) == 1 else 4)
 
 
-def describe(weight: Tiles | Tensor, panel: int = 1, bias: Tensor | None = None) -> np.ndarray:
+def kind_of(weight: Tiles | Tensor) -> Packed | torch.dtype:
+    return weight.dtype if isinstance(weight, Tensor) else Packed.of(weight.layout)
+
+
+def kernel_for(kind: Packed | torch.dtype, rows: int, processor: jit.Processor) -> jit.Compiled:
+    return packed_kernel(kind, rows, processor) if isinstance(kind, Packed) else float_kernel(kind, rows, processor)
+
+
+def describe(weight: Tiles | Tensor, bias: Tensor | None = None) -> np.ndarray:
     """The record that a kernel reads. The caller keeps the tensors alive."""
-    processor = jit.this_processor()
     if isinstance(weight, Tensor):
-        kernel, parts, sizes = float_kernel(weight.dtype, processor), {"weights": weight}, (*weight.shape, 1.0)
+        parts, sizes = {"weights": weight}, (*weight.shape, 1.0)
     else:
         layout = weight.layout
-        kernel = packed_kernel(Packed.of(layout), panel, processor)
         parts, sizes = {"weights": weight.words, **weight.numbers}, (layout.outputs, layout.inputs, layout.unit)
     addresses = (address(parts.get(name)) for name in ("weights", *TENSORS))
-    return np.array((kernel.address, *addresses, address(bias), *sizes), MATRIX)
+    return np.array((*addresses, address(bias), *sizes), MATRIX)
 
 
 def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def _multiply(matrix: np.ndarray, x: Tensor, panel: int) -> Tensor:
+def _multiply(weight: Tiles | Tensor, x: Tensor, panel: int) -> Tensor:
+    matrix, kind, processor = describe(weight), kind_of(weight), jit.this_processor()
     *_, outputs, inputs, _ = matrix.item()
     if x.shape[1] != inputs:  # a kernel would read past the end
         raise RuntimeError(f"A layer with {inputs} inputs was given {x.shape[1]}.")
@@ -132,9 +142,11 @@ def _multiply(matrix: np.ndarray, x: Tensor, panel: int) -> Tensor:
     rows, wide = len(x), x.float().contiguous()
     count = torch.get_num_threads() if rows * outputs * inputs >= ALONE_BELOW else 1
     parts = 1 if rows >= 8 * count * panel else count
-    job = np.array(
-        (0, matrix.ctypes.data, address(wide), address(y), rows, panel, parts, scratch_bytes(panel, inputs)), JOB
-    )
+    rounding = (0, 0, 0)
+    if isinstance(kind, Packed):
+        rounding = (rounding_kernel(kind.block, processor).address, inputs // kind.block, block_bytes(kind.block))
+    kernel = kernel_for(kind, panel, processor).address
+    job = np.array((0, kernel, matrix.ctypes.data, address(wide), address(y), rows, panel, parts, *rounding), JOB)
     threads.run(_worker(), job.ctypes.data, count)
     return y[:, :outputs].to(x.dtype).contiguous()
 
@@ -142,7 +154,7 @@ def _multiply(matrix: np.ndarray, x: Tensor, panel: int) -> Tensor:
 def multiply_panels(job_address: int) -> None:
     job = array_at(job_address, 1, JOB)[0]
     matrix = array_at(job.matrix, 1, MATRIX)[0]
-    scratch = np.empty(job.scratch_bytes, np.uint8)
+    rounded = np.zeros((job.blocks, job.panel * job.block_bytes), np.uint8)
     x_stride, y_stride = 4 * matrix.inputs, 4 * (matrix.outputs + -matrix.outputs % TILE)
     while True:
         task = count_up(job_address)
@@ -150,8 +162,11 @@ def multiply_panels(job_address: int) -> None:
         if row >= job.rows:
             break
         first, last = share(matrix.outputs, TILE, task % job.parts, job.parts)
-        x, y = job.x + row * x_stride, job.y + row * y_stride
-        call_kernel(matrix.kernel, job.matrix, x, job.rows - row, y, first, last, scratch.ctypes.data)
+        x, stride, rows = job.x + row * x_stride, x_stride, min(job.panel, job.rows - row)
+        if job.rounding:
+            call_kernel(job.rounding, 0, x, stride, rows, rounded.ctypes.data, rounded.strides[0], 0, matrix.inputs)
+            x, stride = np.int64(rounded.ctypes.data), rounded.strides[0]
+        call_kernel(job.kernel, job.matrix, x, stride, rows, job.y + row * y_stride, y_stride, first, last)
 
 
 @cache
