@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from operator import itemgetter
 from typing import cast
 
 import torch
@@ -27,11 +28,13 @@ def refit_scales(W: Tensor, H: Tensor, weight: QuantizedWeight) -> QuantizedWeig
     """
     if weight.qparams.scheme.kind.fitted_in_turn:
         return replace(weight, qparams=_refitted_in_turn(W, H, weight))
-    groups = weight.qparams.scales.shape[1]
-    parts = W.split(max(1, at_once(REFIT_ELEMENTS, W.device) // groups**2))
-    weights = weight.split([len(part) for part in parts])
-    sizes = torch.cat([_refitted(part, H, own) for part, own in zip(parts, weights, strict=True)])
-    return replace(weight, qparams=weight.qparams.resized(sizes))
+    qparams, steps = weight.qparams, weight.steps()
+    gradient = (qparams.grouped((W - weight.dequantize()) @ H) * steps).sum(-1)
+    count, sizes = max(1, at_once(REFIT_ELEMENTS, W.device) // steps.shape[1] ** 2), []
+    for start in range(0, len(W), count):
+        own = slice(start, start + count)
+        sizes.append(_refitted(qparams.mapped(itemgetter(own)), _normal_matrices(steps[own], H), gradient[own]))
+    return replace(weight, qparams=qparams.resized(torch.cat(sizes)))
 
 
 def _refitted_in_turn(W: Tensor, H: Tensor, weight: QuantizedWeight) -> QParams:
@@ -50,11 +53,7 @@ def _refitted_in_turn(W: Tensor, H: Tensor, weight: QuantizedWeight) -> QParams:
     return grid.holding(qparams, *fits.mT.contiguous())
 
 
-def _refitted(W: Tensor, H: Tensor, weight: QuantizedWeight) -> Tensor:
-    qparams, steps = weight.qparams, weight.steps()
-    BHB = _normal_matrices(steps, H)
-    gradient = (qparams.grouped((W - weight.dequantize()) @ H) * steps).sum(-1)
-
+def _refitted(qparams: QParams, BHB: Tensor, gradient: Tensor) -> Tensor:
     # A group whose steps are all zero has no best scale. A 1 on the diagonal leaves it as it is.
     diagonal = BHB.diagonal(dim1=1, dim2=2)
     diagonal.add_(diagonal == 0)
@@ -75,9 +74,9 @@ def _normal_matrices(steps: Tensor, H: Tensor) -> Tensor:
     for start in range(0, groups, span):
         own, end = slice(start, start + span), min(start + span, groups)
         products = (steps[:, own].transpose(0, 1) @ strips[own, :, : end * size]).unflatten(2, (end, size))
-        sums = products.mul_(steps[:, :end]).sum(-1)
-        BHB[:, own, :end], BHB[:, :end, own] = sums.transpose(0, 1), sums.permute(1, 2, 0)
-    return BHB
+        torch.sum(products.mul_(steps[:, :end]), -1, out=BHB[:, own, :end].transpose(0, 1))
+    lower = torch.ones(groups, groups, dtype=torch.bool, device=H.device).tril_()
+    return torch.where(lower, BHB, BHB.mT)
 
 
 def best_ratios(ratios: list[float], loss: Callable[[float], Tensor]) -> Tensor:
