@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, nullcontext
-from functools import partial
 
 from qworkbench.inference.completion import Completion, Token
 from qworkbench.serve.model import Served
