@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from os import PathLike, fspath
 from typing import Any
 
 from qworkbench.core.errors import TextError, whole_number
@@ -41,7 +42,9 @@ def make_calibration(
     check_ids(loaded, windows, name)
 
     notices += scarcity_notices(windows, widest_input)
-    return Calibration(name, tuple(map(tuple, windows)), fingerprint(windows), tuple(notices))
+    named = "mixture" if is_mixture(source) else fspath(source) if isinstance(source, str | PathLike) else None
+    asked = None if named is None else (named, samples, seq_len)
+    return Calibration(name, tuple(map(tuple, windows)), fingerprint(windows), tuple(notices), asked)
 
 
 def scarcity_notices(windows: Windows, widest_input: int) -> list[str]:

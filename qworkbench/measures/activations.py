@@ -72,6 +72,11 @@ class Activations(Plotted):
         """What results must share to be compared: the text."""
         return self.text
 
+    @property
+    def outlier_ratios(self) -> dict[str, float]:
+        """Each layer's largest input channel over its median one."""
+        return {name: _outlier_ratio(sizes) for name, sizes in self.layers.items()}
+
     def table(self) -> Table:
         worst = sorted(self.layers.items(), key=lambda item: -item[1].peak.max())[:5]
         rows = [
@@ -87,7 +92,7 @@ class Activations(Plotted):
 
     def figure(self, *, layer: str | None = None) -> Figure:
         """layer: the one to show channel by channel; by default, that with the worst outlier."""
-        ratios = {name: _outlier_ratio(sizes) for name, sizes in self.layers.items()}
+        ratios = self.outlier_ratios
         layer = layer and full_name(layer, self.blocks)
         layer = layer if layer in ratios else max(ratios, key=ratios.__getitem__)
         sizes = self.layers[layer]

@@ -77,7 +77,7 @@ class Allocation(Plotted):
 @stored("Point")
 @dataclass(frozen=True)
 class Point:
-    """`bytes` is the whole model's tensors, scales and embeddings included."""
+    """`bytes` is the variant's `file_bytes`: the whole model, scales and embeddings included."""
 
     bytes: int
     kl: float
@@ -193,5 +193,7 @@ def frontier_of(study: "Study", names: Sequence[str], report: OnProgress) -> Fro
     points |= study.known("frontier", lambda earlier: earlier.protocol == text.protocol, study.variants)
     if new := [name for name in names if name not in points]:
         scores = score_in(study, new, text, 1, lambda event: report(replace(event, partial=None)))
-        points |= {name: Point(study.variants[name].bytes, scores[name].kl, scores[name].kl_stderr) for name in new}
+        points |= {
+            name: Point(study.variants[name].file_bytes, scores[name].kl, scores[name].kl_stderr) for name in new
+        }
     return Frontier(points, {name: study.colours[name] for name in points}, text.protocol, text.notices)

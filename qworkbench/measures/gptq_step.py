@@ -65,7 +65,9 @@ class GptqStep(Plotted):
             ("columns rounded", f"{self.done:,} of {len(self.gptq_error):,}"),
             *zip(("output error so far", "if nothing made up for it"), errors, strict=True),
         ]
-        return Table((), rows)
+        return Table(
+            (), rows, ["These errors are on the calibration that GPTQ fits. `microscope` judges on held-out text."]
+        )
 
     def records(self) -> Records:
         errors = zip(self.gptq_error.tolist(), self.rtn_error.tolist(), strict=True)
@@ -123,7 +125,14 @@ class GptqStep(Plotted):
         ]
         y = {"tickformat": ".1~%", "rangemode": "tozero"}
         places.append(
-            sheet.chart("<b>Output error</b>", curves, row=1, span=(0.68, 1), x={"title": "columns rounded"}, y=y)
+            sheet.chart(
+                "<b>Output error</b> on the calibration",
+                curves,
+                row=1,
+                span=(0.68, 1),
+                x={"title": "columns rounded"},
+                y=y,
+            )
         )
         for place in places:
             line = {

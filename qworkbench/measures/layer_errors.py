@@ -205,10 +205,12 @@ class ErrorMeter:
         self._done = 0
         self._original = Run.begin(original, ids)
         # One variant that cannot be compared does not stand in the others' way.
-        left_out = [name for name, loaded in variants.items() if loaded.bases is None]
+        left_out = {name: why for name, loaded in variants.items() if (why := why_no_errors(loaded, name, structure))}
         if has_others or len(left_out) < len(variants):
             variants = {name: loaded for name, loaded in variants.items() if name not in left_out}
         self._bases = {name: bases_of(loaded, name) for name, loaded in variants.items()}
+        if alone := [why for name, why in left_out.items() if name in variants]:
+            raise ModelError(alone[0], "Compare the two by perplexity or in chat.")
         self._variants = {name: Run.begin(loaded.model, ids) for name, loaded in variants.items()}
         self._result = LayerErrors(
             entries={name: VariantErrors({}, {}, {}, ()) for name in variants},
@@ -217,7 +219,7 @@ class ErrorMeter:
             text=text.protocol.text,
             text_hash=text.protocol.text_hash,
             tokens=sum(batch.numel() for batch in ids),
-            notices=(*text.notices, *(_unknown_basis(name).cause for name in left_out)),
+            notices=(*text.notices, *left_out.values()),
         )
 
     def advance_to(self, blocks: int, report: OnProgress) -> LayerErrors:
@@ -280,6 +282,18 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
     errors = (rows(found).to(expected.device) - expected).square().sum(1)
     sizes = expected.square().sum(1)
     return float(torch.where(sizes > 0, errors / sizes, 0).mean().sqrt())
+
+
+def why_no_errors(loaded: LoadedModel, name: str, structure: Structure) -> str:
+    """Why a variant's layers cannot be set beside the original's; or nothing."""
+    try:
+        bases_of(loaded, name)
+        for block in structure.blocks:
+            for layer in block.layers:
+                counterpart(loaded.model, layer, name)
+    except ModelError as error:
+        return error.cause
+    return ""
 
 
 def bases_of(loaded: LoadedModel, name: str) -> Bases:

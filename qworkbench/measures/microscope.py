@@ -101,11 +101,12 @@ class Microscope(Plotted):
         return [("method", "output_error", "weight_error"), *rows, *kept]
 
     def figure(self) -> Figure:
-        sheet = Sheet([120, 100, 100, 26 * max(4, len(self.trials))], [78, 38, 48])
+        sheet = Sheet([26 * max(4, len(self.trials)), 120, 100, 100], [48, 78, 38])
         thirds = spans(3, gap=0.06)
         sheet.chart(
             "<b>Weights</b>: outputs by inputs",
             [_map(self.weights, ".3g", colorscale=SCALE, showscale=False)],
+            row=1,
             span=thirds[0],
             x={"title": "{} × {}, pooled".format(*self.shape), "showticklabels": False, "showline": False},
             y=_HIDDEN,
@@ -115,6 +116,7 @@ class Microscope(Plotted):
         sheet.chart(
             "<b>Inputs</b>: the top 1% marked",
             [stems(self.activation, NEUTRAL), marks],
+            row=1,
             span=thirds[1],
             x={"title": "channel"},
         )
@@ -122,13 +124,14 @@ class Microscope(Plotted):
         sheet.chart(
             "<b>Hessian spectrum</b>",
             [curve(None, spectrum, "%{y:.3g}", {"color": ACCENT, "width": 2})],
+            row=1,
             span=thirds[2],
             x={"title": "direction, strongest first"},
             y={"type": "log", "exponentformat": "power", "dtick": 2},
         )
 
         scales = {}
-        for row, axis, what in ((1, "coloraxis", "weight"), (2, "coloraxis2", "output")):
+        for row, axis, what in ((2, "coloraxis", "weight"), (3, "coloraxis2", "output")):
             maps = [getattr(trial, f"{what}_map") for trial in self.trials.values()]
             for name, values, span in zip(self.trials, maps, spans(len(maps), gap=0.015), strict=True):
                 title = f"<b>{label(name)}</b>: {what} error"
@@ -253,4 +256,4 @@ def _map(values: np.ndarray, digits: str, **style: Any) -> Trace:
 
 def _bars(sheet: Sheet, title: str, errors: Mapping[str, float], span: tuple[float, float], most: float) -> None:
     hues = [ACCENT if error == min(errors.values()) else NEUTRAL for error in errors.values()]
-    named_bars(sheet, title, errors, hues, ".2%", row=3, span=span, most=most)
+    named_bars(sheet, title, errors, hues, ".2%", span=span, most=most)

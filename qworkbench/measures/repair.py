@@ -95,7 +95,7 @@ def repair(
         token_kl=(float(blame.damage.kl[blame.token]), float(after.kl[blame.token])),
         text_kl=(blame.damage.mean_kl, after.mean_kl),
         held_out_kl=(points[old.name].kl, points[new.name].kl),
-        bytes=(old.bytes, new.bytes),
+        bytes=(old.file_bytes, new.file_bytes),
         notices=tuple(notices),
     )
 

@@ -17,6 +17,7 @@ from qworkbench.core.progress import OnProgress, Progress
 from qworkbench.core.record import stored
 from qworkbench.data.chats import bos_ids, has_template, templated_ids
 from qworkbench.data.conversations import Replies, Reply
+from qworkbench.data.evaluation import Window
 from qworkbench.data.images import images_in
 from qworkbench.data.pieces import Pieces
 from qworkbench.data.tokens import check_ids, encode, fingerprint
@@ -193,9 +194,18 @@ class Blame(OfVariant):
 
 
 @measure("Damaged tokens", order=10, exact=True)
-def tokens(study: "Study", text: Any, variant: "Variant | str | None" = None) -> TokenDamage:
-    """The KL at each token of a string, a list of messages, an answer that `chat` gave, or a scorecard's passage."""
+def tokens(
+    study: "Study", text: Any, variant: "Variant | str | None" = None, *, first: int | None = None
+) -> TokenDamage:
+    """The KL at each token of a string, a list of messages, an answer that `chat` gave, or a scorecard's passage.
+
+    first: with this, `text` is a list of token ids, and those before this place are only context.
+    """
     name = study.variant_name(variant)
+    if first is not None:
+        if not (isinstance(text, list | tuple) and all(type(each) is int for each in text)):
+            raise TextError("first goes with a list of token ids.", "Leave it out, or give such a list.")
+        text = Window(text, whole_number("first", first, 1))
     with explaining_memory_errors("Give a shorter text."):
         damage = token_damage(study.original, study.variants[name].model, text, name, study.colours[name])
     same_text = getattr(study.results.latest("tokens"), "ids", None) == damage.ids
@@ -228,6 +238,8 @@ def read_text(text: Any, loaded: LoadedModel) -> tuple[list[int], int]:
     text = text[ORIGINAL] if isinstance(text, Replies) else text
     if isinstance(text, TokenDamage | Passage):
         ids, first = [*map(int, text.ids)], text.first
+    elif isinstance(text, Window):
+        ids, first = [*text.ids], text.first_scored
     elif isinstance(text, Reply):
         if images_in(text.messages):
             raise TextError("Tokens are not traced in a reply about an image.", "Use study.perplexity(images=...).")
@@ -241,7 +253,7 @@ def read_text(text: Any, loaded: LoadedModel) -> tuple[list[int], int]:
         ids, first = prompt_ids(loaded.tokenizer, as_chat(text)), 1
     if len(ids) <= first:
         raise TextError("There is no token to predict.", "Give a text of two tokens or more.")
-    scored_part = isinstance(text, TokenDamage | Passage) and len(ids) - first <= LONGEST
+    scored_part = isinstance(text, TokenDamage | Passage | Window) and len(ids) - first <= LONGEST
     if len(ids) > (most := loaded.window_length(LONGEST_WITH_CONTEXT if scored_part else LONGEST)):
         raise TextError(
             f"The text has {len(ids):,} tokens, and this view shows at most {most:,}.", "Give a part of it."

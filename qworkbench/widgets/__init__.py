@@ -4,6 +4,7 @@ from qworkbench.widgets.calibrate import CalibratePanel
 from qworkbench.widgets.chat import ChatPanel
 from qworkbench.widgets.diagnose import DiagnosePanel
 from qworkbench.widgets.errors import ErrorsPanel
+from qworkbench.widgets.goal import GoalPanel
 from qworkbench.widgets.model import ModelPanel
 from qworkbench.widgets.perplexity import PerplexityPanel
 from qworkbench.widgets.quantize import QuantizePanel
@@ -29,6 +30,7 @@ __all__ = [
     "ChatPanel",
     "DiagnosePanel",
     "ErrorsPanel",
+    "GoalPanel",
     "GptqPanel",
     "MeasurePanel",
     "MicroscopePanel",

@@ -30,8 +30,13 @@ class ConfigOpener(widgets.Box):
         on_enter(self._path, by_path)
         self._upload.observe(lambda _: by_upload(), ["value", "status"])
         controls = row(styled(self._path, "grow"), button("Open", "Fill the form from it", by_path), self._upload)
+        self._path.observe(lambda _: self.forget(), "value")
         super().__init__([fold("Start from a LightCompress config", controls, self._outcome)])
         styled(self, "column")
+
+    def forget(self) -> None:
+        """What was said of a file is no longer so once the form or the path has changed."""
+        show(self._outcome, False)
 
     def _typed(self) -> Path:
         if not self._path.value.strip():

@@ -5,8 +5,19 @@ from typing import Any
 from urllib.parse import quote
 
 import ipywidgets as widgets
+import traitlets
 
 Action = Callable[[], None]
+
+
+class Menu(widgets.Dropdown):
+    """ipywidgets takes the value None for no choice at all, and goes blank. Here None may be one of the options."""
+
+    @traitlets.observe("value")
+    def _propagate_value(self, change: Any) -> None:
+        values = values_of(self)
+        if self.index is None or values[self.index : self.index + 1] != [change.new]:
+            self.index = values.index(change.new) if change.new in values else None
 
 
 def styled(widget: Any, *styles: str) -> Any:
@@ -24,6 +35,10 @@ def show(widget: widgets.DOMWidget, visible: object) -> None:
     widget.layout.display = None if visible else "none"
 
 
+def is_shown(widget: widgets.DOMWidget) -> bool:
+    return bool(widget.layout.display != "none")
+
+
 def row(*children: widgets.Widget) -> widgets.Box:
     return styled(widgets.Box(children), "row")
 
@@ -37,18 +52,23 @@ def card(*children: widgets.Widget) -> widgets.Box:
 
 
 def fold(title: str, *children: widgets.Widget) -> widgets.Accordion:
-    return styled(widgets.Accordion([column(*children)], titles=[title]), "fold")
+    made = widgets.Accordion([column(*children)])
+    made.set_title(0, title)
+    made.selected_index = None
+    return styled(made, "fold")
 
 
 def button(label: str, tooltip: str, action: Action, *styles: str) -> widgets.Button:
     made = styled(widgets.Button(description=label, tooltip=tooltip), *styles)
-    made.on_click(lambda _: action())
+    # A click may be on its way while the one before it disables the button.
+    made.on_click(lambda _: None if made.disabled or not is_shown(made) else action())
     return made
 
 
-def field(kind: type, label: str, tooltip: str, on_change: Action | None = None, **settings: Any) -> Any:
+def field(kind: Any, label: str, tooltip: str, on_change: Action | None = None, **settings: Any) -> Any:
     """An input of the given ipywidgets class, with its label above it (beside it, for a checkbox)."""
-    made = styled(kind(description=label, tooltip=tooltip, **settings), "field")
+    made = styled((Menu if kind is widgets.Dropdown else kind)(description=label, **settings), "field")
+    made.tooltip = tooltip
     # ipywidgets drops the tooltip of most inputs that have a label. A class carries it to access.js, which shows it.
     styled(made, f"tip-{quote(tooltip)}")
     if on_change is not None:
@@ -67,6 +87,24 @@ def offer(menu: widgets.Dropdown, options: list[tuple[str, Any]]) -> None:
         chosen, values = menu.value, [value for _, value in options]
         menu.options = options
         menu.value = chosen if chosen in values else next(iter(values), None)
+
+
+def values_of(menu: widgets.Dropdown) -> list[Any]:
+    return [option[1] if isinstance(option, tuple) else option for option in menu.options]
+
+
+def choose(control: widgets.Widget, value: Any, label: str = "") -> None:
+    """Set a control. A menu first gets the value as an option if it is an unusual one, such as groups of 48."""
+    if hasattr(control, "options") and value not in values_of(control):
+        options = [option if isinstance(option, tuple) else (str(option), option) for option in control.options]
+        control.options = [*options, (label or str(value), value)]
+    control.value = value
+
+
+def inputs(*parts: widgets.Widget) -> list[widgets.Widget]:
+    """The fields among these widgets and inside them."""
+    every = (each for part in parts for each in (part, *descendants(part)))
+    return [each for each in every if "qw-field" in each._dom_classes]
 
 
 def descendants(widget: widgets.Widget) -> Iterator[widgets.Widget]:

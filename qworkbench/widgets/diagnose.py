@@ -1,8 +1,11 @@
-"""Step 8: the views that find out why, one at a time. Each is made when it is first opened."""
+"""The views that find out why, one at a time. Each is made when it is first opened."""
 
 from functools import partial
 
+import ipywidgets as widgets
+
 from qworkbench.study import Study
+from qworkbench.widgets import markup
 from qworkbench.widgets.controls import column, row, set_style, show, styled
 from qworkbench.widgets.panel import StudyPanel
 from qworkbench.widgets.views.arena import ArenaPanel
@@ -16,15 +19,16 @@ from qworkbench.widgets.views.sensitivity import SensitivityPanel
 from qworkbench.widgets.views.tokens import TokensPanel
 from qworkbench.widgets.views.view import View
 
+# From the easiest to the deepest.
 VIEWS: tuple[type[View], ...] = (
+    PlaygroundPanel,
+    ArenaPanel,
     TokensPanel,
     SensitivityPanel,
+    BudgetPanel,
+    CalibrationCurvePanel,
     MicroscopePanel,
     GptqPanel,
-    PlaygroundPanel,
-    CalibrationCurvePanel,
-    BudgetPanel,
-    ArenaPanel,
     MeasurePanel,
 )
 
@@ -34,23 +38,31 @@ class DiagnosePanel(StudyPanel):
 
     _step = "Diagnose"
     _title = "See why"
-    _lead = "A variant, layer or token that you choose in one view is chosen in all of them."
+    _lead = ""
+    _needs = "nothing"
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
         self._views: dict[type[View], View] = {}
-        self._current = VIEWS[0]
+        self._current = TokensPanel if TokensPanel._has_result(study) else VIEWS[0]
         self._chips = {
             view: self._button(view._step, view._title, partial(self._turn_to, view), "chip") for view in VIEWS
         }
         self._pages = column()
         show(self._python, False)  # each view shows its own
-        self._lay_out(styled(row(*self._chips.values()), "tight", "views"), self._status, self._pages)
+        ends = [widgets.HTML(markup.hint(words)) for words in ("easiest", "deepest")]
+        *ordered, more = self._chips.values()
+        self._lay_out(styled(row(ends[0], *ordered, ends[1], more), "tight", "views"), self._status, self._pages)
+        styled(self, "untitled")  # each view has a heading of its own
         self._guarded(self._on_shown)()
 
     @property
     def _busy(self) -> bool:
         return any(view._busy for view in self._views.values())
+
+    def _hear(self, change: str) -> None:
+        if change == "tokens" and self.layout.display == "none":  # as from the Scorecard, which sends people here
+            self._current = TokensPanel
 
     def _on_shown(self) -> None:
         show(self, True)
@@ -59,11 +71,12 @@ class DiagnosePanel(StudyPanel):
     def _turn_to(self, kind: type[View]) -> None:
         self._current = kind
         if kind not in self._views:
-            view = self._views[kind] = styled(kind(self._study), "inner")
+            view = self._views[kind] = kind(self._study)
             view._in_sight = lambda: self._current is kind and self.layout.display != "none"
             view._on_change = self._redraw
             self._pages.children += (view,)
-        self._views[kind]._redraw()
+        view = self._views[kind]
+        view._guarded(view._on_shown)()
 
     @classmethod
     def _has_result(cls, study: Study) -> bool:

@@ -1,11 +1,11 @@
-"""Step 5: see which layers suffer, and open one."""
+"""See which layers suffer, and open one."""
 
 import ipywidgets as widgets
 
 from qworkbench.core.progress import OnProgress
 from qworkbench.measures.common.routing import routing_notes
 from qworkbench.measures.layer_detail import LayerDetail
-from qworkbench.measures.layer_errors import METRICS, LayerErrors
+from qworkbench.measures.layer_errors import METRICS, LayerErrors, why_no_errors
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.anchor import Anchor
@@ -13,6 +13,7 @@ from qworkbench.widgets.controls import card, field, offer, row, set_style, show
 from qworkbench.widgets.figure import FigureView
 from qworkbench.widgets.panel import Call, StudyPanel, call
 from qworkbench.widgets.picker import VariantPicker
+from qworkbench.widgets.verdicts import verdict_on
 from qworkbench.widgets.worker import Task
 
 
@@ -29,16 +30,16 @@ class ErrorsPanel(StudyPanel):
         super().__init__(study)
         self._drawn: object = None
         self._opened: LayerDetail | None = None
-        self._picker = VariantPicker("Include this variant", self._guarded(self._show_call))
+        self._picker = VariantPicker("Include this variant", self._redraw)
         self._metric = field(
             widgets.ToggleButtons,
             "Error",
             "Which error the colours show",
-            self._guarded(self._show_call),
+            self._redraw,
             options=[(name.capitalize(), name) for name in METRICS],
             tooltips=list(METRICS.values()),
         )
-        self._measure = self._button("Measure", "Compare the ticked variants", self._start, "right")
+        self._measure = self._button("Measure", "Compare the ticked variants", self._start, "main")
         self._about = widgets.HTML()
         self._map = FigureView(self._guarded(self._pick))
         self._variant = field(widgets.Dropdown, "Variant", "Whose layer to open", self._guarded(self._open))
@@ -49,9 +50,8 @@ class ErrorsPanel(StudyPanel):
         self._closeup = card(
             self._anchor, row(styled(self._variant, "medium"), styled(self._layer, "wide"), self._facts), self._detail
         )
-        self._show_call()
         self._lay_out(
-            row(self._metric, self._picker, self._measure),
+            row(self._metric, styled(self._picker, "grow"), self._measure),
             self._status,
             self._about,
             self._map,
@@ -65,10 +65,12 @@ class ErrorsPanel(StudyPanel):
     @property
     def _unmeasured(self) -> list[str]:
         measured, variants = dict(self._errors or {}), self._study.variants
-        # The result's own notices say why a variant with no record of its transforms is left out.
-        possible = [name for name in self._picker.chosen if name in variants and variants[name].loaded.bases]
+        possible = [name for name in self._picker.chosen if name in variants and not self._why_not(name)]
         blocks = len(self._study.structure.blocks)  # a run that was stopped has fewer
         return [name for name in possible if name not in measured or len(measured[name].stream) < blocks]
+
+    def _why_not(self, name: str) -> str:
+        return why_no_errors(self._study.variants[name].loaded, name, self._study.structure)
 
     def _on_shown(self) -> None:
         if self._unmeasured and not self._busy:
@@ -93,21 +95,30 @@ class ErrorsPanel(StudyPanel):
             self._pick(str(variant), layer)
 
     def _start(self) -> None:
-        self._show_call()
         self._submit("Measuring", Call("layer_errors", tuple(self._picker.chosen)))
 
     def _show_call(self) -> None:
-        measure = call("study.layer_errors", *self._picker.chosen)
-        self._show_python(f"errors = {measure}", call("errors.plot", metric=self._metric.value))
+        if not self._picker.chosen:
+            self._show_python("# Tick a variant first.")
+            return
+        lines = [
+            f"errors = {call('study.layer_errors', *self._picker.chosen)}",
+            call("errors.plot", metric=self._metric.value),
+        ]
+        if detail := self._opened:
+            lines.append(f"{call('study.layer_detail', detail.variant, detail.layer)}.plot()")
+        self._show_python(*lines)
 
     def _pick(self, variant: str, layer: str) -> None:
+        if not layer:  # a block that lacks this kind of layer
+            return
         with self._quietly():
             self._variant.value, self._layer.value = variant, layer
         self._open()
 
     def _open(self) -> None:
         variant, layer = self._variant.value, self._layer.value
-        if variant is None or layer is None:
+        if variant not in self._study.variants or layer is None:
             self._draw_detail(None)
             return
         self._study.select(variant=variant, layer=layer)
@@ -117,7 +128,6 @@ class ErrorsPanel(StudyPanel):
                 self._guarded(self._draw_detail)(self._study.layer_detail(variant, layer))
                 self._anchor.reveal()
 
-        self._show_python(f"{call('study.layer_detail', variant, layer)}.plot()")
         self._run(f"Opening {layer}", work, stoppable=False)
 
     def _draw_detail(self, detail: LayerDetail | None) -> None:
@@ -134,6 +144,7 @@ class ErrorsPanel(StudyPanel):
 
         show(self._closeup, errors)
         self._draw_closeup(errors)
+        self._show_call()
         self._about.value = self._describe(errors)
         view = (self._errors, *(errors or ()), self._metric.value, self._layer.value)
         if view != self._drawn:
@@ -143,14 +154,29 @@ class ErrorsPanel(StudyPanel):
     def _describe(self, errors: LayerErrors | None) -> str:
         if not self._study.variants:
             return markup.empty("There is no variant yet. Quantize the model first.")
+        unlike = [why for name in self._picker.chosen if name in self._study.variants and (why := self._why_not(name))]
         if not errors:
-            return markup.empty("Tick the variants to compare, and press Measure.")
+            return markup.empty("Tick the variants to compare, and press Measure.") + markup.notices(unlike)
         source = f"Relative errors, on {errors.tokens:,} tokens of {errors.text}."
         source = " ".join([source, *routing_notes(errors.expert_tokens)])
         if errors.expert_tokens and self._metric.value == "accumulated":
             source += " Each shows its block's drift here, and its own error under Local."
         waiting = [] if self._busy else [f"{name} is not measured yet." for name in self._unmeasured]
-        return markup.hint(f"{METRICS[self._metric.value]} {source}") + markup.notices([*errors.notices, *waiting])
+        about = markup.hint(f"Brighter is worse. {METRICS[self._metric.value]} {source}")
+        return self._answer(errors) + about + markup.notices([*errors.notices, *unlike, *waiting])
+
+    def _answer(self, errors: LayerErrors) -> str:
+        drifts = {name: each.stream[-1] for name, each in errors.items() if len(each.stream) == len(errors.blocks)}
+        if not drifts:
+            return ""
+        best, *rest = sorted(drifts, key=drifts.__getitem__)
+        words = f"After the last block, {best} is {drifts[best]:.0%} off the original"
+        words += f", and {rest[-1]} {drifts[rest[-1]]:.0%}, so {best} keeps closest." if rest else "."
+        verdict = verdict_on(self._study, best)
+        judged = (
+            f"The Scorecard calls it {verdict.band}." if verdict else "Only the Scorecard says whether that is bad."
+        )
+        return markup.answer(words, judged)
 
     def _draw_closeup(self, errors: LayerErrors | None) -> None:
         offer(self._variant, [(name, name) for name in errors or ()])
@@ -160,6 +186,7 @@ class ErrorsPanel(StudyPanel):
             self._layer.index = 0
         if self._opened and self._opened.variant not in (errors or ()):
             self._layer.index = 0
+        if self._opened and (self._opened.variant, self._opened.layer) != (self._variant.value, self._layer.value):
             self._draw_detail(None)
         detail = self._opened
         if detail is None:

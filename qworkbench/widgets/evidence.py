@@ -23,7 +23,7 @@ MOST_PASSAGES, MOST_ANSWERS = 20, 20
 class EvidencePanel(InnerPanel):
     """A passage opens in the study's token view, so Diagnose goes on from it."""
 
-    _title = "The evidence"
+    _title = ""
     _lead = ""
 
     def __init__(self, study: Study, show_python: Callable[[str], None]) -> None:
@@ -46,6 +46,7 @@ class EvidencePanel(InnerPanel):
     def look_at(self, scorecard: Scorecard, name: str, key: str) -> None:
         """`key` is that of a cell: a kind of text, a check on replies, or a task's place."""
         self._row, self._name, self._passages = scorecard[name], name, ()
+        self._show_python("card")
         self._kind = None if key == ALL else key
         if key in CHECKS:
             lost = [(each.prompt, each.original_reply, each.reply) for each in self._row.checks[key].lost]
@@ -85,7 +86,7 @@ class EvidencePanel(InnerPanel):
 
     def _read(self) -> None:
         if self._passages:
-            passage = f"study.results.latest('scorecard').passages({self._name!r}, {self._kind!r})[{self._menu.value}]"
+            passage = f"card.passages({self._name!r}, {self._kind!r})[{self._menu.value}]"
             self._show_python(f"passage = {passage}", f"study.tokens(passage, {self._name!r})")
             self._submit("Reading", Call("tokens", (self._passages[self._menu.value], self._name)))
 

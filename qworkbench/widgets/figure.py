@@ -5,7 +5,7 @@ from the installed package, and a figure is only its JSON.
 """
 
 import gzip
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from importlib.resources import files
 from typing import Any, ClassVar
 
@@ -15,9 +15,7 @@ import plotly
 import plotly.graph_objects as go
 import traitlets
 
-from qworkbench.core.display import Plotted
-from qworkbench.widgets import markup
-from qworkbench.widgets.controls import show, styled
+from qworkbench.widgets.controls import show
 
 
 class _Library(anywidget.AnyWidget):
@@ -58,27 +56,3 @@ class FigureView(anywidget.AnyWidget):
     def _hear(self, _: widgets.Widget, content: dict[str, Any], buffers: object) -> None:
         if self._on_click is not None and "clicked" in content:
             self._on_click(*content["clicked"])
-
-
-class Board(widgets.Box):
-    """A result's plot, and under it whatever `describe` says of it: by default its table."""
-
-    def __init__(
-        self, invitation: str, on_click: Callable[..., None] | None = None, describe: Callable[[Any], str] | None = None
-    ) -> None:
-        self._figure, self._words = FigureView(on_click), styled(widgets.HTML(), "scrolls")
-        super().__init__([self._figure, self._words])
-        styled(self, "column", "tight")
-        self.invitation, self._describe = invitation, describe or markup.result
-        self._drawn: tuple[Any, Mapping[str, Any]] | None = None
-
-    def draw(self, result: Any, subject: str = "", **options: Any) -> None:
-        """The user's zoom lasts while `subject` is the same, or else for as long as the result does."""
-        if self._drawn is not None and self._drawn[0] is result and self._drawn[1] == options and result:
-            return
-        self._drawn = result, options
-        self._figure.draw(
-            result.plot(**options) if result and isinstance(result, Plotted) else None, subject or str(id(result))
-        )
-        self._words.value = self._describe(result) if result else self.invitation and markup.empty(self.invitation)
-        show(self, result or self.invitation)

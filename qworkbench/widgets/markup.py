@@ -9,6 +9,7 @@ from typing import Any
 from qworkbench.core.display import Table
 from qworkbench.core.errors import QWorkbenchError, first_line
 from qworkbench.measures.plots.theme import slot
+from qworkbench.widgets.wording import explained, for_the_screen
 
 
 def text(words: str, style: str) -> str:
@@ -16,8 +17,28 @@ def text(words: str, style: str) -> str:
     return f'<div class="qw-{style}">{escape(words)}</div>'
 
 
+def prose(words: str, style: str) -> str:
+    """As `text`, with each term explaining itself."""
+    return f'<div class="qw-{style}">{explained(escape(words))}</div>'
+
+
 def hint(words: str) -> str:
-    return text(words, "hint")
+    return prose(words, "hint")
+
+
+def answer(words: str, small_print: str = "", *, badge: str = "") -> str:
+    """The sentence that says what a result shows. `badge` is HTML."""
+    rest = f' <span class="qw-aside">{explained(escape(small_print))}</span>' if small_print else ""
+    return f'<div class="qw-answer">{explained(escape(words))}{rest} {badge}</div>'
+
+
+def instruction(words: str) -> str:
+    """What to do next, with any command in backticks."""
+    return f'<div class="qw-instruction">{_sentence(words)}</div>' if words else ""
+
+
+def folded(title: str, html: str) -> str:
+    return f'<details class="qw-folded"><summary>{escape(title)}</summary>{html}</details>' if html else ""
 
 
 def empty(words: str) -> str:
@@ -39,7 +60,7 @@ def model_name(name: str, colour: int) -> str:
 
 def _sentence(words: str) -> str:
     """Messages are written for terminals too, so they put a command or a key in backticks."""
-    return re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(words))
+    return re.sub(r"`([^`\n]+)`", r"<code>\1</code>", explained(escape(for_the_screen(words))))
 
 
 def notices(messages: Iterable[str], tone: str = "warning") -> str:
@@ -63,14 +84,14 @@ def error(problem: BaseException) -> str:
 def tiles(*facts: tuple[str, str, str]) -> str:
     """Headline figures, each a (label, value, small print)."""
     cells = "".join(
-        f"<div>{text(label, 'label')}{text(value, 'value')}{hint(detail)}</div>" for label, value, detail in facts
+        f"<div>{prose(label, 'label')}{text(value, 'value')}{hint(detail)}</div>" for label, value, detail in facts
     )
     return f'<div class="qw-tiles">{cells}</div>'
 
 
 def table(content: Table, colours: Mapping[str, int]) -> str:
     """A result's table. A model's name in the first column gets its colour."""
-    head = "".join(f"<th>{escape(cell)}</th>" for cell in content.header)
+    head = "".join(f"<th>{explained(escape(cell))}</th>" for cell in content.header)
     body = ""
     for name, *cells in content.rows:
         rest = "".join(f"<td>{escape(cell)}</td>" for cell in cells)
@@ -97,12 +118,12 @@ def bar(fraction: float | None) -> str:
 _STRING_OR_COMMENT = re.compile(r"""('(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|#.*)""")
 
 
-def code(source: str, title: str) -> str:
+def python(source: str) -> str:
     coloured = ""
     for index, part in enumerate(_STRING_OR_COMMENT.split(source)):
         kind = "comment" if part.startswith("#") else "string"
         coloured += f'<span class="qw-{kind}">{escape(part)}</span>' if index % 2 else escape(part)
-    return f'<div class="qw-code">{text(title, "label")}<pre>{coloured}</pre></div>'
+    return coloured
 
 
 def duration(seconds: float) -> str:

@@ -4,13 +4,10 @@ A panel's controls only queue work on the study. `_refresh` then draws whatever 
 looks the same whether a click or a cell made it.
 """
 
-import inspect
+import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from dataclasses import field as data_field
-from operator import attrgetter
 from typing import Any
 
 import ipywidgets as widgets
@@ -18,37 +15,24 @@ import ipywidgets as widgets
 from qworkbench.core.errors import Cancelled, QWorkbenchWarning, SettingError
 from qworkbench.core.progress import OnProgress
 from qworkbench.measures.common.measure import MEASURES
-from qworkbench.recipe import Recipe
 from qworkbench.study import Study
 from qworkbench.widgets import markup
-from qworkbench.widgets.controls import button, descendants, show, styled
+from qworkbench.widgets.calls import Call, call
+from qworkbench.widgets.code_box import CodeBox
+from qworkbench.widgets.controls import Action, button, descendants, discard, inputs, show, styled
 from qworkbench.widgets.frame import DRAWING, Frame
 from qworkbench.widgets.picker import VariantPicker
+from qworkbench.widgets.script import Needs, head_of
 from qworkbench.widgets.small_machines import fit_defaults, make_room
 from qworkbench.widgets.status import Status
 from qworkbench.widgets.worker import WORKER, Task, Work
+
+__all__ = ["VIEWED", "Call", "InnerPanel", "Panel", "StudyPanel", "call"]
 
 # Panels show each result's notices in place, so the warnings that repeat them would only be noise.
 warnings.filterwarnings("ignore", category=QWorkbenchWarning, module=r"qworkbench\.widgets\.")
 
 VIEWED: set[str] = set()  # the measures that have a panel of their own
-
-
-@dataclass(frozen=True)
-class Call:
-    """A call of one of the study's methods. It can be compared with the last, shown as Python, and made."""
-
-    method: str
-    arguments: tuple[Any, ...] = ()
-    keywords: Mapping[str, Any] = data_field(default_factory=dict)
-
-    def __str__(self) -> str:
-        return call(f"study.{self.method}", *self.arguments, **self.keywords)
-
-    def on(self, study: Study, progress: OnProgress) -> Any:
-        method = attrgetter(self.method)(study)
-        reports = {"progress": progress} if "progress" in inspect.signature(method).parameters else {}
-        return method(*self.arguments, **self.keywords, **reports)
 
 
 class Panel(Frame):
@@ -58,6 +42,8 @@ class Panel(Frame):
     _follows_views = False  # a slider announces many results a second, and most panels show none of them
     _measures: tuple[str, ...] = ()  # those whose results it shows
     _converses = False  # whether its work goes on from what the models have cached
+    _counts_units = True  # whether its progress reads "3 of 30 blocks", or just "10%"
+    _needs: Needs = "variants"  # what its Python needs to have been made before it
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -72,8 +58,9 @@ class Panel(Frame):
         self._on_change: Callable[[], None] = lambda: None  # the workbench listens here
         self._deaf = True  # until `_lay_out`, since the controls are still being made
         self._redraw = self._guarded(lambda: None)
-        self._status = Status(self._guarded(self._stop_tasks))
-        self._python = widgets.HTML()
+        self._working_thread: int | None = None
+        self._status = Status(self._guarded(self._ask_to_stop), self._guarded)
+        self._python = CodeBox("The same in Python")
 
     # What a step fills in
 
@@ -105,7 +92,8 @@ class Panel(Frame):
     # What a step uses
 
     def _lay_out(self, *body: widgets.Widget) -> None:
-        heading = widgets.HTML(markup.text(self._title, "title") + markup.text(self._lead, "lead"))
+        heading = widgets.HTML(markup.text(self._title, "title") + markup.prose(self._lead, "lead"))
+        show(styled(heading, "heading"), self._title)
         self._fill(heading, *body, self._python)
         self._deaf = False
         with DRAWING:
@@ -135,9 +123,23 @@ class Panel(Frame):
                 self._attempt(action, *arguments)
                 with self._quietly():
                     self._attempt(self._refresh)
+                self._attempt(self._keep_true)
                 self._attempt(self._on_change)
 
         return guarded
+
+    def _keep_true(self) -> None:
+        """A message or a question is about the controls and the study as they were, and goes when either changes."""
+        study, situation = self._study, [control.value for control in inputs(self)]
+        if study is not None:
+            situation += [[(name, each.id) for name, each in study.variants.items()], id(study.calibration)]
+        self._status.keep_while(situation)
+        if self._python in self.children:
+            self._python.head = head_of(study, self._needs)
+
+    def _confirm(self, question: str, yes: str, action: Action) -> None:
+        """Ask before an action that would discard work."""
+        self._status.ask(question, yes, action)
 
     def _button(self, label: str, tooltip: str, action: Callable[[], None], *styles: str) -> widgets.Button:
         return button(label, tooltip, self._guarded(action), *styles)
@@ -157,12 +159,16 @@ class Panel(Frame):
         def update(task: Task) -> None:
             with DRAWING:
                 if not self._closed:
-                    self._status.follow(task, stoppable=stoppable, timed=timed)
+                    self._status.follow(task, stoppable=stoppable, timed=timed, in_units=self._counts_units)
                     self._on_progress(task)
 
         def with_room(progress: OnProgress) -> Iterator[None] | None:
             make_room(None if self._converses else self._study)
-            return work(progress)
+            self._working_thread = threading.get_ident()
+            try:
+                return work(progress)
+            finally:
+                self._working_thread = None
 
         task = Task(label, with_room, update, self._guarded(self._end))
         if not self._tasks:
@@ -171,11 +177,29 @@ class Panel(Frame):
         WORKER.submit(task)
 
     def _show_python(self, *lines: str) -> None:
-        self._python.value = markup.code("\n".join(lines), "The same in Python")
+        self._python.lines = "\n".join(lines)
 
     @property
     def _busy(self) -> bool:
         return bool(self._tasks)
+
+    @property
+    def _has_unfinished_work(self) -> bool:
+        """Whether closing it would cut something off."""
+        return self._busy
+
+    @property
+    def _is_own_change(self) -> bool:
+        """In `_hear`: whether this panel's work made the change, and not a cell or another panel."""
+        return self._working_thread == threading.get_ident()
+
+    def _ask_to_stop(self) -> None:
+        """A measure keeps what it has found. A variant that is half made cannot be kept."""
+        event = self._tasks[0].progress if self._tasks else None
+        if event and event.task == "Quantizing" and event.done >= 1:
+            self._confirm("Stopping discards what has been made so far.", "Yes, stop", self._stop_tasks)
+        else:
+            self._stop_tasks()
 
     def _stop_tasks(self) -> None:
         for task in list(self._tasks):
@@ -184,6 +208,7 @@ class Panel(Frame):
 
     def _end(self, task: Task) -> None:
         self._tasks.remove(task)
+        self._status.withdraw()
         if isinstance(task.error, Cancelled):
             self._status.say(markup.notices([f"{task.label} was stopped."], "plain"))
         else:
@@ -199,6 +224,7 @@ class Panel(Frame):
     def _release(self) -> None:
         self._unsubscribe()
         self._stop_tasks()
+        discard(self._python, self._status)  # which a panel need not have laid out
 
 
 class StudyPanel(Panel):
@@ -230,6 +256,8 @@ class StudyPanel(Panel):
 class InnerPanel(StudyPanel):
     """A part of a step that has work, and so a status, of its own. Its Python shows in the step's box."""
 
+    _needs = "nothing"
+
     def __init__(self, study: Study, show_python: Callable[[str], None]) -> None:
         super().__init__(study)
         self._outer_python = show_python
@@ -242,13 +270,3 @@ class InnerPanel(StudyPanel):
 
 def _is_live(change: str) -> bool:
     return change == "selection" or (change in MEASURES and MEASURES[change].live)
-
-
-def call(function: str, *arguments: object, **keywords: object) -> str:
-    """A line of Python. Keywords that are None are left out."""
-    given = [f"{name}={_written(value)}" for name, value in keywords.items() if value is not None]
-    return f"{function}({', '.join([*map(_written, arguments), *given])})"
-
-
-def _written(value: object) -> str:
-    return f"qw.{value!r}" if isinstance(value, Recipe) else repr(value)

@@ -1,30 +1,31 @@
-"""Step 6: measure how much worse each variant predicts text, and whether that is more than noise."""
+"""Measure how much worse each variant predicts text, and whether that is more than noise."""
 
+from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
 
+from qworkbench.core.display import ORIGINAL
+from qworkbench.data.chats import bos_ids
 from qworkbench.data.evaluation import Protocol
 from qworkbench.measures.perplexity import Scores
+from qworkbench.measures.scorecard.bands import BANDS, band_of
 from qworkbench.study import Study
 from qworkbench.widgets import markup
-from qworkbench.widgets.controls import button, field, row
-from qworkbench.widgets.figure import Board
-from qworkbench.widgets.panel import Call, StudyPanel
+from qworkbench.widgets.board import Board
+from qworkbench.widgets.controls import choose, field, row, show, styled
+from qworkbench.widgets.measuring import MeasuringPanel
+from qworkbench.widgets.panel import Call
 from qworkbench.widgets.picker import VariantPicker
-from qworkbench.widgets.text_source import TextSource, length_field
+from qworkbench.widgets.text_source import NO_TEXT, TextSource, length_field
 from qworkbench.widgets.worker import Task
 
 QUICK_WINDOWS = 8
-
-_GUIDE = (
-    "Lower is better for perplexity, and for KL: the distance from the original's predictions. "
-    "A difference whose interval includes zero may be noise."
-)
+NAMED = 3  # variants in the answer. The table has them all.
 
 
-class PerplexityPanel(StudyPanel):
+class PerplexityPanel(MeasuringPanel):
     """Scores the original and its variants on the same text."""
 
     _step = "Perplexity"
@@ -34,7 +35,8 @@ class PerplexityPanel(StudyPanel):
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
-        changed = self._guarded(partial(self._show_call, True))
+        changed = self._redraw
+        self._is_quick = True
         self._picker = VariantPicker("Score this variant beside the original", changed)
         self._source = TextSource(changed, for_calibration=False)
         self._length = length_field(
@@ -50,7 +52,7 @@ class PerplexityPanel(StudyPanel):
             changed,
             options=[("No overlap", 1), ("Half a window", 2), ("A quarter", 4)],
         )
-        self._protocol = field(
+        self._convention = field(
             widgets.Dropdown,
             "Protocol",
             "The model's starts each window with BOS if its own prompts have it. The papers' never adds BOS.",
@@ -66,63 +68,90 @@ class PerplexityPanel(StudyPanel):
             min=1,
             max=100_000,
         )
-        quick, full = (self._guarded(partial(self._start, is_quick)) for is_quick in (True, False))
-        self._quick = button("Quick run", "Score a part of the text", quick, "primary", "right")
-        self._full = button("Full test set", "Score all of the text, which may take long", full)
-        self._board = Board("Press Quick run for a first figure, with its error bar.", describe=self._describe)
-        self._show_call(True)
-        self._lay_out(
-            row(self._source.menu, self._length, self._overlap, self._protocol, self._windows, self._quick, self._full),
-            self._source.details,
-            self._picker,
-            self._status,
-            self._board,
+        self._full = self._button(
+            "Full test set", "Score all of the text, which may take long", partial(self._start, False), "right"
         )
+        self._quick = self._button(
+            "Quick run", "Score a part of the text", partial(self._start, True), "primary", "main"
+        )
+        self._board = Board("Press Quick run for a first figure, with its error bar.", None, _notes, self._answer)
+        self._others = styled(widgets.HTML(), "scrolls")
+        self._form = row(
+            self._source.menu, self._length, self._overlap, self._convention, self._windows, self._full, self._quick
+        )
+        self._lay_out(self._form, self._source.details, self._picker, self._status, self._board, self._others)
 
-    def _call(self, names: list[str], text: Any, quick: bool) -> Call:
+    def _settings(self) -> Hashable:
+        return self._source.settings, self._length.value, self._overlap.value, self._convention.value
+
+    def _protocol(self, result: Scores) -> Hashable:
+        return result.protocol.cut
+
+    def _adopt(self, result: Scores) -> None:
+        cut = result.protocol
+        self._source.adopt(cut.text)
+        choose(self._length, cut.seq_len, f"{cut.seq_len:,} tokens")
+        choose(self._overlap, cut.seq_len / cut.stride if cut.stride else 1, f"{cut.stride} tokens")
+        self._convention.value = "papers" if bos_ids(self._study.tokenizer) and not cut.bos else "model"
+        self._is_quick = (wanted := cut.planned or cut.windows) < cut.total_windows
+        self._windows.value = wanted if self._is_quick else self._windows.value
+
+    def _call(self, names: list[str], text: Any) -> Call:
         length, parts = self._length.value, self._overlap.value
-        cut = {"seq_len": length, "stride": None if parts == 1 else length // parts}
-        named = {} if self._protocol.value == "model" else {"protocol": self._protocol.value}
-        return Call(
-            "perplexity",
-            tuple(names),
-            {"text": text, **cut, "windows": self._windows.value if quick else None, **named},
-        )
-
-    def _show_call(self, quick: bool) -> None:
-        shown = self._call(self._picker.to_write(self._study), self._source.as_python(), quick)
-        self._show_python(f"scores = {shown}", "scores.plot()")
+        settings = {"text": text, "seq_len": length, "stride": None if parts == 1 else max(1, round(length / parts))}
+        settings |= {"windows": self._windows.value if self._is_quick else None}
+        settings |= {} if self._convention.value == "model" else {"protocol": self._convention.value}
+        return Call("perplexity", tuple(names), settings)
 
     def _start(self, quick: bool) -> None:
-        self._show_call(quick)
-        self._submit("Scoring", self._call(self._picker.or_original, self._source.read(), quick))
+        self._is_quick = quick
+        self._submit("Scoring", self._call(self._picker.or_original, self._source.read()))
 
     def _on_progress(self, task: Task) -> None:
         if task.progress and task.progress.partial:
             self._draw(task.progress.partial)
 
-    def _hear(self, change: str) -> None:
-        if change in self._measures:  # the scores on show may be the same, with another badge or other runs under them
-            self._board.draw(None)
-
     def _refresh(self) -> None:
         self._source.refresh()
         self._picker.refresh(self._study)
+        self._lock(self._form, self._source.details)
         self._quick.disabled = self._full.disabled = self._busy
+        if self._source.is_given:
+            shown = self._call(self._picker.to_write(self._study), self._source.as_python())
+            self._show_python(f"scores = {shown}", "scores.plot()")
+        else:
+            self._show_python(NO_TEXT)
         if not self._busy:
-            self._draw(self._latest("perplexity"))
+            self._draw(self._shown)
 
     def _draw(self, scores: Scores | None) -> None:
+        """The other runs follow, each under its own settings, so that a quick one never hides a longer one."""
         self._board.draw(scores, str(scores and scores.protocol.cut))
+        others = [each for each in self._study.results.tables("perplexity") if each is not scores]
+        listed = "".join(_extent(each.protocol) + markup.result(each) for each in others)
+        self._others.value = markup.folded(f"Other runs ({len(others)})", listed)
+        show(self._others, others)
 
-    def _describe(self, scores: Scores) -> str:
-        """The other runs follow, so that a quick one never hides a longer one."""
+    def _answer(self, scores: Scores) -> str:
         badge = markup.badge("Still running") if self._busy else _extent(scores.protocol)
-        others = [each for each in self._study.results.tables("perplexity") if each.protocol != scores.protocol]
-        earlier = "".join(
-            "<br>" + markup.badge("Earlier") + _extent(each.protocol) + markup.result(each) for each in others
+        names = sorted((name for name in scores if name != ORIGINAL), key=lambda name: scores[name].kl)
+        found = "; ".join(_compared(scores, name) for name in names[:NAMED])
+        words = f"On {scores.protocol.text}, " + (
+            found or f"the original's perplexity is {scores[ORIGINAL].perplexity:.2f}"
         )
-        return badge + markup.result(scores) + (markup.hint(_GUIDE) if len(scores) > 1 else "") + earlier
+        return markup.answer(f"{words}.", badge=badge) + markup.table(scores.table(), scores.colours)
+
+
+def _compared(scores: Scores, name: str) -> str:
+    difference = scores.difference(name)
+    share, (low, high) = difference.value / scores[ORIGINAL].perplexity, difference.interval or (0, 0)
+    noise = ", which may be noise" * (low <= 0 <= high)
+    side, band = "more" if share >= 0 else "less", BANDS[band_of(scores[name].kl)]
+    return f"{name} is {abs(share):.1%} {side} surprised than the original{noise} (by KL: {band})"
+
+
+def _notes(scores: Scores) -> str:
+    return markup.hint(scores.table().notes[0]) + markup.notices(scores.notices)
 
 
 def _extent(protocol: Protocol) -> str:

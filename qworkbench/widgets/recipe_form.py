@@ -1,6 +1,8 @@
 """A recipe as a form. Methods and their settings come from `METHODS`, so a new one appears by itself."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +19,7 @@ from qworkbench.widgets import markup
 from qworkbench.widgets.controls import (
     Action,
     button,
+    choose,
     column,
     field,
     fold,
@@ -26,11 +29,15 @@ from qworkbench.widgets.controls import (
     show,
     styled,
 )
+from qworkbench.widgets.small_machines import SMALL_TOKENS, is_small
+from qworkbench.widgets.wording import method_line, method_title
 
 _BITS = list(range(2, 9))
 _GROUPS = [("Automatic", "auto"), *((str(n), n) for n in (16, 32, 64, 128, 256)), ("Per channel", "channel")]
 _GRIDS = [("Symmetric", True), ("Asymmetric", False)]
 _SIZE_TIP = "The most that the weight files may take. Every tensor then gets the grid that serves best"
+_MEMORY_TIP = "In place of a size: room for the weights, and for the KV cache of one conversation"
+_TABLE_GRID_TIP = "One of GGUF's grids, in place of so many bits"
 _GROUP_TIP = "How many weights share a scale. Smaller groups are more accurate, and take more room."
 _GRID_TIP = "An asymmetric grid also stores a zero point for each group"
 LEVELS_TIP = "The values that a weight may take"
@@ -61,17 +68,30 @@ def grid_choices() -> list[tuple[str, str]]:
 
 
 class RecipeForm(widgets.Box):
-    def __init__(self, on_change: Action) -> None:
-        self._on_change = on_change
-        alone = [name for name, method in METHODS.items() if method.standalone]
+    """`beside` goes at the end of its first row, `under` at the end of its second, and `folds` beside its own."""
+
+    def __init__(
+        self,
+        on_change: Action,
+        beside: Sequence[widgets.Widget] = (),
+        under: Sequence[widgets.Widget] = (),
+        folds: Sequence[widgets.Widget] = (),
+    ) -> None:
+        self._on_change, self._writing = on_change, False
+        alone = [(method_title(name), name) for name, method in METHODS.items() if method.standalone]
         self._method = field(widgets.Dropdown, "Method", "How to choose each weight's level", options=alone)
         self._stacked = field(
             widgets.Text, "Stack with", f"More methods, from: {', '.join(METHODS)}", placeholder="awq, descent"
         )
         local = [name for name, method in METHODS.items() if method.local and issubclass(method, Solver)]
-        head_methods = [("Automatic", None), *((name, name) for name in local)]
+        head_methods = [("Automatic", None), *((method_title(name), name) for name in local)]
         runtimes = [("Automatic", None), *((runtime.title, name) for name, runtime in RUNTIMES.items())]
-        self._size = styled(field(widgets.Text, "Size", _SIZE_TIP, placeholder="4GB, Q4_K_M"), "number")
+        self._size = styled(field(widgets.Text, "Size", _SIZE_TIP, placeholder="such as 4GB"), "number")
+        self._memory = styled(field(widgets.Text, "Memory", _MEMORY_TIP, placeholder="such as 8GB"), "number")
+        self._context = styled(
+            field(widgets.Text, "Context", "Tokens that the memory has to hold", placeholder="4096"), "number"
+        )
+        tables = [("By bits", None), *((name.upper(), name) for name, grid in GRIDS.items() if grid.gguf)]
         main = {
             "runtime": field(widgets.Dropdown, "Runs in", "What has to load it", options=runtimes, index=0),
             "bits": field(widgets.ToggleButtons, "Bits", "Bits for each weight", options=_BITS),
@@ -81,8 +101,10 @@ class RecipeForm(widgets.Box):
         rare = {
             "grid": field(widgets.Dropdown, "Levels", LEVELS_TIP, options=grid_choices()),
             "head_bits": field(widgets.Dropdown, "Head", _HEAD_TIP, options=_EMBEDDING_BITS, index=0),
+            "head_grid": field(widgets.Dropdown, "Head's levels", _TABLE_GRID_TIP, options=tables, index=0),
             "head_method": field(widgets.Dropdown, "Head's method", _HEAD_METHOD_TIP, options=head_methods, index=0),
             "embedding_bits": field(widgets.Dropdown, "Embeddings", _EMBEDDINGS_TIP, options=_EMBEDDING_BITS, index=0),
+            "embedding_grid": field(widgets.Dropdown, "Embeddings' levels", _TABLE_GRID_TIP, options=tables, index=0),
             "max_tokens": field(widgets.Dropdown, "Tokens to use", "Fewer is faster", options=_TOKENS, index=0),
             "kv_cache": field(widgets.Dropdown, "KV cache", "Simulate rounding it", options=_ROUNDINGS, index=0),
             "activations": field(
@@ -95,6 +117,7 @@ class RecipeForm(widgets.Box):
             "propagate": field(widgets.Dropdown, "Errors seen", _SEEN_TIP, options=_SEEN, index=0),
         }
         self._plain = main | rare
+        self._rare = rare
         self._about = widgets.HTML()
         self._skip = field(
             widgets.Text,
@@ -111,24 +134,49 @@ class RecipeForm(widgets.Box):
         }
         self._overrides = column()
         self._presets = {
-            name: button(name.title(), _PRESET_TIPS[name], partial(self._write_method, Recipe.named(name)), "chip")
+            name: button(name.title(), _PRESET_TIPS[name], partial(self._take_method, Recipe.named(name)), "chip")
             for name in NAMED_RECIPES
         }
         more = fold(
-            "Single layers, stacks and solver settings",
+            "More settings",
             row(styled(self._stacked, "grow"), *self._settings.values()),
-            row(*rare.values()),
+            row(self._memory, self._context, *rare.values()),
             row(styled(self._skip, "grow"), styled(self._options, "grow")),
             self._overrides,
             row(button("Add an override", "Give some layers other settings", lambda: self._add_override("", {}))),
         )
-        presets = styled(row(*self._presets.values()), "tight")
-        super().__init__([presets, row(self._method, self._size, *main.values()), self._about, more])
+        first = row(self._method, self._size, *main.values(), *beside)
+        second = styled(row(*self._presets.values(), styled(self._about, "grow"), *under), "tight")
+        super().__init__([first, second, styled(row(more, *folds), "folds")])
         styled(self, "column", "tight")
         self.write(Recipe())
-        typed = self._size, self._stacked, self._skip, self._options
-        for control in (self._method, *typed, *self._plain.values(), *self._settings.values()):
-            control.observe(lambda _: on_change(), "value")
+        typed = self._size, self._memory, self._context, self._stacked, self._skip, self._options
+        for control in (*typed, *self._plain.values(), *self._settings.values()):
+            control.observe(lambda _: self._changed(), "value")
+        self._method.observe(lambda _: self._start_afresh(), "value")
+
+    def _changed(self) -> None:
+        if not self._writing:
+            self._on_change()
+
+    def _start_afresh(self) -> None:
+        """A method that is chosen from the menu is that method, with nothing left over from the last."""
+        if not self._writing:
+            plain = Recipe(method=self._method.value)
+            self._take_method(replace(plain, max_tokens=SMALL_TOKENS) if is_small() and plain.calibrated else plain)
+
+    def _take_method(self, recipe: Recipe) -> None:
+        with self._at_once():
+            self._write_method(recipe)
+        self._on_change()
+
+    @contextmanager
+    def _at_once(self) -> Iterator[None]:
+        was, self._writing = self._writing, True
+        try:
+            yield
+        finally:
+            self._writing = was
 
     def read(self) -> Recipe:
         stack, fixed = self._stack(), self._not_ours_to_choose()
@@ -137,9 +185,12 @@ class RecipeForm(widgets.Box):
         overrides = [override.read() for override in self._overrides.children if override.pattern]
         if len(dict(overrides)) < len(overrides):
             raise SettingError("Two overrides have the same pattern.", "Merge them into one.")
+        context = self._context.value.strip() if self._memory.value.strip() else ""
         return Recipe(
             method=stack.name,
             size=self._size.value.strip() or None,
+            memory=self._memory.value.strip() or None,
+            context=int(context) if context.isdecimal() else context or None,
             **{key: control.value for key, control in self._plain.items() if key not in fixed},
             skip=[pattern.strip() for pattern in self._skip.value.split(",") if pattern.strip()],
             grid_options=self._options.value,
@@ -148,35 +199,52 @@ class RecipeForm(widgets.Box):
         )
 
     def write(self, recipe: Recipe) -> None:
-        self._write_method(recipe)
-        self._size.value = str(recipe.size or "")
-        for key, control in self._plain.items():
-            if not (recipe.sized and key == "bits"):
-                _select(control, getattr(recipe, key))
-        self._skip.value, self._options.value = ", ".join(recipe.skip), recipe.grid_options or ""
-        replace_children(self._overrides, [])
-        for pattern, settings in recipe.overrides.items():
-            self._add_override(pattern, settings)
+        with self._at_once():
+            self._write_method(recipe)
+            for box, value in (
+                (self._size, recipe.size),
+                (self._memory, recipe.memory),
+                (self._context, recipe.context),
+            ):
+                box.value = str(value or "")
+            for key, control in self._plain.items():
+                if not (recipe.sized and key == "bits"):
+                    choose(control, getattr(recipe, key))
+            self._skip.value, self._options.value = ", ".join(recipe.skip), recipe.grid_options or ""
+            replace_children(self._overrides, [])
+            for pattern, settings in recipe.overrides.items():
+                self._add_override(pattern, settings)
 
     def refresh(self) -> None:
         try:
             stack = self._stack()
         except SettingError:
             stack = Stack(self._method.value)  # the forecast says what is wrong
-        named = stack.name.split("+")
-        self._about.value = markup.hint(" ".join(f"{METHODS[name].summary}." for name in named))
         used, fixed = self._controls_of(stack).values(), self._not_ours_to_choose()
         for control in self._settings.values():
             show(control, control in used)
         for key, control in self._plain.items():
             show(control, key not in fixed)
         show(self._overrides, self._overrides.children)
+        show(self._context, self._memory.value.strip())
         try:
-            chosen = _way_of_solving(self.read())
+            recipe = self.read()
+            chosen, folded = _way_of_solving(recipe), self._folded_settings(recipe)
         except SettingError:
-            chosen = None
+            chosen, folded = None, []
+        also = f" Under “More settings”: {', '.join(folded)}." if folded else ""
+        self._about.value = markup.hint(f"{method_line(self._method.value)}.{also}")
         for name, chip in self._presets.items():
             set_style(chip, "current", chosen == _way_of_solving(Recipe.named(name)))
+
+    def _folded_settings(self, recipe: Recipe) -> list[str]:
+        """Each setting in the fold that is not at its default, so that none works unseen."""
+        plain, fixed = Recipe(method=recipe.method), self._not_ours_to_choose()
+        controls = [each for key, each in self._rare.items() if key not in fixed and each.value != getattr(plain, key)]
+        controls += [each for key, each in self._controls_of(recipe.stack).items() if key in recipe.method_settings]
+        controls += [box for box in (self._stacked, self._memory, self._skip, self._options) if box.value.strip()]
+        named = [f"{each.description.lower()} {getattr(each, 'label', each.value)}" for each in controls]
+        return named + [markup.count(len(recipe.overrides), "override")] * bool(recipe.overrides)
 
     def show_automatic(self, resolved: Recipe) -> None:
         """In each number's empty box, show what the plan chose for it."""
@@ -198,7 +266,8 @@ class RecipeForm(widgets.Box):
         """The settings that other choices have fixed, or made pointless. Their controls are hidden."""
         grid, methods = GRIDS[self._plain["grid"].value], [METHODS[name] for name in self._names() if name in METHODS]
         rounds_inputs = self._plain["activations"].value is not None
-        sized = bool(self._size.value.strip())
+        sized = bool(self._size.value.strip() or self._memory.value.strip())
+        tables = ("head_bits", "head_grid", "embedding_bits", "embedding_grid")
         calibrated = sized or any(method.calibrated for method in methods)
         static = rounds_inputs and self._plain["static_activations"].value
         static |= any(override.read()[1].get("static_activations", False) for override in self._overrides.children)
@@ -209,7 +278,9 @@ class RecipeForm(widgets.Box):
             "bits": sized or grid.bits,
             "group_size": sized or grid.group_size,
             "symmetric": sized or grid.bits or any(method.fits_zeros for method in methods),
-            "head_method": not (sized or self._plain["head_bits"].value or self._plain["embedding_bits"].value),
+            "head_method": not (sized or any(self._plain[key].value for key in tables)),
+            "head_bits": self._plain["head_grid"].value,
+            "embedding_bits": self._plain["embedding_grid"].value,
             "static_activations": not rounds_inputs,
             "static_range": not static,
             "max_tokens": not calibrated,
@@ -220,19 +291,20 @@ class RecipeForm(widgets.Box):
 
     def _write_method(self, recipe: Recipe) -> None:
         """Take how the recipe solves, and leave the bits, groups and layers as the user has them."""
-        self._method.value, *others = recipe.method.split("+")
+        first, *others = recipe.method.split("+")
+        choose(self._method, first)
         self._stacked.value = ", ".join(others)
-        _select(self._plain["max_tokens"], recipe.max_tokens)
+        choose(self._plain["max_tokens"], recipe.max_tokens)
         for key, control in self._controls_of(recipe.stack).items():
             given = getattr(recipe, key)
             if isinstance(control, widgets.Text):
                 control.value = "" if given is None else str(given)
             else:
-                _select(control, recipe.stack.settings[key].default if given is None else given)
+                choose(control, recipe.stack.settings[key].default if given is None else given)
 
     def _add_override(self, pattern: str, settings: Mapping[str, Any]) -> None:
         self._overrides.children += (_Override(pattern, settings, self._on_change, self._drop_override),)
-        self._on_change()
+        self._changed()
 
     def _drop_override(self, override: "_Override") -> None:
         replace_children(self._overrides, [other for other in self._overrides.children if other is not override])
@@ -271,7 +343,7 @@ class _Override(widgets.Box):
         }
         self._settings |= {key: menu(*parts) for key, parts in rare.items() if key in settings}
         for key, value in settings.items():
-            _select(self._settings[key], value)
+            choose(self._settings[key], value)
         for control in (self._pattern, *self._settings.values()):
             control.observe(lambda _: on_change(), "value")
         drop = button("Drop", "Take this override out", lambda: on_drop(self))
@@ -313,15 +385,3 @@ def _typed(key: str, control: widgets.Widget) -> Any:
 
 def _is_default(value: Any, default: Any) -> bool:
     return value is None if isinstance(default, float) else value == default
-
-
-def _select(menu: widgets.Dropdown, value: Any) -> None:
-    """Choose a value, and add it to the menu first if it is an unusual one, such as groups of 48."""
-    if hasattr(menu, "options"):
-        options = [option if isinstance(option, tuple) else (str(option), option) for option in menu.options]
-        values = [known for _, known in options]
-        if value not in values:
-            menu.options, values = [*options, (str(value), value)], [*values, value]
-        menu.index = values.index(value)  # by value, None would clear the menu
-    else:
-        menu.value = value

@@ -8,18 +8,19 @@ import ipywidgets as widgets
 import torch
 
 from qworkbench.core.display import size
-from qworkbench.hardware.containers import Limits, container_limits
+from qworkbench.hardware.containers import container_limits
 from qworkbench.hardware.devices import release_memory
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import descendants
 
 SMALL_MEMORY, SMALL_CORES = 3e9, 1
+SMALL_CALIBRATION, SMALL_TOKENS = {"samples": 32, "seq_len": 64}, 2048
 
 # By step and label. With these, no step takes much over a minute for a 135M model on one core.
 SMALL_DEFAULTS: dict[str, dict[str, Any]] = {
-    "Calibrate": {"Samples": 32, "Sample length": 64},
-    "Quantize": {"Tokens to use": 2048},
+    "Calibrate": {"Samples": SMALL_CALIBRATION["samples"], "Sample length": SMALL_CALIBRATION["seq_len"]},
+    "Quantize": {"Tokens to use": SMALL_TOKENS},
     "Scorecard": {"Depth": "Brief"},
     "Perplexity": {"Window": 128},
     "Chat": {"Longest reply": 64},
@@ -37,7 +38,7 @@ def fit_threads() -> None:
 
 def fit_defaults(panel: widgets.Widget, step: str) -> None:
     """A menu that lacks the small value has nothing as large, since the model's context is shorter still."""
-    defaults = SMALL_DEFAULTS.get(step, {}) if _is_small(container_limits()) else {}
+    defaults = SMALL_DEFAULTS.get(step, {}) if is_small() else {}
     for control in descendants(panel):
         if (value := defaults.get(getattr(control, "description", ""))) is not None:
             options = [each[1] if isinstance(each, tuple) else each for each in getattr(control, "options", [value])]
@@ -67,8 +68,9 @@ def describe_limits() -> str:
     limits = container_limits()
     cores = limits.cores and f"{limits.cores:g} core{'s' * (limits.cores != 1)}"
     facts = " and ".join(each for each in (cores, limits.memory and size(limits.memory)) if each)
-    return markup.badge(f"small defaults, for {facts}") if _is_small(limits) else ""
+    return markup.badge(f"small defaults, for {facts}") if is_small() else ""
 
 
-def _is_small(limits: Limits) -> bool:
+def is_small() -> bool:
+    limits = container_limits()
     return (limits.memory or math.inf) <= SMALL_MEMORY or (limits.cores or math.inf) <= SMALL_CORES

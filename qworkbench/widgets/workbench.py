@@ -1,4 +1,4 @@
-"""The guided path: the steps, one at a time, over one study. Each is made when it is first opened."""
+"""The steps, one at a time, over one study. Each is made when it is first opened."""
 
 from functools import partial
 
@@ -7,12 +7,14 @@ import ipywidgets as widgets
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.anchor import Anchor
+from qworkbench.widgets.autosave import AutosaveBar
 from qworkbench.widgets.calibrate import CalibratePanel
 from qworkbench.widgets.chat import ChatPanel
 from qworkbench.widgets.controls import button, column, replace_children, row, set_style, show, styled
 from qworkbench.widgets.diagnose import DiagnosePanel
 from qworkbench.widgets.errors import ErrorsPanel
 from qworkbench.widgets.frame import DRAWING, Frame
+from qworkbench.widgets.goal import GoalPanel
 from qworkbench.widgets.model import ModelPanel
 from qworkbench.widgets.panel import Panel
 from qworkbench.widgets.perplexity import PerplexityPanel
@@ -22,8 +24,10 @@ from qworkbench.widgets.scorecard import ScorecardPanel
 from qworkbench.widgets.small_machines import describe_limits
 from qworkbench.widgets.speed import SpeedPanel
 
+# The first two are all that it takes to get a file. The rest are for exploring.
 STEPS: tuple[type[Panel], ...] = (
     ModelPanel,
+    GoalPanel,
     CalibratePanel,
     QuantizePanel,
     ScorecardPanel,
@@ -47,25 +51,28 @@ class Workbench(Frame):
         super().__init__(None)
         self._panels: dict[type[Panel], Panel] = {ModelPanel: self._chooser}
         self._current = STEPS[0]
-        self._limits = describe_limits()
-        self._subject = widgets.HTML()
-        self._top = Anchor()
+        self._subject = styled(widgets.HTML(), "subject")
+        self._top, self._autosave = Anchor(), AutosaveBar()
         self._tabs = {step: button(step._step, step._title, partial(self._turn_to, step), "step") for step in STEPS}
+        styled(self._tabs[CalibratePanel], "apart")
         self._pages = styled(column(self._chooser), "pages")
         self._back = button("Back", "Go to the step before", lambda: self._move(-1))
         self._next = button("Next", "Go to the next step", lambda: self._move(1), "next")
         brand = widgets.HTML(markup.text("qworkbench", "brand"))
         self._fill(
-            styled(row(brand, self._subject, self._top), "masthead"),
-            styled(row(*self._tabs.values()), "steps"),
-            self._pages,
-            styled(row(self._back, self._next), "footer"),
+            styled(row(brand, *self._tabs.values(), self._top), "steps"),
+            self._autosave,
+            styled(column(self._subject, self._pages), "body"),
+            styled(row(self._back, widgets.HTML(describe_limits()), self._next), "footer"),
         )
         styled(self, "workbench")
         with DRAWING:
             self._chooser._on_change = self._refresh
+            self._chooser._others_at_work = self._is_at_work
             self._refresh()
-            self._turn_to(_first_step(study))
+
+    def _is_at_work(self) -> bool:
+        return any(panel._has_unfinished_work for panel in (self._autosave, *self._panels.values()))
 
     def _move(self, steps: int) -> None:
         if 0 <= (index := STEPS.index(self._current) + steps) < len(STEPS):
@@ -99,8 +106,8 @@ class Workbench(Frame):
         if following:
             self._next.description = f"Next: {following[0]._step}"
             self._next.disabled = self._study is None
-            set_style(self._next, "primary", self._is_done(self._current))
         self._subject.value = self._describe()
+        show(self._subject, self._study and self._current is not DiagnosePanel)  # whose views take that line
 
     def _is_done(self, step: type[Panel]) -> bool:
         if step in self._panels:
@@ -111,19 +118,20 @@ class Workbench(Frame):
         """A new model gets new panels, so nothing of the last one lingers."""
         self._study, self._panels, self._current = study, {ModelPanel: self._chooser}, ModelPanel
         replace_children(self._pages, [self._chooser])
+        self._autosave.follow(study)
+        self._turn_to(_first_step(study))
 
     def _describe(self) -> str:
         if self._study is None:
-            return self._limits + markup.hint("Quantize a language model, and see what that did to it.")
-        summary = self._study.summary
-        facts = (summary.name, summary.device, markup.count(len(self._study.variants), "variant"))
-        return "".join(map(markup.badge, facts)) + self._limits
+            return ""
+        summary, variants = self._study.summary, len(self._study.variants)
+        facts = [summary.name.rstrip("/").rpartition("/")[2], summary.device]
+        return markup.text(" · ".join(facts + [markup.count(variants, "variant")] * bool(variants)), "hint")
 
 
 def _first_step(study: Study | None) -> type[Panel]:
-    """A study that has results opens on them, and any other on the first thing that it lacks."""
+    """A study opens on its results, or else where it was left. A new one opens on the goal."""
     if study is None:
         return ModelPanel
-    if answered := [step for step in (ScorecardPanel, ErrorsPanel) if step._has_result(study)]:
-        return answered[0]
-    return CalibratePanel if study.calibration is None else QuantizePanel
+    steps = (GoalPanel, ScorecardPanel, ErrorsPanel, QuantizePanel)
+    return next((step for step in steps if step._has_result(study)), QuantizePanel if study.calibration else GoalPanel)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import ipywidgets as widgets
 
+from qworkbench.widgets.code_box import CodeBox
 from qworkbench.widgets.figure import FigureView
 from qworkbench.widgets.worker import WORKER, Task
 
@@ -54,19 +55,34 @@ def fill(panel, values):
     settle()
 
 
-def source(panel):
-    values = [widget.value for widget in showing(panel) if isinstance(widget, widgets.HTML)]
-    return "\n".join(values)
+def source(panel, *, heads=True):
+    """The HTML that shows. `heads` are the lines that a script has before a step's own."""
+    pages = []
+    for each in showing(panel):
+        if isinstance(each, CodeBox):
+            pages.append(each.html if heads else html.escape(each.lines))
+        elif isinstance(each, widgets.HTML):
+            pages.append(each.value)
+    return "\n".join(pages)
 
 
 def words(panel):
-    return html.unescape(re.sub(r"<[^>]+>", " ", source(panel)))
+    return html.unescape(re.sub(r"<[^>]+>", " ", re.sub(r"</?abbr[^>]*>", "", source(panel, heads=False))))
+
+
+def code_box(panel):
+    [box] = [each for each in showing(panel) if isinstance(each, CodeBox) and each.title == "The same in Python"]
+    return box
 
 
 def python(panel):
-    """The lines under "The same in Python"."""
-    [block] = re.findall(r"The same in Python</div><pre>(.*?)</pre>", source(panel), re.S)
-    return html.unescape(re.sub(r"<[^>]+>", "", block))
+    """The step's own lines under "The same in Python"."""
+    return code_box(panel).lines.strip()
+
+
+def script(panel):
+    """All that its Copy button gives."""
+    return code_box(panel).script
 
 
 def views(panel):

@@ -39,7 +39,7 @@ CONTROLS = """
 
 def faults(screen):
     """Open every fold and press Tab through the page, as someone without a mouse would."""
-    for fold in screen.find(".jupyter-widget-Collapse-header").all():
+    for fold in screen.find(".jupyter-widget-Collapse-header").all():  # none is inside another
         fold.press("Enter")
         expect(fold).to_have_attribute("aria-expanded", "true")
     screen.button(STEPS[-1]._step).focus()

@@ -39,10 +39,10 @@ class Screen:
         expect(self.root.get_by_text(text).filter(visible=True).first).to_be_visible()
 
     def load(self, folder):
-        self.field("Hub id or folder").fill(str(folder))
+        self.field("Name or folder").fill(str(folder))
         self.sees(f"qw.Study('{folder}')")
         self.click("Load model")
-        self.sees("is loaded.")
+        self.sees("Where will it run?")
 
 
 def run_cell(page, index):
@@ -84,7 +84,7 @@ def test_every_step_in_jupyterlab(page, serve, tiny_folder, tmp_path):
     chooser.value.set_files({"name": "mine.txt", "mimeType": "text/plain", "buffer": f"{HOSTILE}\n".encode() * 200})
     screen.field("Samples").fill("4")
     screen.field("Samples").press("Tab")
-    screen.sees("study.calibrate('mine.txt', samples=4")
+    screen.sees("mine.txt', samples=4")
     screen.click("Use this text")
     expect(screen.find(".qw-sample")).to_contain_text("<img src=x")
     screen.sees("1 of 4 samples seen")
@@ -102,14 +102,14 @@ def test_every_step_in_jupyterlab(page, serve, tiny_folder, tmp_path):
     expect(screen.find(".qw-variant input").nth(1)).to_have_value(HOSTILE)
 
     screen.click("Next: Scorecard", "Brief", "Score")
-    expect(screen.find(".qw-scorecard b").last).to_have_text(HOSTILE)  # the heading of its verdict
+    expect(screen.find(".qw-verdicts b").last).to_have_text(HOSTILE)  # the heading of its verdict
     expect(screen.button("Score")).to_be_enabled()
     screen.find('[data-cell="1 code"] button').press("Enter")
     expect(screen.find(".qw-passage .qw-token").first).to_be_visible()
     screen.sees("'code')[0]")
 
     screen.click("Next: Errors")
-    expect(screen.find(".qw-brand")).to_be_in_viewport()
+    expect(screen.button("Errors")).to_be_in_viewport()
     expect(screen.find(".hm image")).to_have_count(2)
     expect(screen.find(".legendtext").last).to_have_text(HOSTILE)
     assert screen.find(".qw-figure .main-svg").first.bounding_box()["width"] == pytest.approx(
@@ -165,7 +165,7 @@ def test_the_loop_from_a_token_to_a_repair_and_back_after_a_restart(page, serve,
     run_cell(page, 1)
     screen.sees("1 variant")
 
-    screen.click("Diagnose", "Read this text")
+    screen.click("Diagnose", "Tokens", "Read this text")
     worst = screen.find(".qw-worst .qw-token").first
     screen.find(f'.qw-passage [data-token="{worst.get_attribute("data-token")}"]').hover()
     expect(screen.find(".qw-guesses .qw-guess")).to_have_count(10)
@@ -174,9 +174,9 @@ def test_the_loop_from_a_token_to_a_repair_and_back_after_a_restart(page, serve,
     expect(screen.find(".qw-selected")).to_have_count(2)
 
     screen.click("Microscope")
+    screen.sees("model.layers.1.mlp.down_proj at 2 bits")  # as the variant has it
+    screen.click("4")
     screen.sees("model.layers.1.mlp.down_proj at 4 bits")
-    screen.click("2")
-    screen.sees("model.layers.1.mlp.down_proj at 2 bits")
     expect(screen.find(".hm image")).to_have_count(9)
     screen.click("Playground")
     screen.find(".noUi-handle").first.press("ArrowLeft")
@@ -207,7 +207,7 @@ def test_the_loop_from_a_token_to_a_repair_and_back_after_a_restart(page, serve,
     expect(page.get_by_text(re.compile(r"\| Idle"))).to_be_hidden()
     expect(page.get_by_text(re.compile(r"\| Idle"))).to_be_visible()
     run_cell(page, 0)
-    screen.field("Hub id or folder").fill("my-study")
+    screen.field("Name or folder").fill("my-study")
     screen.click("Open study", "Diagnose")
     screen.sees("w4-repaired is w4")
     screen.click("Arena")
@@ -280,8 +280,8 @@ print("set to", "fail")
 def test_cancel_and_failures_leave_the_workbench_usable(page, serve, tiny_folder, tmp_path):
     add_cells(tmp_path, NEVER_ENDING, FAILING)
     screen = open_lab(page, serve())
-    screen.field("Hub id or folder").fill(str(tmp_path))
-    screen.field("Hub id or folder").press("Enter")
+    screen.field("Name or folder").fill(str(tmp_path))
+    screen.field("Name or folder").press("Enter")
     expect(screen.find(".qw-error")).to_contain_text("config.json")
     screen.load(tiny_folder)
 

@@ -14,7 +14,7 @@ from qworkbench.widgets import small_machines
 from qworkbench.widgets.diagnose import VIEWS
 from qworkbench.widgets.workbench import STEPS
 from qworkbench.widgets.worker import BLOCKING, is_blocking
-from tests.support.helpers import study_of
+from tests.support.tiny import tiny_model, tiny_tokenizer
 from tests.widgets.driving import click, control, figures, fill, python, settle, words
 
 
@@ -65,7 +65,8 @@ def test_threads_fit_the_quota_unless_the_user_chose(container, opened, monkeypa
 
 
 def test_a_small_container_gets_small_defaults_and_says_so(container, opened):
-    study, panels = study_of(max_position_embeddings=1024), {kind._step: kind for kind in (*STEPS, *VIEWS)}
+    study = qw.Study(tiny_model(max_position_embeddings=1024), tokenizer=tiny_tokenizer())
+    panels = {kind._step: kind for kind in (*STEPS, *VIEWS)}
     usual = {step: opened(panels[step], study) for step in small_machines.SMALL_DEFAULTS}
     assert "small defaults" not in words(opened(qw.Workbench))
 

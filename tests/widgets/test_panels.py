@@ -42,14 +42,15 @@ def run_shown_python(panel, study, **names):
     return names
 
 
-def click_during(monkeypatch, panel, label, when):
+def click_during(monkeypatch, panel, label, when, then=None):
     """Click a button in the middle of a task: at its first progress event for which `when` holds."""
     report = Task._report
 
     def report_after_click(task, event):
         if when(event) and not control(panel, label).disabled:
             monkeypatch.setattr(Task, "_report", report)
-            control(panel, label).click()
+            for each in filter(None, (label, then)):
+                control(panel, each).click()
         report(task, event)
 
     monkeypatch.setattr(Task, "_report", report_after_click)
@@ -85,24 +86,29 @@ def test_a_saved_notebook_gets_a_table_in_place_of_the_widget(quantized, opened)
 def test_loading_a_model_opens_the_other_steps(tiny_folder, opened):
     workbench = opened(qw.Workbench)
     assert workbench.study is None and control(workbench, "Quantize").disabled
-    fill(workbench, {"Hub id or folder": str(tiny_folder)})
+    fill(workbench, {"Name or folder": str(tiny_folder)})
     click(workbench, "Check size")
     assert "It fits" in words(workbench) and workbench.study is None
     click(workbench, "Load model")
     assert workbench.study.summary.blocks == 2
+    assert "Make it fit" in words(workbench)
+    click(workbench, "Model")
     assert run_shown_python(workbench, None)["study"].summary.name == workbench.study.summary.name
+    click(workbench, "Next: Goal")
     click(workbench, "Next: Calibrate")
     assert "Show it some text" in words(workbench)
 
 
-def test_a_failed_load_keeps_the_study_and_warns_of_what_another_would_cost(quantized, opened, tmp_path):
-    workbench = opened(qw.Workbench, quantized)
-    click(workbench, "Model")
-    fill(workbench, {"Hub id or folder": str(tmp_path)})
-    assert "without this one's 2 variants" in words(workbench)
-    click(workbench, "Load model")
-    assert 'role="alert"' in source(workbench) and "Traceback" not in words(workbench)
-    assert workbench.study is quantized
+def test_a_failed_load_keeps_the_study_and_its_error_goes_with_the_name(quantized, opened, tmp_path):
+    panel = opened(panels.ModelPanel, quantized)
+    fill(panel, {"Name or folder": str(tmp_path)})
+    click(panel, "Load model")
+    assert "with 2 variants and 0 results, is not all saved" in words(panel)
+    click(panel, "Yes, leave it")
+    assert 'role="alert"' in source(panel) and "Traceback" not in words(panel)
+    assert panel.study is quantized
+    fill(panel, {"Name or folder": "someone/else"})
+    assert 'role="alert"' not in source(panel)
 
 
 def test_consent_to_remote_code_is_for_one_model_only(opened):
@@ -110,7 +116,7 @@ def test_consent_to_remote_code_is_for_one_model_only(opened):
     assert "trust_remote_code" not in python(panel)
     fill(panel, {"Run the model's own code": True})
     assert "trust_remote_code=True" in python(panel)
-    fill(panel, {"Hub id or folder": "someone/else"})
+    fill(panel, {"Name or folder": "someone/else"})
     assert "trust_remote_code" not in python(panel)
 
 
@@ -143,7 +149,7 @@ def test_a_step_is_ticked_before_it_is_opened_and_opens_while_the_study_is_at_wo
 
     with ThreadPoolExecutor() as pool, quantized.lock:
         pool.submit(open_every_step).result(PATIENCE)
-    assert len(workbench._panels) == 10
+    assert len(workbench._panels) == 11
 
 
 def test_a_removed_variant_is_freed_and_a_closed_workbench_leaves_nothing(study):
@@ -167,9 +173,9 @@ def test_a_removed_variant_is_freed_and_a_closed_workbench_leaves_nothing(study)
 # Calibrate
 
 
-def test_the_mixture_is_the_first_choice_and_is_explained(study, opened):
-    panel = opened(panels.CalibratePanel, study)
-    assert "Model-written prose" in words(panel)
+def test_the_mixture_is_the_first_choice_and_is_explained(tiny_folder, opened):
+    panel = opened(panels.CalibratePanel, study := qw.Study(tiny_folder))
+    assert control(panel, "Text").value == "Mixture" and "Model-written prose" in words(panel)
     click(panel, "Use this text")
     assert "mixture" in study.calibration.text
     fill(panel, {"Text": "WikiText-2"})
@@ -302,11 +308,15 @@ def test_cancel_leaves_no_variant_and_a_study_that_still_works(study, opened, mo
             assert "waiting for other work" in words(panel)
             click(panel, "Cancel", wait=False)
     elif moment == "running":
-        click_during(monkeypatch, panel, "Cancel", lambda event: event.done > 1)
+        click_during(monkeypatch, panel, "Cancel", lambda event: event.done > 1, then="Yes, cancel")
         click(panel, "Run")
     else:
         click(panel, "Step one block")
         click(panel, "Cancel")
+        click(panel, "No, keep it")
+        assert "Paused after 1 of 2 blocks" in words(panel)
+        click(panel, "Cancel")
+        click(panel, "Yes, cancel")
     assert "was cancelled" in words(panel) and not study.variants and not figures(panel)
     click(panel, "Run")
     assert len(study.variants) == 1
@@ -334,7 +344,7 @@ def test_variants_are_renamed_and_removed(quantized, opened):
     click(panel, "Remove")
     assert list(quantized.variants) == ["best", "w2"]
     click(panel, "Yes, remove")
-    assert list(quantized.variants) == ["w2"] and python(panel) == "study.remove('best')"
+    assert list(quantized.variants) == ["w2"] and "best" not in words(panel)
 
 
 # Errors and perplexity
@@ -346,7 +356,7 @@ def test_a_click_on_the_map_opens_that_layer(quantized, opened):
     assert [trace["type"] for trace in figures(panel)[0]["data"]].count("heatmap") == 2
     click_cell(views(panel)[0], "w2", LAYER)
     assert len(figures(panel)) == 2 and "2 bits" in words(panel)
-    assert python(panel) == f"study.layer_detail('w2', '{LAYER}').plot()"
+    assert python(panel).endswith(f"study.layer_detail('w2', '{LAYER}').plot()")
     fill(panel, {"Error": "local", "w2": False})
     [maps] = figures(panel)
     assert "w4</b>: local error" in maps["layout"]["annotations"][0]["text"]
@@ -446,7 +456,7 @@ def test_the_first_differing_token_is_marked_and_model_text_is_escaped():
 
     entries = {"original": reply((1, 2, 3)), HOSTILE: reply((1, 7, 8))}
     shown = transcript.turn(Replies(entries, {"original": 0, HOSTILE: 1}))
-    assert shown.count("<mark") == 1 and '">&lt;t7&gt;' in shown and "first differs at token 2" in shown
+    assert shown.count("<mark") == 1 and '">&lt;t7&gt;' in shown and "token</abbr> 2" in shown
     assert "<img" not in shown and 'onerror="' not in shown
 
 
@@ -485,6 +495,7 @@ def test_the_form_is_locked_while_a_job_is_paused(study, opened):
     click(panel, "Step one block")
     assert control(panel, "Bits").disabled
     click(panel, "Cancel")
+    click(panel, "Yes, cancel")
     assert not control(panel, "Bits").disabled
 
 
@@ -511,7 +522,7 @@ def test_a_workbench_opens_on_the_results_that_its_study_has(quantized, opened):
     click(workbench, "Chat")
     assert "Hello there" in words(workbench)
     click(workbench, "Diagnose")
-    assert "study.tokens('A class is a type')" in python(workbench)
+    assert "study.tokens('A class is a type', 'w2')" in python(workbench)
 
 
 def test_a_size_takes_the_place_of_bits_in_the_form(study, opened):

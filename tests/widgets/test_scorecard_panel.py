@@ -23,9 +23,9 @@ def test_every_cell_opens_its_evidence_and_its_python_runs(opened, quantized):
     click(panel, "Score")
     card, table = quantized.results.latest("scorecard"), shown(panel, ScorecardTable)
     assert python(panel).startswith("card = study.scorecard()") and figures(panel)
-    assert card.verdicts["w4"].reasons[0] in table.html and "<img" not in table.html
+    assert card.verdicts["w4"].reasons[0] in words(panel) and "<img" not in table.html
 
-    cells = set(re.findall(r'data-cell="(1 \w+)"', table.html))
+    cells = set(re.findall(r'data-cell="(1 \w+)"', "".join(each.html for each in panel._tables)))
     assert cells == {f"1 {key}" for key in (*card.kinds, "all", *card.behaviours)}
     for cell in cells:
         press(panel, cell)

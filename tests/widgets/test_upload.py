@@ -20,7 +20,7 @@ def test_a_table_is_uploaded_and_its_column_named(study, opened, kind, go):
     assert "has the columns title, review" in words(panel)
     fill(panel, {"Column": "review"})
     click(panel, go)
-    assert "mine.parquet (review)" in words(panel) and "'mine.parquet#review'" in python(panel)
+    assert "mine.parquet (review)" in words(panel) and "/mine.parquet#review'" in python(panel)
 
 
 def test_a_path_with_a_column_is_the_python_that_is_shown(study, opened, tmp_path):

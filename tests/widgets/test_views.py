@@ -62,9 +62,8 @@ def test_a_token_leads_to_its_layers_and_to_a_repaired_variant(view, quantized):
     click_token(panel, 3)
     assert quantized.results.latest("blame").token == 3
     click(panel, "Widen them and measure")
-    assert (
-        "w2-repaired is w2 with these at 8 bits" in words(panel) and python(panel) == "study.repair(3, bits=8).plot()"
-    )
+    assert "w2-repaired is w2 with these at 8 bits" in words(panel)
+    assert python(panel).endswith(f"study.repair({[*quantized.results.latest('repair').layers]}, bits=8).plot()")
 
     fill(panel, {"Variant": "w4"})  # the same text and token, for another variant
     assert (quantized.results.latest("blame").variant, quantized.results.latest("blame").token) == ("w4", 3)
@@ -219,7 +218,7 @@ def test_a_study_is_kept_from_the_save_step_and_opened_in_the_model_step(quantiz
     assert "my-study exists" in words(panel) and control(panel, "Export votes").disabled
 
     workbench = opened(qw.Workbench)
-    fill(workbench, {"Hub id or folder": "my-study"})
+    fill(workbench, {"Name or folder": "my-study"})
     click(workbench, "Open study")
     click(workbench, "Perplexity")
     assert list(workbench.study.variants) == ["w4", "w2"] and "Partial run: 1 of" in words(workbench)

@@ -119,7 +119,7 @@ def _reference(study: "Study") -> Reference:
 
 
 def _blank_row(study: "Study", variant: "Variant") -> Row:
-    held = variant.provenance.file_bytes or variant.bytes
+    held = variant.file_bytes
     return Row(
         bytes=held,
         bits_per_weight=8 * held / _weight_count(study.original, variant.loaded),

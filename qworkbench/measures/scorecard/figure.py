@@ -23,7 +23,7 @@ def scorecard_figure(card: "Scorecard") -> Figure:
     for place, (name, row) in enumerate(card.items()):
         hue, shared = colour(card.colours[name]), {"name": label(name), "legendgroup": label(name)}
         hover, aside = f"{label(name)}<br>KL %{{y:.3g}}", 0.6 * ((place + 0.5) / len(card) - 0.5)
-        points = _points([column.kl for column in row.columns.values()], hue)
+        points = error_bars([column.kl for column in row.columns.values()], hue)
         by_kind.append(
             dots(
                 [kinds.index(kind) + aside for kind in row.columns], points.pop("y"), hover, hue, 9, **points, **shared
@@ -32,7 +32,7 @@ def scorecard_figure(card: "Scorecard") -> Figure:
         heights += by_kind[-1].y
         if row.long_context:
             spans = row.long_context.by_position
-            points = _points([*spans.values()], hue) | shared | {"marker": {"size": 6}, "showlegend": False}
+            points = error_bars([*spans.values()], hue) | shared | {"marker": {"size": 6}, "showlegend": False}
             by_position.append(
                 curve([end for _, end in spans], points.pop("y"), hover, line(card.colours[name]), **points)
             )
@@ -55,18 +55,18 @@ def scorecard_figure(card: "Scorecard") -> Figure:
         }
         y = y | {"showticklabels": False}
         charts.append(sheet.chart("<b>Along one long text</b>", by_position, span=(0.59, 0.88), x=x, y=y))
-    _shade_bands(sheet, charts, low, high)
+    shade_bands(sheet, charts, low, high, 0.885)
     return sheet.figure(showlegend=True)
 
 
-def _points(estimates: Sequence[Estimate], hue: str) -> dict[str, Any]:
+def error_bars(estimates: Sequence[Estimate], hue: str) -> dict[str, Any]:
     y = [max(each.value, LEAST_KL) for each in estimates]
     ends = [each.interval or (each.value, each.value) for each in estimates]
     above, below = ([abs(end[side] - each.value) for each, end in zip(estimates, ends, strict=True)] for side in (1, 0))
     return {"y": y, "error_y": {"array": above, "arrayminus": below, "color": hue, "width": 0, "thickness": 1.5}}
 
 
-def _shade_bands(sheet: Sheet, charts: Sequence[dict[str, str]], low: float, high: float) -> None:
+def shade_bands(sheet: Sheet, charts: Sequence[dict[str, str]], low: float, high: float, names_at: float) -> None:
     edges = [min(max(edge, low), high) for edge in (0, *EDGES, math.inf)]
     for band, (bottom, top) in zip(BANDS, pairwise(edges), strict=True):
         if top > bottom:
@@ -76,5 +76,5 @@ def _shade_bands(sheet: Sheet, charts: Sequence[dict[str, str]], low: float, hig
                 | {"y0": bottom, "y1": top, **fill}
                 for each in charts
             ]
-            middle = {"xref": "paper", "x": 0.885, "yref": "y", "y": math.log10(bottom * top) / 2, "xanchor": "left"}
+            middle = {"xref": "paper", "x": names_at, "yref": "y", "y": math.log10(bottom * top) / 2, "xanchor": "left"}
             sheet.layout["annotations"].append({**middle, "text": band, "showarrow": False})

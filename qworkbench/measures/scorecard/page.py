@@ -1,15 +1,16 @@
 """The scorecard in a notebook or a report. Its colours are see-through, to suit light and dark pages."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from typing import TYPE_CHECKING
 
 from qworkbench.core.display import ORIGINAL, Table, size
 from qworkbench.measures.common.statistics import Estimate, formatted
-from qworkbench.measures.scorecard.bands import BANDS, band_of
+from qworkbench.measures.plots.theme import colour
+from qworkbench.measures.scorecard.bands import BANDS, DAMAGED, band_of
 from qworkbench.measures.scorecard.behaviour import CHECKS
 from qworkbench.measures.scorecard.row import BEHAVIOURS, KINDS, Row
-from qworkbench.measures.scorecard.verdict import Verdict
+from qworkbench.measures.scorecard.verdict import Verdict, rank_of
 
 if TYPE_CHECKING:
     from qworkbench.measures.scorecard.result import Scorecard
@@ -28,30 +29,60 @@ def scorecard_html(card: "Scorecard") -> str:
     evidence = "".join(_evidence(name, row) for name, row in card.items())
     notes = "".join(f"<p><small>{escape(note)}</small></p>" for note in card.notes)
     verdicts = "".join(verdict_html(name, verdict) for name, verdict in card.verdicts.items())
-    return f"{verdicts}{tables_html(card)}{evidence}{notes}"
+    return (
+        f"<p><b>{escape(conclusion(card))}</b></p>{verdicts}{figures_html(card)}{behaviour_html(card)}{evidence}{notes}"
+    )
+
+
+def conclusion(card: "Scorecard") -> str:
+    """Which variant to take: the one that loses least, and any smaller one that is as good by its band."""
+    rows = {name: row for name, row in card.items() if row.finished or row.failure}
+    if not rows:
+        return "No variant was scored to the end, so there is no verdict."
+    best = min(rows, key=lambda name: (rank_of(rows[name]), max(rows[name].kl.values(), default=0)))
+    band = card.verdicts[best].band
+    how = band + {"nearly identical": " to the original", "close": " to the original"}.get(band, "")
+    how += " than the original" * (band == "noticeably worse")
+    if len(rows) == 1:
+        return f"{best} takes {size(rows[best].bytes)}, and is {how}."
+    smallest = min((name for name in rows if card.verdicts[name].band == band), key=lambda name: rows[name].bytes)
+    words = f"{best} loses least: it takes {size(rows[best].bytes)}, and is {how}."
+    if rows[smallest].bytes < rows[best].bytes and rank_of(rows[best]) < DAMAGED:
+        words += f" So is {smallest}, in {size(rows[smallest].bytes)}."
+    return words
+
+
+def band_html(band: str) -> str:
+    style = "padding:1px 9px;border-radius:10px;font-size:12px;font-weight:500;white-space:nowrap"
+    style += f";background:rgba({BAND_COLOURS.get(band, GREY)},0.24)"
+    return f'<span class="qw-band" style="{style}">{escape(band)}</span>'
 
 
 def verdict_html(name: str, verdict: Verdict) -> str:
-    hue = BAND_COLOURS.get(verdict.band, GREY)
-    pill = f"padding:1px 9px;margin-left:8px;border-radius:9px;font-size:12px;background:rgba({hue},0.22)"
-    said = escape(" ".join([*verdict.reasons, verdict.advice]))
+    hue, said = BAND_COLOURS.get(verdict.band, GREY), escape(" ".join([*verdict.reasons, verdict.advice]))
     return (
         f'<div style="margin:0 0 10px;padding:2px 12px;border-left:3px solid rgb({hue});line-height:1.5">'
-        f'<b>{escape(name)}</b><span style="{pill}">{verdict.band}</span><br>{said} '
+        f'<b style="margin-right:8px">{escape(name)}</b>{band_html(verdict.band)}<br>{said} '
         f'<span style="opacity:0.7">{escape(" ".join(verdict.doubts))}</span></div>'
     )
 
 
-def tables_html(card: "Scorecard") -> str:
-    """A cell that has evidence behind it says which, in `data-cell`: the variant's place, and a key."""
+def figures_html(card: "Scorecard", annotate: Callable[[str], str] = str) -> str:
+    """A cell that has evidence behind it says which, in `data-cell`: the variant's place, and a key.
+
+    annotate: given each heading's HTML, it may add to that.
+    """
     titles = ["size", "tokens/s", "perplexity", *card.kinds, "worst 1%", "top-1"]
     groups = {"": 4, "KL from the original": len(card.kinds) + 1, "agreement": 1}
-    original = [_cell(size(card.original_bytes)), _estimate(card.original_speed, ".0f")]
-    figures, behaviour = {ORIGINAL: original + [_cell("")] * (len(titles) - 2)}, {}
+    original = [
+        _cell(size(card.original_bytes)),
+        _cell(f"{card.original_speed.value:.0f}" if card.original_speed else ""),
+    ]
+    figures = {ORIGINAL: original + [_cell("")] * (len(titles) - 2)}
     for place, (name, row) in enumerate(card.items()):
         prose, overall = row.columns.get("prose"), row.overall
         figures[name] = [
-            _cell(size(row.bytes), f"{row.bits_per_weight:.2f} bits"),
+            _cell(size(row.bytes), f"{row.bits_per_weight:.2f} bits overall"),
             _estimate(row.speed, ".0f"),
             _estimate(prose.perplexity_change if prose else None, "+.1%", f"{place} prose"),
             *(
@@ -63,6 +94,13 @@ def tables_html(card: "Scorecard") -> str:
             _estimate(overall.kl_p99 if overall else None, "#.2g", f"{place} {ALL}"),
             _estimate(overall.top1_agreement if overall else None, ".1%", f"{place} {ALL}"),
         ]
+    return _table(card, titles, figures, annotate, groups)
+
+
+def behaviour_html(card: "Scorecard", annotate: Callable[[str], str] = str) -> str:
+    """Long context, the checks on replies and any tasks, in cells like those of `figures_html`."""
+    behaviour = {}
+    for place, (name, row) in enumerate(card.items()):
         cells = row.behaviour
         behaviour[name] = [
             _cell(*cells[key], f"{place} {key}") if key in cells else _cell("") for key in card.behaviours
@@ -70,18 +108,26 @@ def tables_html(card: "Scorecard") -> str:
         behaviour[name] += [_task(row.tasks[index], f"{place} {index}") for index in range(len(row.tasks))]
     tasks = max(([f"{each.task}, {each.metric}" for each in row.tasks] for row in card.values()), key=len, default=[])
     others = [*(BEHAVIOURS[key] for key in card.behaviours), *tasks]
-    tables = _table(titles, figures, groups) + (_table(others, behaviour) if others else "")
-    return f'<div style="overflow-x:auto">{tables}</div>'
+    return _table(card, others, behaviour, annotate) if others else ""
 
 
-def _table(titles: Sequence[str], rows: Mapping[str, Sequence[str]], groups: Mapping[str, int] = {}) -> str:
+def _table(
+    card: "Scorecard",
+    titles: Sequence[str],
+    rows: Mapping[str, Sequence[str]],
+    annotate: Callable[[str], str],
+    groups: Mapping[str, int] = {},
+) -> str:
+    def named(name: str) -> str:
+        dot = f'<span style="color:{colour(card.colours.get(name, 0))}">●</span>&nbsp;'
+        return f'<td style="{CELL};{NAME}">{dot}{escape(name)}</td>'
+
     spanning = f'style="{CELL};border:0;padding-bottom:0"'
-    over = "".join(f'<th colspan="{count}" {spanning}>{title}</th>' for title, count in groups.items())
-    head = "".join(f'<th style="{CELL}">{escape(title)}</th>' for title in ("model", *titles))
-    body = "".join(
-        f'<tr><td style="{CELL};{NAME}">{escape(name)}</td>{"".join(cells)}</tr>' for name, cells in rows.items()
-    )
-    return f"<table><thead>{over and f'<tr>{over}</tr>'}<tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+    over = "".join(f'<th colspan="{count}" {spanning}>{annotate(title)}</th>' for title, count in groups.items())
+    head = "".join(f'<th style="{CELL}">{annotate(escape(title))}</th>' for title in ("model", *titles))
+    body = "".join(f"<tr>{named(name)}{''.join(cells)}</tr>" for name, cells in rows.items())
+    table = f"<table><thead>{over and f'<tr>{over}</tr>'}<tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+    return f'<div style="overflow-x:auto">{table}</div>'
 
 
 def _task(task: "TaskScore", key: str) -> str:

@@ -2,19 +2,22 @@
 
 import ipywidgets as widgets
 
+from qworkbench.grids import Scheme
 from qworkbench.measures.microscope import Microscope
 from qworkbench.study import Study
 from qworkbench.widgets import markup
+from qworkbench.widgets.board import Board
 from qworkbench.widgets.controls import field, row, styled
-from qworkbench.widgets.figure import Board
 from qworkbench.widgets.panel import Call
-from qworkbench.widgets.views.view import View, bits_field, group_field, group_sizes
+from qworkbench.widgets.views.view import View, bits_field, group_field, group_sizes, steady
+from qworkbench.widgets.wording import method_title
 
 ALWAYS = ("rtn", "awq", "gptq")
 OTHERS = ("clip", "hqq", "clip+gptq", "awq+gptq", "clip+gptq+descent")
 _GUIDE = (
     "Output maps are outputs by held-out tokens. GPTQ moves the weights further, in directions that the inputs "
-    "seldom take."
+    "seldom take. The Hessian's spectrum is how much of the inputs lies in each direction: the steeper it falls, the "
+    "more GPTQ can gain."
 )
 
 
@@ -25,7 +28,8 @@ class MicroscopePanel(View):
     _measures = ("microscope",)
     _adopts = True
     _title = "Look inside a layer"
-    _lead = "Its inputs are read once. After that, any change is solved again at once."
+    _lead = "One layer is rounded by several methods, and each is judged on held-out text."
+    _needs = "calibration"
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
@@ -35,14 +39,16 @@ class MicroscopePanel(View):
         self._symmetric = field(
             widgets.Checkbox, "Symmetric", "Otherwise the grid has a zero point", changed, value=True
         )
-        self._board = Board("Reading this layer's inputs…", describe=_notes)
+        self._board = Board("", None, _notes, _answer)
         self._lay_out(
             row(self._menu("layer"), self._bits, self._group, styled(self._method, "narrow"), self._symmetric),
-            styled(row(styled(self._status, "grow")), "steady"),
+            steady(self._status),
             self._board,
         )
 
     def _wanted(self) -> Call:
+        if scheme := self._scheme_to_take():
+            self._take(scheme)
         group_sizes(self._group, self._study)
         settings = {"bits": self._bits.value, "group_size": self._group.value, "symmetric": self._symmetric.value}
         return Call(
@@ -50,12 +56,24 @@ class MicroscopePanel(View):
         )
 
     def _adopt(self, result: Microscope) -> None:
-        group_sizes(self._group, self._study, result.scheme.group_size or "channel")
-        self._bits.value, self._symmetric.value = result.scheme.bits, result.scheme.symmetric
+        self._take(result.scheme)
         self._method.value = next((name for name in result.trials if name in OTHERS), self._method.value)
 
+    def _take(self, scheme: Scheme) -> None:
+        group_sizes(self._group, self._study, scheme.group_size or "channel")
+        self._bits.value, self._symmetric.value = scheme.bits, scheme.symmetric
+
     def _draw(self) -> None:
-        self._board.draw(self._latest("microscope"))
+        self._show_calls(self._wanted())
+        self._board.draw(self._shown, awaited=self._busy)
+
+
+def _answer(layer: Microscope) -> str:
+    errors = {name: trial.output_error for name, trial in layer.trials.items()}
+    best, *rest = sorted(errors, key=errors.__getitem__)
+    title = {name: " + ".join(map(method_title, name.split("+"))) for name in errors}
+    words = f"{title[best]} does best here: it leaves this layer's output {errors[best]:.1%} off"
+    return markup.answer(words + (f", and {title[rest[-1]]} {errors[rest[-1]]:.1%}." if rest else "."))
 
 
 def _notes(layer: Microscope) -> str:

@@ -7,8 +7,8 @@ from qworkbench.grids import GRIDS
 from qworkbench.measures.playground import GroupRounding
 from qworkbench.study import Study
 from qworkbench.widgets import markup
+from qworkbench.widgets.board import Board
 from qworkbench.widgets.controls import field, row, styled
-from qworkbench.widgets.figure import Board
 from qworkbench.widgets.panel import Call
 from qworkbench.widgets.recipe_form import LEVELS_TIP, grid_choices
 from qworkbench.widgets.views.view import View
@@ -22,6 +22,7 @@ class PlaygroundPanel(View):
     _adopts = True
     _title = "Round one group"
     _lead = "These are real weights. Narrowing the grid rounds most of them more finely, and clips the largest."
+    _needs = "model"
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
@@ -46,7 +47,7 @@ class PlaygroundPanel(View):
             max=1,
             step=0.02,
         )
-        self._board = Board("", describe=_tiles)
+        self._board = Board("", None, _tiles, _answer)
         sliders = (styled(slider, "slider", "grow") for slider in (self._bits, self._size, self._clip))
         self._lay_out(
             row(self._menu("layer"), self._row, self._group, self._grid, self._symmetric),
@@ -87,7 +88,13 @@ class PlaygroundPanel(View):
         self._preview(wanted, silent)
 
     def _draw(self) -> None:
-        self._board.draw(self._latest("playground"))
+        self._show_calls(self._wanted())
+        self._board.draw(self._shown)
+
+
+def _answer(group: GroupRounding) -> str:
+    levels = f"{len(group.weights)} weights go to {group.levels_used} of the grid's {len(group.levels)} levels"
+    return markup.answer(f"These {levels}, which moves them by {group.error:.1%}.")
 
 
 def _tiles(group: GroupRounding) -> str:

@@ -6,11 +6,11 @@ from typing import Any
 from qworkbench.measures.sensitivity import Sensitivity
 from qworkbench.study import Study
 from qworkbench.widgets import markup
-from qworkbench.widgets.controls import row
-from qworkbench.widgets.figure import Board
+from qworkbench.widgets.board import Board
+from qworkbench.widgets.controls import row, styled
 from qworkbench.widgets.panel import Call
 from qworkbench.widgets.small_machines import is_short_of_memory
-from qworkbench.widgets.views.view import View
+from qworkbench.widgets.views.view import NO_VARIANT, View
 from qworkbench.widgets.worker import Task
 
 # A backward pass holds a whole window's activations, for which a small container has no room.
@@ -35,13 +35,22 @@ class SensitivityPanel(View):
                 ("Measure every layer", "This takes minutes. Stopping it keeps what is done", "layers"),
             )
         ]
-        self._board = Board("", self._guarded(self._pick_layer), self._describe)
-        self._show_calls(Call("sensitivity"))
-        self._lay_out(row(self._menu("variant"), self._menu("layer")), row(*self._buttons), self._status, self._board)
+        self._board = Board("", self._guarded(self._pick_layer), self._describe, _answer)
+        styled(self._buttons[0], "main")
+        self._lay_out(
+            row(self._menu("variant"), self._menu("layer"), self._buttons[0]),
+            self._status,
+            self._board,
+            row(*self._buttons[1:]),
+        )
+
+    @property
+    def _shown(self) -> Sensitivity | None:
+        results = self._study.results.tables("sensitivity")
+        return next((each for each in results if each.variant == self._study.selection.variant), None)
 
     def _wanted(self) -> Call | None:
-        variant, kept = self._study.selection.variant, self._latest("sensitivity")
-        if variant is None or (kept and kept.variant == variant):
+        if (variant := self._study.selection.variant) is None or self._shown:
             return None
         return Call("sensitivity", (variant,), self._fresh_windows())
 
@@ -53,15 +62,18 @@ class SensitivityPanel(View):
         if change in ("variants", "sensitivity"):
             self._asked = None  # what it gave may be gone
 
-    def _measure(self, what: str | None) -> None:
-        chosen, kept = self._study.selection, self._latest("sensitivity")
+    def _call(self, measure: str | list[str] | None) -> Call:
+        kept = self._shown
         settings = {"windows": kept.protocol.windows} if kept else self._fresh_windows()
         if kept and kept.protocol.seq_len != self._study.original.window_length(256):
             settings["seq_len"] = kept.protocol.seq_len
-        self._ask("Measuring", Call("sensitivity", (chosen.variant,), {"measure": what or [chosen.layer], **settings}))
+        return Call("sensitivity", (self._study.selection.variant,), {"measure": measure, **settings})
+
+    def _measure(self, what: str | None) -> None:
+        self._submit("Measuring", self._call(what or [str(self._study.selection.layer)]))
 
     def _on_progress(self, task: Task) -> None:
-        if task.progress and task.progress.partial:
+        if task.progress and task.progress.partial and task.progress.partial.variant == self._study.selection.variant:
             self._board.draw(task.progress.partial, layer=self._study.selection.layer)
 
     def _describe(self, result: Sensitivity) -> str:
@@ -81,5 +93,26 @@ class SensitivityPanel(View):
     def _draw(self) -> None:
         for each in self._buttons:
             each.disabled = self._busy or not self._study.variants
-        self._board.invitation = "Estimating…" if self._study.variants else "Make a variant in the Quantize step first."
-        self._board.draw(self._latest("sensitivity"), layer=self._study.selection.layer)
+        result, has_variants = self._shown, bool(self._study.variants)
+        self._board.invitation = (
+            "" if self._busy else "Press Measure this layer." if has_variants else "Make a variant first."
+        )
+        self._board.draw(result, layer=self._study.selection.layer)
+        if not has_variants:
+            self._show_python(NO_VARIANT)
+        else:
+            layers = [name for name in result.only if name in result.estimate] if result else []
+            calls = [self._call("layers" if result and len(layers) == len(result.estimate) else layers or None)]
+            self._show_calls(*calls, *([self._call("blocks")] if result and len(layers) < len(result.only) else []))
+
+
+def _answer(result: Sensitivity) -> str:
+    ranked, total = (
+        sorted(result.estimate, key=result.estimate.__getitem__, reverse=True),
+        sum(result.estimate.values()) or 1,
+    )
+    few = ranked[: max(1, len(ranked) // 10)]
+    words = f"In {result.variant}, {ranked[0]} matters most, with {result.estimate[ranked[0]] / total:.0%} of the KL."
+    return markup.answer(
+        words, f"The worst tenth of the layers cause {sum(map(result.estimate.__getitem__, few)) / total:.0%}."
+    )

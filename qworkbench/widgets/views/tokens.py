@@ -3,17 +3,17 @@
 import ipywidgets as widgets
 
 from qworkbench.core.display import ORIGINAL
+from qworkbench.core.errors import QWorkbenchError
 from qworkbench.data.chats import bos_ids
-from qworkbench.data.conversations import Reply
 from qworkbench.measures.repair import Repair
-from qworkbench.measures.tokens import Blame, TokenDamage
+from qworkbench.measures.tokens import Blame, TokenDamage, read_text, visible
 from qworkbench.study import Study
 from qworkbench.widgets import markup
-from qworkbench.widgets.controls import card, field, row, set_style, show
-from qworkbench.widgets.figure import Board
+from qworkbench.widgets.board import Board
+from qworkbench.widgets.controls import card, field, row, set_style, show, styled
 from qworkbench.widgets.panel import Call
 from qworkbench.widgets.views.token_text import TokenText
-from qworkbench.widgets.views.view import View
+from qworkbench.widgets.views.view import NO_VARIANT, View
 
 EXAMPLE = (
     "The Danube rises in the Black Forest in Germany and flows through Vienna, Bratislava, Budapest and Belgrade "
@@ -32,17 +32,17 @@ class TokensPanel(View):
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
-        kept = self._latest("tokens")  # if the study has one, the box and the Python should be about its text
-        bos = study.tokenizer.decode(bos_ids(study.tokenizer))  # reading the text adds it again
-        text = "".join(kept.pieces).removeprefix(bos) if kept else EXAMPLE
-        self._text = field(widgets.Textarea, "Text", "Any text, for both models to read", value=text, rows=2)
-        self._read = self._button("Read this text", "Compare the predictions at each token", self._read_text)
+        self._boxed: tuple[str, tuple[int, ...]] | None = None  # the last result's text, and its ids
+        self._text = field(
+            widgets.Textarea, "Text", "Any text, for both models to read", self._redraw, value=EXAMPLE, rows=2
+        )
+        self._read = self._button("Read this text", "Compare the predictions at each token", self._read_text, "main")
         self._answer = self._button(
-            "Read the last chat answer", "The original's, from the Chat step", self._read_answer
+            "Read the last chat answer", "The original's, from the Chat step", self._read_answer, "chip"
         )
         self._notes = widgets.HTML()
         self._passage = TokenText(self._guarded(self._pick_token))
-        self._blame = Board("", self._guarded(self._pick_layer), _ranking)
+        self._blame = Board("", self._guarded(self._pick_layer), _ranking, _culprit)
         self._count = field(widgets.BoundedIntText, "Layers", "How many of the worst to widen", value=3, min=1, max=999)
         self._bits = field(widgets.BoundedIntText, "To bits", "Their new width", value=8, min=3, max=8)
         self._widen = self._button(
@@ -50,22 +50,45 @@ class TokensPanel(View):
         )
         self._cause = card(self._blame, row(self._count, self._bits, self._widen))
         self._outcome = Board("", describe=_outcome)
-        self._show_calls(Call("tokens", (text,)))
         self._lay_out(
-            self._text,
-            row(self._menu("variant"), self._read, self._answer),
+            row(styled(self._text, "grow"), self._menu("variant"), self._read),
+            self._status,
             self._notes,
             self._passage,
-            self._status,
             self._cause,
             self._outcome,
+            row(self._answer),
         )
 
+    def _take_up(self) -> None:
+        """The box holds the text of the study's last result, wherever that was made."""
+        damage = self._latest("tokens")
+        if damage and not (self._boxed and self._boxed[1] == damage.ids and self._boxed[0] == self._text.value):
+            bos = self._study.tokenizer.decode(bos_ids(self._study.tokenizer))  # reading the text adds it again
+            text = "".join(damage.pieces).removeprefix(bos)
+            if self._reads_as(self._text.value, damage):
+                text = self._text.value
+            self._boxed = text, damage.ids
+            with self._quietly():
+                self._text.value = text
+
+    def _reads_as(self, text: str, damage: TokenDamage) -> bool:
+        try:
+            return read_text(text, self._study.original) == ([*damage.ids], damage.first)
+        except QWorkbenchError:
+            return False
+
+    @property
+    def _damage(self) -> TokenDamage | None:
+        """The last result, if it is of the text in the box."""
+        damage = self._latest("tokens")
+        return damage if damage and self._boxed == (self._text.value, damage.ids) else None
+
     def _read_text(self) -> None:
-        self._ask("Reading", Call("tokens", (self._text.value, self._study.selection.variant)))
+        self._submit("Reading", Call("tokens", (self._damage or self._text.value, self._study.selection.variant)))
 
     def _read_answer(self) -> None:
-        self._ask("Reading", Call("tokens", (self._latest("chat")[ORIGINAL], self._study.selection.variant)))
+        self._submit("Reading", Call("tokens", (self._latest("chat")[ORIGINAL], self._study.selection.variant)))
 
     def _pick_token(self, place: int) -> None:
         self._asked = None  # it may have been asked for before, and stopped
@@ -73,7 +96,7 @@ class TokensPanel(View):
 
     def _wanted(self) -> Call | None:
         """The selection drives this view: another variant reads the text again, and a token is traced."""
-        damage, chosen = self._latest("tokens"), self._study.selection
+        damage, chosen = self._damage, self._study.selection
         if damage is None:
             return None
         if damage.variant != chosen.variant:
@@ -82,41 +105,62 @@ class TokensPanel(View):
 
     def _selected_blame(self) -> Blame | None:
         """The last blame, if it is for the token that is now selected."""
-        damage, blame = self._latest("tokens"), self._latest("blame")
-        wanted = damage and (damage.variant, damage.ids, self._study.selection.token)
+        damage, blame, chosen = self._damage, self._latest("blame"), self._study.selection
+        wanted = damage and (chosen.variant, damage.ids, chosen.token)
         return blame if blame and (blame.variant, blame.damage.ids, blame.token) == wanted else None
 
     def _hear(self, change: str) -> None:
         if change == "tokens":
             self._asked = None  # the same place in another text is another question
-
-    def _show_calls(self, *calls: Call) -> None:
-        text, *rest = calls[0].arguments or (None,)
-        if isinstance(text, TokenDamage | Reply):
-            name = "damage" if isinstance(text, TokenDamage) else "replies['original']"
-            self._show_python(f"damage = study.tokens({name}, {rest[0]!r})", "damage.plot()")
-        elif calls[0].method == "tokens":
-            self._show_python(f"damage = {calls[0]}", "damage.plot()")
-        else:
-            super()._show_calls(*calls)
+            self._take_up()
 
     def _repair(self) -> None:
-        self._ask("Repairing", Call("repair", (self._count.value,), {"bits": self._bits.value}))
+        self._submit("Repairing", Call("repair", (self._count.value,), {"bits": self._bits.value}))
+
+    def _repair_of(self, blame: Blame | None) -> Repair | None:
+        """A repair keeps the KL of its token and of its text, and those say which they were."""
+        if blame is None:
+            return None
+        wanted = blame.variant, float(blame.damage.kl[blame.token]), blame.damage.mean_kl
+        repairs = self._study.results.tables("repair")
+        return next((each for each in repairs if (each.before, each.token_kl[0], each.text_kl[0]) == wanted), None)
 
     def _draw(self) -> None:
-        damage, blame, variants = self._latest("tokens"), self._selected_blame(), self._study.variants
-        self._read.disabled = self._widen.disabled = self._busy or not variants
+        damage, blame, variant = self._damage, self._selected_blame(), self._study.selection.variant
+        damage, repair = damage if damage and damage.variant == variant else None, self._repair_of(blame)
+        self._read.disabled = self._widen.disabled = self._busy or not variant
         self._answer.disabled = self._read.disabled or self._latest("chat") is None
         set_style(self._read, "primary", damage is None)
-        invitation = (
-            "Read a text to see where it goes wrong." if variants else "Make a variant in the Quantize step first."
-        )
-        self._notes.value = markup.empty(invitation)
-        show(self._notes, damage is None)
+        invitation = markup.empty("Read a text to see where it goes wrong." if variant else "Make a variant first.")
+        self._notes.value = _answer(damage) if damage else invitation
         self._passage.draw(damage, self._study.selection.token)
         self._blame.draw(blame, layer=self._study.selection.layer)
         show(self._cause, blame)
-        self._outcome.draw(self._latest("repair"))
+        self._outcome.draw(repair)
+
+        reading = Call("tokens", (self._text.value, variant))
+        if damage and not self._reads_as(self._text.value, damage):  # a reply or a passage, which has a context
+            reading = Call("tokens", ([*damage.ids], variant), {"first": damage.first})
+        calls = [reading, *([Call("blame", (blame.token,))] if blame else [])]
+        calls += [Call("repair", ([*repair.layers],), {"bits": repair.bits})] if repair else []
+        if variant:
+            self._show_calls(*calls)
+        else:
+            self._show_python(NO_VARIANT)
+
+
+def _answer(damage: TokenDamage) -> str:
+    place = damage.worst[0]
+    (ours, odds), (theirs, their_odds) = damage.expected[place][0], damage.found[place][0]
+    expects = f"expects “{visible(theirs)}” ({their_odds:.0%}), and the original “{visible(ours)}” ({odds:.0%})"
+    return markup.answer(
+        f"{damage.variant} is furthest off at “{visible(damage.pieces[place])}”.", f"There it {expects}."
+    )
+
+
+def _culprit(blame: Blame) -> str:
+    first = blame.ranking[0]
+    return markup.answer(f"Restoring {first} alone removes {blame.share(first):.0%} of this token's KL.")
 
 
 def _ranking(blame: Blame) -> str:

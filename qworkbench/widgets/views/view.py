@@ -1,20 +1,24 @@
 """What the views share: the selection's menus, and calls that follow the controls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
 
 import ipywidgets as widgets
 
 from qworkbench.core.progress import OnProgress
+from qworkbench.grids import Scheme
+from qworkbench.layers.packed_linear import packed_layers
 from qworkbench.measures.common.measure import MEASURES
 from qworkbench.study import Study
 from qworkbench.study.results import Measurement
-from qworkbench.widgets.controls import field, offer, styled
-from qworkbench.widgets.panel import Call, StudyPanel
+from qworkbench.widgets.controls import field, offer, row, styled
+from qworkbench.widgets.measuring import MeasuringPanel
+from qworkbench.widgets.panel import Call
+
+NO_VARIANT = "# Make a variant first."
 
 
-class View(StudyPanel):
+class View(MeasuringPanel):
     """A view does its work, and draws, only while it is in sight."""
 
     _follows_views = True
@@ -25,6 +29,7 @@ class View(StudyPanel):
         self._in_sight: Callable[[], bool] = lambda: True
         self._asked: Call | None = None
         self._previews: list[Measurement] = []
+        self._examined: tuple[str | None, str | None] | None = None  # the selection that `_scheme_to_take` last saw
         self._menus: dict[str, widgets.Dropdown] = {}
 
     # What a view fills in
@@ -32,8 +37,9 @@ class View(StudyPanel):
     def _wanted(self) -> Call | None:
         """The call that its controls and the selection now describe, if that is to be made without a click."""
 
-    def _adopt(self, result: Any) -> None:
-        """Set the controls to those of a result that a cell has made."""
+    def _settings(self) -> Hashable:
+        with self._quietly():
+            return str(self._wanted()) if self._adopts else None
 
     def _draw(self) -> None:
         raise NotImplementedError
@@ -44,7 +50,9 @@ class View(StudyPanel):
         """The menu of the selection's "variant" or "layer"."""
 
         def choose() -> None:
-            self._study.select(**{what: menu.value})
+            if menu.value is not None:
+                self._study.select(**{what: menu.value})
+                self._scheme_to_take()  # whoever browses layers here keeps the bits that they chose
 
         menu = field(widgets.Dropdown, what.capitalize(), "All the views follow this choice", self._guarded(choose))
         self._menus[what] = menu
@@ -55,9 +63,14 @@ class View(StudyPanel):
         if layer:
             self._study.select(layer=layer)
 
-    def _ask(self, label: str, *calls: Call) -> None:
-        self._show_calls(*calls)
-        self._submit(label, *calls)
+    def _scheme_to_take(self) -> Scheme | None:
+        """Once for each variant and layer that is chosen: that layer's scheme, if it has plain integers."""
+        chosen, before = self._study.chosen_selection, self._examined
+        self._examined = chosen.variant, chosen.layer
+        if not (chosen.variant in self._study.variants and chosen.layer) or self._examined == before:
+            return None
+        scheme = getattr(packed_layers(self._study.variants[chosen.variant].model).get(chosen.layer), "scheme", None)
+        return scheme if scheme and scheme.kind.plain else None
 
     def _show_calls(self, *calls: Call) -> None:
         self._show_python(*map(str, calls[:-1]), f"{calls[-1]}.plot()")
@@ -65,11 +78,15 @@ class View(StudyPanel):
     def _hear(self, change: str) -> None:
         if change == "calibration":
             self._asked = None
-        elif self._adopts and change in self._measures and not self._busy and self._latest(change):
+        elif self._adopts and change == self._event and not self._busy and (result := self._newest()):
             with self._quietly():
-                self._study.select(layer=self._latest(change).layer)
-                self._adopt(self._latest(change))
+                self._study.select(layer=result.layer)
+                self._scheme_to_take()
+                super()._take_up()
                 self._asked = self._wanted()
+
+    def _take_up(self) -> None:
+        """A view that is opened follows the selection, and not its last result."""
 
     def _refresh(self) -> None:
         if not self._in_sight():
@@ -82,7 +99,6 @@ class View(StudyPanel):
         # While one call runs, the controls may move many times. Only where they end up is asked for next.
         if not self._busy and (wanted := self._wanted()) is not None and wanted != self._asked:
             self._asked = wanted
-            self._show_calls(wanted)
             self._follow(wanted)
         self._draw()
 
@@ -94,9 +110,16 @@ class View(StudyPanel):
         log, older = self._study.results, self._previews
         from_cells = {(each.measure, each.protocol) for each in log if each not in older}
         result = wanted.on(self._study, progress)
+        if self._adopts:
+            self._gave = {str(wanted): self._protocol(result)}
         new = (each for each in log if each.result is result and MEASURES[each.measure].live)
         self._previews = [each for each in new if (each.measure, each.protocol) not in from_cells]
         log.drop(lambda each: each in older and each not in self._previews)
+
+
+def steady(status: widgets.Widget) -> widgets.Box:
+    """The status of a view that follows sliders. It keeps its room, so that the plot under it never jumps."""
+    return styled(row(styled(status, "grow")), "steady")
 
 
 def group_sizes(menu: widgets.Dropdown, study: Study, chosen: int | str | None = None) -> None:
