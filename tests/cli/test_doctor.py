@@ -36,3 +36,4 @@ def test_a_kernel_that_fails_its_check_is_named(run, monkeypatch):
 
 def test_a_device_that_is_not_there_is_a_users_mistake(run):
     assert "cannot be used" in run("doctor", "--device", "cuda:99", status=2).err
+    assert "no GPU to check" in run("doctor", "--gpu", "--device", "cpu", status=2).err

@@ -6,9 +6,11 @@ import torch
 
 import qworkbench as qw
 from qworkbench.hardware import containers, devices
+from qworkbench.hardware.attention import fused_attention
 from qworkbench.hardware.devices import free_memory, pick_device, place
+from qworkbench.models import images
 from tests.support.device_checks import beyond_one_device, whole_pipeline
-from tests.support.helpers import python, study_of
+from tests.support.helpers import assert_same_weights, logits, python, random_ids, study_of
 from tests.support.tiny import FAMILIES, tiny_model
 
 GPU = pick_device()
@@ -105,3 +107,54 @@ def test_a_limit_that_is_only_announced_counts_too(monkeypatch, tmp_path):
     assert free_memory(torch.device("cpu")) == 1500
     monkeypatch.setenv("MEM_LIMIT", "100")
     assert free_memory(torch.device("cpu")) == 0
+
+
+@pytest.mark.parametrize("words", ["CUDA error: CUBLAS_STATUS_ALLOC_FAILED", "CUSOLVER_STATUS_ALLOC_FAILED"])
+def test_a_librarys_failure_to_allocate_is_a_lack_of_memory(words):
+    assert devices.is_out_of_memory(RuntimeError(words))
+    assert not devices.is_out_of_memory(RuntimeError(words.replace("ALLOC", "EXECUTION")))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param(GPU, marks=[pytest.mark.gpu, needs_gpu])])
+def test_a_job_keeps_its_precision_whatever_the_user_has_set(device):
+    study, seen = study_of(device=device), set()
+    expected = study.quantize()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast(torch.device(device).type, torch.bfloat16):
+            found = study.quantize(progress=lambda _: seen.add(torch.backends.cuda.matmul.fp32_precision))
+        assert seen == {"ieee", "tf32"} and torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert_same_weights(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "repeats"),
+    [((7, 5), torch.float16, True), ((9, 0), torch.float32, True), ((8, 0), torch.bfloat16, False)],
+)
+def test_keys_are_repeated_where_no_fused_attention_would_take_them(monkeypatch, capability, dtype, repeats):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(images, "fused_attention", lambda *_: fused_attention(torch.device("cuda"), dtype))
+    model = tiny_model()
+    with torch.no_grad(), torch.profiler.profile(record_shapes=True) as profile:
+        found = images.run_model(model, random_ids()).logits
+    heads = {each.input_shapes[1][1] for each in profile.events() if each.name == "aten::scaled_dot_product_attention"}
+    assert heads == {4 if repeats else 2}
+    torch.testing.assert_close(found, logits(model))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(GPU.type != "cuda", reason="there is no CUDA device")
+def test_float32_attention_holds_no_scores_and_a_removed_variant_gives_its_memory_back():
+    study = study_of(device=GPU, max_position_embeddings=8192, hidden_size=1024, intermediate_size=4096)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with torch.no_grad():
+        images.run_model(study.model, random_ids(1, 8192))
+    assert torch.cuda.max_memory_allocated() - before < 4 * 4 * 8192**2
+
+    name = study.quantize(qw.Recipe(method="rtn", bits=8)).name
+    held = torch.cuda.memory_reserved()
+    study.remove(name)
+    assert torch.cuda.memory_reserved() < held - 2 * 3 * 1024 * 4096

@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +12,9 @@ import qworkbench as qw
 from qworkbench.grids import GRIDS
 from qworkbench.grids.common.scheme import Scheme
 from qworkbench.hardware import trust
+from qworkbench.kernels import dispatch
 from qworkbench.kernels.gpu import products, torch_op
+from qworkbench.kernels.gpu.graphs import captured
 from qworkbench.kernels.gpu.torch_op import as_int4
 from qworkbench.kernels.tiles import Tiles
 from qworkbench.methods.common import column_loop
@@ -40,8 +43,8 @@ def test_the_triton_kernels_match_their_references(triton):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("capability", "shared_bytes"), [(75, 64 * 1024), (80, 163 * 1024), (90, 227 * 1024)])
-def test_the_triton_kernels_compile_for_real_devices(triton, capability, shared_bytes, monkeypatch, tmp_path):
+@pytest.mark.parametrize(("capability", "shared_kib"), [(75, 64), (80, 163), (86, 99), (89, 99), (90, 227)])
+def test_the_triton_kernels_fit_real_devices_without_spilling(triton, capability, shared_kib, monkeypatch, tmp_path):
     """The launchers run as they are, on a driver that names a device and has none. Each launch only compiles."""
     from triton.backends.compiler import GPUTarget
 
@@ -65,8 +68,10 @@ def test_the_triton_kernels_compile_for_real_devices(triton, capability, shared_
     launches += [("int8-channel", 1, brain), ("int8-channel", 9, half), ("nf4", 1, half), ("nvfp4", 9, half)]
     launches += [("q4_k", 1, half), ("q4_k", 9, half), ("q6_k", 1, brain), ("q4_1", 9, half)]
     launches += [("q2_k", 1, half), ("iq3_xxs", 1, half), ("iq2_s", 9, half)]
+    launches += [("int3-zeros", rows, torch.float32) for rows in (1, 16, 300)] + [("int3-zeros", 100, half)]
     for case, rows, dtype in launches:
-        error_of(triton_products.triton_product, case, rows, dtype)
+        tiles, x = Tiles.of(weight_of(*CASES[case][:2], 80, 4096)), random(rows, 4096).to(dtype)
+        triton_products.triton_product(tiles, x, x[0, :80])
     error_of(triton_products.expanded_product, "int4", 2, brain)
     for grid in ("int", "nf4"):
         round_in_one_launch(column_loop.Batch(*[random(64, 64)] * 6, GRIDS[grid].levels(4, torch.device("cpu"))))
@@ -74,7 +79,10 @@ def test_the_triton_kernels_compile_for_real_devices(triton, capability, shared_
     assert {kernel.name for kernel in compiled} == {"one_row", "many_rows", "add_splits", "expand", "round_batch"}
     for kernel in compiled:
         assert f"sm_{capability}" in kernel.asm["ptx"] and kernel.asm["cubin"]
-        assert kernel.metadata.shared <= shared_bytes
+        assert kernel.metadata.shared <= shared_kib * 1024
+        (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"])
+        assert b" STACK:0 " in usage, (kernel.src.constants, usage)  # registers spill onto a thread's stack
 
 
 @pytest.mark.parametrize("case", ["int4", "int2", "int3-zeros"])
@@ -148,3 +156,39 @@ def test_the_gpu_benchmark_runs_from_end_to_end_at_a_toy_size():
     assert len(list(benchmark["grid_rows"](study, 4, 64, benchmark["GRIDS"][1:4:2]))) == 2
     assert benchmark["quantize_row"](study, 4, 64, math.inf).endswith(" s")
     assert "not measured" in benchmark["quantize_row"](study, 4, 64, 0)
+
+
+def test_layers_that_differ_in_their_unit_share_a_choice_and_a_failure_to_time_is_survived(monkeypatch):
+    def second(tiles, x, bias):
+        return tiles.plain_product(x, bias)
+
+    def failing(run, device):
+        raise RuntimeError("operation failed due to a previous error during capture")
+
+    backend = SimpleNamespace(ROW_COUNTS=(1,), candidates=lambda *_: [Tiles.plain_product, second], seconds=failing)
+    monkeypatch.setattr(dispatch, "import_module", lambda name: backend)
+    monkeypatch.setattr(dispatch, "_chosen", {})
+    scheme = CASES["nvfp4"][0]
+    layers = [Tiles.of(scheme.kind.min_max(W, scheme, W.dtype).round(W)) for W in (random(16, 64), 3 * random(16, 64))]
+    assert layers[0].layout.unit != layers[1].layout.unit
+    with pytest.warns(qw.QWorkbenchWarning, match="Timing") as caught:
+        assert {dispatch.product_for(tiles, random(1, 64)) for tiles in layers} == {Tiles.plain_product}
+    assert len(caught) == 2
+
+
+@pytest.mark.gpu
+@needs_cuda
+def test_a_failed_capture_leaves_the_device_as_it_was():
+    x, stream = torch.ones(4, device="cuda"), torch.cuda.current_stream()
+    with pytest.raises(RuntimeError):
+        captured(lambda: float(x.sum()), x.device)
+    assert torch.cuda.current_stream() == stream and torch.randn(4, device="cuda").isfinite().all()
+    replay = captured(lambda: x.mul_(2), x.device)
+    replay()
+    assert x.tolist() == [4] * 4
+
+
+@pytest.mark.gpu
+@needs_cuda
+def test_the_doctor_finds_this_gpu_sound(run):
+    assert "checks passed." in run("doctor", "--gpu").out

@@ -2,14 +2,19 @@
 
 import json
 import sys
+from contextlib import redirect_stdout
+from io import StringIO
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
 import qworkbench as qw
+from qworkbench.cli import main
 from qworkbench.grids import Scheme
+from qworkbench.kernels import dispatch
 from qworkbench.kernels.tiles import Tiles
 from qworkbench.measures.common.measure import MEASURES
 from qworkbench.methods.clip import search_qparams
@@ -119,6 +124,30 @@ def beyond_one_device(device, folder):
         assert_same_weights(study.quantize(), expected)
 
 
+def doctor(device):
+    """`doctor --gpu` passes, and fails once a kernel is wrong."""
+
+    def report():
+        with mock.patch.object(sys, "argv", ["qworkbench", "doctor", "--gpu", "--device", device]):
+            with redirect_stdout(StringIO()) as out, pytest.raises(SystemExit) as ended:
+                main()
+            return ended.value.code, " ".join(out.getvalue().split())
+
+    status, words = report()
+    assert status == 0 and "checks passed." in words and "FAILED" not in words and str(Path.home()) not in words, words
+
+    def wrong_product(tiles, x, bias):
+        return tiles.plain_product(x, bias) * (1.1 if tiles.layout.scheme.grid == "q6_k" and len(x) == 9 else 1)
+
+    kernels = SimpleNamespace(ROW_COUNTS=(1,), candidates=lambda *_: [wrong_product])
+    with (
+        mock.patch.dict(sys.modules, wrong_kernels=kernels),
+        mock.patch.dict(dispatch.BACKENDS, {torch.device(device).type: "wrong_kernels"}),
+    ):
+        status, words = report()
+    assert status == 1 and "products, q6_k FAILED" in words and words.count("FAILED") == 1, words
+
+
 if __name__ == "__main__":
     from tests.support.simulated_device import DEVICE
 
@@ -132,3 +161,4 @@ if __name__ == "__main__":
         print("passed", name)
     beyond_one_device(str(DEVICE), sys.argv[1])
     gguf_grids(str(DEVICE))
+    doctor(str(DEVICE))
