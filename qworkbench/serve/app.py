@@ -112,7 +112,7 @@ class Server(uvicorn.Server):
         except RecursionError:
             raise SettingError("The body is nested too deeply.", "Check it.") from None
         unread = some([ascii(name[:100])[1:-1] for name in [*fields.unknown, *exchange.ignored]], 12)
-        if not (notice := " ".join([*notices, *([f"Ignored: {unread}."] if unread else [])])):
+        if not (notice := " ".join([*notices, *exchange.notices, *([f"Ignored: {unread}."] if unread else [])])):
             return exchange, {}
         log.warning(notice)
         return exchange, {"X-Notice": notice}

@@ -100,6 +100,7 @@ class Exchange:
     completions: list[Completion]
     streams: bool
     ignored: Sequence[str] = ()  # the known fields that changed nothing
+    notices: Sequence[str] = ()
 
     def whole(self, answers: Sequence[Sequence[Token]]) -> dict[str, Any]:
         raise NotImplementedError

@@ -15,6 +15,7 @@ from qworkbench.inference.completion import Completion, Token
 from qworkbench.inference.echo import Echo
 from qworkbench.inference.logits_processors import LogitsProcessors
 from qworkbench.inference.prompts import as_chat, prompt_ids, template_kwargs_of, unread_by
+from qworkbench.inference.responses import ResponseReader, reads_calls
 from qworkbench.serve.model import Exchange, Served, finished, repeated, sampling_of
 from qworkbench.serve.schemas import MOST_ANSWERS, ChatBody, OpenAIBody, TextBody
 
@@ -80,7 +81,7 @@ class _OpenAI(Exchange):
         return _event(self.error(status, message)[1])
 
     def _numbered(self, index: int, tokens: Sequence[Token], first: int) -> dict[str, Any]:
-        return {"index": index, **self._choice(index, tokens, first), "finish_reason": tokens[-1].finish}
+        return {"index": index, "finish_reason": tokens[-1].finish, **self._choice(index, tokens, first)}
 
     def _usage(self, answers: Sequence[Sequence[Token]]) -> dict[str, int]:
         echoed = sum(len(each.prompt_ids) for each in self.completions if isinstance(each, Echo))
@@ -108,21 +109,40 @@ class ChatCompletion(_OpenAI):
         key = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
         length = served.new_tokens(key, getattr(body, key), ids, usual=served.limits.tokens)
         self._odds, rivals = body.logprobs, body.top_logprobs if body.logprobs else None
-        calls = bool(messages.template_kwargs.get("tools"))  # many models mark a call with special tokens
+        tools = messages.template_kwargs.get("tools")  # many models mark a call with special tokens
         said = messages if has_template(tokenizer) else ()
-        self._order(body, [ids], [length], messages=said, rivals=rivals, shows_special_tokens=calls)
+        self._order(body, [ids], [length], messages=said, rivals=rivals, shows_special_tokens=bool(tools))
+        known = tools and reads_calls(tokenizer)
+        self._readers = [ResponseReader(tokenizer, ids, tools) for _ in self.completions] if known else []
+        self._calls = [0] * len(self.completions)  # that each answer has made
+        if tools and not known:
+            self.notices = ["The way that this model writes a tool call is not known, so calls stay in content."]
+
+    def _message(self, index: int, text: str, finish: str | None) -> dict[str, Any]:
+        """What some more of an answer's text adds to its message."""
+        if not self._readers:
+            return {"content": text}
+        new, calls = self._readers[index].add(text, finish), []
+        for name, arguments in new.tool_calls:
+            function = {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}
+            # Mistral's templates take back only an id of nine letters and digits.
+            call = {"id": uuid.uuid4().hex[:9], "type": "function", "function": function}
+            calls.append({"index": self._calls[index], **call} if self.streams else call)
+            self._calls[index] += 1
+        parts = {"reasoning_content": new.reasoning, "tool_calls": calls}
+        return {"content": new.content or (None if calls else ""), **{key: part for key, part in parts.items() if part}}
 
     def _choice(self, index: int, tokens: Sequence[Token], first: int) -> dict[str, Any]:
         def entry(token: int, logprob: float) -> dict[str, Any]:
             word = self._word(token)
             return {"token": word, "logprob": logprob, "bytes": None if "\ufffd" in word else list(word.encode())}
 
-        message = {"content": "".join(token.text for token in tokens[first:])} | (
-            {} if first else {"role": "assistant"}
-        )
+        finish = tokens[-1].finish
+        message = self._message(index, "".join(token.text for token in tokens[first:]), finish)
         odds = (entry(t.id, t.logprob) | {"top_logprobs": [entry(*r) for r in t.rivals]} for t in tokens[first:])
         return {
-            "delta" if self.streams else "message": message,
+            "delta" if self.streams else "message": message if first else {"role": "assistant", **message},
+            "finish_reason": "tool_calls" if finish == "stop" and self._calls[index] else finish,
             "logprobs": {"content": [*odds]} if self._odds else None,
         }
 

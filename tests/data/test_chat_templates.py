@@ -224,7 +224,8 @@ def test_the_server_gives_the_template_what_the_request_has(rich):
         options = {"tools": TOOLS, "chat_template_kwargs": {"mood": "calm", "enable_thinking": False}}
         meant = {"messages": [*using("weather", {"city": "Oslo"}), *PARTS], **options}
         sent = [*using("weather", '{"city": "Oslo"}'), *PARTS]
-        assert asked(messages=sent, **options) == stock(rich, meant, True) and "X-Notice" not in client.headers
+        assert asked(messages=sent, **options) == stock(rich, meant, True)
+        assert "Ignored" not in client.headers["X-Notice"]  # it says only that this template marks no calls
         assert asked(messages=HI, tools=TOOLS, tool_choice="none") == stock(rich, {"messages": HI}, True)
         body = {"messages": HI, "chat_template_kwargs": {"chat_template": "Mine"}}
         assert "no variable" in client.ask("/v1/chat/completions", body, 400)["error"]["message"]
