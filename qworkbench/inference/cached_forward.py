@@ -6,6 +6,7 @@ Each row of a batch is at a position of its own. Nothing here looks at a tensor'
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -86,7 +87,15 @@ def _with_our_attention(module: Any, made: dict[int, Any]) -> Any:
             made[id(config)]._attn_implementation = ATTENTION
         twin.config = made[id(config)]
     _fix_rope(twin)
+    _fuse_norm(twin)
     return twin
+
+
+def _fuse_norm(module: Any) -> None:
+    """Llama's norm is written as eight operations. For one token on a GPU, they take as long as a large layer."""
+    if type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon") and module.weight.is_cuda:
+        gain = module.weight
+        module.forward = partial(F.rms_norm, normalized_shape=gain.shape, weight=gain, eps=module.variance_epsilon)
 
 
 def _fix_rope(module: nn.Module) -> None:

@@ -45,7 +45,10 @@ class ActivationStore:
 
     def __getitem__(self, batch: int) -> Tensor:
         _, dtype, device = self._given[batch]
-        return self.held(batch).to(device).to(dtype)
+        held = self.held(batch)
+        if device.type == "cuda" and held.is_cpu:  # from pinned memory, it goes while the GPU works on the last batch
+            return held.pin_memory().to(device, non_blocking=True).to(dtype)
+        return held.to(device).to(dtype)
 
     def held(self, batch: int) -> Tensor:
         """As it waits: in the store's dtype, and perhaps not on its own device."""
