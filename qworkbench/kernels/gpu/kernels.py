@@ -112,7 +112,7 @@ def _run(words, n, k, INPUTS: tl.constexpr, BITS: tl.constexpr):
     run = ()
     for j in tl.static_range(BITS):
         word = tl.load(_place(words, n, k // RUN * BITS, INPUTS // RUN * BITS) + j * TILE, k < INPUTS, 0)
-        run += (word.to(tl.uint32),)
+        run += (word.to(tl.uint32),)  # type: ignore[assignment]
     return run
 
 
