@@ -42,6 +42,8 @@ nav:
       - llama-cpp-and-vllm.md
       - publish.md
       - judge-a-download.md
+      - keeping.md
+      - colab.md
       - teaching.md
   - Reference:
       - workbench.md

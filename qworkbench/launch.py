@@ -113,8 +113,8 @@ def _run_voila() -> None:
     from qworkbench.downloads import route
 
     class Page(TornadoVoilaHandler):
-        def initialize(self, **options: Any) -> None:
-            super().initialize(**options)
+        async def prepare(self) -> None:
+            await super().prepare()
             self.xsrf_token  # noqa: B018  (sets the cookie without which the page's request to shut down is refused)
 
     with tempfile.TemporaryDirectory() as private:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, Self
 
+from qworkbench.core.csv_files import Records
 from qworkbench.core.display import ORIGINAL, ByVariant, Table
 from qworkbench.core.record import stored
 
@@ -59,7 +60,7 @@ class Reply:
     pieces: the text that each of `token_ids` added; empty for a stop token or half a character.
     finish: "stop" at a stop token, "length" at the limit, or None while it is still being written.
     tokens_per_second: this model's own decoding rate, without the prompt or the other models' turns.
-    path: what decoded it: "fused" on a CPU, "graph" on CUDA, or "stock". `path_note` says more, or why.
+    path: what decoded it: "fused" on a CPU, "graph" on CUDA, "batched" or "stock". `path_note` says more, or why.
     template_kwargs: what the template was given beside the messages, such as `tools`.
     """
 
@@ -91,10 +92,14 @@ class Reply:
 @stored("Replies")
 @dataclass(frozen=True, repr=False, eq=False)
 class Replies(ByVariant[Reply]):
-    """A `Reply` from "original" and from each variant. The turns of a conversation share a `conversation_id`."""
+    """A `Reply` from "original" and from each variant. The turns of a conversation share a `conversation_id`.
+
+    sampling: those of `max_new_tokens`, `temperature`, `top_p` and `seed` that were not the default.
+    """
 
     notices: tuple[str, ...] = ()
     conversation_id: str = ""
+    sampling: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def protocol(self) -> str:
@@ -113,6 +118,11 @@ class Replies(ByVariant[Reply]):
             for label, line in zip_longest([name], reply.text.splitlines(), fillvalue="")
         ]
         return Table((), rows, self.notices)
+
+    def records(self) -> Records:
+        """The whole conversation so far, as each model has had it."""
+        said = [(name, m["role"], str(m["content"])) for name, reply in self.items() for m in reply.conversation]
+        return [("model", "role", "text"), *said]
 
     def to_html(self) -> str:
         asked = [message["content"] for reply in [*self.values()][:1] for message in reply.messages[-1:]]

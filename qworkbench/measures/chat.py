@@ -43,12 +43,13 @@ def chat(
     messages = as_chat(prompt, template_kwargs_of(tools, enable_thinking, chat_template_kwargs))
     messages = with_images(messages, image)
     conversation = after.conversation_id if isinstance(after, Replies) else uuid4().hex[:8]
+    chosen = {key: value for key, value in vars(sampling).items() if value != getattr(Sampling, key)}
 
     def report(event: Progress) -> None:
-        progress(replace(event, partial=replace(event.partial, conversation_id=conversation)))
+        progress(replace(event, partial=replace(event.partial, conversation_id=conversation, sampling=chosen)))
 
     replies = converse(study.models(variants), messages, after, sampling, study.colours, report)
-    return replace(replies, conversation_id=conversation)
+    return replace(replies, conversation_id=conversation, sampling=chosen)
 
 
 def conversations(study: "Study") -> list[list[Replies]]:

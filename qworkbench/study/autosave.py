@@ -37,6 +37,7 @@ class Autosave:
         self.problem: QWorkbenchError | None = None
         self.at_limit = False
         self.unlimited = False
+        self.reopened = held is not None  # a workbench that gets it then resumes its jobs unasked
         self.listeners: list[Callable[[], None]] = []  # they hear when `problem` changes
         self._study = weakref.ref(study)  # so that a study that is dropped frees its memory at once
         self._lock = threading.RLock()

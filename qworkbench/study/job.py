@@ -38,6 +38,7 @@ class UnfinishedJob:
     name: str
     recipe: Recipe
     calibration: Calibration | None
+    overwrite: bool = False
 
 
 class Job:

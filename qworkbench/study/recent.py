@@ -118,6 +118,7 @@ class RecentStudy(os.PathLike[str]):
         from qworkbench.study.autosave import Autosave
 
         if (study := OPEN.get(self.folder)) is not None:
+            study._autosave.reopened = True
             return study
         self._check_there()
         lock = claim(self.folder, SECONDS_TO_LET_GO)

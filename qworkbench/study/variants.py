@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-from qworkbench.core.errors import SettingError, warn
+from qworkbench.core.errors import SettingError, switch, warn
 from qworkbench.core.files import expanded
 from qworkbench.core.progress import OnProgress
 from qworkbench.data.calibration import at_most
@@ -50,11 +50,13 @@ class VariantMethods(HeldOutMethods):
         name: str | None = None,
         solver: OwnSolver | None = None,
         work_dir: str | PathLike[str] | None = None,
+        overwrite: bool = False,
     ) -> Job:
         """A job that has done nothing yet. When it finishes, its variant joins the study.
 
         solver: for the method "own", a function `solver(W, H, nearest)` that returns the rounded weights.
         work_dir: a folder to keep each finished block in. The same job, started again, goes on from there.
+        overwrite: let the variant take the place of one that has its name, as when a cell is run again.
         """
         plan = self.plan(recipe)
         plan.check()
@@ -69,16 +71,19 @@ class VariantMethods(HeldOutMethods):
                 else f"{work_dir!r} is not a folder.",
                 "Leave out work_dir.",
             )
-        if name is not None:
+        if name is not None and not (switch("overwrite", overwrite) and name in [*self._variants]):
             self._check_name(name)
         if plan.recipe.calibrated and self._calibration is None:
             self.calibrate()
         warn(plan.notices)
-        name = name or self.free_name(default_name(plan.recipe))
-        asked = UnfinishedJob(new_id(), name, recipe or Recipe(), self._calibration)
+        overwrite, name = overwrite and name is not None, name or self.free_name(default_name(plan.recipe))
+        asked = UnfinishedJob(new_id(), name, recipe or Recipe(), self._calibration, overwrite)
+        interrupted = [each for each in self._unfinished if each.name == name and not _running(each)]
+        if interrupted:  # its cell is being run again. If nothing has changed, its blocks are found
+            asked = replace(asked, id=interrupted[0].id)
         job = self._job(asked, plan, solver, None if work_dir is None else expanded(work_dir).absolute())
-        if self._autosave and solver is None:
-            self._unfinished = (*self._unfinished, asked)
+        if self._autosave and not (solver or work_dir):
+            self._unfinished = (*(each for each in self._unfinished if each not in interrupted), asked)
             self._autosave.write()
         return job
 
@@ -86,7 +91,7 @@ class VariantMethods(HeldOutMethods):
         """The jobs that an autosaved study began and did not finish. Each goes on from its last finished block."""
         jobs = []
         for asked in self._unfinished:
-            if (job := _RUNNING.get(asked)) is None or job.state == "cancelled":
+            if (job := _running(asked)) is None:
                 plan = make_plan(asked.recipe, self.original, self.structure, asked.calibration, None, None)
                 plan.check()
                 job = self._job(asked, plan, None, None)
@@ -110,13 +115,16 @@ class VariantMethods(HeldOutMethods):
         name: str | None = None,
         solver: OwnSolver | None = None,
         work_dir: str | PathLike[str] | None = None,
+        overwrite: bool = False,
         progress: OnProgress | None = None,
     ) -> Variant:
         """Quantize the model by a recipe, and add the variant to the study. With no recipe, the default one is used.
 
         The study is calibrated first, if the recipe needs that and it has not been. `start` describes the rest.
         """
-        return self.start(recipe, name=name, solver=solver, work_dir=work_dir).run(progress=progress)
+        return self.start(recipe, name=name, solver=solver, work_dir=work_dir, overwrite=overwrite).run(
+            progress=progress
+        )
 
     def spend(self, recipe: Recipe, calibration: Calibration, report: OnProgress) -> tuple[Recipe, Mapping[str, float]]:
         """The ordinary recipe that a size or a budget comes to, and the KL that each layer is expected to cause."""
@@ -161,6 +169,8 @@ class VariantMethods(HeldOutMethods):
 
     def _finish(self, asked: UnfinishedJob, variant: Variant) -> Variant:
         """One write takes the variant in and the job out, so a death in between cannot make it twice."""
+        if asked.overwrite and asked.name in self._variants:
+            self.remove(asked.name)
         self._unfinished = tuple(each for each in self._unfinished if each is not asked)
         return self.add(variant)
 
@@ -189,6 +199,11 @@ class VariantMethods(HeldOutMethods):
                     key: proxy_sensitivities(*key[1:], self.original, self.structure, calibration, report)
                 }
         return self._budget_sensitivities[key]
+
+
+def _running(asked: UnfinishedJob) -> Job | None:
+    job = _RUNNING.get(asked)
+    return None if job is None or job.state == "cancelled" else job
 
 
 def default_name(recipe: Recipe) -> str:

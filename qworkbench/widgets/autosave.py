@@ -58,11 +58,12 @@ class AutosaveBar(BarePanel):
         self._autosave.listeners.append(self._redraw)
         if study.unsaved:
             self._write()
-        if self._inherited:
+        if self._inherited and self._autosave.reopened:
             self._resume()
+        self._autosave.reopened = False
 
     def _write(self) -> None:
-        if (autosave := self._autosave) and (study := self._study) and study.unsaved | bool(autosave.problem):
+        if (autosave := self._autosave) and (study := self._study) and (study.unsaved or autosave.problem):
 
             def work(progress: OnProgress) -> None:
                 with study.lock:

@@ -1,21 +1,40 @@
-"""Step 7: talk to the original and its variants side by side."""
+"""Talk to the original and its variants side by side."""
 
+from collections.abc import Callable
+from importlib.resources import files
 from typing import Any
 
+import anywidget
 import ipywidgets as widgets
+import traitlets
 
+from qworkbench.core.display import ORIGINAL
 from qworkbench.core.errors import SettingError
 from qworkbench.data.conversations import Replies
-from qworkbench.data.images import SUFFIXES, Image
-from qworkbench.inference.generation import Sampling
+from qworkbench.data.images import SUFFIXES, Image, images_in
 from qworkbench.models.loading.source import has_vision
 from qworkbench.study import Study
 from qworkbench.widgets import markup, transcript
-from qworkbench.widgets.controls import column, field, on_enter, replace_children, row, show, styled
+from qworkbench.widgets.chat_settings import ChatSettings
+from qworkbench.widgets.controls import column, field, replace_children, row, show, styled
 from qworkbench.widgets.panel import Call, StudyPanel, call
 from qworkbench.widgets.picker import VariantPicker
 from qworkbench.widgets.upload import Upload
 from qworkbench.widgets.worker import Task
+
+
+class _Page(anywidget.AnyWidget):
+    """It takes no room. It brings the step's styles, hears Enter in the message box, and scrolls the transcript."""
+
+    _esm = (files("qworkbench.widgets") / "chat.js").read_text(encoding="utf-8")
+    sheet = traitlets.Unicode((files("qworkbench.widgets") / "chat.css").read_text(encoding="utf-8")).tag(sync=True)
+
+    def __init__(self, on_enter: Callable[[str], None]) -> None:
+        super().__init__(layout={"display": "none"})
+        self.on_msg(lambda _, content, buffers: on_enter(str(content.get("text", ""))))
+
+    def show_newest(self) -> None:
+        self.send({})
 
 
 class _Turn(widgets.HTML):
@@ -23,9 +42,9 @@ class _Turn(widgets.HTML):
 
     replies: Replies | None = None
 
-    def draw(self, replies: Replies, *, live: bool = False) -> None:
+    def draw(self, replies: Replies, study: Study, *, live: bool = False) -> None:
         if live or replies is not self.replies:
-            self.replies, self.value = None if live else replies, transcript.turn(replies, live=live)
+            self.replies, self.value = None if live else replies, transcript.turn(replies, study.tokenizer, live=live)
 
 
 class ChatPanel(StudyPanel):
@@ -46,57 +65,41 @@ class ChatPanel(StudyPanel):
         self._ended: set[tuple[str, int]] = set()  # older conversations and their lengths, which New chat hides
         self._asked, self._attached = "", ()
         self._picker = VariantPicker("Let this variant answer too", self._redraw)
-        self._sampling = {
-            "max_new_tokens": field(
-                widgets.BoundedIntText,
-                "Longest reply",
-                "In tokens",
-                value=Sampling.max_new_tokens,
-                min=1,
-                max=8192,
-            ),
-            "temperature": field(
-                widgets.BoundedFloatText,
-                "Temperature",
-                "At 0 each model takes its likeliest token, which is the fairest comparison",
-                value=Sampling.temperature,
-                max=5,
-                step=0.1,
-            ),
-            "top_p": field(
-                widgets.BoundedFloatText,
-                "Top p",
-                "Sample only from the likeliest tokens that add up to this probability",
-                value=Sampling.top_p,
-                min=0.01,
-                max=1,
-                step=0.01,
-            ),
-            "seed": field(widgets.BoundedIntText, "Seed", "Shared by all models", value=Sampling.seed, max=2**31),
-        }
+        template = str(getattr(study.tokenizer, "chat_template", None) or "")
+        self._completes = not template
+        self._settings = ChatSettings(template)
         self._turns = column()
+        self._transcript = styled(widgets.Box([self._turns]), "transcript")
         self._notes = widgets.HTML()
-        self._completes = not getattr(study.tokenizer, "chat_template", None)
         self._message = field(
-            widgets.Text,
+            widgets.Textarea,
             "Text to continue" if self._completes else "Message",
-            "Press Enter to send it",
+            "Enter sends it, and Shift+Enter starts a new line",
+            rows=1,
             placeholder="The sky is blue because" if self._completes else "Why is the sky blue?",
         )
-        on_enter(self._message, self._guarded(self._ask))
+        self._speaker = field(
+            widgets.Dropdown,
+            "Send as",
+            "When a model calls a tool, you write what that would give",
+            options=[("Your message", "user"), ("The tool's result", "tool")],
+        )
+        self._page = _Page(self._guarded(self._enter))
         self._image = Upload(description="Add an image", accept=",".join(SUFFIXES))
         self._image.observe(lambda _: self._redraw(), ["value", "status"])
         show(self._image, has_vision(study.model.config))
-        self._go = self._button("Send", "Ask all the models", self._ask, "primary")
+        self._go = self._button("Send", "Ask all the models", self._ask, "primary", "main", "send")
         self._halt = self._button("Stop", "Stop the replies where they are", self._stop_tasks)
-        self._clear = self._button("New chat", "Forget this conversation", self._forget)
-        self._show_python(f"replies = {call('study.chat', self._message.placeholder)}")
+        self._clear = self._button("New chat", "Forget this conversation", self._ask_to_forget)
+        composer = styled(self._message, "grow", "lines", "composer")
         self._lay_out(
-            row(*self._sampling.values(), styled(self._picker, "right")),
-            self._turns,
+            self._page,
+            self._transcript,
             self._notes,
-            row(styled(self._message, "grow"), self._image, self._go, self._halt, self._clear),
+            row(composer, self._speaker, self._image, self._go, self._halt, self._clear),
             self._status,
+            self._picker,
+            self._settings,
         )
 
     @property
@@ -109,24 +112,27 @@ class ChatPanel(StudyPanel):
     def _last(self) -> Replies | None:
         return next(reversed(self._conversation), None)
 
+    def _enter(self, text: str) -> None:
+        self._message.value = text
+        self._ask()
+
     def _ask(self) -> None:
-        prompt = self._message.value
+        text = self._message.value
         if self._busy:
             return
-        if not prompt.strip():
+        if not text.strip():
             raise SettingError("There is nothing to send.", "Type a message first.")
-        after, names = self._last, self._picker.or_original
-        settings: dict[str, Any] = {key: control.value for key, control in self._sampling.items()}
-        changed = {key: value for key, value in settings.items() if value != getattr(Sampling, key)}
+        after = self._last
+        system, settings = ([], {}) if after else self._settings.opening()
         for file in (attached := self._image.value):
             self._image.value = ()  # one that cannot be read must not stay to stop every message
-            changed["image"], settings["image"] = file["name"], Image.of(file["content"], file["name"])
-        line = call("study.chat", prompt, *self._picker.to_write(self._study), **changed)
-        self._show_python(f"replies = {line[:-1]}, after=replies)" if after else f"replies = {line}")
-        self._asked, self._attached, self._message.value = prompt, attached, ""
-        self._submit(
-            "Replying", Call("chat", (prompt, *names), {"after": after, **settings}), stoppable=False, timed=False
-        )
+            settings["image"] = Image.of(file["content"], file["name"])
+        messages = [*system, {"role": self._speaker.value, "content": text}]
+        self._asked, self._attached, self._message.value, self._speaker.value = text, attached, "", "user"
+        self._page.show_newest()
+        keywords = {"after": after, **settings, **self._settings.sampling}
+        asking = Call("chat", (messages, *self._picker.or_original), keywords)
+        self._submit("Replying", asking, stoppable=False, timed=False)
 
     def _on_progress(self, task: Task) -> None:
         if task.progress and task.progress.partial:
@@ -143,6 +149,9 @@ class ChatPanel(StudyPanel):
         if change == "chat":
             self._live = None
 
+    def _ask_to_forget(self) -> None:
+        self._confirm("This conversation will be deleted from the study.", "Yes, forget it", self._forget)
+
     def _forget(self) -> None:
         if last := self._last:
             self._ended = {(turns[0].conversation_id, len(turns)) for turns in self._study.conversations}
@@ -153,8 +162,8 @@ class ChatPanel(StudyPanel):
         shown = [*self._turns.children[: len(turns)]]
         replace_children(self._turns, shown + [_Turn() for _ in turns[len(shown) :]])
         for widget, replies in zip(self._turns.children, turns, strict=True):
-            widget.draw(replies, live=replies is self._live)
-        show(self._turns, turns)
+            widget.draw(replies, self._study, live=replies is self._live)
+        show(self._transcript, turns)
         show(self._notes, self._notes.value and (self._last or not turns))
 
     def _refresh(self) -> None:
@@ -163,6 +172,10 @@ class ChatPanel(StudyPanel):
         self._go.disabled = self._busy
         self._halt.disabled = not self._busy
         self._clear.disabled = self._busy or last is None
+        self._settings.follow(last[ORIGINAL] if last else None, self._busy)
+        show(self._speaker, last and last[ORIGINAL].template_kwargs.get("tools"))
+        example = f"replies = {call('study.chat', self._message.placeholder)}"
+        self._show_python(*(_as_python(self._conversation, self._study) or [example]))
 
         notices = list(last.notices) if last else []
         if late := [name for name in self._picker.chosen if last and name not in last]:
@@ -174,3 +187,20 @@ class ChatPanel(StudyPanel):
             invitation = "This is a base model, with no chat template. Begin a text, and it will be continued."
         self._notes.value = ("" if last else markup.empty(invitation)) + markup.notices(notices)
         self._draw_turns()
+
+
+def _as_python(turns: list[Replies], study: Study) -> list[str]:
+    lines, heard, template_kwargs = [], 0, dict[str, Any]()
+    for replies in turns:
+        reply, names = replies[ORIGINAL], [name for name in replies if name != ORIGINAL]
+        said = [{key: value for key, value in m.items() if key != "images"} for m in reply.messages[heard:]]
+        prompt = said[0]["content"] if len(said) == 1 and said[0]["role"] == "user" else said
+        keywords = {
+            "image": [image.name for image in images_in(reply.messages[heard:])] or None,
+            "chat_template_kwargs": None if reply.template_kwargs == template_kwargs else dict(reply.template_kwargs),
+            **replies.sampling,
+        }
+        line = call("study.chat", prompt, *([] if names == list(study.variants) else names or [ORIGINAL]), **keywords)
+        lines.append(f"replies = {line[:-1]}, after=replies)" if heard else f"replies = {line}")
+        heard, template_kwargs = len(reply.messages) + 1, dict(reply.template_kwargs)
+    return lines

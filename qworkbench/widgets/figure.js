@@ -9,9 +9,11 @@ const CONFIG = {
 async function unpack(model) {
   const id = model.get("library").replace("IPY_MODEL_", "");
   const library = await model.widget_manager.get_model(id);
-  const stream = new Blob([library.get("gzipped")]).stream().pipeThrough(new DecompressionStream("gzip"));
+  const bytes = await (await fetch(`data:application/gzip;base64,${library.get("gzipped")}`)).blob();
+  const stream = bytes.stream().pipeThrough(new DecompressionStream("gzip"));
   const source = await new Response(stream).arrayBuffer();
-  const url = URL.createObjectURL(new Blob([source], { type: "text/javascript" }));
+  // Where a page has RequireJS, the bundle would register with that, and set no global.
+  const url = URL.createObjectURL(new Blob(["const define = undefined;\n", source], { type: "text/javascript" }));
   const theirs = window.Plotly; // the bundle sets this global, which another extension may be using
   try {
     await import(url);

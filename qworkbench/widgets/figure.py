@@ -5,6 +5,7 @@ from the installed package, and a figure is only its JSON.
 """
 
 import gzip
+from base64 import b64encode
 from collections.abc import Callable
 from importlib.resources import files
 from typing import Any, ClassVar
@@ -20,7 +21,7 @@ from qworkbench.widgets.controls import show
 
 class _Library(anywidget.AnyWidget):
     _esm = "export default {};"
-    gzipped = traitlets.Bytes().tag(sync=True)
+    gzipped = traitlets.Unicode().tag(sync=True)  # in base64, since Colab loses binary buffers
 
     _shared: ClassVar["_Library | None"] = None
 
@@ -28,7 +29,7 @@ class _Library(anywidget.AnyWidget):
     def shared(cls) -> "_Library":
         if cls._shared is None or cls._shared.comm is None:
             source = (files("plotly") / "package_data" / "plotly.min.js").read_bytes()
-            cls._shared = cls(gzipped=gzip.compress(source, compresslevel=5))
+            cls._shared = cls(gzipped=b64encode(gzip.compress(source, compresslevel=5)).decode())
         return cls._shared
 
 

@@ -1,22 +1,28 @@
 """One turn of a conversation as HTML: the prompt, then every model's reply in a pane of its own."""
 
 from base64 import b64encode
-from functools import lru_cache
+from functools import lru_cache, partial
 from html import escape
 from io import BytesIO
+
+from transformers import PreTrainedTokenizerBase
 
 from qworkbench.core.display import ORIGINAL
 from qworkbench.data.conversations import Replies, Reply
 from qworkbench.data.images import Image, images_in
+from qworkbench.inference.responses import parse_reply
 from qworkbench.widgets import markup
+from qworkbench.widgets.markdown import rendered
 
 THUMBNAIL = 160  # pixels
 
 
-def turn(replies: Replies, *, live: bool = False) -> str:
+def turn(replies: Replies, tokenizer: PreTrainedTokenizerBase, *, live: bool = False) -> str:
     original = replies[ORIGINAL]
     prompt = original.messages[-1]["content"] if original.messages else ""
-    panes = "".join(_pane(replies, name, live) for name in replies)
+    if original.messages and original.messages[-1]["role"] == "tool":
+        prompt = f"The tool's result: {prompt}"
+    panes = "".join(_pane(replies, name, tokenizer, live) for name in replies)
     images = "".join(map(_thumbnail, images_in(original.messages[-1:])))
     return f'{images}{markup.text(prompt, "prompt")}<div class="qw-panes">{panes}</div>'
 
@@ -30,42 +36,41 @@ def _thumbnail(image: Image) -> str:
     return f'<img class="qw-image" alt="{escape(image.name)}" src="data:image/jpeg;base64,{data}">'
 
 
-def _pane(replies: Replies, name: str, live: bool) -> str:
+def _pane(replies: Replies, name: str, tokenizer: PreTrainedTokenizerBase, live: bool) -> str:
     reply = replies[name]
     writing = live and reply.finish is None
-    words, verdict = escape(reply.text), ""
-    if name != ORIGINAL:
-        words, verdict = _compared(replies, name)
+    words, verdict = _compared(replies, name, tokenizer)
     facts = [markup.count(len(reply.token_ids), "token")]
     if reply.tokens_per_second:
         facts.append(f"{reply.tokens_per_second:.1f} tokens/s")
     if reply.finish != "stop" and not writing:
         facts.append("reached the limit" if reply.finish == "length" else "stopped")
     colour = replies.colours[name]
+    path = f"Decoded on the {reply.path} path. {reply.path_note}" if reply.path else ""
     return (
         f'<div class="qw-pane {markup.colour_class(colour)}">'
-        f'<div class="qw-pane-head">{markup.model_name(name, colour)}{verdict}</div>'
+        f'<div class="qw-pane-head">{markup.model_name(name, colour)}{markup.text(verdict, "hint")}</div>'
         f'<div class="qw-reply{" qw-writing" if writing else ""}">{words}</div>'
-        f'<div class="qw-pane-foot">{markup.hint(" · ".join(facts))}{_path(reply)}</div></div>'
+        f'<div class="qw-pane-foot" title="{escape(path)}">{markup.text(" · ".join(facts), "hint")}</div></div>'
     )
 
 
-def _path(reply: Reply) -> str:
-    if reply.path is None:
-        return ""
-    badge = markup.badge(f"{reply.path} path", "plain" if reply.path == "stock" else "good")
-    return f'<span title="{escape(reply.path_note)}">{badge}</span>'
-
-
-def _compared(replies: Replies, name: str) -> tuple[str, str]:
-    """A variant's reply with its first differing token marked, and a few words on that."""
+def _compared(replies: Replies, name: str, tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:
+    """A reply with its first differing token marked, and a few words on that."""
     reply, original = replies[name], replies[ORIGINAL]
-    at = replies.first_difference(name)
-    if at is None:
-        return escape(reply.text), markup.hint("same as the original" if reply.token_ids else "")
-    before, token, after = "".join(reply.pieces[:at]), reply.pieces[at], "".join(reply.pieces[at + 1 :])
-    tip = f"The original has {original.pieces[at]!r} here"
-    visible = token if token.strip() else f"∎{token}"  # a stop token or a space would not show
-    words = f'{escape(before)}<mark title="{escape(tip)}">{escape(visible)}</mark>{escape(after)}'
+    tools, finish = reply.template_kwargs.get("tools"), reply.finish or "length"
+    parse = (
+        partial(parse_reply, tokenizer, reply.prompt_ids, tools=tools, finish=finish) if reply.mode == "chat" else None
+    )
+    if (at := replies.first_difference(name)) is None:
+        return rendered(reply.text, parse), "same as the original" * (name != ORIGINAL and bool(reply.token_ids))
+    start, ours, theirs = len("".join(reply.pieces[:at])), _written_at(reply, at), _written_at(original, at)
+    tip = f"The original has {theirs!r} here" if theirs else "The original ends here"
     history = "" if reply.prompt_ids == original.prompt_ids else ", after a different history"
-    return words, markup.hint(f"first differs at token {at + 1}{history}")
+    words = rendered(reply.text, parse, (start, start + len(ours)), tip)
+    return words, f"first differs at token {at + 1}{history}"
+
+
+def _written_at(reply: Reply, at: int) -> str:
+    """A token that is part of a character adds no text, so the whole character stands for it."""
+    return next(filter(None, reply.pieces[at:]), "")

@@ -1,6 +1,15 @@
 // The browser's half of upload.py.
 
-const PIECE = 4_000_000;
+const PIECE = 3_000_000;
+
+// Colab loses binary buffers.
+function inBase64(blob) {
+  return new Promise((resolve, reject) => {
+    const reader = Object.assign(new FileReader(), { onerror: reject });
+    reader.onload = () => resolve(reader.result.split(",").pop());
+    reader.readAsDataURL(blob);
+  });
+}
 
 function render({ model, el }) {
   const input = Object.assign(document.createElement("input"), { type: "file", accept: model.get("accept") });
@@ -9,7 +18,7 @@ function render({ model, el }) {
   const label = () => (button.textContent = model.get("description"));
   model.on("change:description", label);
   label();
-  button.title = model.get("tooltip");
+  button.title = model.get("tooltip") ?? "";
   button.onclick = () => input.click();
 
   input.onchange = async () => {
@@ -19,7 +28,7 @@ function render({ model, el }) {
     try {
       model.send({ name: file.name, size: file.size });
       for (let start = 0; start < file.size && file.size <= model.get("limit"); start += PIECE) {
-        model.send({ start }, undefined, [await file.slice(start, start + PIECE).arrayBuffer()]);
+        model.send({ start, piece: await inBase64(file.slice(start, start + PIECE)) });
       }
     } catch {
       model.send({ unreadable: true });

@@ -1,6 +1,6 @@
 """A button that uploads a file in pieces. ipywidgets' own sends one message, which Jupyter drops beyond 10 MB."""
 
-from collections.abc import Sequence
+from base64 import b64decode
 from importlib.resources import files
 from typing import Any
 
@@ -17,6 +17,7 @@ class Upload(anywidget.AnyWidget):
 
     _esm = (files("qworkbench.widgets") / "upload.js").read_text(encoding="utf-8")
     description = traitlets.Unicode().tag(sync=True)
+    tooltip = traitlets.Unicode(None, allow_none=True).tag(sync=True)  # ipywidgets 7 has none
     accept = traitlets.Unicode().tag(sync=True)
     limit = traitlets.Int(UPLOAD_BYTES).tag(sync=True)
     value: Any = traitlets.Any(())
@@ -27,12 +28,12 @@ class Upload(anywidget.AnyWidget):
         self._name, self._size, self._received = "", 0, bytearray()
         self.on_msg(self._hear)
 
-    def _hear(self, _: object, content: dict[str, Any], buffers: Sequence[memoryview]) -> None:
+    def _hear(self, _: object, content: dict[str, Any], buffers: object) -> None:
         if "name" in content:
             self._name, self._size, self._received = content["name"], content["size"], bytearray()
             self.value = ()
         elif content.get("start") == len(self._received):
-            self._received += buffers[0]
+            self._received += b64decode(content["piece"])
         else:
             self.status = f"{self._name} did not arrive whole. Choose it again."
             return

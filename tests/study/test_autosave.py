@@ -112,7 +112,7 @@ def test_a_killed_job_goes_on_with_its_own_calibration_and_ends_the_same(tmp_pat
     assert list(on_disk().variants) == ["first", "second"]
 
 
-def test_a_cancelled_job_is_gone_and_an_interrupted_one_is_not(kept):
+def test_a_cancelled_job_is_gone_and_an_interrupted_one_is_not(kept, solved):
     def interrupt(event):
         raise KeyboardInterrupt
 
@@ -122,7 +122,17 @@ def test_a_cancelled_job_is_gone_and_an_interrupted_one_is_not(kept):
         interrupted.step(progress=interrupt)
     assert qw.Study.recent()[0].unfinished == ("interrupted",)
     assert len([*kept.autosave().folder.glob("work/*")]) == 1
-    assert kept.resume()[0].run().name == "interrupted"
+    solved.clear()
+    kept.quantize(name="interrupted")  # its cell is run again
+    assert len(solved) == 1 and not kept.unfinished
+
+
+def test_a_variant_is_overwritten_only_when_its_successor_is_whole(kept):
+    old = kept.quantize(RTN, name="mine")
+    job = kept.start(name="mine", overwrite=True)
+    job.step()
+    assert kept.variants["mine"] is old
+    assert job.run().name == "mine" and [v.id for v in on_disk().variants.values()] == [job.variant.id]
 
 
 def test_a_write_that_breaks_off_loses_nothing_and_stops_nothing(kept, monkeypatch):

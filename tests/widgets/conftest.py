@@ -16,6 +16,7 @@ from qworkbench.widgets.worker import BLOCKING
 from tests.support.helpers import unavailable
 from tests.widgets.driving import PATIENCE, settle
 
+ELSEWHERE = re.compile(r"^https?://(?!127\.0\.0\.1[:/])")
 CHROMIUM_FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -74,7 +75,7 @@ def browser_page():
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=path, args=CHROMIUM_FLAGS)
         page = browser.new_page(viewport={"width": 1366, "height": 768})
-        page.route(re.compile(r"^https?://(?!127\.0\.0\.1[:/])"), lambda route: route.abort())
+        page.route(ELSEWHERE, lambda route: route.abort())
         page.set_default_timeout(PATIENCE * 1000)
         expect.set_options(timeout=PATIENCE * 1000)
         yield page
@@ -90,26 +91,40 @@ def serve(tmp_path):
 
 @contextmanager
 def served(folder, app, threads=1, python=(sys.executable,)):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    options = [f"--port={port}"]
+    options = [f"--port={free_port()}"]
     if app:
         options += ["--Voila.ip=127.0.0.1", "--theme=dark"]
     else:
         options += ["--no-browser"]
         options += ["--ip=127.0.0.1", "--LabApp.extension_manager=readonly"]
         options += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    script = f"from qworkbench.launch import launch; raise SystemExit(launch({app}, {options}))"
+    with running([*python, "-c", script], folder, threads) as (port, token, logged):
+        if app:
+            yield logged(r"opening (\S+)\s")[0]  # what the user's browser would have been given
+        else:
+            yield f"http://127.0.0.1:{port}/lab/tree/workbench.ipynb?token={token}"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def running(command, folder, threads=1):
+    """A Jupyter server's port and token, and a function that waits for a pattern in its log."""
     private = {f"JUPYTER_{kind}_DIR": str(folder / ".jupyter" / kind) for kind in ("CONFIG", "DATA", "RUNTIME")}
     environment = {**os.environ, **private, "IPYTHONDIR": str(folder / ".ipython"), "HF_HUB_OFFLINE": "1"}
     environment["OMP_NUM_THREADS"] = str(threads)  # by default, the browser gets a core too
     environment["BROWSER"] = "echo opening %s"
     environment["PATH"] = os.defpath  # as if the virtual environment were not activated
-    script = f"from qworkbench.launch import launch; raise SystemExit(launch({app}, {options}))"
+    environment.setdefault("QWORKBENCH_STUDIES", str(folder / ".studies"))
     log = folder / ".server.log"
     with log.open("w") as output:
         server = subprocess.Popen(
-            [*python, "-c", script],
+            command,
             cwd=folder,
             env=environment,
             stdin=subprocess.DEVNULL,
@@ -130,10 +145,7 @@ def served(folder, app, threads=1, python=(sys.executable,)):
 
         port, token = logged(r"http://127\.0\.0\.1:(\d+)/\S*token=(\w+)\s")
         once(lambda: _listening(int(port)))
-        if app:
-            yield logged(r"opening (\S+)\s")[0]  # what the user's browser would have been given
-        else:
-            yield f"http://127.0.0.1:{port}/lab/tree/workbench.ipynb?token={token}"
+        yield port, token, logged
     finally:
         _stop(server)
 

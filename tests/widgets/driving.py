@@ -4,6 +4,7 @@ import html
 import json
 import re
 import threading
+from base64 import b64encode
 from contextlib import contextmanager
 
 import ipywidgets as widgets
@@ -34,7 +35,7 @@ def upload(panel, label, name, data, size=None):
     button = control(panel, label)
     button._handle_custom_msg({"name": name, "size": size or len(data)}, [])
     for start in range(0, len(data), 500):
-        button._handle_custom_msg({"start": start}, [memoryview(data[start : start + 500])])
+        button._handle_custom_msg({"start": start, "piece": b64encode(data[start : start + 500]).decode()}, [])
 
 
 def settle():

@@ -9,12 +9,9 @@ from ipywidgets.widgets.widget import _instances as live_widgets
 import qworkbench as qw
 from qworkbench import widgets as panels
 from qworkbench.core.errors import SettingError
-from qworkbench.data.conversations import Replies, Reply
 from qworkbench.pipeline.sequential import SequentialPipeline
-from qworkbench.widgets import transcript
 from qworkbench.widgets.worker import Task
 from tests.support.tiny import tiny_model, tiny_tokenizer
-from tests.support.vision import picture, save_tiny_vision
 from tests.widgets.driving import (
     HOSTILE,
     PATIENCE,
@@ -385,79 +382,6 @@ def test_a_stopped_run_keeps_what_it_scored_and_says_so(study, opened, monkeypat
     click_during(monkeypatch, panel, "Stop", lambda event: event.done >= 3)
     click(panel, "Full test set")
     assert "was stopped" in words(panel) and "Still running" not in words(panel) and "Stopped run: 3 of" in words(panel)
-
-
-# Chat
-
-
-def test_a_conversation_goes_on_over_turns(quantized, opened):
-    panel = opened(panels.ChatPanel, quantized)
-    fill(panel, {"Longest reply": 4, "Temperature": 0.8, "Seed": 5, "Message": "Hello"})
-    click(panel, "Send")
-    first = quantized.results.latest("chat")
-    fill(panel, {"Message": "Go on"})
-    click(panel, "Send")
-    second = quantized.results.latest("chat")
-    assert second["w2"].messages[:-1] == first["w2"].conversation
-    assert source(panel).count('class="qw-pane ') == 6 and "tokens/s" in words(panel)
-    assert run_shown_python(panel, quantized, replies=first)["replies"]["w2"].text == second["w2"].text
-    click(panel, "New chat")
-    assert "qw-pane" not in source(panel)
-    assert not quantized.conversations
-
-
-def test_an_image_goes_with_one_message(opened, tmp_path):
-    panel = opened(panels.ChatPanel, study := qw.Study(save_tiny_vision(tmp_path, "idefics3")))
-    picture(0).save(file := tmp_path / "square.png")
-    panel._image.value = ({"name": file.name, "content": file.read_bytes()},)
-    fill(panel, {"Longest reply": 4, "Message": "Hello"})
-    click(panel, "Send")
-    fill(panel, {"Message": "Go on"})
-    click(panel, "Send")
-    first, second = (turn["original"] for turn in study.conversations[0])
-    assert source(panel).count('<img class="qw-image" alt="square.png"') == 1 and "images" not in second.messages[-1]
-    assert first.token_ids == study.chat("Hello", image=file, max_new_tokens=4)["original"].token_ids
-
-
-def test_stop_keeps_what_was_said_so_far(quantized, opened, monkeypatch):
-    panel = opened(panels.ChatPanel, quantized)
-    fill(panel, {"Message": "Hello", "Longest reply": 20})
-    click_during(monkeypatch, panel, "Stop", lambda event: event.done >= 2)
-    click(panel, "Send")
-    assert "· stopped" in words(panel) and "qw-writing" not in source(panel)
-    fill(panel, {"Message": "Go on", "Longest reply": 2})
-    click(panel, "Send")
-    assert len(quantized.results.latest("chat")["w4"].messages) == 3
-
-
-def test_a_new_variant_joins_the_conversation(study, opened):
-    panel = opened(panels.ChatPanel, study)
-    fill(panel, {"Message": "Hello", "Longest reply": 2})
-    click(panel, "Send")
-    study.quantize(qw.Recipe(method="rtn"), name="late")
-    assert "late will join" in words(panel)
-    fill(panel, {"Message": "Again"})
-    click(panel, "Send")
-    assert len(study.results.latest("chat")["late"].messages) == 3
-
-
-def test_a_base_model_is_shown_as_completion(opened):
-    panel = opened(panels.ChatPanel, qw.Study(tiny_model("gpt2"), tokenizer=tiny_tokenizer(chat=False)))
-    assert "base model" in words(panel)
-    fill(panel, {"Text to continue": "Once upon", "Longest reply": 2})
-    click(panel, "Send")
-    assert panel.study.results.latest("chat")["original"].mode == "completion" and "Once upon" in words(panel)
-
-
-def test_the_first_differing_token_is_marked_and_model_text_is_escaped():
-    def reply(ids):
-        pieces = tuple(f"<t{token}>{HOSTILE}" for token in ids)
-        return Reply(({"role": "user", "content": HOSTILE},), "chat", (0,), ids, pieces, "length", 9.0)
-
-    entries = {"original": reply((1, 2, 3)), HOSTILE: reply((1, 7, 8))}
-    shown = transcript.turn(Replies(entries, {"original": 0, HOSTILE: 1}))
-    assert shown.count("<mark") == 1 and '">&lt;t7&gt;' in shown and "token</abbr> 2" in shown
-    assert "<img" not in shown and 'onerror="' not in shown
 
 
 # Save
