@@ -183,6 +183,7 @@ def test_a_failed_capture_leaves_the_device_as_it_was():
     with pytest.raises(RuntimeError):
         captured(lambda: float(x.sum()), x.device)
     assert torch.cuda.current_stream() == stream and torch.randn(4, device="cuda").isfinite().all()
+    torch.cuda.empty_cache()
     replay = captured(lambda: x.mul_(2), x.device)
     replay()
     assert x.tolist() == [4] * 4

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -81,37 +82,45 @@ def _record(function: Callable[..., Sequence[Tensor]], setting: Hashable, given:
     return made[0] if trusted(f"Recording a CUDA graph on {device}", works) else None
 
 
-def _capture(work: Callable[[], None], device: torch.device, pool: object = None) -> torch.cuda.CUDAGraph:
+def _capture(work: Callable[[], None], device: torch.device, pool: Any = None) -> torch.cuda.CUDAGraph:
     with _lock, torch.cuda.device(device):
         work()
-        side, graph = _side_stream(torch.cuda.current_device()), torch.cuda.CUDAGraph()
         # cuBLAS has a workspace for each stream, which torch frees with any graph of that stream. Dropping it before
         # and after makes a graph allocate one of its own.
         torch._C._cuda_clearCublasWorkspaces()
-        try:
-            with torch.cuda.stream(side):
-                _record_into(graph, work, pool)
-        finally:
-            torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()  # a graph has memory of its own, and none can be freed for it once it has begun
+        graph, pool = torch.cuda.CUDAGraph(), pool or torch.cuda.graph_pool_handle()
+        with torch.cuda.stream(_side_stream(torch.cuda.current_device())):
+            _begin(graph, pool)
+            try:
+                work()
+            except BaseException:
+                _abandon(graph, pool)
+                raise
+            else:
+                graph.capture_end()
+            finally:
+                torch._C._cuda_clearCublasWorkspaces()
     return graph
 
 
-def _record_into(graph: torch.cuda.CUDAGraph, work: Callable[[], None], pool: object) -> None:
-    # A notebook's other threads may go on using the device meanwhile.
-    graph.capture_begin(pool=pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+@torch.inference_mode(False)  # the first capture makes tensors that every later one writes to
+def _begin(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+    graph.capture_begin(pool, capture_error_mode="thread_local")  # a notebook's other threads may use the device
+
+
+def _abandon(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+    """If the work did what a capture forbids, ending it fails too, and torch goes on as if it were still capturing."""
     try:
-        work()
-    except BaseException:
-        with suppress(RuntimeError):  # it fails too, if `work` did what a capture forbids
-            graph.capture_end()
-        # Only a capture that ends well lets torch's random numbers be drawn on this device again.
-        _record_into(torch.cuda.CUDAGraph(), _one_launch, None)
-        raise
-    graph.capture_end()
-
-
-def _one_launch() -> None:
-    torch.zeros(1, dtype=torch.float32, device="cuda")
+        graph.capture_end()
+    except RuntimeError:
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+            torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
+        # Only a capture that ends well lets random numbers be drawn on this device again.
+        _begin(sound := torch.cuda.CUDAGraph(), None)
+        torch.zeros(1, dtype=torch.float32, device="cuda")
+        sound.capture_end()
 
 
 @cache
