@@ -32,9 +32,7 @@ def greedy_batch(
         requests = [engine.add(Request(prompt, Sampling(max_new_tokens), stop_ids(loaded))) for prompt in prompts]
         while engine:
             tick()
-            for request in engine.step():
-                if request.error:
-                    raise request.error
+            engine.step_or_raise()
     return [Continuation(tuple(request.written), request.finish == "stop") for request in requests]
 
 

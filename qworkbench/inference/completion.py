@@ -97,9 +97,7 @@ def turns(
             tokens: list[Token] = []
             began = time.perf_counter()
             while len(tokens) < count and not request.finish:
-                if engine.step():
-                    if request.error:
-                        raise request.error
+                if engine.step_or_raise():
                     tokens.append(request.last)
             turn, count = Turn(tokens, time.perf_counter() - began, request.path, request.path_note), at_once
             if request.finish:

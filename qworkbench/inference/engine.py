@@ -112,6 +112,13 @@ class Engine:
                 self._retire(request)
         return changed
 
+    def step_or_raise(self) -> list[Request]:
+        """For a caller to whom all the requests belong."""
+        for request in (changed := self.step()):
+            if request.error:
+                raise request.error
+        return changed
+
     def _feeds(self) -> dict[Decoder, dict[Request, list[int]]]:
         """The last token of each request that is writing, and prompts up to about a chunk, the shortest first."""
         feeds: dict[Decoder, dict[Request, list[int]]] = {}

@@ -23,12 +23,14 @@ def harness_model(loaded: LoadedModel, batch_size: int = 1) -> Any:
     """`HFLM` gives its tokenizer a pad token and ties its model's head again, so it gets copies of both."""
     require_harness()
     batch_size = whole_number("batch_size", batch_size, 1)
-    from lm_eval.models.huggingface import HFLM
+    from qworkbench.inference.harness_lm import EngineLM
 
     model = shared_copy(loaded.model)
     model.tie_weights = lambda *args, **kwargs: None  # a head that differs from the embeddings has to stay so
     with harness_warnings():  # that it was given a model, and not a name
-        return HFLM(model, backend="causal", tokenizer=copy.deepcopy(loaded.tokenizer), batch_size=batch_size)
+        return EngineLM(
+            loaded, model, backend="causal", tokenizer=copy.deepcopy(loaded.tokenizer), batch_size=batch_size
+        )
 
 
 @contextmanager

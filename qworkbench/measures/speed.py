@@ -282,9 +282,7 @@ def _write(name: str, loaded: LoadedModel, prompt: list[int], workload: Workload
             requests = [engine.add(Request(prompt, Sampling(workload.new_tokens))) for _ in range(workload.batch_size)]
             clock.note()
             while engine:
-                for request in engine.step():
-                    if request.error:
-                        raise request.error
+                engine.step_or_raise()
                 if len({len(request.ids) for request in requests}) > 1:
                     raise MemoryError("the caches of the whole batch do not fit")
                 if len(requests[0].written) == len(clock.times):

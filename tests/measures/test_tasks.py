@@ -1,8 +1,10 @@
 """Tasks through lm-eval, on local task files, against what the harness finds by itself."""
 
+import copy
 import csv
 import random
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import lm_eval
@@ -15,6 +17,7 @@ from lm_eval.tasks import TaskManager
 from scipy.stats import binomtest
 
 import qworkbench as qw
+from qworkbench.inference.harness import harness_model
 from qworkbench.measures import tasks as module
 from qworkbench.measures.tasks import check_tasks, loading
 from tests.support.helpers import logits, study_of
@@ -182,6 +185,21 @@ def test_a_variant_is_a_model_for_the_harness_and_stays_as_it_was(pair, folder, 
     assert likelihoods(found) == pytest.approx(likelihoods(theirs[1]), abs=0.01)
     assert found["results"]["writing"] == theirs[1]["results"]["writing"]
     assert variant.tokenizer.pad_token is None and "tie_weights" not in vars(variant.model)
+
+
+@pytest.mark.parametrize("usual", [{}, {"repetition_penalty": 3.0}, {"no_repeat_ngram_size": 1}])
+def test_greedy_replies_are_written_together_and_are_the_harnesss_own(study, usual):
+    study.model.generation_config.update(**usual)
+    kinds = [{"until": ["e", "\n"]}, {"until": [], "repetition_penalty": 1.5}, {"until": [], "num_beams": 2}]
+    requests = [
+        SimpleNamespace(args=(row["question"][: 9 + n], kinds[n % 3] | {"max_gen_toks": 30}))
+        for n, row in enumerate(questions(15))
+    ]
+    expected = HFLM(study.model, tokenizer=copy.deepcopy(study.tokenizer)).generate_until(requests, disable_tqdm=True)
+    ours, steps = harness_model(study.original), []
+    ours.on_step = lambda: steps.append(None)
+    assert ours.generate_until(requests, disable_tqdm=True) == expected
+    assert len(steps) == 0 if "no_repeat_ngram_size" in usual else 30 < len(steps) < 65
 
 
 def test_a_head_that_differs_from_the_embeddings_is_not_tied_again():

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from types import SimpleNamespace
 from typing import Any
@@ -52,20 +52,24 @@ def run_task_set(
     """`tick(done, total)` counts the harness's requests. It is called after each forward pass, and may stop the run."""
     from lm_eval.evaluator import evaluate
 
-    model, stdout, done, total = harness_model(loaded, batch_size), sys.stdout, 0, 0
+    model, stdout, done, total = harness_model(replace(loaded, name=name), batch_size), sys.stdout, 0, 0
 
     def answered(*request: Any) -> None:
         nonlocal done
         done += 1
 
     def passed(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        nonlocal total
         if output.logits[:, -1].isnan().any():  # the harness would take that for the first choice
             raise non_finite_error(name, loaded.model, args[0] if args else kwargs["input_ids"])
+        report()
+
+    def report() -> None:
+        nonlocal total
         total = total or sum(request.repeats for task in task_set.tasks.values() for request in task.instances)
         with redirect_stdout(stdout):
             tick(done, total)
 
+    model.on_step = report
     model.set_cache_hook(SimpleNamespace(add_partial=answered))
     model.model.register_forward_hook(passed, with_kwargs=True)
     for task in task_set.tasks.values():
