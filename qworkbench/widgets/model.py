@@ -87,7 +87,7 @@ class ModelPanel(Panel):
         self._base = field(
             widgets.Text,
             "Its base model",
-            "What the adapter was trained on",
+            "For an adapter: the model that it was trained on",
             self._redraw,
             placeholder="the one that it names",
         )
@@ -103,7 +103,7 @@ class ModelPanel(Panel):
             self._status,
             self._facts,
             RecentPanel(self._guarded(self._ask_to_go_on)),
-            fold("For an adapter", self._base),
+            fold("More settings", self._base),
         )
 
     @property

@@ -124,7 +124,8 @@ class Workbench(Frame):
     def _describe(self) -> str:
         if self._study is None:
             return ""
-        summary, variants = self._study.summary, len(self._study.variants)
+        summary = self._study.summary
+        variants = 0 if self._current is GoalPanel else len(self._study.variants)  # a word that the goal does without
         facts = [summary.name.rstrip("/").rpartition("/")[2], summary.device]
         return markup.text(" · ".join(facts + [markup.count(variants, "variant")] * bool(variants)), "hint")
 

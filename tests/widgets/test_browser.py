@@ -163,7 +163,7 @@ def test_the_loop_from_a_token_to_a_repair_and_back_after_a_restart(page, serve,
     screen = open_lab(page, serve())
     screen.load(tiny_folder)
     run_cell(page, 1)
-    screen.sees("1 variant")
+    expect(screen.button("Quantize")).to_have_class(re.compile("qw-done"))
 
     screen.click("Diagnose", "Tokens", "Read this text")
     worst = screen.find(".qw-worst .qw-token").first

@@ -234,7 +234,7 @@ def test_a_walk_raises_nothing_shows_nothing_stale_and_exports_its_variants(
     study = qw.Study(tiny_folder)
     study.arena._box.random.seed(seed)
     study.calibrate("builtin", samples=4, seq_len=32)
-    study.quantize(qw.Recipe(method="rtn"), name="first")
+    study.quantize(qw.Recipe(method="rtn"), name="initial")
     walk, path = Walk(workbench := opened(qw.Workbench, study), seed), []
     for _ in range(ACTIONS):
         try:
