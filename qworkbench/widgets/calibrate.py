@@ -113,7 +113,7 @@ class CalibratePanel(MeasuringPanel):
             self._summary.value = markup.notices([f"{still} Press “Use this text” to change that."])
 
     def _draw_text(self, calibration: Calibration) -> None:
-        self._summary.value = markup.answer(f"Methods learn from {describe(calibration)}.")
+        self._summary.value = markup.hint(f"Methods learn from {describe(calibration)}.")
         self._summary.value += markup.notices(calibration.notices)
         self._sample.max = len(calibration.windows)
         window = calibration.windows[self._sample.value - 1]

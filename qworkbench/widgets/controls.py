@@ -86,7 +86,7 @@ def offer(menu: widgets.Dropdown, options: list[tuple[str, Any]]) -> None:
     if list(menu.options) != options:
         chosen, values = menu.value, [value for _, value in options]
         menu.options = options
-        menu.value = chosen if chosen in values else next(iter(values), None)
+        menu.index = values.index(chosen) if chosen in values else 0 if values else None
 
 
 def values_of(menu: widgets.Dropdown) -> list[Any]:
@@ -95,10 +95,13 @@ def values_of(menu: widgets.Dropdown) -> list[Any]:
 
 def choose(control: widgets.Widget, value: Any, label: str = "") -> None:
     """Set a control. A menu first gets the value as an option if it is an unusual one, such as groups of 48."""
-    if hasattr(control, "options") and value not in values_of(control):
+    if not hasattr(control, "options"):
+        control.value = value
+        return
+    if value not in values_of(control):
         options = [option if isinstance(option, tuple) else (str(option), option) for option in control.options]
         control.options = [*options, (label or str(value), value)]
-    control.value = value
+    control.index = values_of(control).index(value)
 
 
 def inputs(*parts: widgets.Widget) -> list[widgets.Widget]:

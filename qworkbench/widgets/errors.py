@@ -1,5 +1,7 @@
 """See which layers suffer, and open one."""
 
+from functools import partial
+
 import ipywidgets as widgets
 
 from qworkbench.core.progress import OnProgress
@@ -41,7 +43,7 @@ class ErrorsPanel(StudyPanel):
         )
         self._measure = self._button("Measure", "Compare the ticked variants", self._start, "main")
         self._about = widgets.HTML()
-        self._map = FigureView(self._guarded(self._pick))
+        self._map = FigureView(self._guarded(partial(self._pick, reveal=True)))
         self._variant = field(widgets.Dropdown, "Variant", "Whose layer to open", self._guarded(self._open))
         self._layer = field(widgets.Dropdown, "Layer", "Or click a cell of a map", self._guarded(self._open))
         self._facts = styled(widgets.HTML(), "grow")
@@ -109,14 +111,15 @@ class ErrorsPanel(StudyPanel):
             lines.append(f"{call('study.layer_detail', detail.variant, detail.layer)}.plot()")
         self._show_python(*lines)
 
-    def _pick(self, variant: str, layer: str) -> None:
+    def _pick(self, variant: str, layer: str, *, reveal: bool = False) -> None:
         if not layer:  # a block that lacks this kind of layer
             return
         with self._quietly():
             self._variant.value, self._layer.value = variant, layer
-        self._open()
+        self._open(reveal)
 
-    def _open(self) -> None:
+    def _open(self, reveal: bool = True) -> None:
+        """Only a click here scrolls to the layer. A step that is opened stays on its answer."""
         variant, layer = self._variant.value, self._layer.value
         if variant not in self._study.variants or layer is None:
             self._draw_detail(None)
@@ -126,7 +129,8 @@ class ErrorsPanel(StudyPanel):
         def work(progress: OnProgress) -> None:
             if (variant, layer) == (self._variant.value, self._layer.value):  # else a later click has won
                 self._guarded(self._draw_detail)(self._study.layer_detail(variant, layer))
-                self._anchor.reveal()
+                if reveal:
+                    self._anchor.reveal()
 
         self._run(f"Opening {layer}", work, stoppable=False)
 

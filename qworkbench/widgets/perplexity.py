@@ -22,7 +22,6 @@ from qworkbench.widgets.text_source import NO_TEXT, TextSource, length_field
 from qworkbench.widgets.worker import Task
 
 QUICK_WINDOWS = 8
-NAMED = 3  # variants in the answer. The table has them all.
 
 
 class PerplexityPanel(MeasuringPanel):
@@ -135,11 +134,10 @@ class PerplexityPanel(MeasuringPanel):
     def _answer(self, scores: Scores) -> str:
         badge = markup.badge("Still running") if self._busy else _extent(scores.protocol)
         names = sorted((name for name in scores if name != ORIGINAL), key=lambda name: scores[name].kl)
-        found = "; ".join(_compared(scores, name) for name in names[:NAMED])
-        words = f"On {scores.protocol.text}, " + (
-            found or f"the original's perplexity is {scores[ORIGINAL].perplexity:.2f}"
-        )
-        return markup.answer(f"{words}.", badge=badge) + markup.table(scores.table(), scores.colours)
+        words = f"the original's perplexity is {scores[ORIGINAL].perplexity:.2f}"
+        words = f"On {scores.protocol.text}, {_compared(scores, names[0]) if names else words}."
+        worst = f"At the other end, {_compared(scores, names[-1])}." if names[1:] else ""
+        return markup.answer(words, worst, badge=badge) + markup.table(scores.table(), scores.colours)
 
 
 def _compared(scores: Scores, name: str) -> str:
@@ -147,7 +145,7 @@ def _compared(scores: Scores, name: str) -> str:
     share, (low, high) = difference.value / scores[ORIGINAL].perplexity, difference.interval or (0, 0)
     noise = ", which may be noise" * (low <= 0 <= high)
     side, band = "more" if share >= 0 else "less", BANDS[band_of(scores[name].kl)]
-    return f"{name} is {abs(share):.1%} {side} surprised than the original{noise} (by KL: {band})"
+    return f"{name} is {band}: {abs(share):.1%} {side} surprised than the original{noise}"
 
 
 def _notes(scores: Scores) -> str:

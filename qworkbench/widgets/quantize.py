@@ -44,18 +44,14 @@ class QuantizePanel(StudyPanel):
         self._forecast = widgets.HTML()
         self._mend = self._button("Use the recipe that fits", "Change the form to it", self._take_advice)
         self._mending = row(self._mend)
-        self._name = field(widgets.Text, "Name", "What to call the variant", self._redraw, placeholder="automatic")
+        self._name = field(widgets.Text, "Name", "What to call the variant", self._redraw, placeholder="Name it")
         self._go = self._button("Run", "Quantize all the blocks that are left", self._run_all, "primary", "main")
         self._pause = self._button("Pause", "Wait after this block", self._ask_pause, "chip")
         self._one = self._button("Step one block", "Quantize a block, then wait", self._run_one, "chip")
         self._cancel = self._button("Cancel", "Give up this run", self._ask_to_stop, "chip")
         self._buttons = (self._go, self._pause, self._one, self._cancel)
-        self._form = RecipeForm(
-            self._guarded(self._opener.forget),
-            (styled(self._name, "number"), self._go),
-            self._buttons[1:],
-            [self._opener],
-        )
+        under = (styled(self._name, "unlabelled", "slim"), *self._buttons[1:])
+        self._form = RecipeForm(self._guarded(self._opener.forget), [self._go], under, [self._opener])
         self._figure = FigureView()
         self._notes = widgets.HTML()
         self._lay_out(self._form, self._forecast, self._mending, self._status, self._figure, self._notes, Shelf(study))

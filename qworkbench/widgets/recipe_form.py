@@ -145,7 +145,7 @@ class RecipeForm(widgets.Box):
             self._overrides,
             row(button("Add an override", "Give some layers other settings", lambda: self._add_override("", {}))),
         )
-        first = row(self._method, self._size, *main.values(), *beside)
+        first = row(styled(self._method, "method"), self._size, *main.values(), *beside)
         second = styled(row(*self._presets.values(), styled(self._about, "grow"), *under), "tight")
         super().__init__([first, second, styled(row(more, *folds), "folds")])
         styled(self, "column", "tight")

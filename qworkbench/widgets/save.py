@@ -59,6 +59,7 @@ class SavePanel(StudyPanel):
         self._form = row(*menus, styled(self._folder, "grow"), self._overwrite, self._go)
         self._facts = column(self._answer, self._verdicts, self._about)
         self._more = fold("How to load it, and where each variant runs", self._usage, self._overview)
+        self._more.observe(lambda _: self._redraw(), "selected_index")
         self._none = widgets.HTML(markup.empty("There is no variant yet. Make one in the Goal or the Quantize step."))
         self._lay_out(
             self._form,
@@ -143,7 +144,8 @@ class SavePanel(StudyPanel):
             self._verdicts.value = _verdicts(format, spec) + markup.notices(notices)
             self._usage.lines = usage(self._destination, format, spec)
         show(self._usage, not conflicts)
-        self._overview.value = _overview(variants, self._study.colours)
+        is_open = self._more.selected_index is not None  # it takes a trial for each variant and format
+        self._overview.value = _overview(variants, self._study.colours) if is_open else ""
         save = call("save", self._destination, format=name, overwrite=self._overwrite.value or None)
         line = f"# {name} cannot hold this variant." if conflicts else f"study.variants[{variant.name!r}].{save}"
         self._show_python(line, *filter(None, [self._kept]))

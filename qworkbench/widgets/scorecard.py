@@ -10,7 +10,6 @@ from qworkbench.core.display import ORIGINAL, listed
 from qworkbench.core.errors import TextError
 from qworkbench.measures.scorecard.page import behaviour_html, conclusion, figures_html, verdict_html
 from qworkbench.measures.scorecard.result import Scorecard
-from qworkbench.measures.scorecard.size_figure import size_figure
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.board import Board
@@ -55,7 +54,7 @@ class ScorecardPanel(MeasuringPanel):
         self._board = Board("", describe=_notes)
         self._frontier = Board("", answer=lambda _: markup.hint("Variants that were measured on one text only:"))
         self._others = widgets.HTML()
-        self._form = row(self._depth, self._source.menu, self._with_prompts, styled(self._picker, "grow"), self._go)
+        self._form = row(self._depth, styled(self._source.menu, "narrow"), self._with_prompts, styled(self._picker, "grow"), self._go)
         self._lay_out(
             self._form,
             self._source.details,
@@ -138,7 +137,7 @@ class ScorecardPanel(MeasuringPanel):
         if card is not self._drawn[0] or self._busy != self._drawn[1]:
             self._drawn = card, self._busy
             self._verdicts.value = "".join(verdict_html(name, card.verdicts[name]) for name in finished) if card else ""
-            self._sizes.draw(size_figure(card) if card and finished and not self._busy else None)
+            self._sizes.draw(card.plot(against="size") if card and finished and not self._busy else None)
         show(self._comparison, finished)
         self._board.draw(None if self._busy else card)
 

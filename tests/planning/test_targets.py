@@ -148,7 +148,8 @@ def test_the_command_line_chooses_ggufs_own_grid_and_measures_for_the_card(run, 
 def test_the_save_panel_says_where_each_variant_runs(study):
     study.quantize(qw.Recipe(method="rtn", embedding_bits=6, bits=3))
     panel = qw.widgets.SavePanel(study)
-    assert "only as dense" in panel._overview.value and panel._verdicts.value.count("✕ No") == 3
+    panel._more.selected_index = 0
+    assert "only as dense" in panel._overview.value and panel._verdicts.value.count(">No<") == 3
     study.quantize(qw.Recipe(method="rtn"), name="plain")
     panel._variant.value = "plain"
     panel._refresh()

@@ -73,7 +73,7 @@ def figures_html(card: "Scorecard", annotate: Callable[[str], str] = str) -> str
     annotate: given each heading's HTML, it may add to that.
     """
     titles = ["size", "tokens/s", "perplexity", *card.kinds, "worst 1%", "top-1"]
-    groups = {"": 4, "KL from the original": len(card.kinds) + 1, "agreement": 1}
+    groups = {"": 4, "KL from the original": len(card.kinds) + 1, "agrees": 1}
     original = [
         _cell(size(card.original_bytes)),
         _cell(f"{card.original_speed.value:.0f}" if card.original_speed else ""),
@@ -82,7 +82,7 @@ def figures_html(card: "Scorecard", annotate: Callable[[str], str] = str) -> str
     for place, (name, row) in enumerate(card.items()):
         prose, overall = row.columns.get("prose"), row.overall
         figures[name] = [
-            _cell(size(row.bytes), f"{row.bits_per_weight:.2f} bits overall"),
+            _cell(size(row.bytes), f"{row.bits_per_weight:.2f} bits"),
             _estimate(row.speed, ".0f"),
             _estimate(prose.perplexity_change if prose else None, "+.1%", f"{place} prose"),
             *(

@@ -7,7 +7,7 @@ from typing import Any
 
 from qworkbench.core.csv_files import Records
 from qworkbench.core.display import ORIGINAL, ByVariant, Plotted, Table, size
-from qworkbench.core.errors import MissingError, choices
+from qworkbench.core.errors import MissingError, choices, one_of
 from qworkbench.core.record import stored
 from qworkbench.measures.common.statistics import Estimate, formatted
 from qworkbench.measures.plots.theme import Figure
@@ -15,6 +15,7 @@ from qworkbench.measures.scorecard.figure import scorecard_figure
 from qworkbench.measures.scorecard.page import scorecard_html
 from qworkbench.measures.scorecard.passages import Column, Passage
 from qworkbench.measures.scorecard.row import BEHAVIOURS, KINDS, LONG, RECALL, Row
+from qworkbench.measures.scorecard.size_figure import size_figure
 from qworkbench.measures.scorecard.verdict import Verdict, verdict_of
 
 
@@ -162,8 +163,9 @@ class Scorecard(Plotted, ByVariant[Row]):
     def to_html(self) -> str:
         return scorecard_html(self)
 
-    def figure(self) -> Figure:
-        return scorecard_figure(self)
+    def figure(self, *, against: str = "text") -> Figure:
+        """against: "text" for KL on each kind of it, or "size" for each variant's worst KL against its bytes."""
+        return size_figure(self) if one_of("against", against, ("text", "size")) == "size" else scorecard_figure(self)
 
 
 def _figures(row: Row) -> dict[str, Any]:

@@ -38,7 +38,7 @@ class ArenaPanel(View):
             widgets.BoundedIntText, "Longest reply", "In tokens", self._redraw, value=96, min=1, max=8192
         )
         self._go = self._button("Ask", "Two hidden models answer", self._put, "primary", "main")
-        self._answers = widgets.HTML()
+        self._answers = styled(widgets.HTML(), "match")
         self._ballot = styled(
             row(
                 *(

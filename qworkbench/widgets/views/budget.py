@@ -28,7 +28,7 @@ class BudgetPanel(View):
     _step = "Budget"
     _measures = ("allocation", "frontier")
     _title = "Fit a budget"
-    _lead = "Bits go to the layers where they remove the most KL. Click a layer to pin its width, and again to free it."
+    _lead = "Bits go to the layers where they remove the most KL. Click a layer to pin it, and again to free it."
     _needs = "calibration"
 
     def __init__(self, study: Study) -> None:

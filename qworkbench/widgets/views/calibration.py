@@ -24,7 +24,7 @@ class CalibrationCurvePanel(View):
     _step = "Calibration"
     _measures = ("calibration_curve",)
     _title = "Is the calibration enough?"
-    _lead = "With too little, GPTQ fits what it has seen, and fails on other text. The solid line should level off."
+    _lead = "With too little, GPTQ fits only what it has seen. The solid line should level off."
     _needs = "calibration"
     _adopts = True
 

@@ -20,7 +20,7 @@ class GptqPanel(View):
     _measures = ("gptq_step",)
     _adopts = True
     _title = "Watch GPTQ work"
-    _lead = "Each column is rounded, and the columns still to come are moved to cancel what that did to the output."
+    _lead = "Each column is rounded, and those still to come are moved to cancel what that did."
     _needs = "calibration"
 
     def __init__(self, study: Study) -> None:

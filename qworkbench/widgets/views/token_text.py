@@ -13,7 +13,7 @@ from qworkbench.measures.tokens import Guess, TokenDamage, visible
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import show
 
-LISTED = 6
+LISTED = 5
 
 
 class TokenText(anywidget.AnyWidget):
