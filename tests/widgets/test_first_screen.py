@@ -47,7 +47,7 @@ ANSWERS = {
 }
 TYPED = {
     "Calibrate": {"Samples": "4"},
-    "Chat": {"Longest reply": "4", "Message": "Hello"},
+    "Chat": {"Message": "Hello"},
     "Arena": {"Longest reply": "4"},
     "Speed": {"Tokens in-out": "8-4"},
 }
