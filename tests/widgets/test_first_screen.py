@@ -33,7 +33,7 @@ ANSWERS = {
     "Scorecard": ("Score", ".qw-scorecard table:has-text('prose')"),
     "Errors": (None, ".qw-answer"),
     "Perplexity": ("Quick run", ".qw-answer + .qw-table"),
-    "Chat": ("Send", ".qw-panes"),
+    "Chat": ("Send", ".qw-transcript:has(.qw-pane)"),
     "Playground": (None, ".qw-answer"),
     "Arena": ("Ask", "button:text('Both are bad')"),
     "Tokens": ("Read this text", ".qw-worst"),
