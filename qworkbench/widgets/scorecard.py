@@ -1,5 +1,6 @@
 """Can I trust it? A verdict on each variant, its loss against its size, and the evidence behind each figure."""
 
+import math
 import re
 from collections.abc import Hashable
 from typing import Any
@@ -8,7 +9,7 @@ import ipywidgets as widgets
 
 from qworkbench.core.display import ORIGINAL, listed
 from qworkbench.core.errors import TextError
-from qworkbench.measures.scorecard.page import behaviour_html, conclusion, figures_html, verdict_html
+from qworkbench.measures.scorecard.page import band_html, behaviour_html, conclusion, figures_html, verdict_html
 from qworkbench.measures.scorecard.result import Scorecard
 from qworkbench.study import Study
 from qworkbench.widgets import markup
@@ -48,21 +49,23 @@ class ScorecardPanel(MeasuringPanel):
         self._answer, self._verdicts = widgets.HTML(), styled(widgets.HTML(), "verdicts")
         self._tables = [ScorecardTable(part, self._guarded(self._open)) for part in (figures_html, behaviour_html)]
         self._sizes = FigureView()
-        self._comparison = styled(widgets.Box([self._verdicts, self._sizes]), "halves")
+        self._comparison = styled(widgets.Box([self._answer, self._sizes]), "halves")
         self._evidence = EvidencePanel(study, self._show_evidence)
         self._evidence_lines = ""
         self._board = Board("", describe=_notes)
         self._frontier = Board("", answer=lambda _: markup.hint("Variants that were measured on one text only:"))
         self._others = widgets.HTML()
-        self._form = row(self._depth, styled(self._source.menu, "narrow"), self._with_prompts, styled(self._picker, "grow"), self._go)
+        self._form = row(
+            self._depth, styled(self._source.menu, "narrow"), self._with_prompts, styled(self._picker, "grow"), self._go
+        )
         self._lay_out(
             self._form,
             self._source.details,
             self._prompts,
             self._status,
-            self._answer,
-            self._tables[0],
             self._comparison,
+            self._tables[0],
+            self._verdicts,
             self._tables[1],
             self._evidence,
             self._board,
@@ -138,12 +141,12 @@ class ScorecardPanel(MeasuringPanel):
             self._drawn = card, self._busy
             self._verdicts.value = "".join(verdict_html(name, card.verdicts[name]) for name in finished) if card else ""
             self._sizes.draw(card.plot(against="size") if card and finished and not self._busy else None)
-        show(self._comparison, finished)
+        show(self._verdicts, finished)
         self._board.draw(None if self._busy else card)
 
         unscored = [] if self._busy else [name for name in self._study.variants if name not in (card or ())]
         self._answer.value = self._sum_up(card, unscored)
-        show(self._answer, self._answer.value)
+        show(self._comparison, self._answer.value)
         frontier = self._latest("frontier")
         self._frontier.draw(frontier if {*unscored} & {*(frontier or ())} - {ORIGINAL} else None)
         others = [each for each in self._study.results.tables("scorecard") if each is not card]
@@ -159,7 +162,12 @@ class ScorecardPanel(MeasuringPanel):
         if self._busy:
             return ""
         if card:
-            return markup.answer(conclusion(card), f"Not scored yet: {listed(unscored)}." if unscored else "")
+            bands = "".join(
+                f"<div>{markup.model_name(name, card.colours[name])}{band_html(card.verdicts[name].band)}</div>"
+                for name in sorted(card, key=lambda name: max(card[name].kl.values(), default=math.inf))
+            )
+            waiting = f"Not scored yet: {listed(unscored)}." if unscored else ""
+            return f'{markup.answer(conclusion(card), waiting)}<div class="qw-bands">{bands}</div>'
         if not self._study.variants:
             return markup.empty("Make a variant in the Goal or the Quantize step.")
         return markup.empty(f"Press Score for a verdict{' with these settings' * self._is_done()}.")

@@ -82,7 +82,7 @@ class _Row(widgets.Box):
             widgets.Text, "Rename", "Type a new name", rename, value=variant.name, continuous_update=False
         )
         made = variant.provenance
-        facts = f"{size(variant.file_bytes)} · {variant.kind} at {variant.bits_per_weight:.2f} bits per weight"
+        facts = f"{size(variant.file_bytes)} · {variant.kind}"
         origin = [recipe.brief()] if (recipe := made.asked or made.recipe) else []
         origin += (
             [f"from {made.calibration['tokens']:,} tokens of {made.calibration['text']}"] if made.calibration else []

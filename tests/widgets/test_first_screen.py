@@ -90,7 +90,10 @@ def test_every_steps_button_progress_and_answer_show_without_scrolling(page, ser
         if button:
             press(button)
         in_sight(screen.find(answer))
-        in_sight(screen.find(".qw-main"))
+        for main in screen.find(".qw-main").all():
+            in_sight(main)
+        if name == "Scorecard":
+            in_sight(screen.find(".qw-figure:has-text('Loss against size')"))
 
 
 def test_six_clicks_and_no_term_of_art_lead_from_an_empty_app_to_a_gguf(page, serve, tiny_folder, tmp_path):

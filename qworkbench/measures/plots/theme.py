@@ -115,7 +115,8 @@ class Sheet:
         self.layout["annotations"].append({"xref": "paper", "yref": "paper", **corner, **words})
         return {"xref": xref, "yref": yref}
 
-    def figure(self, bottom: int = _MARGIN["b"], **layout: Any) -> Figure:
-        """`bottom` is the margin under the last row. The charts keep their heights."""
-        size = {"height": self.layout["height"] + bottom - _MARGIN["b"], "margin": {**_MARGIN, "b": bottom}}
+    def figure(self, bottom: int = _MARGIN["b"], top: int = _MARGIN["t"], **layout: Any) -> Figure:
+        """`bottom` is the margin under the last row, and `top` that over the first. The charts keep their heights."""
+        height = self.layout["height"] + bottom + top - _MARGIN["b"] - _MARGIN["t"]
+        size = {"height": height, "margin": {**_MARGIN, "b": bottom, "t": top}}
         return go.Figure(self._traces, {**self.layout, **size, **layout})

@@ -17,7 +17,7 @@ WIDTH = 0.72  # the rest has the bands' names
 
 
 def size_figure(card: "Scorecard") -> Figure:
-    sheet, points, heights = Sheet([150]), [], [EDGES[0] / 2, 2 * EDGES[2]]
+    sheet, points, heights = Sheet([104]), [], [EDGES[0] / 2, 2 * EDGES[2]]
     rows = {name: row for name, row in card.items() if row.finished and row.worst_kind}
     for name, row in rows.items():
         hue, kind = colour(card.colours[name]), str(row.worst_kind)
@@ -33,4 +33,4 @@ def size_figure(card: "Scorecard") -> Figure:
     y |= {"tickvals": [1e-4, 1e-3, *EDGES, 10], "tickformat": "~g"}
     chart = sheet.chart("<b>Loss against size</b>: the worst KL", points, span=(0, WIDTH), x=x, y=y)
     shade_bands(sheet, [chart], low, high, WIDTH + 0.005)
-    return sheet.figure(showlegend=False, bottom=24)
+    return sheet.figure(showlegend=False, bottom=22, top=24)
