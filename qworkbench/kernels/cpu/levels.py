@@ -20,6 +20,7 @@ LINE = 64  # bytes in a cache line, and in a tile's word
 LARGEST_LEVEL = 2040
 
 WORDS, PAIRS = VectorType(I32, TILE), VectorType(I16, 2 * TILE)
+HALF, BYTES = VectorType(I16, TILE), VectorType(I8, 2 * TILE)
 
 
 @cache
@@ -44,13 +45,15 @@ def level_reader(f: Function, grid: Grid, bits: int, row: Value, column: Value) 
         words = f.along(row, f.udiv(column, I64(32)), bits * LINE)
         word_at = lambda word: f.read(PAIRS, words, word * LINE)  # noqa: E731
 
+    if not grid.integer:
+        return _table_reader(f, whole_levels(grid)[0], word_at)
+
     def read(pair: int) -> Value:
         word, shift = divmod(pair * bits, 16)
         codes = f.lshr(word_at(word), _halves(shift))
         if shift + bits > 16:  # they spill into the next word
             codes = f.or_(codes, f.shl(word_at(word + 1), _halves(16 - shift)))
-        codes = f.and_(codes, _halves(2**bits - 1))
-        return codes if grid.integer else _look_up(f, whole_levels(grid)[0], codes)
+        return f.and_(codes, _halves(2**bits - 1))
 
     return read
 
@@ -88,27 +91,48 @@ def _lattice_reader(f: Function, lattice: Lattice, row: Value, column: Value) ->
     return word_at
 
 
-def _look_up(f: Function, levels: list[int], codes: Value) -> Value:
-    if "avx512bw" in f.processor.features:
-        return f.builtin("x86.avx512.permvar.hi.512", PAIRS, PAIRS(levels * 2), codes)
-    if "avx2" not in f.processor.features:  # each bit of a code chooses one half of the levels that are left
-        left = [*map(_halves, levels)]
+def _table_reader(f: Function, levels: list[int], word_at: Callable[[int], Value]) -> Callable[[int], Value]:
+    """From the number of a pair of 4-bit codes, to their levels."""
+
+    def codes_at(pair: int) -> Value:
+        """Other codes lie in the bits above them."""
+        return f.lshr(word_at(pair // 4), _halves(pair % 4 * 4))
+
+    def by_permuting(pair: int) -> Value:
+        """The instruction reads five bits of a code, so the table is there twice."""
+        return f.builtin("x86.avx512.permvar.hi.512", PAIRS, PAIRS(levels * 2), codes_at(pair))
+
+    def by_halving(pair: int) -> Value:
+        """Each bit of a code chooses one half of the levels that are left."""
+        left, codes = [*map(_halves, levels)], codes_at(pair)
         for bit in range(4):
             is_set = f.icmp_signed("!=", f.and_(codes, _halves(1 << bit)), _halves(0))
             left = [f.select(is_set, odd, even) for even, odd in zip(left[::2], left[1::2], strict=True)]
         return left[0]
 
-    def byte(shift: int) -> Value:
-        """AVX2 shuffles only bytes, and 32 of them. One byte of each level is put in the high half of its place."""
-        half, octets = VectorType(I16, TILE), VectorType(I8, 2 * TILE)
-        table = octets([level >> shift & 255 for level in levels] * 2)
-        places = (f.bitcast(f.pick(codes, range(start, start + TILE)), octets) for start in (0, TILE))
-        found = (f.bitcast(f.builtin("x86.avx2.pshuf.b", octets, table, own), half) for own in places)
-        return f.shl(f.shuffle_vector(*found, VectorType(I32, 2 * TILE)(list(range(2 * TILE)))), _halves(8))
+    def on_bytes(instruction: str, constant: list[int], halves: Value, result: VectorType) -> Value:
+        """AVX2 takes 32 bytes at a time."""
+        parts = (f.bitcast(f.pick(halves, range(start, start + TILE)), BYTES) for start in (0, TILE))
+        found = (f.bitcast(f.builtin(f"x86.avx2.{instruction}", result, BYTES(constant), own), HALF) for own in parts)
+        return f.shuffle_vector(*found, VectorType(I32, 2 * TILE)(list(range(2 * TILE))))
 
-    if max(map(abs, levels)) < 128:
-        return f.ashr(byte(0), _halves(8))
-    return f.or_(f.lshr(byte(0), _halves(8)), byte(8))
+    @cache
+    def shuffled(pair: int, shift: int) -> Value:
+        """A byte of each level: of this pair's in the low bytes, and of those two pairs on in the high ones."""
+        table = [level >> shift & 255 for level in levels] * 2
+        return on_bytes("pshuf.b", table, f.and_(codes_at(pair), _halves(0x0F0F)), BYTES)
+
+    def by_shuffling(pair: int) -> Value:
+        high, first = pair & 2, pair & ~2
+        if max(map(abs, levels)) < 128:  # times 1 and 0 is the shortest way to widen a low byte with its sign
+            both = shuffled(first, 0)
+            return f.ashr(both, _halves(8)) if high else on_bytes("pmadd.ub.sw", [1, 0] * TILE, both, HALF)
+        if high:
+            return f.or_(f.lshr(shuffled(first, 0), _halves(8)), f.and_(shuffled(first, 8), _halves(-256)))
+        return f.or_(f.and_(shuffled(first, 0), _halves(255)), f.shl(shuffled(first, 8), _halves(8)))
+
+    features = f.processor.features
+    return by_permuting if "avx512bw" in features else by_shuffling if "avx2" in features else by_halving
 
 
 def _halves(value: int) -> Value:
