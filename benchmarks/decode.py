@@ -49,12 +49,15 @@ def peer(python: str, *arguments: object) -> Row:
 
 
 def ours(study: qw.Study, recipe: qw.Recipe, folder: Path) -> Row:
-    saved = study.quantize(recipe, progress=silent).save(folder / "ours", overwrite=True)
+    variant = study.quantize(recipe, progress=silent)
+    saved = variant.save(folder / "ours", overwrite=True)
     loaded = qw.load(saved.path, device="cpu").loaded
     decode, prefill = time_model(
         "ours", loaded, Schedule([Workload(PROMPT, NEW), Workload(PREFILL, 2)]), lambda _: None
     )
     assert decode.path == "fused", decode.path
+    (in_study,) = time_model("ours", variant.loaded, Schedule([Workload(PROMPT, NEW)]), lambda _: None)
+    print(f"In its study, {variant.name} decodes {1 / median(in_study.next_seconds):.1f} tokens a second.")
     return {
         "decode_tokens_per_s": 1 / median(decode.next_seconds),
         "prefill_tokens_per_s": PREFILL / median(prefill.first_seconds),

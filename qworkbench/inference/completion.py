@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 from transformers import PreTrainedModel
 
+from qworkbench.core.errors import TextError
 from qworkbench.data.conversations import Message
 from qworkbench.data.pieces import Pieces
 from qworkbench.inference.engine import Engine
 from qworkbench.inference.generation import Sampling, stop_ids
 from qworkbench.inference.request import Drawn, Request
+from qworkbench.models.images import ImageWindow
 from qworkbench.models.loaded import LoadedModel
 
 
@@ -57,6 +59,12 @@ class TextRequest(Request):
 
     def __init__(self, loaded: LoadedModel, asked: Completion) -> None:
         super().__init__(asked.prompt_ids, asked.sampling, stop_ids(loaded), asked.messages, asked.rivals)
+        # It would fail a whole step, and so the requests beside it. A model replaces an image's tokens itself.
+        if not isinstance(self.prompt, ImageWindow) and (token := max(self.ids)) >= loaded.vocabulary:
+            raise TextError(
+                f"{loaded.name} has no embedding for {loaded.tokenizer.decode([token])!r}, which its tokenizer has.",
+                "Leave that out of the prompt.",
+            )
         if asked.ignores_stop_token:  # the sampler still knows them, for its logits processors
             self.stops = ()
         after = self.ids if asked.runs_on or not asked.messages else ()

@@ -66,15 +66,20 @@ class FusedDecoder(Decoder):
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(model)
-        processor, self._config = jit.this_processor(), model.config.get_text_config()
+        processor, config = jit.this_processor(), model.config.get_text_config()
         self.note = f"One compiled call for each step, with {processor.instructions} kernels."
         self._written, self._own_forward = ModelProgram(model), CachedForward(model)
         self._embed, self._shape = _embedder(model.get_input_embeddings()), cache_shape(model)
-        self._most_threads = max(1, 3 * self._config.hidden_size * self._config.intermediate_size // WEIGHTS_PER_THREAD)
+        self._most_threads = max(1, 3 * config.hidden_size * config.intermediate_size // WEIGHTS_PER_THREAD)
+        self._embedding_factor = getattr(config, "embedding_multiplier", 1)
+        # A model with a vision tower reads neither of these from its text's config.
+        self._cap = getattr(model.config, "final_logit_softcapping", None)
+        self._logits_divisor = getattr(model.config, "logits_scaling", 1)
         self._turns: dict[str | None, np.ndarray] = {}
-        # On many rows, torch is faster for float weights, for matrix units, and where our kernels are only portable.
+        # On many rows, the layers' own products are faster for floats and lattices, on matrix units, and where our
+        # kernels are only portable.
         self._reads_prompts = (
-            bool(packed_layers(model.get_decoder().layers))
+            {layer.scheme.kind.dim for layer in packed_layers(model.get_decoder().layers).values()} == {1}
             and processor.instructions != "portable"
             and "amx-bf16" not in processor.features
         )
@@ -103,21 +108,23 @@ class FusedDecoder(Decoder):
             ids, places, slots = zip(*rows[start : start + MOST_ROWS], strict=True)
             wanted = {slot: row for row, slot in enumerate(slots) if slot}
             logits = self._run(ids, places, list(wanted.values()))
-            found |= zip(wanted, (logits.clone() if len(rows) > MOST_ROWS else logits).split(1), strict=False)
+            kept = logits.copy() if len(rows) > MOST_ROWS else logits  # the next run overwrites them
+            found |= {slot: torch.from_numpy(own[None]) for slot, own in zip(wanted, kept, strict=True)}
         return [found[slot] for slot, _ in feeds]
 
-    def _run(self, ids: Sequence[int], places: Sequence[tuple[int, int]], wanted: list[int]) -> Tensor:
-        written, config, positions = self._written, self._config, [position for position, _ in places]
+    def _run(self, ids: Sequence[int], places: Sequence[tuple[int, int]], wanted: list[int]) -> np.ndarray:
+        written, positions = self._written, [position for position, _ in places]
         stream = written.stream.array[: len(ids), : written.stream.width]
         self._embed(ids, stream)
-        stream *= getattr(config, "embedding_multiplier", 1)
+        if self._embedding_factor != 1:
+            stream *= self._embedding_factor
         for kind, turns in written.turns.items():
             turns[: len(ids)] = self._rope(kind, max(positions) + 1)[positions]
         written.program.run(places, wanted, min(torch.get_num_threads(), self._most_threads))
-        logits = torch.from_numpy(written.logits.array[: len(wanted), : written.logits.width])
-        if cap := getattr(config, "final_logit_softcapping", None) if config is self.model.config else None:
-            logits.div_(cap).tanh_().mul_(cap)
-        return logits.div_(scaling) if (scaling := getattr(config, "logits_scaling", None)) else logits
+        logits = written.logits.array[: len(wanted), : written.logits.width]
+        if self._cap:
+            torch.from_numpy(logits).div_(self._cap).tanh_().mul_(self._cap)
+        return logits if self._logits_divisor == 1 else logits / np.float32(self._logits_divisor)
 
     def _rope(self, kind: str | None, length: int) -> np.ndarray:
         """For at least so many positions. It is the model's own rope, so that every way of scaling it is right."""

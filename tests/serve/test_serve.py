@@ -250,6 +250,12 @@ def test_stopping_the_server_tells_those_who_wait(variant, monkeypatch):
         assert events(stream.read().decode())[-1]["message"] == "The server is stopping."
 
 
+def test_a_token_with_no_embedding_is_refused_before_it_joins_a_batch(study):
+    study.tokenizer.add_tokens(["<one>", "<two>"])
+    with serving(study.original) as client:
+        assert "no embedding for '<two>'" in client.generate("Hi <two>", status=417)["message"]
+
+
 def test_a_nan_fails_its_request_and_no_other():
     study = study_of("llama")
     with serving(study.original) as client:
