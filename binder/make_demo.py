@@ -9,6 +9,7 @@ study.calibrate(samples=32, seq_len=64)
 study.activations(8)
 
 study.quantize(qw.Recipe(method="rtn"), name="nearest")
+print(study.scorecard(brief=True))
 study.layer_errors()
 print(study.perplexity(seq_len=128, windows=8))
 replies = study.chat("Why is the sky blue?", max_new_tokens=64)

@@ -20,7 +20,7 @@ from qworkbench.lessons.exercises import EXERCISES
 from qworkbench.widgets.frame import Frame
 from tests.support.helpers import ROOT
 from tests.support.tiny import save_tiny
-from tests.widgets.driving import settle, source
+from tests.widgets.driving import click, figures, settle, source
 
 LESSONS = dict(enumerate(sorted((ROOT / "notebooks").glob("[0-9]*.ipynb")), 1))
 DEMO = ROOT / "binder" / "demo.ipynb"
@@ -54,11 +54,12 @@ def run_notebook(classroom, monkeypatch):
     monkeypatch.setenv(wikitext.VARIABLE, str(classroom))
     shown = []
 
-    def run(path):
+    def run(path, times=1):
         names = {}
         for cell in code_cells(path):
-            shown.append(run_cell(cell.source, names))
-            settle()
+            for _ in range(times):
+                shown.append(run_cell(cell.source, names))
+                settle()
             assert not any("qw-error" in source(each) for each in shown if isinstance(each, Frame) and each.comm)
         return shown
 
@@ -69,8 +70,8 @@ def run_notebook(classroom, monkeypatch):
 
 
 @pytest.mark.parametrize("lesson", LESSONS)
-def test_a_lesson_runs_from_top_to_bottom(run_notebook, lesson):
-    *before, exercise, summary = run_notebook(LESSONS[lesson])
+def test_a_lesson_runs_from_top_to_bottom_and_each_cell_runs_again(run_notebook, lesson):
+    *before, exercise, _, summary = run_notebook(LESSONS[lesson], times=2)
     assert any(isinstance(each, Frame) for each in before)
     assert not exercise and "returns nothing so far" in repr(exercise)
     assert len(summary.table().rows) >= 4 and "<table>" in summary._repr_html_()
@@ -80,7 +81,9 @@ def test_the_demo_opens_on_the_results_that_its_build_made(run_notebook, classro
     script = (ROOT / "binder" / "make_demo.py").read_text(encoding="utf-8")
     exec(script, {"__file__": str(classroom / "make_demo.py")})
     (workbench,) = run_notebook(DEMO)
-    assert "Find the damage" in source(workbench) and "Relative errors, on" in source(workbench)
+    assert figures(workbench) and not qw.Study.recent()
+    click(workbench, "Errors")
+    assert figures(workbench) and not workbench.study.unsaved
 
 
 def test_the_build_keeps_the_hubs_text_as_it_would_be_read(tmp_path, monkeypatch):
