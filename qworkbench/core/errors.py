@@ -65,7 +65,10 @@ def _level_of_the_users_line() -> int:
     """Under a widget there is none. The level is then the caller's caller, so a panel can tell its own calls' apart."""
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe())]
     if any(name.startswith("qworkbench.widgets.") for name in modules):
-        return 3
+        # A measure is called through the code that all measures share, which does not count.
+        return next(
+            depth for depth, name in enumerate(modules, 1) if depth >= 3 and not name.endswith(".common.measure")
+        )
     return 1 + max(depth for depth, name in enumerate(modules) if name.startswith("qworkbench."))
 
 

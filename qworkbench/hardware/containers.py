@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
+SMALL_MEMORY = 3e9
 
 # A cgroup's limit and its statistics, with the key for memory that cannot be reclaimed: v2, then v1.
 _MEMORY_FILES = [
@@ -33,6 +34,11 @@ def container_limits() -> Limits:
     cores = _least(*shares, os.environ.get("CPU_LIMIT", ""))
     # v1 writes "no limit" as a huge number.
     return Limits(int(memory) if memory and memory < psutil.virtual_memory().total else None, cores)
+
+
+def is_short_of_memory() -> bool:
+    """Whether this is a container as small as Binder's."""
+    return (container_limits().memory or math.inf) <= SMALL_MEMORY
 
 
 def free_host_memory() -> int:

@@ -24,6 +24,7 @@ from qworkbench.formats.common.provenance import Provenance, library_versions
 from qworkbench.formats.common.save import write_checkpoint
 from qworkbench.models.fingerprint import Fingerprint
 from qworkbench.models.loading.source import in_library
+from qworkbench.study.making_room import original_on_disk
 from qworkbench.study.results import Measurement
 
 if TYPE_CHECKING:
@@ -62,9 +63,11 @@ class StudyWriter:
             report(Progress("Saving", done, len(variants), "variants"))
             if variant.id not in self._weights and self._fits(self._sizes.get(variant.id, 0)):
                 stem = self._free("variant")
-                content = describe_variant(variant.loaded, study.original, self._folder / stem)
-                if self._put_if_it_fits(stem, content, variant.id):
-                    self._weights[variant.id] = stem
+                with original_on_disk(study):
+                    content = describe_variant(variant.loaded, study.original, self._folder / stem)
+                    if self._put_if_it_fits(stem, content, variant.id):
+                        self._weights[variant.id] = stem
+                    del content
             if variant.id in self._weights:
                 made = {"provenance": variant.provenance, "load_seconds": variant.loaded.load_seconds}
                 parts = {"weights": self._weights[variant.id], "about": self._part("provenance", made, variant.id)}

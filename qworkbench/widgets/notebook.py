@@ -3,9 +3,6 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-import nbformat
-from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
-
 from qworkbench.core.display import ORIGINAL
 from qworkbench.core.files import write_text
 from qworkbench.data.chats import bos_ids
@@ -21,6 +18,9 @@ _TEXTS = {"WikiText-2 test": "wikitext2", "the built-in text (": "builtin"}
 
 
 def write_notebook(study: Study, path: Path) -> Path:
+    import nbformat  # its validators take memory that Binder cannot spare
+    from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+
     cells = [
         new_markdown_cell("# A qworkbench study\n\nThese cells load its model, and make its variants again."),
         new_code_cell(f"{IMPORT}\n\n{loading(study)}"),

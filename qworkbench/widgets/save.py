@@ -15,6 +15,7 @@ from qworkbench.formats.common.saved import Saved
 from qworkbench.formats.common.spec import CheckpointSpec, spec_of
 from qworkbench.formats.common.usage import usage
 from qworkbench.study import Study
+from qworkbench.study.making_room import original_on_disk
 from qworkbench.study.variant import Variant
 from qworkbench.widgets import markup
 from qworkbench.widgets.code_box import CodeBox
@@ -85,7 +86,8 @@ class SavePanel(StudyPanel):
 
         def work(progress: OnProgress) -> None:
             self._saved_as = None
-            self._saved = variant.save(folder, format=format, overwrite=overwrite, progress=progress)
+            with original_on_disk(self._study):
+                self._saved = variant.save(folder, format=format, overwrite=overwrite, progress=progress)
             self._saved_as = variant.id, format
 
         self._run(f"Writing and checking {folder}", work)

@@ -8,13 +8,13 @@ import ipywidgets as widgets
 import torch
 
 from qworkbench.core.display import size
-from qworkbench.hardware.containers import container_limits
+from qworkbench.hardware.containers import SMALL_MEMORY, container_limits, is_short_of_memory
 from qworkbench.hardware.devices import release_memory
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import descendants
 
-SMALL_MEMORY, SMALL_CORES = 3e9, 1
+SMALL_CORES = 1
 SMALL_CALIBRATION, SMALL_TOKENS = {"samples": 32, "seq_len": 64}, 2048
 
 # By step and label. With these, no step takes much over a minute for a 135M model on one core.
@@ -57,10 +57,6 @@ def make_room(study: Study | None) -> None:
             for loaded in study.models().values():
                 loaded.kept.clear()
         release_memory()
-
-
-def is_short_of_memory() -> bool:
-    return (container_limits().memory or math.inf) <= SMALL_MEMORY
 
 
 def describe_limits() -> str:

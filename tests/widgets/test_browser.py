@@ -126,6 +126,7 @@ def test_every_step_in_jupyterlab(page, serve, tiny_folder, tmp_path):
     expect(screen.find(".qw-table tbody tr")).to_have_count(3)
 
     screen.click("Next: Chat")
+    screen.click("Settings")
     screen.field("Longest reply").fill("6")
     for turn, message in enumerate(["<img src=x>", "And?"], start=1):
         screen.field("Message").fill(message)
@@ -135,7 +136,7 @@ def test_every_step_in_jupyterlab(page, serve, tiny_folder, tmp_path):
     expect(screen.find(".qw-prompt").first).to_have_text("<img src=x>")
     expect(screen.find(".qw-reply mark").first).to_be_visible()
 
-    expect(screen.find(".qw-pane-foot .qw-badge").first).to_have_text("fused path")
+    expect(screen.find(".qw-pane-foot").first).to_have_attribute("title", re.compile("fused path"))
 
     screen.click("Next: Diagnose", "Next: Speed")
     screen.field("Tokens in-out").fill("8-4")

@@ -90,9 +90,9 @@ def test_the_notebook_and_the_steps_work(colab, page, tmp_path):
         page.locator(".code_cell .CodeMirror").nth(index).click()
         page.keyboard.press("Control+Enter")
 
-    command = [colab, "-m", "nbclassic", "--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={free_port()}"]
+    command = [colab, "-m", "notebook", "--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={free_port()}"]
     with running(command, tmp_path) as (port, token, _):
-        page.goto(f"http://127.0.0.1:{port}/nbclassic/notebooks/colab.ipynb?token={token}")
+        page.goto(f"http://127.0.0.1:{port}/notebooks/colab.ipynb?token={token}")
         page.wait_for_function("window.Jupyter?.notebook?.kernel?.info_reply?.status")
         page.locator("#menubar .dropdown-toggle", has_text="Widgets").wait_for()
         run_cell(0)

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import warnings
 
 import pytest
 import torch
@@ -101,6 +102,28 @@ def test_a_small_container_keeps_a_chats_caches_only_until_other_work_starts(con
     assert decoders[0] == decoders[1]
     click(opened(qw.widgets.PerplexityPanel, study), "Quick run")
     assert [len(loaded.kept) for loaded in models] == [0 if small else 1] * 2
+
+
+def test_a_small_container_saves_with_the_original_on_disk_and_gets_it_back(container, tiny_folder, tmp_path):
+    container({"memory.max": 2**31})
+    study = qw.Study(tiny_folder)
+    variant, before = study.quantize(qw.Recipe(method="rtn")), logits(study.model)
+    said, weight = study.chat("Hello", max_new_tokens=4), study.model.model.layers[0].mlp.up_proj.weight
+    with pytest.raises(qw.Cancelled), original_on_disk(study):
+        assert is_mapped(weight) and not is_mapped(study.model.lm_head.weight)  # the variant has that too
+        variant.save(tmp_path / "out")
+        raise qw.Cancelled("Stopped.")
+    assert not is_mapped(weight) and torch.equal(logits(study.model), before)
+    assert study.chat("Hello", max_new_tokens=4)["original"].token_ids == said["original"].token_ids
+
+
+def test_a_panel_shows_a_measures_notices_and_raises_no_warning(study, opened):
+    panel = opened(qw.widgets.PerplexityPanel, study)
+    with warnings.catch_warnings(record=True) as raised:
+        warnings.simplefilter("always")
+        click(panel, "Quick run")
+    ours = [each.filename for each in raised if each.category is qw.QWorkbenchWarning]
+    assert "built-in text" in words(panel) and ours and all("widgets" in name for name in ours)  # which are silenced
 
 
 def test_in_the_blocking_mode_a_click_does_its_own_work(study, opened, monkeypatch):

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from qworkbench.data.evaluation import Window
+from qworkbench.hardware.containers import is_short_of_memory
 from qworkbench.hardware.devices import at_once, free_memory
 from qworkbench.models.finite import non_finite_error
 from qworkbench.models.images import ImageWindow, stacked
@@ -68,7 +69,8 @@ def log_probabilities(catcher: BlockInputCatcher, stream: Tensor) -> Iterator[Te
 
 
 def _slice_length(catcher: BlockInputCatcher) -> int:
-    return max(1, at_once(LOGITS_PER_SLICE, catcher.model.device) // vocabulary_of(catcher.model))
+    most = LOGITS_PER_SLICE // (8 if is_short_of_memory() else 1)
+    return max(1, at_once(most, catcher.model.device) // vocabulary_of(catcher.model))
 
 
 def window_sums(

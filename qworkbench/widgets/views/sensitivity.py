@@ -3,13 +3,13 @@
 from functools import partial
 from typing import Any
 
+from qworkbench.hardware.containers import is_short_of_memory
 from qworkbench.measures.sensitivity import Sensitivity
 from qworkbench.study import Study
 from qworkbench.widgets import markup
 from qworkbench.widgets.board import Board
 from qworkbench.widgets.controls import row, styled
 from qworkbench.widgets.panel import Call
-from qworkbench.widgets.small_machines import is_short_of_memory
 from qworkbench.widgets.views.view import NO_VARIANT, View
 from qworkbench.widgets.worker import Task
 
