@@ -66,9 +66,7 @@ def _level_of_the_users_line() -> int:
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe())]
     if any(name.startswith("qworkbench.widgets.") for name in modules):
         # A measure is called through the code that all measures share, which does not count.
-        return next(
-            depth for depth, name in enumerate(modules, 1) if depth >= 3 and not name.endswith(".common.measure")
-        )
+        return next(at for at, name in enumerate(modules) if at >= 3 and not name.endswith(".common.measure"))
     return 1 + max(depth for depth, name in enumerate(modules) if name.startswith("qworkbench."))
 
 

@@ -202,7 +202,8 @@ def speed(
     schedule.check(study.summary.name, study.original.context)
     for done, variant in enumerate(chosen.values()):
         progress(Progress("Saving and loading", done, len(chosen), "variants"))
-        notices += variant.time_loading()
+        with study.original_on_disk():
+            notices += variant.time_loading()
     models = study.models(variants)
     speeds = Speeds(
         {}, {name: study.colours[name] for name in models}, schedule.describe(study.original), tuple(notices)

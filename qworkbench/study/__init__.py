@@ -25,7 +25,7 @@ from qworkbench.measures import (
     tokens,
 )
 from qworkbench.measures.common.measure import MEASURES, MeasurePlan
-from qworkbench.study import sweep
+from qworkbench.study import making_room, sweep
 from qworkbench.study.storage import StorageMethods
 from qworkbench.study.variants import VariantMethods
 
@@ -58,6 +58,7 @@ class Study(VariantMethods, StorageMethods):
     layer_detail = layer_detail.layer_detail
     layer_errors = layer_errors.layer_errors
     microscope = microscope.microscope
+    original_on_disk = making_room.original_on_disk
     partings = partings.partings
     perplexity = perplexity.perplexity
     playground = playground.playground

@@ -114,6 +114,9 @@ class Autosave:
                 recent.OPEN.pop(self.folder, None)
             self._release()
             self.folder = self._writer = None
+            self.problem = CheckpointError("This study is no longer saved as it goes.", "Try again to save it anew.")
+        for listener in list(self.listeners):
+            listener()
 
     def _write(self, study: "StudyState", jobs: tuple["UnfinishedJob", ...]) -> None:
         if self.folder is None or not self.folder.is_dir():  # it may have been deleted by hand

@@ -1,5 +1,6 @@
 """Saving a variant takes copies of it. Where memory is short, the original gives up its room meanwhile."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
@@ -31,14 +32,15 @@ def original_on_disk(study: "StudyState") -> Iterator[None]:
         with suppress(CheckpointError):  # with no room on the disk either, the save may still fit
             own = [weight for weight in own if not is_mapped(weight)]
             for weight, view in zip(own, spilled(own), strict=True):
+                moved.append((weight, weakref.ref(weight.untyped_storage()), weight.storage_offset()))
                 weight.data = view
-                moved.append(weight)
         release_memory()
         try:
             yield
         finally:
             study.original.kept.clear()
             release_memory()
-            for weight in moved:
-                weight.data = in_memory(weight.data)
+            for weight, storage, offset in moved:
+                held = storage()  # by a paused job, say, with which it must go on sharing
+                weight.data = in_memory(weight.data) if held is None else weight.new().set_(held, offset, weight.shape)
                 release_pages()

@@ -33,7 +33,7 @@ _visitor: str | None = None
 
 def serves_visitors() -> bool:
     """Voilà gives each page a kernel of its own, all under one account."""
-    return os.environ.get("SERVER_SOFTWARE", "").startswith("voila/")
+    return "VOILA_PREHEAT" in os.environ  # which it sets whether or not kernels are started ahead
 
 
 def set_visitor(secret: str) -> None:
@@ -138,6 +138,10 @@ class RecentStudy(os.PathLike[str]):
     def delete(self) -> None:
         """Delete it for good. If this process has it open, it stays in memory and is saved no more."""
         if (study := OPEN.get(self.folder)) is not None:
+            if running := study._running_jobs():
+                raise CheckpointError(
+                    f"{running[0].name} is being made in this study.", "Finish or cancel that run first."
+                )
             study._autosave.close()
         if self.folder.is_dir():
             lock = claim(self.folder)

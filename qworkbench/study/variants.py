@@ -163,6 +163,9 @@ class VariantMethods(HeldOutMethods):
         )
         return job
 
+    def _running_jobs(self) -> list[Job]:
+        return [job for job in map(_running, self._unfinished) if job]
+
     def _hidden_state_bytes(self, calibration: Calibration | None) -> int:
         """The variant's and the original's, twice: the old ones go only when the new ones are whole."""
         return 4 * (calibration.tokens if calibration else 0) * self._summary.width * self.model.dtype.itemsize

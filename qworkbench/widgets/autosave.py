@@ -33,7 +33,7 @@ class AutosaveBar(BarePanel):
         self._problem, self._paused = widgets.HTML(), widgets.HTML()
         self._others = StudyList(self._button, self._delete)
         self._anyway = self._button("Save it anyway", "Let this one study pass the limit", self._pass_limit)
-        again = self._button("Try again", "Save it now, if there is room", self._write)
+        again = self._button("Try again", "Save it now, if there is room", self._try_again)
         later = self._button("Not now", "Go on without saving, until there is room", self._dismiss)
         self._question = styled(column(self._problem, self._others, row(self._anyway, again, later)), "tight")
         self._go = self._button("Resume the run", "Go on from its last finished block", self._resume, "primary")
@@ -70,6 +70,11 @@ class AutosaveBar(BarePanel):
                     autosave.write()
 
             self._run("Saving the study", work, stoppable=False, timed=False)
+
+    def _try_again(self) -> None:
+        if self._study and self._autosave:  # a study that was deleted gets a new folder
+            self._autosave.listeners.remove(self._redraw)
+            self._start(self._study)
 
     def _delete(self, other: RecentStudy) -> None:
         self._run("Deleting", lambda _: other.delete(), stoppable=False)

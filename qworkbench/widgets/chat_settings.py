@@ -7,7 +7,7 @@ import ipywidgets as widgets
 
 from qworkbench.core.errors import SettingError
 from qworkbench.core.files import json_decoder, json_error
-from qworkbench.data.conversations import Message, Reply
+from qworkbench.data.conversations import Reply
 from qworkbench.inference.generation import Sampling
 from qworkbench.widgets.controls import field, fold, row, show, styled
 
@@ -67,7 +67,7 @@ class ChatSettings(widgets.Box):
     def sampling(self) -> dict[str, Any]:
         return {key: control.value for key, control in self._sampling.items()}
 
-    def opening(self) -> tuple[list[Message], dict[str, Any]]:
+    def opening(self) -> tuple[list[dict[str, str]], dict[str, Any]]:
         """The messages that go before a conversation's first, and the keywords of `Study.chat` for that turn."""
         system = [{"role": "system", "content": self._system.value}] if self._system.value.strip() else []
         thinking = {"on": True, "off": False}.get(self._thinking.value)

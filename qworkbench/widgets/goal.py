@@ -19,7 +19,6 @@ from qworkbench.recipe.presets import PRESETS
 from qworkbench.study import Study
 from qworkbench.study.job import Job
 from qworkbench.study.ladder import rung_name
-from qworkbench.study.making_room import original_on_disk
 from qworkbench.study.variant import Variant
 from qworkbench.widgets import markup
 from qworkbench.widgets.controls import card, field, offer, on_enter, row, set_style, show, styled
@@ -167,7 +166,7 @@ class GoalPanel(StudyPanel):
     def _write(self, variant: Variant, name: str, progress: OnProgress) -> None:
         self._written = None
         self._download.offer(None)
-        with original_on_disk(self._study):
+        with self._study.original_on_disk():
             saved = variant.save(self._download.place(name), file_name=name, progress=progress)
         alone = [*saved.path.glob("*.gguf")]  # one GGUF file holds all that its readers need
         self._download.offer(alone[0] if len(alone) == 1 else saved.path)

@@ -15,7 +15,6 @@ from qworkbench.formats.common.saved import Saved
 from qworkbench.formats.common.spec import CheckpointSpec, spec_of
 from qworkbench.formats.common.usage import usage
 from qworkbench.study import Study
-from qworkbench.study.making_room import original_on_disk
 from qworkbench.study.variant import Variant
 from qworkbench.widgets import markup
 from qworkbench.widgets.code_box import CodeBox
@@ -86,7 +85,7 @@ class SavePanel(StudyPanel):
 
         def work(progress: OnProgress) -> None:
             self._saved_as = None
-            with original_on_disk(self._study):
+            with self._study.original_on_disk():
                 self._saved = variant.save(folder, format=format, overwrite=overwrite, progress=progress)
             self._saved_as = variant.id, format
 

@@ -190,7 +190,9 @@ def test_a_model_without_files_and_a_moved_one_come_back(tmp_path):
 def test_each_user_has_a_private_folder(kept, tiny_folder, monkeypatch, studies):
     def as_user(hub="", visitor=None):
         monkeypatch.setenv("JUPYTERHUB_USER", hub)
-        monkeypatch.setenv("SERVER_SOFTWARE", "" if visitor is None else "voila/0.5")
+        monkeypatch.setenv("VOILA_PREHEAT", "False")
+        if visitor is None:
+            monkeypatch.delenv("VOILA_PREHEAT")
         monkeypatch.setattr(recent, "_visitor", None)
         if visitor:
             recent.set_visitor(visitor)

@@ -202,6 +202,18 @@ def test_a_study_of_version_2_opens_whole():
     assert again["w3"].kl == pytest.approx(whole["w3"].kl, rel=0.02) and whole["w3"].kl > 0
 
 
+def test_an_autosaved_study_of_version_3_opens_whole_and_finishes_its_job():
+    fixtures = ROOT / "tests" / "fixtures"
+    study = qw.Study.open(fixtures / "v3-study", model=fixtures / "v1-study" / "original", device="cpu")
+    stored = study.results.latest("perplexity")["w3"].kl
+    [[turn]] = study.conversations
+    assert (turn["w3"].messages[-1]["content"], turn.sampling) == ("Hello", {"max_new_tokens": 3})
+    study.forget(*study.results)
+    assert study.perplexity(text=[[*range(2, 50)]], seq_len=24)["w3"].kl == pytest.approx(stored, rel=0.02)
+    [job] = study.resume()
+    assert (job.run().name, job.variant.recipe.method, job.calibration) == ("later", "gptq", study.calibration)
+
+
 def test_the_report_stands_alone_and_escapes_what_users_wrote(full, tmp_path):
     page = full.report(tmp_path / "report.html").read_text(encoding="utf-8")
     body = re.sub(r"<script.*?</script>", "", page, flags=re.DOTALL)

@@ -10,11 +10,13 @@ import torch
 import qworkbench as qw
 from qworkbench.hardware import containers as limits
 from qworkbench.hardware.containers import Limits, container_limits
+from qworkbench.hardware.memory_maps import is_mapped
 from qworkbench.pipeline.sequential import SequentialPipeline
 from qworkbench.widgets import small_machines
 from qworkbench.widgets.diagnose import VIEWS
 from qworkbench.widgets.workbench import STEPS
 from qworkbench.widgets.worker import BLOCKING, is_blocking
+from tests.support.helpers import logits
 from tests.support.tiny import tiny_model, tiny_tokenizer
 from tests.widgets.driving import click, control, figures, fill, python, settle, words
 
@@ -109,10 +111,13 @@ def test_a_small_container_saves_with_the_original_on_disk_and_gets_it_back(cont
     study = qw.Study(tiny_folder)
     variant, before = study.quantize(qw.Recipe(method="rtn")), logits(study.model)
     said, weight = study.chat("Hello", max_new_tokens=4), study.model.model.layers[0].mlp.up_proj.weight
-    with pytest.raises(qw.Cancelled), original_on_disk(study):
+    other = study.model.model.layers[1].mlp.up_proj.weight
+    alias = other.detach()
+    with pytest.raises(qw.Cancelled), study.original_on_disk():
         assert is_mapped(weight) and not is_mapped(study.model.lm_head.weight)  # the variant has that too
         variant.save(tmp_path / "out")
         raise qw.Cancelled("Stopped.")
+    assert other.data_ptr() == alias.data_ptr()
     assert not is_mapped(weight) and torch.equal(logits(study.model), before)
     assert study.chat("Hello", max_new_tokens=4)["original"].token_ids == said["original"].token_ids
 

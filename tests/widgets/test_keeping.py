@@ -86,6 +86,18 @@ def test_at_the_limit_the_bar_asks(opened, tiny_folder, monkeypatch, answer):
     assert "not saved" not in words(bar) and study.unsaved == ("new" not in kept)
 
 
+def test_the_bar_says_so_if_its_own_study_is_deleted(opened, quantized):
+    bar = opened(AutosaveBar)
+    bar.follow(quantized), settle()
+    job = quantized.start(RTN)
+    with pytest.raises(qw.QWorkbenchError, match="is being made in this study"):
+        qw.Study.recent()[0].delete()
+    job.cancel(), qw.Study.recent()[0].delete(), quantized.remove("w2")
+    assert "no longer saved" in words(bar) and not qw.Study.recent()
+    click(bar, "Try again")
+    assert "no longer saved" not in words(bar) and qw.Study.recent()[0].variants == ("w4",)
+
+
 def test_a_study_that_was_only_opened_is_not_copied(opened, quantized, tmp_path):
     study = qw.Study.open(quantized.save(tmp_path / "study"))
     opened(AutosaveBar).follow(study), settle(), study.select(variant="w4")

@@ -87,6 +87,8 @@ def test_work_survives_a_reload_and_a_killed_kernel(page, serve, tmp_path, app):
         screen.field("Message").press("Enter")
         expect(screen.find(".qw-pane")).to_have_count(2 * turn)
         expect(screen.button("New chat")).to_be_enabled()
+    for newest in (screen.find(".qw-pane-foot").last, screen.button("Stop"), screen.field("Message")):
+        expect(newest).to_be_in_viewport(ratio=1)
     for name in ("hold-1", "hold-3"):
         (tmp_path / name).touch()
     (tmp_path / "solved").unlink()
