@@ -102,8 +102,8 @@ class ModelPanel(Panel):
             styled(row(*self._chips.values(), styled(self._trust, "right")), "tight"),
             self._status,
             self._facts,
-            RecentPanel(self._guarded(self._ask_to_go_on)),
             fold("More settings", self._base),
+            RecentPanel(self._guarded(self._ask_to_go_on)),
         )
 
     @property

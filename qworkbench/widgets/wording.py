@@ -45,7 +45,7 @@ _TERM = re.compile(rf"(?<![\w./-])(?:{'|'.join(f'({term})' for term in GLOSSARY)
 _METHOD_WORDS = {
     "corrected": ("Corrected GPTQ", "Each layer is rounded so as to cancel the error of those before it"),
     "guided": ("Guided GPTQ", "As Corrected GPTQ, with most care where the model's answers are most affected"),
-    "rtn": ("Round to nearest", "Each weight goes to the nearest level. It takes seconds, and loses the most"),
+    "rtn": ("Round to nearest", "Each weight goes to the nearest level: quick, and the least accurate"),
     "gptq": ("GPTQ", "Weights are rounded in turn, and those still to come make up for the error"),
     "awq": ("AWQ", "The weights that meet large inputs are scaled up, so they are rounded more finely"),
     "hqq": ("HQQ", "Each group's levels are shifted to suit its weights. It needs no text"),

@@ -21,7 +21,7 @@ BAND_COLOURS = dict(zip(BANDS, ("42,127,201", "0,158,115", "230,159,0", "213,94,
 GREY = "139,145,154"
 SHOWN_CHARACTERS = 240
 ALL = "all"  # the key of a figure over every kind of text
-CELL = "text-align:left;padding-left:6px;padding-right:6px;overflow-wrap:normal"
+CELL = "text-align:left;padding-left:4px;padding-right:4px;overflow-wrap:normal"
 NAME = "min-width:6em;max-width:12em;font-weight:600;overflow-wrap:anywhere"
 
 
