@@ -39,7 +39,8 @@ PLACES = {
     TRANSFORMERS.name: ("In Python\ntransformers", "Unzip it. The README in its folder has the lines that load it."),
 }
 TYPED = {"size": "Another size\nfor the file", "memory": "My memory\nRAM or GPU"}
-MAKING, CHECKING, WRITING = "Step 1 of 3, making it", "Step 2 of 3, checking it", "Step 3 of 3, writing the file"
+STAGES = "Step 1 of 3, making it", "Step 2 of 3, checking it", "Step 3 of 3, writing the file"
+MAKING, CHECKING, WRITING = STAGES
 
 
 class GoalPanel(StudyPanel):
@@ -56,6 +57,7 @@ class GoalPanel(StudyPanel):
         self._sizes: dict[str, Sizes | None] = {}  # by runtime. None: they have been asked for
         self._job: Job | None = None
         self._written: str | None = None  # the id of the variant that is on offer
+        self._known: set[str] = set()  # the ids of the variants that meet a goal
         self._notices: tuple[str, ...] = ()
         places = [(words, name) for name, (words, _) in PLACES.items()]
         self._place = field(
@@ -89,13 +91,24 @@ class GoalPanel(StudyPanel):
         return any(map(_goal_of, study.variants.values()))
 
     def _take_up(self) -> None:
-        """Start from the study's last goal. If that was a suggested size, the choice moves to it once it is known."""
-        if goal := next(filter(None, map(_goal_of, reversed([*self._study.variants.values()]))), None):
+        """Move to the newest goal that was met elsewhere: before a reload, by a resumed job or in a cell."""
+        goals = {each.id: goal for each in self._study.variants.values() if (goal := _goal_of(each))}
+        new, self._known = [goal for id, goal in goals.items() if id not in self._known], {*goals}
+        if new and not any(task.label in STAGES for task in self._tasks):
+            goal = new[-1]
             self._place.value, self._room.value = goal.runtime, "size" if goal.size else "memory"
             self._amount.value = str(goal.size or goal.memory)
+            self._prefer_a_suggestion()
+
+    def _prefer_a_suggestion(self) -> None:
+        sizes = self._sizes.get(self._place.value)
+        if self._room.value == "size" and sizes and not sizes.conflicts:
+            self._room.value = {amount: name for name, amount in sizes.suggested().items()}.get(
+                self._amount.value, "size"
+            )
 
     def _hear(self, change: str) -> None:
-        if change == "variants" and not self._busy and self._written is None:  # as when a job was resumed
+        if change == "variants":
             with self._quietly():
                 self._take_up()
 
@@ -104,13 +117,12 @@ class GoalPanel(StudyPanel):
         return [*named, *((words, key) for key, words in TYPED.items())]
 
     def _find_sizes(self, runtime: str, progress: OnProgress) -> None:
-        self._guarded(self._take_sizes)(runtime, sizes_for(self._study, runtime))
-
-    def _take_sizes(self, runtime: str, sizes: Sizes) -> None:
+        try:
+            sizes = sizes_for(self._study, runtime)
+        except QWorkbenchError as error:
+            sizes = Sizes(conflicts=(str(error),))
         self._sizes[runtime] = sizes
-        named = {} if sizes.conflicts else {amount: name for name, amount in sizes.suggested().items()}
-        if self._room.value == "size" and runtime == self._place.value:
-            self._room.value = named.get(self._amount.value, "size")
+        self._guarded(self._prefer_a_suggestion)()
 
     def _recipe(self) -> Recipe | None:
         """None until the sizes are known, or an amount is typed."""
@@ -192,7 +204,7 @@ class GoalPanel(StudyPanel):
         sizes = self._sizes[runtime]
         offer(self._room, self._rooms(sizes.suggested() if sizes and not sizes.conflicts else {}))
         show(self._amount, self._room.value in TYPED)
-        working = any(task.label in (MAKING, CHECKING, WRITING) for task in self._tasks)
+        working = any(task.label in STAGES for task in self._tasks)
         for control in (self._place, self._room, self._amount):
             control.disabled = working
 
