@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from qworkbench.measures.plots import theme
+from qworkbench.widgets import DiagnosePanel, TokensPanel
 from qworkbench.widgets.diagnose import VIEWS
 from qworkbench.widgets.workbench import STEPS
 from tests.support.helpers import ROOT
@@ -66,7 +67,7 @@ def test_every_control_has_a_label_and_a_tooltip_and_works_by_keyboard(page, ser
     for step in STEPS:
         for panel in [step, *(VIEWS if step._step == "Diagnose" else ())]:
             screen.button(panel._step).press("Enter")
-            screen.sees(panel._title)
+            screen.sees(TokensPanel._title if panel is DiagnosePanel else panel._title)
             expect(screen.button(panel._step)).to_have_attribute("aria-current", "true")
             expect(screen.find(".qw-busy")).to_have_count(0)
             if panel._step != "Diagnose":  # it shows its first view, which comes next
