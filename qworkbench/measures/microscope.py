@@ -130,7 +130,7 @@ class Microscope(Plotted):
             y={"type": "log", "exponentformat": "power", "dtick": 2},
         )
 
-        scales = {}
+        scales: dict[str, Any] = {}
         for row, axis, what in ((2, "coloraxis", "weight"), (3, "coloraxis2", "output")):
             maps = [getattr(trial, f"{what}_map") for trial in self.trials.values()]
             for name, values, span in zip(self.trials, maps, spans(len(maps), gap=0.015), strict=True):

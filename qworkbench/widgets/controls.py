@@ -13,6 +13,8 @@ Action = Callable[[], None]
 class Menu(widgets.Dropdown):
     """ipywidgets takes the value None for no choice at all, and goes blank. Here None may be one of the options."""
 
+    index: int | None
+
     @traitlets.observe("value")
     def _propagate_value(self, change: Any) -> None:
         values = values_of(self)

@@ -76,7 +76,7 @@ class ModelPanel(Panel):
             name: self._button(name.split("/")[1], words, partial(self._pick, name), "chip")
             for name, words in SUGGESTIONS.items()
         }
-        self._facts = widgets.HTML()
+        self._facts, self._recent = widgets.HTML(), RecentPanel(self._guarded(self._ask_to_go_on))
         self._original = field(
             widgets.Text,
             "Its original",
@@ -103,7 +103,7 @@ class ModelPanel(Panel):
             self._status,
             self._facts,
             fold("More settings", self._base),
-            RecentPanel(self._guarded(self._ask_to_go_on)),
+            self._recent,
         )
 
     @property
@@ -181,6 +181,9 @@ class ModelPanel(Panel):
     def _adopt(self, study: Study, choice: Choice) -> None:
         self._loaded_as = choice
         self._watch(study)
+
+    def _on_shown(self) -> None:
+        self._recent._redraw()
 
     def _is_done(self) -> bool:
         return self._study is not None

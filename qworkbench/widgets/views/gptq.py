@@ -49,7 +49,7 @@ class GptqPanel(View):
         layer = self._study.structure.viewed_layers[str(self._study.selection.layer)]
         if scheme := self._scheme_to_take():
             self._bits.value = scheme.bits
-        group_sizes(self._group, self._study, scheme and (scheme.group_size or "channel"))
+        group_sizes(self._group, self._study, (scheme.group_size or "channel") if scheme else None)
         self._columns.max = layer.inputs
         settings = {"columns": self._columns.value, "bits": self._bits.value, "group_size": self._group.value}
         return Call("gptq_step", (layer.name,), settings)

@@ -67,9 +67,10 @@ class View(MeasuringPanel):
         """Once for each variant and layer that is chosen: that layer's scheme, if it has plain integers."""
         chosen, before = self._study.chosen_selection, self._examined
         self._examined = chosen.variant, chosen.layer
-        if not (chosen.variant in self._study.variants and chosen.layer) or self._examined == before:
+        variant = self._study.variants.get(chosen.variant or "")
+        if not (variant and chosen.layer) or self._examined == before:
             return None
-        scheme = getattr(packed_layers(self._study.variants[chosen.variant].model).get(chosen.layer), "scheme", None)
+        scheme = getattr(packed_layers(variant.model).get(chosen.layer), "scheme", None)
         return scheme if scheme and scheme.kind.plain else None
 
     def _show_calls(self, *calls: Call) -> None:
