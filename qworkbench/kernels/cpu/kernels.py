@@ -130,8 +130,8 @@ def _integer_sums(
     f: Function, kind: Packed, levels: Callable[[int], Value], offset: int, rounded: Value, rows: int
 ) -> list[Value]:
     """Σ code × q over one block, for each row."""
-    # Each addition has to wait for the one before it, so few rows keep several sums going at once.
-    chains = max(1, 4 // rows)
+    # With VNNI, each product waits for the sum before it, so few rows keep several sums going at once.
+    chains = max(1, 4 // rows) if "avx512vnni" in f.processor.features else 1
     sums = [[filled(I32, 0, TILE)] * chains for _ in range(rows)]
     for pair in range(kind.block // 2):
         codes = levels(offset // 2 + pair)
