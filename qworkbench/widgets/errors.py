@@ -153,7 +153,8 @@ class ErrorsPanel(StudyPanel):
         view = (self._errors, *(errors or ()), self._metric.value, self._layer.value)
         if view != self._drawn:
             self._drawn = view
-            self._map.draw(errors.plot(metric=self._metric.value, layer=self._layer.value) if errors else None)
+            figure = errors.plot(metric=self._metric.value, layer=self._layer.value) if errors else None
+            self._map.draw(figure, f"{self._metric.value} of {len(errors or ())} maps")  # other axes need other ranges
 
     def _describe(self, errors: LayerErrors | None) -> str:
         if not self._study.variants:
