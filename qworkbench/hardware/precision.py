@@ -1,7 +1,7 @@
 """Keep arithmetic the same on every device, and whatever the user has told torch."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 from torch import Tensor
@@ -24,12 +24,12 @@ def full_float32() -> Iterator[None]:
     """
     backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
     before = [backend.fp32_precision for backend in backends]
-    lowered = [(backend, old) for backend, old in zip(backends, before, strict=True) if old not in ("none", "ieee")]
-    try:
-        for backend, _ in lowered:
-            backend.fp32_precision = "ieee"
+    with ExitStack() as restoring:
+        if {*before} - {"none", "ieee"}:
+            for backend, old in zip(backends, before, strict=True):
+                restoring.callback(setattr, backend, "fp32_precision", old)
+            with suppress(RuntimeError):  # torch has two ways to set it, and cannot read the older after the newer
+                restoring.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             yield
-    finally:
-        for backend, old in lowered:
-            backend.fp32_precision = old

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor, LogitsProcessorList
 
+from qworkbench.hardware.attention import fused_attention
 from qworkbench.inference.decoder import without_defaults
 from qworkbench.inference.engine import Engine
 from qworkbench.inference.generation import Sampling, stop_ids
@@ -43,13 +44,14 @@ def _padded_batch(
     # Padded on the left, so that all rows end together. The mask hides what they are padded with.
     padded = [[*prompt[:1]] * (longest - len(prompt)) + [*prompt] for prompt in prompts]
     mask = [[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-    written = without_defaults(loaded.model, stops).generate(
-        input_ids=torch.tensor(padded, device=device),
-        attention_mask=torch.tensor(mask, device=device),
-        max_new_tokens=max_new_tokens,
-        logits_processor=LogitsProcessorList([_Ticking(tick)]),
-        use_cache=True,
-    )
+    with fused_attention(device, loaded.model.dtype):
+        written = without_defaults(loaded.model, stops).generate(
+            input_ids=torch.tensor(padded, device=device),
+            attention_mask=torch.tensor(mask, device=device),
+            max_new_tokens=max_new_tokens,
+            logits_processor=LogitsProcessorList([_Ticking(tick)]),
+            use_cache=True,
+        )
     return [_until_stop(row, stops) for row in written[:, longest:].tolist()]
 
 

@@ -6,7 +6,7 @@ token, and requests join and leave between steps.
 
 import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -59,6 +59,7 @@ class Engine:
         self._most, self._conversations, self._chunked = most, conversations, chunked
         self._waiting: deque[Request] = deque()
         self._running: dict[Request, tuple[Decoder, Slot]] = {}
+        self._apart: set[Request] = set()
         self._fixed_rope_length = fixed_rope_length(loaded.model)
         self._kept: _Kept | None = None
         self._budget: float | None = None
@@ -86,6 +87,7 @@ class Engine:
         return request
 
     def cancel(self, request: Request) -> None:
+        self._apart.discard(request)
         if request in self._running:
             decoder, slot = self._running.pop(request)
             decoder.close(slot)
@@ -98,15 +100,21 @@ class Engine:
             self._make_room()
             self._admit()
         changed: list[Request] = []
-        for decoder, feeds in self._feeds().items():
+        for decoder, feeds in self._passes():
             said = "conversation" if all(request.messages for request in feeds) else "prompt"
             try:
                 with explaining_memory_errors(f"Shorten the {said}."):
                     changed += self._advance(decoder, feeds)
             except Exception as error:
-                for request in feeds:
-                    request.error = error
-                changed += feeds
+                for request in reversed(feeds):
+                    if len(feeds) == 1:
+                        request.error = error
+                        changed.append(request)
+                    else:  # nobody knows whose it is, so each is read again by itself
+                        self.cancel(request)
+                        self._waiting.appendleft(request)
+                        self._apart.add(request)
+        self._apart.difference_update(changed)
         for request in changed:
             if request.error or request.finish:
                 self._retire(request)
@@ -118,6 +126,12 @@ class Engine:
             if request.error:
                 raise request.error
         return changed
+
+    def _passes(self) -> Iterator[tuple[Decoder, dict[Request, list[int]]]]:
+        """One for each decoder, and one for each request that was in a pass that failed."""
+        for decoder, feeds in self._feeds().items():
+            apart = [{request: feeds.pop(request)} for request in [*feeds] if request in self._apart]
+            yield from ((decoder, each) for each in (feeds, *apart) if each)
 
     def _feeds(self) -> dict[Decoder, dict[Request, list[int]]]:
         """The last token of each request that is writing, and prompts up to about a chunk, the shortest first."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, LogitsProcessorList, PreTrainedModel
 
+from qworkbench.hardware.attention import fused_attention
 from qworkbench.inference.decoder import Decoder, Feed, Slot, without_defaults
 from qworkbench.inference.families import fixed_rope_length
 
@@ -37,15 +38,16 @@ class StockDecoder(Decoder):
 
         for slot, tokens in feeds:
             ids = torch.tensor([[*slot.tokens, *tokens]], device=model.device)
-            output = model.generate(
-                input_ids=ids,
-                attention_mask=torch.ones_like(ids),
-                max_new_tokens=1,
-                logits_processor=LogitsProcessorList([keep]),
-                use_cache=True,
-                return_dict_in_generate=True,
-                **slot.cache or {},
-            )
+            with fused_attention(model.device, model.dtype):
+                output = model.generate(
+                    input_ids=ids,
+                    attention_mask=torch.ones_like(ids),
+                    max_new_tokens=1,
+                    logits_processor=LogitsProcessorList([keep]),
+                    use_cache=True,
+                    return_dict_in_generate=True,
+                    **slot.cache or {},
+                )
             # The argument's name depends on the version of transformers; it is the name it came back under.
             slot.cache = {key: value for key, value in output.items() if isinstance(value, Cache)}
         return found

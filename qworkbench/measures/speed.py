@@ -18,6 +18,7 @@ from qworkbench.core.progress import OnProgress, Progress
 from qworkbench.core.record import stored
 from qworkbench.data.builtin import read_builtin
 from qworkbench.data.tokens import encode
+from qworkbench.hardware.attention import fused_attention
 from qworkbench.hardware.devices import dtype_name, explaining_memory_errors
 from qworkbench.inference.decoder import without_defaults
 from qworkbench.inference.engine import Engine
@@ -300,11 +301,12 @@ def _write(name: str, loaded: LoadedModel, prompt: list[int], workload: Workload
     model = without_defaults(loaded.model, stops=())
     ids = torch.tensor([prompt] * workload.batch_size, device=model.device)
     clock.note()
-    model.generate(
-        input_ids=ids,
-        attention_mask=torch.ones_like(ids),
-        max_new_tokens=workload.new_tokens,
-        num_beams=workload.beams,
-        logits_processor=LogitsProcessorList([counting]),
-        use_cache=True,
-    )
+    with fused_attention(model.device, model.dtype):
+        model.generate(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=workload.new_tokens,
+            num_beams=workload.beams,
+            logits_processor=LogitsProcessorList([counting]),
+            use_cache=True,
+        )

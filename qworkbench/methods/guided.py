@@ -35,7 +35,7 @@ from qworkbench.methods.corrected import Corrected
 from qworkbench.models.finite import finite
 from qworkbench.models.hooks import rows
 from qworkbench.models.loaded import LoadedModel
-from qworkbench.models.offload import is_streamed
+from qworkbench.models.offload import copies_blocks
 from qworkbench.models.structure.bases import Bases
 from qworkbench.models.structure.blocks import Block, Layer, Structure
 
@@ -86,7 +86,7 @@ class Guided(Corrected):
 
     def memory(self, loaded: LoadedModel, structure: Structure, window: int) -> int:
         """The curvatures. Those of a streamed model wait on disk, but for one block's."""
-        return (max if is_streamed(loaded.model) else sum)(self.kept_bytes(structure))
+        return (max if copies_blocks(loaded.model) else sum)(self.kept_bytes(structure))
 
     def kept_bytes(self, structure: Structure) -> list[int]:
         return [sum(4 * size**2 for size in dict(curvatures_in(block).values()).values()) for block in structure.blocks]
@@ -183,7 +183,7 @@ class Guidance:
             if name in structure.dense_layers
         }
         self._places = {n: at for block in structure.blocks for n, at in curvatures_in(block).items() if n in wanted}
-        whole = {} if is_streamed(model) else dict(self._places.values())
+        whole = {} if copies_blocks(model) else dict(self._places.values())
         self._sums = {key: HessianSum(size, model.device) for key, size in whole.items()}
         self._curvatures: dict[str, Tensor] = {}
 

@@ -40,6 +40,12 @@ def is_streamed(model: nn.Module) -> bool:
     return any(offload.streamed for offload in map(offload_of, model.modules()) if offload)
 
 
+def copies_blocks(model: nn.Module) -> bool:
+    """Whether some blocks are read or widened only as they run. A backward pass through all would keep every copy."""
+    offloads = filter(None, map(offload_of, model.modules()))
+    return any(each.streamed or each.stored != each.dtype for each in offloads)
+
+
 def set_offload(block: nn.Module, offload: Offload | None) -> None:
     """With None, it becomes an ordinary block again. Either way its weights stay where they are."""
     if offload and "offload" not in vars(block):

@@ -13,7 +13,7 @@ from qworkbench.hardware.memory_maps import scratch_folder
 from qworkbench.hardware.process_group import process_group
 from qworkbench.inference import self_calibration
 from qworkbench.models.loaded import LoadedModel
-from qworkbench.models.offload import is_streamed, offload_of
+from qworkbench.models.offload import copies_blocks, is_streamed, offload_of
 from qworkbench.models.structure.blocks import Structure
 from qworkbench.models.structure.catcher import usual_budget
 from qworkbench.planning.budget import PROXY_BITS, TRACED_LENGTH, TRACED_TOKENS
@@ -103,7 +103,7 @@ def _first_passes(
         yield in_memory + int(at_home * proxy) + tables, on_disk + proxy * streamed
     if solver.traces:
         in_memory, on_disk = _backward_pass(loaded, structure, amount.tokens // process_group().size, amount.longest)
-        on_disk += sum(solver.kept_bytes(structure)) * streamed
+        on_disk += sum(solver.kept_bytes(structure)) * copies_blocks(model)
         yield in_memory + solver.memory(loaded, structure, amount.longest), on_disk
     if solver.extra_tokens and streamed:  # the KV cache of the text that the model writes
         length = loaded.window_length(self_calibration.LENGTH)
@@ -124,7 +124,7 @@ def _backward_pass(loaded: LoadedModel, structure: Structure, tokens: int, windo
         for block in structure.blocks
     ]
     logits = 3 * window * loaded.vocabulary
-    if not is_streamed(loaded.model):
+    if not copies_blocks(loaded.model):
         return (2 * window * sum(outputs) + logits) * itemsize, 0
     weights = max(sum(layer.size for layer in each.all_layers) for each in structure.blocks)
     at_once = max(2 * weights + 3 * window * max(outputs), loaded.vocabulary * structure.width + logits)

@@ -17,6 +17,7 @@ from qworkbench.data.evaluation import Evaluation
 from qworkbench.formats.common.provenance import Provenance
 from qworkbench.hardware.devices import explaining_memory_errors
 from qworkbench.hardware.memory_maps import scratch_folder
+from qworkbench.kernels.gpu.graphs import forget_graphs
 from qworkbench.measures.layer_errors import ErrorMeter, LayerErrors
 from qworkbench.methods.own import OwnSolver
 from qworkbench.models.loaded import LoadedModel
@@ -214,3 +215,4 @@ class Job:
     def _end(self, state: str) -> None:
         """Let go of the half-made model and its activations."""
         self.state, self._pipeline, self._meter = state, None, None
+        forget_graphs()

@@ -17,7 +17,7 @@ from qworkbench.kernels.gpu import graphs
 from qworkbench.layers.embeddings import HalfHead
 from qworkbench.measures.common.predictions import window_sums
 from qworkbench.methods import gptq
-from qworkbench.methods.common import group_search
+from qworkbench.methods.common import gradients, group_search
 from qworkbench.methods.common.hessian import HessianSum, factor
 from qworkbench.methods.corrected import move_weights, solve_rows
 from qworkbench.models.loaded import LoadedModel
@@ -92,6 +92,12 @@ def test_a_model_is_placed_so_that_the_default_job_has_room(card, name, where, w
     assert not need.conflicts and (not arrangement.offloads or need.blocks_stay) == variant_is_whole
 
 
+def test_a_model_that_is_only_to_be_run_needs_no_room_for_a_job(card):
+    card("24 GB")
+    options = placement.LoadOptions(for_jobs=False)
+    assert not placement.arrange(skeleton("8B"), torch.bfloat16, options, in_files=True).offloads
+
+
 def test_a_model_that_is_on_the_gpu_already_is_left_there(card):
     card("24 GB", taken=16e9)
     assert not placement.arrange(skeleton("8B"), torch.bfloat16, placement.LoadOptions(), in_files=False).offloads
@@ -114,6 +120,10 @@ def test_blocks_that_wait_in_their_stored_dtype_compute_as_widened_ones():
     assert {p.dtype for p in narrow.model.model.layers.parameters()} == {torch.bfloat16}
     assert torch.equal(logits(narrow.model), logits(wide.model))
     assert_same_weights(narrow.quantize(), wide.quantize())
+
+    events = []  # a backward pass through the whole model would keep every widened block
+    narrow.quantize(qw.Recipe(method="guided", max_tokens=256), progress=events.append)
+    assert {event.unit for event in events if event.task == gradients.TASK} == {"blocks"}
 
 
 class Counts(TorchDispatchMode):

@@ -9,7 +9,7 @@ from qworkbench.hardware import containers, devices
 from qworkbench.hardware.attention import fused_attention
 from qworkbench.hardware.devices import free_memory, pick_device, place
 from qworkbench.models import images
-from tests.support.device_checks import beyond_one_device, whole_pipeline
+from tests.support.device_checks import beyond_one_device, short_of_room, whole_pipeline
 from tests.support.helpers import assert_same_weights, logits, python, random_ids, study_of
 from tests.support.tiny import FAMILIES, tiny_model
 
@@ -33,6 +33,7 @@ def test_the_whole_pipeline_runs_on_the_gpu(family, tmp_path):
 @needs_gpu
 def test_a_model_is_streamed_to_the_gpu_or_partly_held_there(tmp_path):
     beyond_one_device(str(GPU), tmp_path)
+    short_of_room(str(GPU), tmp_path)
 
 
 @pytest.mark.gpu
@@ -122,8 +123,8 @@ def test_a_job_keeps_its_precision_whatever_the_user_has_set(device):
     torch.set_float32_matmul_precision("medium")
     try:
         with torch.autocast(torch.device(device).type, torch.bfloat16):
-            found = study.quantize(progress=lambda _: seen.add(torch.backends.cuda.matmul.fp32_precision))
-        assert seen == {"ieee", "tf32"} and torch.get_float32_matmul_precision() == "medium"
+            found = study.quantize(progress=lambda _: seen.add(torch.backends.cuda.matmul.allow_tf32))
+        assert seen == {False, True} and torch.get_float32_matmul_precision() == "medium"
     finally:
         torch.set_float32_matmul_precision("highest")
     assert_same_weights(found, expected)

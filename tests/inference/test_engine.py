@@ -129,3 +129,22 @@ def test_several_conversations_keep_their_caches(fed):
             engine.add(Request([*first[n].ids, 7], Sampling(1), messages=said[n] * 2))
             finish(engine)
             assert fed == [[read]]
+
+
+@pytest.mark.parametrize("family", PATHS)
+def test_a_prompt_that_runs_out_of_memory_ends_no_other_request(family, monkeypatch):
+    loaded, forward = loaded_of(family), Decoder.forward
+    expected = alone(loaded, prompt(5), Sampling(8), [])
+
+    def short_of_memory(decoder, feeds):
+        if any(len(tokens) > 50 for _, tokens in feeds):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return forward(decoder, feeds)
+
+    monkeypatch.setattr(Decoder, "forward", short_of_memory)
+    with Engine(loaded) as engine:
+        good = engine.add(Request(prompt(5), Sampling(8), []))
+        engine.step()
+        bad = engine.add(Request(prompt(60), Sampling(8), []))
+        finish(engine)
+    assert "Shorten the prompt" in str(bad.error) and not good.error and good.written == expected

@@ -21,6 +21,8 @@ from qworkbench.methods.clip import search_qparams
 from qworkbench.methods.common.hessian import factor
 from qworkbench.methods.corrected import solve_rows
 from qworkbench.methods.descent import descend
+from qworkbench.models.loading import placement
+from qworkbench.models.offload import is_streamed
 from qworkbench.planning import memory
 from tests.methods.test_solvers import loss, problem
 from tests.support.helpers import assert_same_weights, logits, random_ids, study_of, use_every_measure
@@ -124,6 +126,22 @@ def beyond_one_device(device, folder):
         assert_same_weights(study.quantize(), expected)
 
 
+def short_of_room(device, folder):
+    """An original that is streamed only for lack of room has variants that are not, also when they are opened again."""
+    model = save_tiny(Path(folder) / "crowded")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"attn_implementation": "eager"}))
+    with mock.patch.object(placement, "ONLY_SHARE", 0):
+        study = qw.Study(model, device=device)
+        variant = study.quantize(qw.Recipe(method="rtn"))
+        again = qw.Study.open(study.save(Path(folder) / "crowded-study"), device=device)
+    assert study.summary.streamed and again.summary.streamed
+    for each in (variant, again.variants[variant.name]):
+        assert {tensor.device.type for tensor in each.model.state_dict().values()} == {torch.device(device).type}
+        assert not is_streamed(each.model) and torch.equal(logits(each.model), logits(variant.model))
+    assert 0 < again.perplexity(windows=1)[variant.name].kl < 0.1
+
+
 def doctor(device):
     """`doctor --gpu` passes, and fails once a kernel is wrong."""
 
@@ -160,5 +178,6 @@ if __name__ == "__main__":
         whole_pipeline(str(DEVICE), name, sys.argv[1])
         print("passed", name)
     beyond_one_device(str(DEVICE), sys.argv[1])
+    short_of_room(str(DEVICE), sys.argv[1])
     gguf_grids(str(DEVICE))
     doctor(str(DEVICE))

@@ -20,6 +20,7 @@ from qworkbench.layers.embeddings import HalfHead, Lookup, PackedHead, is_tied, 
 from qworkbench.layers.packed_linear import PackedLinear, packed_layers
 from qworkbench.models.linear import bias_of, is_conv1d, weight_of
 from qworkbench.models.loaded import LoadedModel, moved_copy, shared_copy
+from qworkbench.models.loading.placement import stop_offloading
 from qworkbench.models.loading.source import Source, in_library, loaders_of
 from qworkbench.models.offload import apply_offload, bring
 from qworkbench.models.structure.expert_split import with_split_experts
@@ -81,6 +82,7 @@ def rebuild_variant(record: Mapping[str, Any], original: LoadedModel, folder: Pa
     pack_embeddings(model, weights["head" if record["tied"] else "embeddings"], weights["head"])
 
     simulate(model, record)
+    stop_offloading(model, original)
     for module in model.modules():
         apply_offload(module)
     model.generation_config = GenerationConfig.from_dict(json.loads(record["generation"]))

@@ -56,7 +56,7 @@ def _float_file(where: Any) -> FloatFile | None:
 def read_checkpoint(
     where: str | PathLike[str], device: Device, dtype: Dtype, trust_remote_code: bool, stream: bool | None = None
 ) -> tuple[LoadedModel, Provenance]:
-    began, options = time.perf_counter(), LoadOptions(device, dtype, stream)
+    began, options = time.perf_counter(), LoadOptions(device, dtype, stream, for_jobs=False)
     for format in FORMATS.values():
         if found := format.open(where, options):
             loaded, source, name = found

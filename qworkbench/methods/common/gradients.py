@@ -23,7 +23,7 @@ from qworkbench.hardware.devices import release_memory
 from qworkbench.hardware.memory_maps import release_pages, spilled
 from qworkbench.models.images import run_model
 from qworkbench.models.loaded import shared_copy, working_copy
-from qworkbench.models.offload import is_streamed
+from qworkbench.models.offload import copies_blocks
 from qworkbench.models.structure.catcher import BlockInputCatcher, block_paths
 
 LOGIT_ROWS = 128
@@ -44,10 +44,10 @@ def trace_back(
 ) -> None:
     """Run each window forward and a random vector back. To get a named module's D, `observe` hooks its output.
 
-    If the model is streamed, `finished` is told the path of each block that every window has gone back through.
+    If it goes block by block, `finished` is told the path of each block that every window has gone back through.
     """
     model, generator = shared_copy(original, for_gradients=True), torch.Generator().manual_seed(seed)
-    if is_streamed(model):
+    if copies_blocks(model):
         _block_by_block(BlockInputCatcher(model), windows, generator, names, observe, report, finished)
         return
     modules = {name: model.get_submodule(name) for name in names}

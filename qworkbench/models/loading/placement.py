@@ -13,8 +13,8 @@ from qworkbench.core.errors import SettingError, choices, some
 from qworkbench.hardware import devices
 from qworkbench.hardware.devices import Placement, pick_device, place
 from qworkbench.hardware.memory_maps import in_memory, is_mapped, release_pages
-from qworkbench.models.loaded import moved_copy, shared_copy
-from qworkbench.models.offload import Offload, apply_offload, bring, set_offload, spill
+from qworkbench.models.loaded import LoadedModel, moved_copy, shared_copy
+from qworkbench.models.offload import Offload, apply_offload, bring, offload_of, set_offload, spill
 from qworkbench.models.structure.catcher import block_paths, usual_budget
 
 Device = str | torch.device | None
@@ -27,13 +27,17 @@ PACKED_BYTES = 0.6  # for each weight of a usual variant
 
 @dataclass(frozen=True)
 class LoadOptions:
-    """What the user has said of where a model should go. None leaves the choice to `arrange`."""
+    """What the user has said of where a model should go. None leaves the choice to `arrange`.
+
+    for_jobs: it will be quantized and not only run, so a GPU has to have room for that beside it.
+    """
 
     device: Device = None
     dtype: Dtype = None
     stream: bool | None = None
     device_map: DeviceMap = None
     max_memory: int | None = None
+    for_jobs: bool = True
 
     def __post_init__(self) -> None:
         if self.stream is not None and not isinstance(self.stream, bool):
@@ -99,7 +103,7 @@ def arrange(
     if where.device.type != "cpu" and not packed_bytes:
         if not in_files and (model.device, model.dtype) == (where.device, where.dtype) and not load_options.stream:
             return Arrangement(replace(where, free_bytes=where.free_bytes + whole), {}, whole)  # it is there already
-        most = min(most, where.free_bytes - _job_bytes(model, where.device))
+        most = min(most, where.free_bytes - load_options.for_jobs * _job_bytes(model, where.device))
         narrow = _offloaded(model, where, dict.fromkeys(block_paths(model), where.device), asked=False, narrow=True)
         if whole > most >= narrow.bytes and not load_options.stream:
             return narrow
@@ -122,14 +126,26 @@ def is_streaming(whole: int, load_options: LoadOptions) -> bool:
     return whole > ONLY_SHARE * devices.room(pick_device(load_options.device), load_options.max_memory)
 
 
-def _job_bytes(model: PreTrainedModel, device: torch.device) -> int:
+def stop_offloading(variant: PreTrainedModel, original: LoadedModel) -> None:
+    """Make a variant's blocks ordinary, if they were elsewhere only for lack of room and a job fits beside them."""
+    blocks, model = [variant.get_submodule(path) for path in block_paths(variant)], original.model
+    if model.device.type == "cpu" or not all((offload := offload_of(each)) and not offload.asked for each in blocks):
+        return
+    floats = sum(weight.numel() for block in blocks for weight in block.parameters()) * model.dtype.itemsize
+    packed = sum(buffer.nbytes for block in blocks for buffer in block.buffers())
+    if floats + packed + _job_bytes(model, model.device, 0) <= devices.room(model.device, original.max_memory):
+        for block in blocks:
+            set_offload(block, None)
+
+
+def _job_bytes(model: PreTrainedModel, device: torch.device, packed_bytes: float = PACKED_BYTES) -> int:
     """About what the default job takes beside the model, with its variant. `planning.memory` counts it closely."""
     blocks = [[*model.get_submodule(path).parameters()] for path in block_paths(model)]
     shapes = [weight.shape[-2:] for block in blocks for weight in block if weight.dim() > 1]
     sizes, widest = [sum(weight.numel() for weight in block) for block in blocks], max(map(max, shapes))
     solving = 10 * max(map(math.prod, shapes)) + 4 * widest**2 + 3 * devices.largest_at_once(device)
     running = 2 * widest**2 + 4 * usual_budget(device) * widest
-    return 4 * max(solving, running) + 5 * max(sizes) + int(PACKED_BYTES * sum(sizes))
+    return 4 * max(solving, running) + 5 * max(sizes) + int(packed_bytes * sum(sizes))
 
 
 def _offloaded(
