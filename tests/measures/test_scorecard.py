@@ -242,7 +242,7 @@ def test_the_worst_passages_open_in_the_token_view(scored, kind):
 def test_it_leads_the_report_as_text_and_comes_back_from_a_saved_study(scored, tmp_path):
     study, card = scored
     page = study.report(tmp_path / "report.html").read_text()
-    assert "<img src=x" not in page and page.index("<h2>Scorecard") < page.index("bits per weight</th>")
+    assert "<img src=x" not in page and page.index("<h2>Scorecard") < page.index("bits per quantized weight</th>")
     again = qw.Study.open(study.save(tmp_path / "study")).results.latest("scorecard")
     assert (again.records(), again.to_html(), repr(again)) == (card.records(), card.to_html(), repr(card))
 

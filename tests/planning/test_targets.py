@@ -153,5 +153,5 @@ def test_the_save_panel_says_where_each_variant_runs(study):
     study.quantize(qw.Recipe(method="rtn"), name="plain")
     panel._variant.value = "plain"
     panel._refresh()
-    assert "compressed-tensors, gptq, awq" in panel._overview.value and panel._verdicts.value.count("✕ No") == 1
+    assert "compressed-tensors, gptq, awq" in panel._overview.value and panel._verdicts.value.count(">No<") == 1
     panel.close()
