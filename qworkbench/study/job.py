@@ -114,7 +114,7 @@ class Job:
                 self._quantize_block(progress or silent)
             except BaseException as error:
                 self._end("cancelled" if isinstance(error, Cancelled | KeyboardInterrupt) else "failed")
-                if not isinstance(error, KeyboardInterrupt):  # Jupyter interrupts a kernel before it restarts it
+                if isinstance(error, Cancelled):  # a kernel that is shutting down may interrupt it, or make it fail
                     self._on_given_up()
                 raise
             return self.variant is None

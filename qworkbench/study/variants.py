@@ -106,7 +106,7 @@ class VariantMethods(HeldOutMethods):
     def discard_unfinished(self, *names: str) -> None:
         """Give up these jobs, or all of them if none is named, and delete their blocks."""
         for asked in (each for each in self._unfinished if each.name in names or not names):
-            job.cancel() if (job := _RUNNING.get(asked)) else self._give_up(asked)
+            job.cancel() if (job := _running(asked)) else self._give_up(asked)
 
     def quantize(
         self,
@@ -206,7 +206,7 @@ class VariantMethods(HeldOutMethods):
 
 def _running(asked: UnfinishedJob) -> Job | None:
     job = _RUNNING.get(asked)
-    return None if job is None or job.state == "cancelled" else job
+    return None if job is None or job.state in ("cancelled", "failed") else job
 
 
 def default_name(recipe: Recipe) -> str:

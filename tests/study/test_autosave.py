@@ -112,13 +112,14 @@ def test_a_killed_job_goes_on_with_its_own_calibration_and_ends_the_same(tmp_pat
     assert list(on_disk().variants) == ["first", "second"]
 
 
-def test_a_cancelled_job_is_gone_and_an_interrupted_one_is_not(kept, solved):
+@pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
+def test_a_cancelled_job_is_gone_and_an_interrupted_or_failed_one_is_not(kept, solved, error):
     def interrupt(event):
-        raise KeyboardInterrupt
+        raise error
 
     cancelled, interrupted = kept.start(name="cancelled"), kept.start(name="interrupted")
     cancelled.step(), interrupted.step(), cancelled.cancel()
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(error):
         interrupted.step(progress=interrupt)
     assert qw.Study.recent()[0].unfinished == ("interrupted",)
     assert len([*kept.autosave().folder.glob("work/*")]) == 1
