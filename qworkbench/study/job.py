@@ -41,6 +41,10 @@ class UnfinishedJob:
     calibration: Calibration | None
     overwrite: bool = False
 
+    def would_make(self, recipe: Recipe, calibration: Calibration | None) -> bool:
+        hashes = {each and each.hash for each in (self.calibration, calibration)}
+        return self.recipe == recipe and (len(hashes) == 1 or not recipe.calibrated)
+
 
 class Job:
     """Made by `Study.start`. To pause it, stop calling `step`: between steps nothing is held or hooked.

@@ -76,9 +76,12 @@ class VariantMethods(HeldOutMethods):
         if plan.recipe.calibrated and self._calibration is None:
             self.calibrate()
         warn(plan.notices)
-        overwrite, name = overwrite and name is not None, name or self.free_name(default_name(plan.recipe))
-        asked = UnfinishedJob(new_id(), name, recipe or Recipe(), self._calibration, overwrite)
-        interrupted = [each for each in self._unfinished if each.name == name and not _running(each)]
+        recipe, overwrite = recipe or Recipe(), overwrite and name is not None
+        others = [each for each in self._unfinished if not each.would_make(recipe, self._calibration)]
+        name = name or self.free_name(default_name(plan.recipe), besides=[each.name for each in others])
+        asked = UnfinishedJob(new_id(), name, recipe, self._calibration, overwrite)
+        halted = (each for each in self._unfinished if each.name == name and not _running(each))
+        interrupted = [each for each in halted if overwrite or each not in others]
         if interrupted:  # its cell is being run again. If nothing has changed, its blocks are found
             asked = replace(asked, id=interrupted[0].id)
         job = self._job(asked, plan, solver, None if work_dir is None else expanded(work_dir).absolute())
@@ -102,6 +105,16 @@ class VariantMethods(HeldOutMethods):
     def unfinished(self) -> list[str]:
         """The names of the jobs that `resume` would give."""
         return [asked.name for asked in self._unfinished]
+
+    @property
+    def unfinished_recipes(self) -> dict[str, Recipe]:
+        """The same, each with its recipe as it was given."""
+        return {asked.name: asked.recipe for asked in self._unfinished}
+
+    @property
+    def halted(self) -> list[str]:
+        """Those of them that failed or were cut off, and that nothing is at work on."""
+        return [asked.name for asked in self._unfinished if not _running(asked)]
 
     def discard_unfinished(self, *names: str) -> None:
         """Give up these jobs, or all of them if none is named, and delete their blocks."""

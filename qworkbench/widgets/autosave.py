@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 
 import ipywidgets as widgets
 
@@ -28,8 +29,7 @@ class AutosaveBar(BarePanel):
         super().__init__(None)
         self._autosave: Autosave | None = None
         self._dismissed = False
-        self._inherited: set[str] = set()  # the jobs that came with the study, which no other panel runs
-        self._discarding = False
+        self._inherited: set[str] = set()  # the jobs that came with the study or have failed, which no other panel runs
         self._problem, self._paused = widgets.HTML(), widgets.HTML()
         self._others = StudyList(self._button, self._delete)
         self._anyway = self._button("Save it anyway", "Let this one study pass the limit", self._pass_limit)
@@ -91,7 +91,7 @@ class AutosaveBar(BarePanel):
     def _resume(self) -> None:
         if (study := self._study) is None:
             return
-        self._discarding, names = False, set(self._inherited)
+        names = set(self._inherited)
 
         def work(progress: OnProgress) -> Iterator[None]:
             for job in (job for job in study.resume() if job.name in names):
@@ -106,10 +106,10 @@ class AutosaveBar(BarePanel):
         self._run(RESUMING, work)
 
     def _discard(self) -> None:
-        if (study := self._study) and self._discarding:
+        if study := self._study:
             names = set(self._inherited)
-            self._run("Discarding", lambda _: study.discard_unfinished(*names), stoppable=False)
-        self._discarding = not self._discarding
+            discard = partial(self._run, "Discarding", lambda _: study.discard_unfinished(*names), stoppable=False)
+            self._confirm("Its finished blocks cannot be brought back.", "Yes, discard", discard)
 
     def _on_end(self, task: Task) -> None:
         if isinstance(task.error, Cancelled):
@@ -124,9 +124,9 @@ class AutosaveBar(BarePanel):
             self._others.draw([each for each in Study.recent() if each.folder != self._autosave.folder], self._busy)
             show(self._anyway, self._autosave.at_limit and not serves_visitors())
 
-        self._inherited &= set(self._study.unfinished if self._study else ())
+        if study := self._study:
+            self._inherited = {*self._inherited, *study.halted} & {*study.unfinished}
         self._paused.value = markup.notices([f"{', '.join(sorted(self._inherited))} is not finished."], "plain")
-        self._drop.description = "Discard for good" if self._discarding else "Discard the run"
         show(self._jobs, self._inherited and not self._busy)
 
     def _let_go(self) -> None:

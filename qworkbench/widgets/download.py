@@ -49,7 +49,7 @@ class Download(anywidget.AnyWidget):
         """A path at which to write something to offer. It lasts until the next call, or until this widget is closed."""
         if not is_bare_name(name):
             raise SettingError(f"{name!r} cannot name a file.", "Leave out slashes and colons.")
-        self._clear()
+        self.clear()
         with explaining_scratch():
             folder, lock = _temporary_folder()
         self._delete = weakref.finalize(self, _delete, folder, lock)
@@ -76,7 +76,8 @@ class Download(anywidget.AnyWidget):
                 finalizer()
         super().close()
 
-    def _clear(self) -> None:
+    def clear(self) -> None:
+        """Offer nothing, and delete what was written at `place`."""
         self.offer(None)
         if self._delete:
             self._delete()

@@ -10,6 +10,7 @@ import ipywidgets as widgets
 from qworkbench.core.display import size
 from qworkbench.core.errors import QWorkbenchError, SettingError, byte_count
 from qworkbench.core.progress import OnProgress
+from qworkbench.data.calibration import at_most
 from qworkbench.formats.common.runtimes import LLAMA_CPP, RUNTIMES, TRANSFORMERS, VLLM
 from qworkbench.measures.scorecard.bands import BANDS
 from qworkbench.measures.scorecard.page import band_html
@@ -88,11 +89,11 @@ class GoalPanel(StudyPanel):
 
     @classmethod
     def _has_result(cls, study: Study) -> bool:
-        return any(map(_goal_of, study.variants.values()))
+        return bool(_goals_of(study))
 
     def _take_up(self) -> None:
-        """Move to the newest goal that was met elsewhere: before a reload, by a resumed job or in a cell."""
-        goals = {each.id: goal for each in self._study.variants.values() if (goal := _goal_of(each))}
+        """Move to the newest goal that was set elsewhere: before a reload, by a resumed job or in a cell."""
+        goals = _goals_of(self._study)
         new, self._known = [goal for id, goal in goals.items() if id not in self._known], {*goals}
         if new and not any(task.label in STAGES for task in self._tasks):
             goal = new[-1]
@@ -145,8 +146,17 @@ class GoalPanel(StudyPanel):
         return recipe
 
     def _made(self, recipe: Recipe | None) -> Variant | None:
-        fitting = (each for each in reversed([*self._study.variants.values()]) if recipe and _goal_of(each) == recipe)
-        return next(fitting, None)
+        """One that learnt from another text is not what the button would make now."""
+        if recipe is None:
+            return None
+        text = self._study.calibration and at_most(self._study.calibration, recipe.max_tokens).hash
+        fitting = (each for each in reversed([*self._study.variants.values()]) if each.provenance.asked == recipe)
+        return next((each for each in fitting if (seen := each.provenance.seen) and seen.hash == text), None)
+
+    def _is_begun(self, recipe: Recipe | None) -> bool:
+        """Whether a job for it is at work elsewhere, as after a reload."""
+        begun = self._study.unfinished_recipes.items()
+        return any(each == recipe and name not in self._study.halted for name, each in begun)
 
     def _calibration(self) -> list[Call]:
         return [Call("calibrate", (), SMALL_CALIBRATION)] if is_small() and not self._study.calibration else []
@@ -169,6 +179,8 @@ class GoalPanel(StudyPanel):
             self._run(WRITING, partial(self._write, variant, self._file_name(recipe)), timed=False)
 
     def _make(self, recipe: Recipe, progress: OnProgress) -> Iterator[None]:
+        if self._made(recipe) or self._is_begun(recipe):  # while this waited its turn
+            return
         for each in self._calibration():
             each.on(self._study, progress)
         self._job = job = self._study.start(recipe, name=self._study.free_name(_name(recipe)))
@@ -194,7 +206,7 @@ class GoalPanel(StudyPanel):
         if self._job and self._job.variant is None:
             self._job.cancel()
         self._job = None
-        if task.error is None and task.label in (MAKING, CHECKING):
+        if task.error is None and task.label in (MAKING, CHECKING) and self._made(self._recipe()):
             self._proceed()
 
     def _refresh(self) -> None:
@@ -215,7 +227,7 @@ class GoalPanel(StudyPanel):
         variant = self._made(recipe)
         is_ready = variant is not None and variant.id == self._written
         self._go.description = "Finish" if variant and not is_ready and not working else "Make it"
-        self._go.disabled = self._busy or recipe is None or is_ready
+        self._go.disabled = self._busy or recipe is None or is_ready or self._is_begun(recipe)
         set_style(self._go, "primary", not is_ready)
         self._forecast.value = problem or (self._foresee(recipe) if recipe and not variant else "")
         show(self._forecast, self._forecast.value)
@@ -266,13 +278,16 @@ class GoalPanel(StudyPanel):
         )
 
 
-def _goal_of(variant: Variant) -> Recipe | None:
-    """Its recipe, if that is one that this step could have written."""
-    asked = variant.provenance.asked
-    if asked is None or not asked.sized or asked.runtime not in PLACES or asked.size in PRESETS:
-        return None
-    plain = Recipe(size=asked.size, memory=asked.memory, runtime=asked.runtime, max_tokens=asked.max_tokens)
-    return asked if asked == plain else None
+def _goals_of(study: Study) -> dict[str, Recipe]:
+    """The recipes that this step could have written: its variants' by their ids, then unfinished jobs' by name."""
+    asked = {each.id: each.provenance.asked for each in study.variants.values()} | study.unfinished_recipes
+    return {key: each for key, each in asked.items() if each and _is_goal(each)}
+
+
+def _is_goal(asked: Recipe) -> bool:
+    if not asked.sized or asked.runtime not in PLACES or asked.size in PRESETS:
+        return False
+    return asked == Recipe(size=asked.size, memory=asked.memory, runtime=asked.runtime, max_tokens=asked.max_tokens)
 
 
 def _label(recipe: Recipe) -> str:

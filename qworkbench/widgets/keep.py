@@ -91,7 +91,7 @@ class Keep(InnerPanel):
 
     def _hear(self, change: str) -> None:
         if change != "selection" and not self._busy:  # the file is of the study as it was
-            self._download.offer(None)
+            self._download.clear()
 
     def _refresh(self) -> None:
         votes = self._study.arena.votes

@@ -86,7 +86,7 @@ class RecentPanel(BarePanel):
 
     _title = "Recent studies"
 
-    def __init__(self, on_open: Callable[[Study], None] = lambda study: None) -> None:
+    def __init__(self, on_open: Callable[[Study], None] | None = None) -> None:
         super().__init__(None)
         self._on_open = on_open
         self._opening: RecentStudy | None = None
@@ -119,8 +119,11 @@ class RecentPanel(BarePanel):
         self._run(f"Opening the study of {saved.model}", work)
 
     def _adopt(self, study: Study) -> None:
-        self._study = study
-        self._on_open(study)
+        """A study that is handed on is not held here, or its memory and its folder would never be let go."""
+        if self._on_open:
+            self._on_open(study)
+        else:
+            self._study = study
 
     def _delete(self, saved: RecentStudy) -> None:
         self._opening = None

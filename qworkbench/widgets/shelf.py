@@ -7,6 +7,7 @@ import ipywidgets as widgets
 from qworkbench.core.display import size
 from qworkbench.core.errors import SettingError
 from qworkbench.core.progress import OnProgress
+from qworkbench.core.watching import watching
 from qworkbench.study import Study
 from qworkbench.study.variant import Variant, load
 from qworkbench.widgets import markup
@@ -46,9 +47,11 @@ class Shelf(InnerPanel):
             raise SettingError("No checkpoint is named.", "Type the folder that a variant was saved to.")
 
         def work(progress: OnProgress) -> None:
-            self._study.add(load(folder, device=self._study.summary.device))
+            with watching(progress):
+                loaded = load(folder, device=self._study.summary.device)
+            self._study.add(loaded)
 
-        self._run(f"Loading {folder}", work, stoppable=False)
+        self._run(f"Loading {folder}", work)
 
     def _refresh(self) -> None:
         rename, remove = self._guarded(self._rename), self._guarded(self._ask_to_remove)

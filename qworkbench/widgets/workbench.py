@@ -106,6 +106,7 @@ class Workbench(Frame):
         if following:
             self._next.description = f"Next: {following[0]._step}"
             self._next.disabled = self._study is None
+        self._autosave._redraw()  # a job that fails changes nothing in the study
         self._subject.value = self._describe()
         show(self._subject, self._study and self._current is not DiagnosePanel)  # whose views take that line
 

@@ -1,8 +1,11 @@
 """The list of recent studies, the strip that asks for room and resumes jobs, and the download button."""
 
+import gc
 import io
+import weakref
 import zipfile
 from base64 import b64decode
+from functools import partial
 
 import pytest
 
@@ -10,8 +13,12 @@ import qworkbench as qw
 from qworkbench import downloads
 from qworkbench.study import recent
 from qworkbench.widgets.autosave import AutosaveBar
+from qworkbench.widgets.chat import ChatPanel
 from qworkbench.widgets.download import Download
+from qworkbench.widgets.goal import GoalPanel
 from qworkbench.widgets.recent import RecentPanel
+from qworkbench.widgets.save import SavePanel
+from qworkbench.widgets.views.tokens import TokensPanel
 from tests.support.helpers import assert_same_weights
 from tests.support.tiny import save_tiny
 from tests.widgets.driving import HOSTILE, click, control, fill, settle, showing, source, words, worker_held
@@ -54,10 +61,64 @@ def test_a_resumed_job_that_is_stopped_waits_and_is_discarded_only_when_asked_tw
     with worker_held():
         bar.follow(qw.Study.recent()[0].open())
         click(bar, "Stop", wait=False)
-    click(bar, "Discard the run")
+    click(bar, "Discard the run"), click(bar, "Discard the run")
     assert "slow is not finished" in words(bar) and qw.Study.recent()[0].unfinished
-    click(bar, "Discard for good")
+    click(bar, "Yes, discard")
     assert "slow" not in words(bar) and not qw.Study.recent()[0].unfinished
+
+
+def test_a_job_that_fails_is_offered_again_and_no_other_takes_its_place(opened, tiny_folder, monkeypatch):
+    study = qw.Study(tiny_folder)
+    workbench = opened(qw.Workbench, study)
+    study.calibrate("builtin", samples=4, seq_len=64)
+    (job := study.start(qw.Recipe(method="gptq"))).step()
+    monkeypatch.setattr(job._pipeline, "quantize_block", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        job.step()
+    study.calibrate("builtin", samples=5, seq_len=64)
+    assert study.quantize(qw.Recipe(method="gptq")).name == f"{job.name}-2" and study.halted == [job.name]
+    click(workbench, "Resume the run")
+    assert study.variants[job.name].provenance.seen.tokens == 4 * 64 and not study.unfinished
+
+
+def test_a_goal_that_was_cut_off_is_taken_up_and_made_once(opened, tiny_folder):
+    study = left_behind(tiny_folder)
+    study.autosave()
+    goal = opened(GoalPanel, study)
+    fill(goal, {"Where will it run?": "transformers"})
+    study.start(recipe := goal._recipe(), name="begun").step()
+    study.autosave().close()
+
+    study = qw.Study.recent()[0].open()
+    with worker_held():
+        workbench = opened(qw.Workbench, study)
+        assert control(workbench, "Where will it run?").value == "transformers"
+        workbench._panels[GoalPanel]._run("Making", partial(workbench._panels[GoalPanel]._make, recipe))
+    assert [*study.variants] == ["w4", "begun"] and control(workbench, "Finish")
+    study.calibrate("builtin", samples=5, seq_len=64)  # which is not the text that it learnt from
+    assert not control(workbench, "Make it").disabled
+
+
+def test_a_study_that_is_handed_on_is_not_held(opened, tiny_folder):
+    left_behind(tiny_folder)
+    handed = []
+    click(opened(RecentPanel, lambda study: handed.append(weakref.ref(study))), "Go on")
+    gc.collect()
+    assert handed[0]() is None
+
+
+def test_a_forgotten_chat_leaves_the_report_on_offer_and_the_tokens_view(opened, quantized, scratch):
+    chat, save, tokens = (opened(kind, quantized) for kind in (ChatPanel, SavePanel, TokensPanel))
+    quantized.chat("a private word", max_new_tokens=4)
+    click(tokens, "Read the last chat answer"), click(save, "Write report")
+
+    def kept():
+        files = [path.read_text() for path in scratch.rglob("*.html")]
+        return ["a private word" in text for text in ("".join(files), control(tokens, "Text").value)]
+
+    assert kept() == [True, True]
+    click(chat, "New chat"), click(chat, "Yes, forget it")
+    assert kept() == [False, False]
 
 
 def test_the_list_asks_where_a_moved_model_is(opened, tmp_path):

@@ -63,6 +63,10 @@ class TokensPanel(View):
     def _take_up(self) -> None:
         """The box holds the text of the study's last result, wherever that was made."""
         damage = self._latest("tokens")
+        if not damage and self._boxed:  # it was forgotten, as with its chat
+            with self._quietly():
+                self._text.value = EXAMPLE if self._text.value == self._boxed[0] else self._text.value
+            self._boxed = None
         if damage and not (self._boxed and self._boxed[1] == damage.ids and self._boxed[0] == self._text.value):
             bos = self._study.tokenizer.decode(bos_ids(self._study.tokenizer))  # reading the text adds it again
             text = "".join(damage.pieces).removeprefix(bos)
