@@ -38,6 +38,7 @@ def churn(workbench, selections, variants):
     for layer in layers[:7]:
         study.select(layer=layer)
         settle()
+    study.autosave().write()  # it holds the views' last results until its next write, which is up to a second away
 
 
 def footprint():
