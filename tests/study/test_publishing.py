@@ -43,6 +43,7 @@ def made(tmp_path_factory):
         study.sweep(
             {"Q8_0": qw.Recipe(method="rtn", grid="q8_0"), "w4": qw.Recipe(method="gptq")}, out=folder / "ladder"
         )
+        study.quantize(qw.Recipe(method="gptq"), name="w4", overwrite=True)  # or its card would keep the sweep's text
         study.perplexity("w4", text=folder / "patients-2.txt", seq_len=32, windows=2)
         study.variants["w4"].save(folder / "own name")
     return study, folder

@@ -110,8 +110,8 @@ def arrange(
     too_large = whole > most and (in_files or where.device.type != "cpu")
     if too_large if load_options.stream is None else load_options.stream:
         notice = (
-            f"The whole model would take {size(whole)} of the {size(where.free_bytes)} free on {where.device}, which "
-            "leaves too little to work in. So it is streamed: one block is read at a time. Chatting will be slow."
+            f"The whole model would take {size(whole)} of the {size(where.free_bytes)} free on {where.device}, so it "
+            "is streamed to leave room for work: one block is read at a time. Chatting will be slow."
         )
         where = replace(where, notices=(notice,) if whole > most else ())
         return _offloaded(model, where, dict.fromkeys(block_paths(model)), asked=bool(load_options.stream))
