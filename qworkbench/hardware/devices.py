@@ -128,14 +128,15 @@ def free_memory(device: torch.device) -> int:
     return free_host_memory()
 
 
-def at_once(on_a_cpu: int, device: torch.device) -> int:
+def at_once(on_a_cpu: int, device: torch.device, growth: int = 1) -> int:
     """How many float32s to work on at a time. A CPU wants them in its cache, and an accelerator few launches.
 
     It goes by the device's size unless little of that is free, so that a job run twice sums in the same order.
+    growth: how many float32s the work makes of each.
     """
     if device.type == "cpu":
         return on_a_cpu
-    return max(on_a_cpu, min(largest_at_once(device), 2 ** (free_memory(device) // 32).bit_length() // 2))
+    return max(on_a_cpu, min(largest_at_once(device), 2 ** (free_memory(device) // 32).bit_length() // 2) // growth)
 
 
 def largest_at_once(device: torch.device) -> int:

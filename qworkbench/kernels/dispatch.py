@@ -68,7 +68,7 @@ def _choose(backend: Any, tiles: Tiles, rows: int, dtype: torch.dtype) -> Produc
         times[product] = backend.seconds(partial(product, tiles, x, None), device)
         return True
 
-    sound = [each for each in sound if trusted(f"Timing {each.__name__} on {device}", partial(timed, each))] or sound[
-        :1
-    ]
-    return min(sound, key=lambda product: times.get(product, 0) * (1 if product is sound[0] else CLEAR_LEAD))
+    for product in sound:
+        trusted(f"Timing {product.__name__} on {device}", partial(timed, product))
+    first = next(iter(times), sound[0])
+    return min(times, key=lambda product: times[product] * (1 if product is first else CLEAR_LEAD), default=first)

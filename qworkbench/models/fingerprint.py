@@ -67,9 +67,8 @@ def checksum(model: PreTrainedModel) -> str:
 def _sums(tensor: Tensor) -> bytes:
     """Of each row's bits and each column's. They are taken on the tensor's device, far quicker than a hash."""
     bits = torch.atleast_2d(tensor.detach()).flatten(1).contiguous().view(getattr(torch, f"int{8 * tensor.itemsize}"))
-    parts = (
-        part.long() for part in bits.split(max(1, max(CACHED_VALUES, at_once(0, bits.device) // 4) // bits.shape[1]))
-    )
+    at_a_time = max(1, at_once(CACHED_VALUES, bits.device, growth=4) // bits.shape[1])
+    parts = (part.long() for part in bits.split(at_a_time))
     rows, columns = zip(*((part.sum(1), part.sum(0)) for part in parts), strict=True)
     return bytes(raw(torch.cat([*rows, sum(columns[1:], columns[0])])))
 

@@ -56,7 +56,7 @@ def quantize_embeddings(
         # With no input to go by, every column's error counts alike.
         statistics = seen or Statistics(torch.eye(layer.inputs, device=W.device, dtype=torch.float32))
         stack, fit = _stack(method, scheme, bool(seen)), Fit(scheme, dtype)
-        pieces, parts = W.split(max(1, max(WEIGHTS_AT_ONCE, at_once(0, W.device) // 2) // layer.inputs)), list[Any]()
+        pieces, parts = W.split(max(1, at_once(WEIGHTS_AT_ONCE, W.device, growth=2) // layer.inputs)), list[Any]()
         for piece in pieces:
             tick((done + len(parts) / len(pieces)) / len(schemes))
             part = finite(piece.float(), f"The weight of {layer.name}")

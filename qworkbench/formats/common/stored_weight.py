@@ -14,11 +14,10 @@ from qworkbench.grids.common.scheme import Scheme
 
 def tensors_of(weight: QuantizedWeight) -> dict[str, Tensor]:
     qparams = weight.qparams
-    tensors = {"codes": pack(weight.codes, qparams.scheme.code_bits), **qparams.tensors}
     scales = qparams.stored_scales
-    tensors["scales"] = (
-        scales.view(torch.uint8) if scales.dtype == torch.float8_e8m0fnu else scales
-    )  # few readers have it
+    if scales.dtype == torch.float8_e8m0fnu:  # not every reader has it
+        scales = scales.view(torch.uint8)
+    tensors = {"codes": pack(weight.codes, qparams.scheme.code_bits), **qparams.tensors, "scales": scales}
     if qparams.unit != 1:
         tensors["unit"] = torch.tensor(qparams.unit, dtype=torch.float64)
     return tensors if weight.order is None else tensors | {"order": weight.order}

@@ -31,7 +31,7 @@ def widest(W: Tensor, scheme: Scheme) -> QParams:
 def search_groups(W: Tensor, importance: Tensor, scheme: Scheme) -> QParams:
     """For each group, the least Σ importance × error² that is found. importance: (inputs,) or as W."""
     grid, start, found = cast(GgufGrid, scheme.kind), widest(W, scheme), []
-    count = max(WEIGHTS_AT_ONCE, at_once(0, W.device) // grid.tries) // grid.group_size
+    count = at_once(WEIGHTS_AT_ONCE, W.device, growth=grid.tries) // grid.group_size
     by_group = (each.reshape(-1, grid.group_size) for each in (W, importance.expand_as(W)))
     parts = (each.split(count) for each in (*by_group, *(steps.flatten() for steps in start.super_steps)))
     for x, costs, *steps in zip(*parts, strict=True):
